@@ -1,0 +1,162 @@
+//! The token bucket, in one word.
+//!
+//! A bucket holds up to `burst` tokens and gains one per interval T. Instead of the tokens we keep
+//! `full_at`, the time at which the bucket will be full again. Taking a token pushes it T further,
+//! so the tokens missing are `(full_at − now) / T`, and refilling takes no work at all. A request's
+//! turn comes when taking its cost would leave `full_at` at most `burst · T` ahead.
+//!
+//! At 5 a second with a burst of 5, five requests at time 0 move `full_at` to 1 s. A sixth would
+//! move it to 1.2 s, which is 200 ms too far: it is refused, or it takes the token and waits 200 ms.
+//!
+//! With `pay_later` a request's own cost is left out of its turn, so the next request waits for it.
+//! A leaky bucket is a pay-later bucket with a burst of 0.
+//!
+//! T is rarely a whole number of nanoseconds, so `full_at` is counted in *ticks*: a clock that runs
+//! just slow enough for a token to be a whole number of them. Tokens then add up without rounding,
+//! and 3 a second gives exactly 3 in each second. Where T is whole, a tick is a nanosecond.
+//!
+//! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
+
+use super::{Algorithm, Charge, Level, Meter};
+use crate::time::{Nanos, saturate, scale_up};
+
+type Ticks = u64;
+
+/// Leaves room above a full bucket for the date and for debt.
+const LARGEST_CAPACITY: Ticks = 1 << 61;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Bucket {
+    pub count: u64,
+    pub period: Nanos,
+    pub burst: u64,
+    pub pay_later: bool,
+    /// Tokens held when the limit was made.
+    pub initial: u64,
+    token: Ticks,
+    /// The share of each nanosecond by which ticks fall behind, out of 2^64.
+    lag: u64,
+}
+
+impl Bucket {
+    /// `count` is at most one per nanosecond of `period`.
+    pub(crate) fn new(count: u64, period: Nanos, burst: u64, pay_later: bool) -> Self {
+        let token = (period / count.max(1)).min(LARGEST_CAPACITY / burst.max(1)).max(1);
+        let lost_per_period = period.saturating_sub(token * count.max(1));
+        let lag = saturate((u128::from(lost_per_period) << 64) / u128::from(period));
+        Self { count, period, burst, pay_later, initial: burst, token, lag }
+    }
+
+    pub(crate) fn is_leaky(&self) -> bool {
+        self.pay_later && self.burst == 0
+    }
+
+    #[inline]
+    pub(crate) fn ticks(&self, time: Nanos) -> Ticks {
+        time - ((u128::from(time) * u128::from(self.lag)) >> 64) as u64
+    }
+
+    /// The first nanosecond at which the tick count reaches `ticks`.
+    #[inline]
+    pub(crate) fn time(&self, ticks: Ticks) -> Nanos {
+        if self.lag == 0 || ticks == 0 {
+            return ticks;
+        }
+        saturate((u128::from(ticks - 1) << 64) / u128::from(self.lag.wrapping_neg()) + 1)
+    }
+
+    #[inline]
+    fn worth(&self, tokens: u64) -> Ticks {
+        tokens.saturating_mul(self.token)
+    }
+
+    pub(crate) fn first_full_at(&self, made_at: Nanos) -> Ticks {
+        match self.burst.saturating_sub(self.initial) {
+            0 => 0,
+            missing => self.ticks(made_at).saturating_add(self.worth(missing)),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn turn(&self, full_at: Ticks, now: Nanos, cost: u64) -> Nanos {
+        let may_be_missing =
+            if self.pay_later { self.burst } else { self.burst.saturating_sub(cost) };
+        let turn = full_at.saturating_sub(may_be_missing * self.token);
+        if turn <= self.ticks(now) { now } else { self.time(turn) }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self, full_at: Ticks, turn: Nanos, cost: u64) -> Ticks {
+        full_at.max(self.ticks(turn)).saturating_add(self.worth(cost))
+    }
+
+    #[inline]
+    pub(crate) fn level(&self, full_at: Ticks, at: Nanos) -> Level {
+        let missing = full_at.saturating_sub(self.ticks(at));
+        let held = (self.burst * self.token).checked_sub(missing);
+        Level::of(held.map_or(0, |held| held / self.token + u64::from(self.pay_later)))
+    }
+
+    /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, so that a
+    /// waiter who leaves after the change gives back exactly what it took.
+    pub(crate) fn convert(&self, full_at: Ticks, now: Nanos, to: &Self) -> Ticks {
+        let missing = full_at.saturating_sub(self.ticks(now));
+        let used = missing.min(self.burst * self.token);
+        let share = scale_up(used, to.burst * to.token, self.burst * self.token);
+        let debt = scale_up(missing - used, to.token, self.token);
+        to.ticks(now).saturating_add(share).saturating_add(debt)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct BucketMeter {
+    pub bucket: Bucket,
+    pub full_at: Ticks,
+}
+
+impl Meter for BucketMeter {
+    fn algorithm(&self) -> Algorithm {
+        Algorithm::Bucket(self.bucket)
+    }
+
+    fn turn(&self, now: Nanos, cost: u64) -> Nanos {
+        self.bucket.turn(self.full_at, now, cost)
+    }
+
+    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Charge {
+        self.full_at = self.bucket.take(self.full_at, turn, cost);
+        Charge { turn, expires: 0 }
+    }
+
+    fn refund(&mut self, now: Nanos, charge: Charge, amount: u64) {
+        let mut surplus = self.bucket.worth(amount);
+        if self.bucket.is_leaky() {
+            // Time that has drained may have been followed by another request, and cannot be reused.
+            let drained = self.bucket.ticks(now).saturating_sub(self.bucket.ticks(charge.turn));
+            surplus = surplus.saturating_sub(drained);
+        }
+        self.full_at = self.full_at.saturating_sub(surplus);
+    }
+
+    fn level(&self, at: Nanos) -> Level {
+        self.bucket.level(self.full_at, at)
+    }
+
+    fn recovers_at(&self) -> Nanos {
+        self.bucket.time(self.full_at)
+    }
+
+    fn convert(&mut self, now: Nanos, to: &Algorithm) {
+        if let Algorithm::Bucket(to) = *to {
+            *self = Self { bucket: to, full_at: self.bucket.convert(self.full_at, now, &to) };
+        }
+    }
+
+    fn duplicate(&self) -> Box<dyn Meter> {
+        Box::new(self.clone())
+    }
+
+    fn as_word(&self) -> Option<u64> {
+        Some(self.full_at)
+    }
+}

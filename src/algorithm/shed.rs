@@ -1,0 +1,29 @@
+//! Shedding: the share of requests admitted falls in a straight line as a gauge rises.
+//!
+//! Each request earns that share as credit, and one is admitted for each whole credit. So at a
+//! share of 1/4 exactly every fourth passes, where a random draw would let runs through.
+
+/// One whole credit.
+const WHOLE: u64 = 1 << 32;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ramp {
+    pub from: u64,
+    pub to: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Credit(u64);
+
+impl Ramp {
+    pub(crate) fn admits_all(&self, reading: f64) -> bool {
+        reading <= self.from as f64
+    }
+
+    pub(crate) fn admits_next(&self, reading: f64, credit: &mut Credit) -> bool {
+        let share = ((self.to as f64 - reading) / (self.to - self.from) as f64).clamp(0.0, 1.0);
+        let earned = credit.0 + (share * WHOLE as f64).ceil() as u64;
+        credit.0 = earned % WHOLE;
+        earned >= WHOLE
+    }
+}

@@ -1,0 +1,164 @@
+//! Putting a layer or a limiter together with its store, clock and monitoring.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+
+use crate::layer::{Http, Shared};
+use crate::limiter::{Options, Site};
+use crate::policy::answer::Rewrite;
+use crate::{
+    Clock, Error, Event, Key, Limit, Limiter, Policy, RateLimitLayer, Refusal, Rule, Store,
+};
+
+/// The settings that outlive a reload: `Builder<Policy>` builds a [`RateLimitLayer`], and
+/// `Builder<Rule>` a [`Limiter`].
+#[must_use]
+pub struct Builder<T> {
+    limits: T,
+    options: Options,
+    rewrite: Option<Rewrite>,
+    tickets: bool,
+}
+
+impl<T> Builder<T> {
+    pub(crate) fn new(limits: T) -> Self {
+        Self { limits, options: Options::default(), rewrite: None, tickets: false }
+    }
+
+    /// Where the counts live. Default: memory.
+    pub fn store(mut self, store: impl Into<Store>) -> Self {
+        self.options.store = store.into();
+        self
+    }
+
+    /// The source of time, for tests. Default: the system's monotonic clock.
+    pub fn clock(mut self, clock: impl Into<Clock>) -> Self {
+        self.options.clock = clock.into();
+        self
+    }
+
+    /// The most requests that may wait at once, over all rules and keys. Past it they get a 503.
+    /// Default: 10,000.
+    pub fn max_waiters(mut self, waiters: usize) -> Self {
+        self.options.max_waiters = waiters;
+        self
+    }
+
+    /// Calls `observer` for each refusal and each delay, those of shadow rules too. It runs on the
+    /// request's way, so it must not block. Default: none.
+    pub fn on_event(mut self, observer: impl Fn(&Event) + Send + Sync + 'static) -> Self {
+        self.options.observer = Some(Arc::new(observer));
+        self
+    }
+
+    /// Keeps each rule's `keys` most-refused keys for the [`Snapshot`](crate::Snapshot), up to 100.
+    /// A refusal then takes a lock. Default: 0.
+    pub fn most_refused(mut self, keys: usize) -> Self {
+        self.options.most_refused = keys;
+        self
+    }
+
+    /// Measures the inner service's response time, at two more readings of the clock. Default: off.
+    pub fn time_responses(mut self, time: bool) -> Self {
+        self.options.time_responses = time;
+        self
+    }
+
+    /// Publishes the counts to the `metrics` crate's recorder every second, from a thread of its own,
+    /// and times responses. Default: off.
+    ///
+    /// `layer` labels the metrics that belong to no rule. Give rules names that are unique in the
+    /// process. The recorder may be installed later: counters and gauges then show all there has been,
+    /// and histograms begin there.
+    #[cfg(feature = "metrics")]
+    pub fn metrics(mut self, layer: impl Into<String>) -> Self {
+        self.options.metrics = Some(layer.into());
+        self.time_responses(true)
+    }
+
+    fn check_options(&self) -> Result<(), Error> {
+        match self.options.most_refused {
+            0..=100 => Ok(()),
+            keys => Err(Error::expected("most_refused", keys, "at most 100")),
+        }
+    }
+}
+
+impl Builder<Policy> {
+    /// Gives every request a [`Ticket`](crate::Ticket), which allocates. Default: only those on the
+    /// routes of a rule that settles.
+    pub fn tickets(mut self, tickets: bool) -> Self {
+        self.tickets = tickets;
+        self
+    }
+
+    /// Changes or replaces the HTTP response to a refusal. `rewrite` gets the usual one, headers
+    /// included. gRPC answers stay as they are.
+    pub fn refusal_response(
+        mut self,
+        rewrite: impl Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        self.rewrite = Some(Arc::new(rewrite));
+        self
+    }
+
+    /// Fails if the store cannot honour the policy. It does not connect to Redis.
+    pub fn build(self) -> Result<RateLimitLayer, Error> {
+        self.check_options()?;
+        self.options.store.check(self.limits.settings())?;
+        let layer = self.assemble();
+        layer.mode.0.site.start()?;
+        Ok(layer)
+    }
+
+    pub(crate) fn assemble(self) -> RateLimitLayer {
+        let shared = Shared::new(Site::new(self.options), self.limits, self.rewrite, self.tickets);
+        RateLimitLayer { mode: Http(Arc::new(shared)) }
+    }
+}
+
+impl Builder<Rule> {
+    /// Checks the rule, and that the store can honour it. It does not connect to Redis.
+    pub fn build(self) -> Result<Limiter, Error> {
+        self.check_options()?;
+        let rule = self.limits.checked()?;
+        if !rule.key.is_manual() {
+            let error = Error::expected(
+                "key",
+                &rule.key,
+                "Key::manual(): a limiter is given its key at each call",
+            );
+            return Err(error.in_rule(rule.settings.name));
+        }
+        self.options.store.check([&rule.settings])?;
+        let site = Site::new(self.options);
+        let gate =
+            site.install([&rule.settings], crate::store::DEFAULT_IPV6_PREFIX, |mut gates| {
+                gates.remove(0)
+            });
+        site.start()?;
+        Ok(Limiter::own(site, gate))
+    }
+}
+
+impl Limiter {
+    /// A limiter in memory, whose rule is named `limiter`.
+    pub fn new(limit: Limit) -> Result<Self, Error> {
+        Self::builder(Rule::new("limiter", Key::manual(), limit)).build()
+    }
+
+    /// A limiter with more settings. The rule's key is [`Key::manual`], and in Redis its name says
+    /// which limiters share their counts.
+    pub fn builder(rule: Rule) -> Builder<Rule> {
+        Builder::new(rule)
+    }
+}
+
+impl<T: fmt::Debug> fmt::Debug for Builder<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder").field("limits", &self.limits).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,140 @@
+//! `sluice check`.
+
+use std::io::Write;
+use std::path::Path;
+
+use super::columns::Columns;
+use super::{Failure, describe, printable};
+use crate::Policy;
+use crate::file::{self, Draft};
+use crate::policy::{CheckedRule, CostKind, KeyKind};
+
+pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
+    let text = file::text_of(path)?;
+    let draft = file::read(&text, Some(path), &Columns::default())?;
+    let policy = draft.build()?;
+    let rules = &policy.0.rules;
+    for rule in rules {
+        writeln!(out, "{}: {}", rule.settings.name, printable(&describe::rule(rule, &draft)))?;
+    }
+    let warnings = warnings(&policy, &draft);
+    for warning in &warnings {
+        writeln!(out, "warning: {}", printable(warning))?;
+    }
+    let counted =
+        |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    let remark = if warnings.is_empty() {
+        String::new()
+    } else {
+        format!(", with {}", counted(warnings.len(), "warning"))
+    };
+    let meaning = if rules.is_empty() { ", so everything passes" } else { "" };
+    Ok(writeln!(
+        out,
+        "{} is valid: {}{meaning}{remark}.",
+        printable(&path.display().to_string()),
+        counted(rules.len(), "rule")
+    )?)
+}
+
+fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
+    let client_ip = &policy.0.client_ip;
+    let mut warnings = Vec::new();
+    let is_vast = |network: &&ipnet::IpNet| network.prefix_len() < 7;
+    for network in client_ip.trusted.iter().filter(is_vast) {
+        let place = draft.place(None, Some("trusted_proxies"));
+        warnings.push(format!("{place}: `trusted_proxies` has {network}, which trusts every client there as a proxy: each can claim any address. List only your own proxies."));
+    }
+    for network in client_ip.exempt.iter().filter(is_vast) {
+        warnings.push(format!(
+            "{}: `exempt_ips` has {network}, which exempts much of the internet.",
+            draft.place(None, Some("exempt_ips"))
+        ));
+    }
+    let mut by_address: Vec<&CheckedRule> = Vec::new();
+    for rule in &policy.0.rules {
+        let name = rule.settings.name;
+        for (setting, warning) in rule_warnings(rule, &by_address, draft) {
+            warnings.push(format!(
+                "{}: rule {name:?}: {warning}",
+                draft.place(Some(name), Some(setting))
+            ));
+        }
+        let leaves = rule.key.leaves();
+        let is_by_address = leaves.iter().any(|leaf| matches!(leaf, KeyKind::Ip))
+            && leaves.iter().all(|leaf| matches!(leaf, KeyKind::Ip | KeyKind::Route));
+        if is_by_address && !rule.settings.shadow {
+            by_address.push(rule);
+        }
+    }
+    warnings
+}
+
+fn rule_warnings(
+    rule: &CheckedRule,
+    by_address: &[&CheckedRule],
+    draft: &Draft<'_>,
+) -> Vec<(&'static str, String)> {
+    const OVERWRITE: &str = "Make sure that a proxy overwrites it.";
+    let mut warnings = Vec::new();
+    let is_chosen = |leaf: &&KeyKind| {
+        matches!(
+            leaf,
+            KeyKind::Bearer
+                | KeyKind::Header(_)
+                | KeyKind::Cookie(_)
+                | KeyKind::Query(_)
+                | KeyKind::Param(_)
+        )
+    };
+    let covers = |guard: &&CheckedRule| {
+        guard.routes.is_empty()
+            || (!rule.routes.is_empty()
+                && rule
+                    .routes
+                    .iter()
+                    .all(|route| guard.routes.iter().any(|wider| wider.covers(route))))
+    };
+    if rule.key.leaves().iter().any(is_chosen) && !by_address.iter().any(covers) {
+        warnings.push(("key", format!("clients choose their own `{}`, and get a fresh limit with each new one. Put a rule by `ip` before it.", rule.key)));
+    }
+    if let Some(header) = rule.plan.as_ref().and_then(|plan| plan.header_name()) {
+        warnings.push((
+            "plan",
+            format!(
+                "the plan is read from the header {header}, which clients can send. {OVERWRITE}"
+            ),
+        ));
+    }
+    match &rule.cost.0 {
+        CostKind::Header(header) if header.as_str() != "content-length" => {
+            warnings.push((
+                "cost",
+                format!(
+                    "the cost is read from the header {header}, which clients can send. {OVERWRITE}"
+                ),
+            ));
+        }
+        CostKind::Header(_) if rule.default_cost == 1 => warnings
+            .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
+        CostKind::Fixed(cost)
+            if rule.settings.algorithm.capacity() > 0 && !rule.settings.algorithm.fits(*cost) =>
+        {
+            warnings.push((
+                "cost",
+                format!("a cost of {cost} never fits this limit, so every request is refused."),
+            ));
+        }
+        _ => {}
+    }
+    if draft
+        .written(rule.settings.name, "when")
+        .is_some_and(|when| file::kind_and_name(when).0 == "header")
+    {
+        warnings.push((
+            "when",
+            format!("the rule depends on a header, which clients can leave out. {OVERWRITE}"),
+        ));
+    }
+    warnings
+}

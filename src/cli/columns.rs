@@ -1,0 +1,70 @@
+//! The command has none of the app's closures, so each `custom:NAME` reads the log's column of that name.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use http::request::Parts;
+
+use crate::file::{Condition, Named, Names};
+use crate::policy::{KeyKind, whole_number};
+use crate::{Cost, Gauge, Key, Plan, PlanSource};
+
+/// A request's `custom:` columns, as an extension.
+#[derive(Clone, Default)]
+pub(super) struct CustomValues(pub Vec<(Arc<str>, String)>);
+
+#[derive(Default)]
+pub(super) struct Columns {
+    pub gauges: RefCell<BTreeMap<String, Gauge>>,
+}
+
+fn column(name: &str) -> impl Fn(&Parts) -> Option<String> + use<> {
+    let name = name.to_owned();
+    move |request| {
+        request
+            .extensions
+            .get::<CustomValues>()?
+            .0
+            .iter()
+            .find(|(column, _)| column.eq_ignore_ascii_case(&name))
+            .map(|(_, value)| value.clone())
+    }
+}
+
+impl Names for Columns {
+    fn key(&self, name: &str) -> Named<'_, Key> {
+        let mut key = Key::from_fn(column(name));
+        if let KeyKind::Custom { name: own, is_readable, .. } = &mut key.0 {
+            (*own, *is_readable) = (name.to_owned(), true);
+        }
+        Ok(key)
+    }
+
+    fn cost(&self, name: &str) -> Named<'_, Cost> {
+        let column = column(name);
+        Ok(Cost::from_fn(move |request| whole_number(column(request)?.as_bytes())))
+    }
+
+    fn plan(&self, name: &str) -> Named<'_, PlanSource> {
+        let column = column(name);
+        Ok(PlanSource::from_fn(move |request| column(request).map(Plan::named)))
+    }
+
+    fn condition(&self, name: &str) -> Named<'_, Condition> {
+        let column = column(name);
+        Ok(Arc::new(move |request| {
+            column(request)
+                .is_some_and(|value| !matches!(&*value.to_ascii_lowercase(), "0" | "false" | "no"))
+        }))
+    }
+
+    fn gauge(&self, name: &str) -> Named<'_, Gauge> {
+        Ok(self
+            .gauges
+            .borrow_mut()
+            .entry(name.to_owned())
+            .or_insert_with(|| Gauge::new(name))
+            .clone())
+    }
+}

@@ -1,0 +1,186 @@
+//! A rule in plain words.
+
+use crate::algorithm::Algorithm;
+use crate::algorithm::window::Shape;
+use crate::file::Draft;
+use crate::limit::units::Span;
+use crate::policy::{CheckedRule, KeyKind};
+use crate::store::MOST_WAITERS_PER_KEY;
+use crate::time::FOREVER;
+use crate::{Key, OnMissingKey, OnStoreError};
+
+pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
+    let settings = &rule.settings;
+    let written = |setting| draft.written(settings.name, setting);
+    let mut sentences =
+        vec![format!("{} {}{}", limit(rule), who(&rule.key), routes(rule)), waiting(rule)];
+    sentences
+        .extend(written("when").map(|condition| format!("It applies only when {condition} holds")));
+    sentences.extend(match (rule.cost.fixed(), written("cost")) {
+        (None, Some(source)) => {
+            Some(format!("The cost comes from {source}, or else is {}", rule.default_cost))
+        }
+        (cost, _) => {
+            cost.filter(|cost| *cost != 1).map(|cost| format!("Each request costs {cost}"))
+        }
+    });
+    sentences.extend(
+        (settings.max_cost != u64::MAX)
+            .then(|| format!("A cost above {} never fits", settings.max_cost)),
+    );
+    sentences.extend(rule.wants_ticket.then(|| "The handler settles the true cost".to_owned()));
+    sentences.extend(rule.count_statuses.as_ref().map(|counted| {
+        let is_whole_class = |status: u16| {
+            counted.range(status / 100 * 100..status / 100 * 100 + 100).count() == 100
+        };
+        let mut names: Vec<_> = counted
+            .iter()
+            .map(|status| {
+                if is_whole_class(*status) {
+                    format!("{}xx", status / 100)
+                } else {
+                    status.to_string()
+                }
+            })
+            .collect();
+        names.dedup();
+        format!("Only responses with status {} count", names.join(" or "))
+    }));
+    sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
+    sentences.extend(settings.plans.iter().map(|(name, plan)| {
+        match plan.map(|plan| (plan.rate(), plan.capacity())) {
+            None => format!("Plan {name} is unlimited"),
+            Some((Some((count, period)), _)) => {
+                format!("Plan {name} gets {count} per {}", Span(period))
+            }
+            Some((None, slots)) => format!("Plan {name} gets {slots} at once"),
+        }
+    }));
+    sentences.extend(
+        (settings.prefetch > 0)
+            .then(|| format!("Each instance takes up to {} tokens ahead", settings.prefetch)),
+    );
+    sentences.extend(
+        (settings.shards > 1).then(|| format!("Each key is split into {} shards", settings.shards)),
+    );
+    let remarks = [
+        (
+            rule.on_missing_key == Some(OnMissingKey::Skip),
+            "Requests without the key are not limited",
+        ),
+        (rule.on_missing_key == Some(OnMissingKey::Reject), "Requests without the key get a 400"),
+        (settings.local, "Each instance counts by itself"),
+        (settings.on_store_error == OnStoreError::Allow, "While Redis is down, everything passes"),
+        (
+            settings.on_store_error == OnStoreError::Deny,
+            "While Redis is down, everything gets a 503",
+        ),
+        (settings.shadow, "It is a shadow rule: it only reports what it would do"),
+    ];
+    sentences.extend(
+        remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.to_owned()),
+    );
+    sentences.join(". ") + "."
+}
+
+fn limit(rule: &CheckedRule) -> String {
+    let rate = rule.settings.limit.rate().map(|rate| rate.to_string()).unwrap_or_default();
+    match rule.settings.algorithm {
+        algorithm if algorithm.capacity() == 0 => "Nothing is allowed".to_owned(),
+        Algorithm::Bucket(bucket) if bucket.is_leaky() => {
+            format!("A leaky bucket paces requests evenly at {rate}")
+        }
+        Algorithm::Bucket(bucket) => {
+            let paying = if bucket.pay_later { " that pays later" } else { "" };
+            let starting = if bucket.initial < bucket.burst {
+                format!(", starting with {},", bucket.initial)
+            } else {
+                String::new()
+            };
+            format!(
+                "A token bucket{paying} allows {rate} with a burst of {}{starting}",
+                bucket.burst
+            )
+        }
+        Algorithm::WarmUp(warm_up) => {
+            format!("A token bucket warms up to {rate} over {}", Span(warm_up.warm_up))
+        }
+        Algorithm::Window(window) => match window.shape {
+            Shape::FromFirstRequest => {
+                format!("A fixed window, opened by the first request, allows {rate}")
+            }
+            Shape::Aligned | Shape::CalendarMonth => {
+                format!("A fixed window, aligned to UTC, allows {rate}")
+            }
+            Shape::Cells(cells) => format!("A sliding window of {cells} cells allows {rate}"),
+            Shape::Log => format!("A sliding log allows {rate}"),
+        },
+        Algorithm::Concurrency(slots) => {
+            format!("At most {slots} requests are in progress at once")
+        }
+        Algorithm::Shed(ramp) => {
+            let gauge = rule.settings.limit.gauge().map(|gauge| gauge.name()).unwrap_or_default();
+            format!(
+                "As the gauge {gauge} rises from {} to {}, the share admitted falls from all to none",
+                ramp.from, ramp.to
+            )
+        }
+        Algorithm::Breaker(limits) => {
+            let percent = (limits.failure_share * 100.0).round();
+            format!(
+                "A breaker opens for {} once {percent}% of at least {} recent calls have failed",
+                Span(limits.open_for),
+                limits.min_calls
+            )
+        }
+    }
+}
+
+fn who(key: &Key) -> String {
+    match key.0 {
+        KeyKind::Global => "for all clients together".to_owned(),
+        _ => format!("for each {}", noun(key)),
+    }
+}
+
+fn noun(key: &Key) -> String {
+    let list = |keys: &[Key], joint| keys.iter().map(noun).collect::<Vec<_>>().join(joint);
+    match &key.0 {
+        KeyKind::Global => "everyone".to_owned(),
+        KeyKind::Ip => "client address".to_owned(),
+        KeyKind::Route => "route".to_owned(),
+        KeyKind::Bearer => "bearer token".to_owned(),
+        KeyKind::Manual => "key that a handler gives it".to_owned(),
+        KeyKind::Header(name) => format!("value of the header {name}"),
+        KeyKind::Cookie(name) => format!("value of the cookie {name}"),
+        KeyKind::Query(name) | KeyKind::Param(name) => format!("value of the parameter {name}"),
+        KeyKind::Custom { name, .. } => format!("{name} (registered in code)"),
+        KeyKind::All(parts) => list(parts, " and "),
+        KeyKind::First(alternatives) => list(alternatives, ", or else "),
+    }
+}
+
+fn routes(rule: &CheckedRule) -> String {
+    let lists = [(", on ", &rule.routes), (", except on ", &rule.except)]
+        .into_iter()
+        .filter(|(_, routes)| !routes.is_empty());
+    lists
+        .map(|(lead, routes)| {
+            lead.to_owned()
+                + &routes.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and ")
+        })
+        .collect()
+}
+
+fn waiting(rule: &CheckedRule) -> String {
+    let Some(max_wait) = rule.settings.max_wait else {
+        return "The rest is refused at once".to_owned();
+    };
+    let time =
+        if max_wait == FOREVER { String::new() } else { format!(" up to {}", Span(max_wait)) };
+    let queue = Some(rule.settings.max_queue).filter(|queue| *queue != MOST_WAITERS_PER_KEY);
+    format!(
+        "The rest may wait{time}{}",
+        queue.map(|queue| format!(" in a queue of {queue}")).unwrap_or_default()
+    )
+}

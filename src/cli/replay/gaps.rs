@@ -1,0 +1,133 @@
+//! What a policy needs of a log, and what the log lacks.
+
+use serde::Serialize;
+
+use super::traffic::{Traffic, Wanted};
+use crate::algorithm::Algorithm;
+use crate::file::{Draft, kind_and_name};
+use crate::policy::{CheckedRule, KeyKind};
+use crate::{Key, Policy};
+
+#[derive(Serialize)]
+pub(super) struct Gap {
+    pub rule: String,
+    pub lacks: String,
+    /// Without its key a rule would put all requests in one bucket, and hide what the others do.
+    #[serde(rename = "left_out")]
+    pub is_left_out: bool,
+}
+
+pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
+    let rules = &policy.0.rules;
+    let leaves = || rules.iter().flat_map(|rule| rule.key.leaves());
+    let mut columns = vec![
+        policy.0.client_ip.header.to_string(),
+        "content-type".to_owned(),
+        "grpc-timeout".to_owned(),
+    ];
+    columns.extend(leaves().filter_map(column_of));
+    columns.extend(
+        rules
+            .iter()
+            .flat_map(|rule| {
+                ["when", "cost", "plan"].map(|setting| column_read_by(setting, rule, draft))
+            })
+            .flatten(),
+    );
+    columns.extend(rules.iter().filter_map(gauge_column));
+    let query = leaves().any(|leaf| matches!(leaf, KeyKind::Query(_)));
+    Wanted {
+        path: query || policy.has_routes() || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
+        query,
+        columns,
+    }
+}
+
+fn column_of(leaf: &KeyKind) -> Option<String> {
+    match leaf {
+        KeyKind::Ip => Some("ip".to_owned()),
+        KeyKind::Bearer => Some("authorization".to_owned()),
+        KeyKind::Cookie(_) => Some("cookie".to_owned()),
+        KeyKind::Query(_) => Some("path".to_owned()),
+        KeyKind::Header(name) => Some(name.to_string()),
+        KeyKind::Custom { name, .. } => Some(format!("custom:{name}")),
+        _ => None,
+    }
+}
+
+fn column_read_by(setting: &str, rule: &CheckedRule, draft: &Draft<'_>) -> Option<String> {
+    Some(match kind_and_name(draft.written(rule.settings.name, setting)?) {
+        (kind, Some(name)) if kind == "custom" => format!("custom:{name}"),
+        (_, Some(header)) => header.split('=').next()?.trim().to_owned(),
+        (header, None) => header,
+    })
+}
+
+fn gauge_column(rule: &CheckedRule) -> Option<String> {
+    rule.settings.limit.gauge().map(|gauge| format!("custom:{}", gauge.name()))
+}
+
+pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec<Gap> {
+    let mut gaps = Vec::new();
+    for rule in &policy.0.rules {
+        let mut note = |lacks: String, is_left_out| {
+            gaps.push(Gap { rule: rule.settings.name.to_owned(), lacks, is_left_out })
+        };
+        let mut lacking = Vec::new();
+        let has_key = has_key(&rule.key, rule, policy, traffic, &mut lacking);
+        lacking.into_iter().for_each(|lacks| note(lacks, !has_key));
+        let algorithm = rule.settings.algorithm;
+        let own = |is_needed: bool, column: &str| is_needed.then(|| column.to_owned());
+        let needs = [
+            (own(!rule.routes.is_empty(), "path"), true),
+            (column_read_by("when", rule, draft), true),
+            (gauge_column(rule), true),
+            (own(matches!(algorithm, Algorithm::Concurrency(_)), "duration"), true),
+            (
+                own(
+                    rule.count_statuses.is_some() || matches!(algorithm, Algorithm::Breaker(_)),
+                    "status",
+                ),
+                true,
+            ),
+            (own(rule.routes.iter().any(|route| route.has_method()), "method"), false),
+            (column_read_by("cost", rule, draft), false),
+            (column_read_by("plan", rule, draft), false),
+        ];
+        for (column, is_essential) in needs {
+            column
+                .filter(|column| !traffic.has(column))
+                .into_iter()
+                .for_each(|column| note(column, is_essential));
+        }
+        if rule.wants_ticket {
+            note("the true cost that the handler settles".to_owned(), false);
+        }
+    }
+    gaps
+}
+
+fn has_key(
+    key: &Key,
+    rule: &CheckedRule,
+    policy: &Policy,
+    traffic: &Traffic,
+    lacking: &mut Vec<String>,
+) -> bool {
+    let mut count_had = |keys: &[Key]| {
+        keys.iter().filter(|key| has_key(key, rule, policy, traffic, lacking)).count()
+    };
+    let client_ip = &policy.0.client_ip;
+    let lacks = match &key.0 {
+        KeyKind::All(parts) => return count_had(parts) == parts.len(),
+        KeyKind::First(alternatives) => return count_had(alternatives) > 0,
+        KeyKind::Manual => Some("the keys that a handler gives it".to_owned()),
+        KeyKind::Ip if client_ip.hops.is_some() && traffic.has(client_ip.header.as_str()) => None,
+        KeyKind::Route if traffic.has("content-type") => None,
+        KeyKind::Route | KeyKind::Param(_) if rule.routes.is_empty() => {
+            Some("the app's own routes".to_owned())
+        }
+        leaf => column_of(leaf).filter(|column| !traffic.has(column)),
+    };
+    lacks.map(|lacks| lacking.push(lacks)).is_none()
+}

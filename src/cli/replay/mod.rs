@@ -1,0 +1,112 @@
+//! `sluice replay`: logs are read into [`traffic`], which the [`engine`] sends through a real layer.
+
+mod access_log;
+mod csv_log;
+mod engine;
+mod gaps;
+mod input;
+mod plot;
+mod report;
+mod timestamp;
+mod traffic;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::columns::Columns;
+use super::{Failure, printable};
+use crate::file;
+use engine::Decision;
+use report::Tally;
+use traffic::Traffic;
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// The policy, in TOML
+    #[arg(long, value_name = "FILE")]
+    policy: PathBuf,
+    /// Access logs or CSV files, gzipped or not; - or none for standard input
+    #[arg(value_name = "LOG")]
+    logs: Vec<PathBuf>,
+    /// Print a CSV row for each request instead of the summary: line,outcome,wait,rule
+    #[arg(long, conflicts_with = "json")]
+    decisions: bool,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+    /// Draw offered against admitted traffic
+    #[arg(long, value_name = "FILE.svg")]
+    plot: Option<PathBuf>,
+}
+
+pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Failure> {
+    let text = file::text_of(&arguments.policy)?;
+    let columns = Columns::default();
+    let mut draft = file::read(&text, Some(&arguments.policy), &columns)?;
+    let whole_policy = draft.build()?;
+
+    let mut traffic = Traffic::new(gaps::wanted(&whole_policy, &draft));
+    let standard_input = [PathBuf::from("-")];
+    for log in if arguments.logs.is_empty() { &standard_input[..] } else { &arguments.logs } {
+        input::read(log, &mut traffic)?;
+    }
+    traffic.sort();
+    let gaps = gaps::find(&whole_policy, &draft, &traffic);
+    draft.rules.retain(|rule| !gaps.iter().any(|gap| gap.is_left_out && gap.rule == rule.name));
+    let policy = draft.build()?;
+
+    let mut tally = Tally::new(&policy, &traffic);
+    if arguments.decisions {
+        writeln!(out, "line,outcome,wait,rule")?;
+    }
+    let snapshot = engine::replay(policy, &traffic, &columns.gauges.borrow(), |decision| {
+        tally.add(decision);
+        if arguments.decisions { write_decision(decision, &traffic, out) } else { Ok(()) }
+    })?;
+    if let Some(path) = &arguments.plot {
+        std::fs::write(path, plot::draw(&tally.timeline))
+            .map_err(|cause| format!("{}: cannot be written: {cause}", path.display()))?;
+    }
+    let report = tally.into_report(&snapshot, &traffic, gaps);
+    if arguments.decisions {
+        report.caveats().iter().for_each(|line| eprintln!("{}", printable(line)));
+    } else if arguments.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        report.lines().iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+    }
+    Ok(())
+}
+
+/// With several logs, `line` is `N:LINE`, N counting the logs from 1.
+fn write_decision(
+    decision: &Decision,
+    traffic: &Traffic,
+    out: &mut impl Write,
+) -> std::io::Result<()> {
+    let Decision { log, line, outcome, wait, rule, .. } = decision;
+    if traffic.logs > 1 {
+        write!(out, "{}:", log + 1)?;
+    }
+    let micros = wait.div_ceil(1_000);
+    writeln!(
+        out,
+        "{line},{},{}.{:06},{rule}",
+        outcome.as_str(),
+        micros / 1_000_000,
+        micros % 1_000_000
+    )
+}
+
+/// Draws on standard error, and only if that is a terminal.
+fn progress(task: String, length: Option<u64>) -> ProgressBar {
+    let template = if length.is_some() { "{msg} {wide_bar} {percent}%" } else { "{msg} {bytes}" };
+    let bar =
+        length.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(printable(&task));
+    bar.with_style(
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
+    )
+    .with_finish(indicatif::ProgressFinish::AndClear)
+}

@@ -1,0 +1,106 @@
+//! Where the time comes from. No other module reads a clock.
+#![expect(clippy::disallowed_methods, reason = "this is the one place that may")]
+
+mod manual;
+mod system;
+
+use std::time::{Duration, SystemTime};
+
+pub use manual::ManualClock;
+
+use crate::time::{Nanos, YEAR, nanos};
+
+/// The source of time for limits kept in memory. The default is the system's monotonic clock.
+///
+/// Tests choose [`Clock::tokio`] or a [`ManualClock`]. Limits in Redis use the server's clock.
+#[derive(Clone, Debug, Default)]
+pub struct Clock(Source);
+
+#[derive(Clone, Debug)]
+enum Source {
+    System(&'static system::Monotonic),
+    Tokio { started: tokio::time::Instant, started_at: Nanos },
+    Manual(ManualClock),
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        Self::System(system::Monotonic::get())
+    }
+}
+
+impl Clock {
+    /// Follows tokio's clock, so it stands still in `#[tokio::test(start_paused = true)]`.
+    pub fn tokio() -> Self {
+        let started_at = since_epoch(SystemTime::now());
+        Self(Source::Tokio { started: tokio::time::Instant::now(), started_at })
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Nanos {
+        match &self.0 {
+            Source::System(clock) => clock.now(),
+            _ => self.calendar_now(),
+        }
+    }
+
+    /// The date and time, which unlike [`Self::now`] follows corrections of the system's clock.
+    pub(crate) fn calendar_now(&self) -> Nanos {
+        match &self.0 {
+            Source::System(_) => since_epoch(SystemTime::now()),
+            Source::Tokio { started, started_at } => {
+                started_at.saturating_add(nanos(started.elapsed()))
+            }
+            Source::Manual(clock) => clock.now(),
+        }
+    }
+
+    /// The moment that lies `wait` ahead. Needs no runtime.
+    pub(crate) fn after(&self, wait: Nanos) -> Moment {
+        match &self.0 {
+            Source::Manual(clock) => {
+                Moment::Manual(clock.clone(), clock.now().saturating_add(wait))
+            }
+            // Some systems' instants overflow within a few centuries.
+            _ => Moment::Tokio(
+                tokio::time::Instant::now() + Duration::from_nanos(wait.min(100 * YEAR)),
+            ),
+        }
+    }
+}
+
+impl From<ManualClock> for Clock {
+    fn from(clock: ManualClock) -> Self {
+        Self(Source::Manual(clock))
+    }
+}
+
+/// A point in time that can be slept until.
+#[derive(Clone, Debug)]
+pub(crate) enum Moment {
+    Tokio(tokio::time::Instant),
+    Manual(ManualClock, Nanos),
+}
+
+impl Moment {
+    pub(crate) async fn reached(&self) {
+        match self {
+            Self::Tokio(instant) => tokio::time::sleep_until(*instant).await,
+            Self::Manual(clock, at) => clock.sleep_until(*at).await,
+        }
+    }
+
+    /// How long ago this was; `None` while it lies ahead.
+    pub(crate) fn passed(&self) -> Option<Nanos> {
+        match self {
+            Self::Tokio(instant) => {
+                tokio::time::Instant::now().checked_duration_since(*instant).map(nanos)
+            }
+            Self::Manual(clock, at) => clock.now().checked_sub(*at),
+        }
+    }
+}
+
+fn since_epoch(time: SystemTime) -> Nanos {
+    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanos)
+}

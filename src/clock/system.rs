@@ -1,0 +1,69 @@
+use std::cell::Cell;
+use std::sync::LazyLock;
+use std::time::{Instant, SystemTime};
+
+use crate::time::{Nanos, nanos};
+
+/// Monotonic time, set to the date when the process first asked for it.
+#[derive(Debug)]
+pub(super) struct Monotonic {
+    counter: Counter,
+    started_at: Nanos,
+}
+
+#[derive(Debug)]
+enum Counter {
+    Cpu { clock: quanta::Clock, started: u64 },
+    Os { started: Instant },
+}
+
+impl Monotonic {
+    pub(super) fn get() -> &'static Self {
+        static CLOCK: LazyLock<Monotonic> = LazyLock::new(|| {
+            let counter = if os_relies_on_cpu_counter() {
+                let clock = quanta::Clock::new();
+                Counter::Cpu { started: clock.raw(), clock }
+            } else {
+                Counter::Os { started: Instant::now() }
+            };
+            Monotonic { counter, started_at: super::since_epoch(SystemTime::now()) }
+        });
+        &CLOCK
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Nanos {
+        let elapsed = match &self.counter {
+            Counter::Cpu { clock, started } => {
+                never_backwards(clock.delta_as_nanos(*started, clock.raw()))
+            }
+            Counter::Os { started } => nanos(started.elapsed()),
+        };
+        self.started_at.saturating_add(elapsed)
+    }
+}
+
+/// The counter is faster than `Instant`, but on some machines it differs between cores. Linux tests
+/// for that before it adopts the counter, so we follow its choice.
+fn os_relies_on_cpu_counter() -> bool {
+    std::fs::read_to_string("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+        .is_ok_and(|source| matches!(source.trim(), "tsc" | "arch_sys_counter"))
+}
+
+#[inline]
+fn never_backwards(reading: Nanos) -> Nanos {
+    thread_local!(static LATEST: Cell<Nanos> = const { Cell::new(0) });
+    LATEST.with(|latest| {
+        latest.set(latest.get().max(reading));
+        latest.get()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_step_back_counts_as_no_time_passing() {
+        let readings = std::thread::spawn(|| [10, 50, 20, 60].map(super::never_backwards));
+        assert_eq!(readings.join().unwrap(), [10, 50, 50, 60]);
+    }
+}

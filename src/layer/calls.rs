@@ -1,0 +1,191 @@
+//! The layer around any other tower service: a job handler, an outbound client.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::service::release_readiness;
+use super::{RateLimit, RateLimitLayer};
+use crate::limiter::Progress;
+use crate::monitor::InProgress;
+use crate::{AsKey, Limiter, Permit, Refusal, Reservation};
+
+type Prepare<Request> = Arc<dyn Fn(&Limiter, &Request) -> Reservation + Send + Sync>;
+
+/// The mode of a [`RateLimitLayer`] made by [`for_calls`](RateLimitLayer::for_calls).
+pub struct Calls<Request> {
+    limiter: Limiter,
+    prepare: Prepare<Request>,
+}
+
+impl<Request> RateLimitLayer<Calls<Request>> {
+    /// Limits any tower service. Each call waits as in [`Limiter::acquire`], so give the limiter's
+    /// rule a `max_wait` to refuse instead.
+    ///
+    /// Slots are held until the call's future ends, and a breaker counts its errors as failures.
+    pub fn for_calls<K: AsKey>(
+        limiter: Limiter,
+        key: impl Fn(&Request) -> K + Send + Sync + 'static,
+        cost: impl Fn(&Request) -> u64 + Send + Sync + 'static,
+    ) -> Self {
+        let prepare = move |limiter: &Limiter, request: &Request| {
+            limiter.prepare(&key(request), cost(request), crate::time::FOREVER)
+        };
+        Self { mode: Calls { limiter, prepare: Arc::new(prepare) } }
+    }
+}
+
+/// The error of a service limited by [`for_calls`](RateLimitLayer::for_calls).
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum CallError<E> {
+    /// The call was not made.
+    Refused(Refusal),
+    /// The inner service failed.
+    Inner(E),
+}
+
+impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Calls<Request>> {
+    type Response = S::Response;
+    type Error = CallError<S::Error>;
+    type Future = CallFuture<S, Request>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.inner.poll_ready(cx).map_err(CallError::Inner)
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let limiter = &self.mode.limiter;
+        let mut reservation = (self.mode.prepare)(limiter, &request);
+        if reservation.advance() == Progress::Passed {
+            return CallFuture {
+                state: State::start(limiter, &mut reservation, &mut self.inner, request),
+            };
+        }
+        release_readiness(&mut self.inner);
+        let turn = Box::pin(reservation.finished());
+        CallFuture {
+            state: State::Waiting {
+                turn,
+                finished: None,
+                rest: Some(Box::new((limiter.clone(), self.inner.clone(), request))),
+            },
+        }
+    }
+}
+
+pin_project! {
+    /// The future of a service limited by [`for_calls`](RateLimitLayer::for_calls).
+    pub struct CallFuture<S, Request>
+    where
+        S: Service<Request>,
+    {
+        #[pin]
+        state: State<S, Request, S::Future>,
+    }
+}
+
+pin_project! {
+    #[project = StateProjection]
+    enum State<S, Request, F> {
+        Called { #[pin] future: F, held: Option<(Permit, InProgress)> },
+        Refused { refusal: Refusal },
+        Waiting {
+            turn: Pin<Box<dyn Future<Output = Box<Reservation>> + Send + Sync>>,
+            finished: Option<Box<Reservation>>,
+            rest: Option<Box<(Limiter, S, Request)>>,
+        },
+    }
+}
+
+impl<S: Service<Request>, Request> State<S, Request, S::Future> {
+    fn start(
+        limiter: &Limiter,
+        reservation: &mut Reservation,
+        service: &mut S,
+        request: Request,
+    ) -> Self {
+        match reservation.conclude() {
+            Ok(permit) => Self::Called {
+                held: Some((permit, limiter.site().calls.start())),
+                future: service.call(request),
+            },
+            Err(refusal) => Self::Refused { refusal },
+        }
+    }
+}
+
+impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
+    type Output = Result<S::Response, CallError<S::Error>>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        const DONE: &str = "a future is not polled after it has finished";
+        let mut state = self.project().state;
+        loop {
+            let next = match state.as_mut().project() {
+                StateProjection::Called { future, held } => {
+                    let result = ready!(future.poll(cx));
+                    let (permit, in_progress) = held.take().expect(DONE);
+                    in_progress.responded();
+                    if result.is_ok() {
+                        permit.succeed();
+                    } else {
+                        in_progress.failed();
+                        permit.fail();
+                    }
+                    return Poll::Ready(result.map_err(CallError::Inner));
+                }
+                StateProjection::Refused { refusal } => {
+                    return Poll::Ready(Err(CallError::Refused(refusal.clone())));
+                }
+                StateProjection::Waiting { turn, finished, rest } => {
+                    let reservation = match finished {
+                        Some(reservation) => reservation,
+                        None => finished.insert(ready!(turn.as_mut().poll(cx))),
+                    };
+                    if !reservation.is_refused() {
+                        ready!(rest.as_mut().expect(DONE).1.poll_ready(cx))
+                            .map_err(CallError::Inner)?;
+                    }
+                    let (limiter, mut service, request) = *rest.take().expect(DONE);
+                    State::start(&limiter, reservation, &mut service, request)
+                }
+            };
+            state.set(next);
+        }
+    }
+}
+
+impl<E: fmt::Display> fmt::Display for CallError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused(refusal) => refusal.fmt(f),
+            Self::Inner(error) => error.fmt(f),
+        }
+    }
+}
+
+// With no `Error` bound on `E`, so that it also wraps tower's `BoxError`.
+impl<E: fmt::Display + fmt::Debug> std::error::Error for CallError<E> {}
+
+impl<Request> Clone for Calls<Request> {
+    fn clone(&self) -> Self {
+        Self { limiter: self.limiter.clone(), prepare: Arc::clone(&self.prepare) }
+    }
+}
+
+impl<Request> fmt::Debug for Calls<Request> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.limiter.fmt(f)
+    }
+}
+
+impl<S: Service<Request>, Request> fmt::Debug for CallFuture<S, Request> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CallFuture").finish_non_exhaustive()
+    }
+}

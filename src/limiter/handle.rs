@@ -1,0 +1,238 @@
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Gate, Passage, Permit, Progress, Quota, Refusal, Reservation, Site, Usage, Wording};
+use crate::monitor::Outcome;
+use crate::store::{Answer, Ask, Counts, KeyId, Outlook, Reason};
+use crate::time::{FOREVER, Nanos, nanos};
+use crate::{AsKey, Error, Plan, Snapshot};
+
+/// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
+///
+/// Clones share their counts. Dropping a pending call cancels it and gives its turn back.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use tower_sluice::{Limit, Limiter, Rate};
+///
+/// let limiter = Limiter::new(Limit::token_bucket(Rate::per_second(50)).burst(1))?;
+/// limiter.acquire("tenant-7", 1).await?; // at once
+/// limiter.acquire("tenant-7", 1).await?; // 20 ms later
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Limiter {
+    site: Arc<Site>,
+    rule: Rule,
+    plan: Option<Arc<Plan>>,
+}
+
+#[derive(Clone)]
+enum Rule {
+    Own(Arc<Gate>),
+    /// Looked up at each call, so that it follows the layer's reloads.
+    OfLayer(&'static str, Wording),
+}
+
+impl Limiter {
+    pub(crate) fn own(site: Arc<Site>, gate: Arc<Gate>) -> Self {
+        Self { site, rule: Rule::Own(gate), plan: None }
+    }
+
+    pub(crate) fn of_layer(site: Arc<Site>, rule: &'static str, wording: Wording) -> Self {
+        Self { site, rule: Rule::OfLayer(rule, wording), plan: None }
+    }
+
+    /// The same counts, judged by a customer's plan.
+    #[must_use]
+    pub fn with_plan(&self, plan: Plan) -> Self {
+        Self { plan: Some(Arc::new(plan)), ..self.clone() }
+    }
+
+    /// Takes `cost` if it passes now.
+    pub fn try_acquire<K: AsKey>(
+        &self,
+        key: K,
+        cost: u64,
+    ) -> impl Future<Output = Result<Permit, Refusal>> + Send + use<K> {
+        self.acquire_within(key, cost, Duration::ZERO)
+    }
+
+    /// Waits for its turn. It is refused only past the rule's `max_wait` or `max_queue`, past the
+    /// cap on all waiters, or where waiting cannot help.
+    pub fn acquire<K: AsKey>(
+        &self,
+        key: K,
+        cost: u64,
+    ) -> impl Future<Output = Result<Permit, Refusal>> + Send + use<K> {
+        self.acquire_within(key, cost, Duration::MAX)
+    }
+
+    /// Waits for its turn if that is at most `max_wait` away, and is otherwise refused at once.
+    pub fn acquire_within<K: AsKey>(
+        &self,
+        key: K,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<Permit, Refusal>> + Send + use<K> {
+        let mut reservation = self.prepare(&key, cost, nanos(max_wait));
+        async move { reservation.take_turn().await }
+    }
+
+    /// Reserves a turn and tells the wait, without waiting.
+    pub fn reserve<K: AsKey>(
+        &self,
+        key: K,
+        cost: u64,
+    ) -> impl Future<Output = Result<Reservation, Refusal>> + Send + use<K> {
+        self.prepare(&key, cost, FOREVER).confirm()
+    }
+
+    /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a limit in Redis
+    /// it refuses with [`Reason::NeedsAsync`].
+    #[inline]
+    pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
+        if let (Rule::Own(gate), None) = (&self.rule, &self.plan)
+            && let Counts::Memory(memory) = &gate.counts
+            && cost < gate.plain_costs_below
+            && let Some(decision) = memory.take_from_word(key_id(gate, &key), cost)
+        {
+            if decision.wait == 0 {
+                gate.tally.count(Outcome::Pass);
+                return Ok(Permit::empty());
+            }
+            if !gate.is_watched() {
+                gate.tally.count(Outcome::Reject);
+                let rule = gate.settings.name;
+                let quota = Quota::new(
+                    rule,
+                    &gate.settings.algorithm,
+                    decision.outlook().level,
+                    Some(decision.wait),
+                );
+                return Err(Refusal::new(Reason::OverLimit, rule, decision.wait, quota));
+            }
+        }
+        self.try_in_full(&key, cost)
+    }
+
+    fn try_in_full(&self, key: &dyn AsKey, cost: u64) -> Result<Permit, Refusal> {
+        let mut passage = Passage::default();
+        if let Some((gate, ask)) = self.ask(key, cost, 0) {
+            passage.push(gate, ask);
+        }
+        if passage.advance() == Progress::Remote && !passage.is_refused() {
+            passage.accept(Answer::Refuse(Outlook::refused(Reason::NeedsAsync, 0)));
+        }
+        passage
+            .conclude(false, |gate| gate.label(|writer| key.write_key(writer)))
+            .map_err(|refusal| refusal.worded(self.wording()))
+    }
+
+    /// How the key stands, without spending anything. Fails only if Redis is out of reach.
+    pub fn usage<K: AsKey>(
+        &self,
+        key: K,
+    ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
+        let asked = self.ask(&key, 1, 0).map(|(gate, ask)| (gate.into_owned(), ask));
+        async move {
+            let Some((gate, ask)) = asked else { return Ok(Usage::UNLIMITED) };
+            let algorithm = ask.plan.unwrap_or(gate.settings.algorithm);
+            let outlook = match algorithm.capacity() {
+                0 => Outlook::refused(Reason::NeverFits, FOREVER),
+                _ => gate.counts.look_up(&ask).await?,
+            };
+            Ok(Usage::new(&algorithm, outlook))
+        }
+    }
+
+    /// Forgets what the key has used. Waiters keep their turns, and requests in progress their slots.
+    /// Fails only if Redis is out of reach.
+    pub fn reset<K: AsKey>(
+        &self,
+        key: K,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
+        let asked = self.ask(&key, 1, 0).map(|(gate, ask)| (gate.into_owned(), ask));
+        async move {
+            let Some((gate, ask)) = asked else { return Ok(()) };
+            gate.counts.reset(&ask).await
+        }
+    }
+
+    /// What it has counted; for a layer's rule, the whole layer's counts.
+    pub fn snapshot(&self) -> Snapshot {
+        self.site.snapshot()
+    }
+
+    /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`](crate::Builder::metrics).
+    #[cfg(feature = "metrics")]
+    pub fn publish_metrics(&self) {
+        self.site.publish_metrics();
+    }
+
+    pub(crate) fn site(&self) -> &Arc<Site> {
+        &self.site
+    }
+
+    /// Everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
+    pub(crate) fn prepare(&self, key: &dyn AsKey, cost: u64, max_wait: Nanos) -> Reservation {
+        let mut reservation = Reservation {
+            passage: Passage::default(),
+            label: String::new(),
+            wording: self.wording(),
+        };
+        if let Some((gate, ask)) = self.ask(key, cost, max_wait) {
+            if gate.is_watched() {
+                reservation.label = gate.label(|writer| key.write_key(writer));
+            }
+            reservation.passage.push(Cow::Owned(gate.into_owned()), ask);
+        }
+        reservation
+    }
+
+    /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
+    fn ask(
+        &self,
+        key: &dyn AsKey,
+        cost: u64,
+        max_wait: Nanos,
+    ) -> Option<(Cow<'_, Arc<Gate>>, Ask)> {
+        let gate = match &self.rule {
+            Rule::Own(gate) => Cow::Borrowed(gate),
+            Rule::OfLayer(name, _) => Cow::Owned(self.site.gate(name)?),
+        };
+        let plan = gate.settings.numbers_for(self.plan.as_deref())?;
+        let patience = max_wait.min(gate.settings.max_wait.unwrap_or(FOREVER));
+        let ask = Ask { key: key_id(&gate, key), cost, plan, patience };
+        Some((gate, ask))
+    }
+
+    fn wording(&self) -> Option<Wording> {
+        match &self.rule {
+            Rule::Own(_) => None,
+            Rule::OfLayer(_, wording) => Some(Arc::clone(wording)),
+        }
+    }
+}
+
+#[inline(always)]
+fn key_id(gate: &Gate, key: &(impl AsKey + ?Sized)) -> KeyId {
+    let mut writer = gate.key_writer();
+    key.write_key(&mut writer);
+    writer.finish()
+}
+
+impl fmt::Debug for Limiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let rule = match &self.rule {
+            Rule::Own(gate) => gate.settings.name,
+            Rule::OfLayer(name, _) => name,
+        };
+        f.debug_struct("Limiter")
+            .field("rule", &rule)
+            .field("plan", &self.plan)
+            .finish_non_exhaustive()
+    }
+}

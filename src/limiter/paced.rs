@@ -1,0 +1,66 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures_core::Stream;
+
+use crate::{AsKey, Limiter, Permit, Refusal};
+
+type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
+type Acquire<T> = Box<dyn FnMut(&T) -> Turn + Send>;
+
+pin_project_lite::pin_project! {
+    /// A stream whose items each wait for their turn. See [`Limiter::pace`].
+    #[must_use = "streams do nothing unless polled"]
+    pub struct Paced<S: Stream> {
+        #[pin]
+        stream: S,
+        acquire: Acquire<S::Item>,
+        waiting: Option<(S::Item, Turn)>,
+    }
+}
+
+impl Limiter {
+    /// Paces a stream, such as a consumer's messages. `key_and_cost` is asked once per item.
+    ///
+    /// It reads one item at a time and keeps their order. A refused item comes with its refusal, so
+    /// none is lost; keep the permit while working on an item under a concurrency limit.
+    pub fn pace<S: Stream, K: AsKey + 'static>(
+        &self,
+        stream: S,
+        mut key_and_cost: impl FnMut(&S::Item) -> (K, u64) + Send + 'static,
+    ) -> Paced<S> {
+        let limiter = self.clone();
+        let acquire = move |item: &S::Item| -> Turn {
+            let (key, cost) = key_and_cost(item);
+            Box::pin(limiter.acquire(key, cost))
+        };
+        Paced { stream, acquire: Box::new(acquire), waiting: None }
+    }
+}
+
+impl<S: Stream> Stream for Paced<S> {
+    type Item = (S::Item, Result<Permit, Refusal>);
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let this = self.project();
+        let (_, turn) = match this.waiting {
+            Some(waiting) => waiting,
+            None => {
+                let Some(item) = ready!(this.stream.poll_next(cx)) else {
+                    return Poll::Ready(None);
+                };
+                let turn = (this.acquire)(&item);
+                this.waiting.insert((item, turn))
+            }
+        };
+        let permit = ready!(turn.as_mut().poll(cx));
+        Poll::Ready(this.waiting.take().map(|(item, _)| (item, permit)))
+    }
+}
+
+impl<S: Stream> fmt::Debug for Paced<S> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Paced").field("is_waiting", &self.waiting.is_some()).finish_non_exhaustive()
+    }
+}

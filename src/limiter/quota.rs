@@ -1,0 +1,85 @@
+use std::time::Duration;
+
+use crate::algorithm::{Algorithm, Level};
+use crate::store::Outlook;
+use crate::time::{Nanos, scale_up};
+
+/// A rule's numbers and what one key has left of them, for headers.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quota {
+    pub rule: &'static str,
+    pub count: u64,
+    /// 0 for concurrency.
+    pub period: Nanos,
+    pub remaining: u64,
+    /// The time over which `remaining` should be spread.
+    pub reset: Nanos,
+}
+
+impl Quota {
+    #[inline]
+    pub(super) fn exists_for(algorithm: &Algorithm) -> bool {
+        !matches!(algorithm, Algorithm::Breaker(_) | Algorithm::Shed(_))
+    }
+
+    /// `retry` is the wait of a request that was refused.
+    #[inline]
+    pub(super) fn new(
+        rule: &'static str,
+        algorithm: &Algorithm,
+        level: Level,
+        retry: Option<Nanos>,
+    ) -> Option<Self> {
+        let (count, period) = algorithm.rate().unwrap_or((algorithm.capacity(), 0));
+        let reset = retry.unwrap_or_else(|| match algorithm {
+            Algorithm::Bucket(_) | Algorithm::WarmUp(_) => {
+                scale_up(level.remaining.max(1), period, count)
+            }
+            _ => level.grows_in,
+        });
+        Self::exists_for(algorithm).then_some(Self {
+            rule,
+            count,
+            period,
+            remaining: level.remaining,
+            reset,
+        })
+    }
+}
+
+/// How a key stands under one rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    capacity: u64,
+    remaining: u64,
+    wait: Nanos,
+}
+
+impl Usage {
+    pub(super) const UNLIMITED: Self = Self { capacity: u64::MAX, remaining: u64::MAX, wait: 0 };
+
+    pub(super) fn new(algorithm: &Algorithm, outlook: Outlook) -> Self {
+        let capacity = algorithm.capacity();
+        let remaining = if Quota::exists_for(algorithm) || outlook.wait > 0 {
+            outlook.level.remaining
+        } else {
+            capacity
+        };
+        Self { capacity, remaining, wait: outlook.wait }
+    }
+
+    /// How many requests of cost 1 an unused key passes at once; `u64::MAX` where no count applies.
+    pub fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    /// How much of the capacity is left.
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// How long until a request of cost 1 passes without waiting.
+    pub fn wait(&self) -> Duration {
+        Duration::from_nanos(self.wait)
+    }
+}

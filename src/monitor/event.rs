@@ -1,0 +1,71 @@
+use std::time::Duration;
+
+use crate::Reason;
+
+/// What a rule did with a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// It passed at once.
+    Pass,
+    /// It passed after a wait.
+    Delay,
+    /// It was refused.
+    Reject,
+}
+
+impl Outcome {
+    /// `pass`, `delay` or `reject`, as in metrics and in `sluice replay`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pass => "pass",
+            Self::Delay => "delay",
+            Self::Reject => "reject",
+        }
+    }
+}
+
+/// A refusal, or a delay that has ended, as told to [`Builder::on_event`](crate::Builder::on_event).
+#[derive(Clone, Debug)]
+pub struct Event {
+    pub(crate) rule: &'static str,
+    pub(crate) key: String,
+    pub(crate) shadow: bool,
+    pub(crate) reason: Option<Reason>,
+    pub(crate) wait: Duration,
+}
+
+impl Event {
+    /// The rule's name.
+    pub fn rule(&self) -> &str {
+        self.rule
+    }
+
+    /// The key, for people to read. Addresses, routes, path parameters, extensions and numbers are
+    /// shown. Other text could be a secret, and appears as `#` and the first 8 hex digits of its SHA-256.
+    ///
+    /// A client may have written it: escape it wherever it goes.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
+    /// [`Outcome::Delay`] or [`Outcome::Reject`].
+    pub fn outcome(&self) -> Outcome {
+        if self.reason.is_some() { Outcome::Reject } else { Outcome::Delay }
+    }
+
+    /// Why the request was refused, if it was.
+    pub fn reason(&self) -> Option<Reason> {
+        self.reason
+    }
+
+    /// How long it waited, or if refused, how long it would have had to.
+    pub fn wait(&self) -> Duration {
+        self.wait
+    }
+
+    /// Whether the rule only reports what it would have done.
+    pub fn is_shadow(&self) -> bool {
+        self.shadow
+    }
+}

@@ -1,0 +1,71 @@
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::time::Nanos;
+
+/// Upper bounds in microseconds, with Prometheus's default buckets among them.
+const BOUNDS: [u64; 19] = [
+    100,
+    250,
+    500,
+    1_000,
+    2_500,
+    5_000,
+    10_000,
+    25_000,
+    50_000,
+    100_000,
+    250_000,
+    500_000,
+    1_000_000,
+    2_500_000,
+    5_000_000,
+    10_000_000,
+    30_000_000,
+    60_000_000,
+    300_000_000,
+];
+
+/// Lengths of time, counted without a lock in fixed memory.
+#[derive(Debug, Default)]
+pub(crate) struct Histogram {
+    /// A count and a sum each. Sums are in microseconds, or busy servers would overflow them in weeks.
+    buckets: [(AtomicU64, AtomicU64); BOUNDS.len() + 1],
+    longest: AtomicU64,
+}
+
+/// A histogram at one moment.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Distribution {
+    pub buckets: [(u64, u64); BOUNDS.len() + 1],
+    pub longest: Nanos,
+}
+
+impl Histogram {
+    pub(crate) fn record(&self, time: Nanos) {
+        let micros = time.saturating_add(500) / 1_000;
+        let (count, sum) =
+            &self.buckets[BOUNDS.iter().take_while(|bound| **bound < micros).count()];
+        sum.fetch_add(micros, Relaxed);
+        count.fetch_add(1, Relaxed);
+        if time > self.longest.load(Relaxed) {
+            self.longest.fetch_max(time, Relaxed);
+        }
+    }
+}
+
+impl Distribution {
+    pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a Histogram>) -> Self {
+        let mut whole = Self::default();
+        for part in parts {
+            for ((count, sum), (part_count, part_sum)) in
+                whole.buckets.iter_mut().zip(&part.buckets)
+            {
+                *count += part_count.load(Relaxed);
+                *sum = sum.saturating_add(part_sum.load(Relaxed));
+            }
+            whole.longest = whole.longest.max(part.longest.load(Relaxed));
+        }
+        whole
+    }
+}

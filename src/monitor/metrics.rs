@@ -1,0 +1,150 @@
+//! Snapshots, handed to the `metrics` crate.
+//!
+//! A recorder's counters are shared by all threads and its histograms allocate, so requests never
+//! touch it. Totals are published rather than steps, which lets the recorder be installed late.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use metrics::{
+    Label, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
+};
+
+use super::{Distribution, Outcome, RuleSnapshot, Snapshot, Timings};
+use crate::sync::lock;
+
+const EVERY: Duration = Duration::from_secs(1);
+
+pub(crate) struct Publisher {
+    layer: String,
+    published: Mutex<Snapshot>,
+}
+
+impl Publisher {
+    pub(crate) fn new(layer: String) -> Self {
+        Self { layer, published: Mutex::default() }
+    }
+
+    /// Calls `publish` every second, for as long as anyone else holds `owner`.
+    pub(crate) fn keep_publishing<T: Send + Sync + 'static>(
+        owner: &Arc<T>,
+        publish: fn(&T),
+    ) -> std::io::Result<()> {
+        let owner = Arc::downgrade(owner);
+        let thread = std::thread::Builder::new().name("sluice-metrics".to_owned());
+        let publishing = thread.spawn(move || {
+            while owner.upgrade().map(|owner| publish(&owner)).is_some() {
+                std::thread::sleep(EVERY);
+            }
+        });
+        publishing.map(drop)
+    }
+
+    /// Takes the snapshot under the lock, so that an older one never follows a newer.
+    pub(crate) fn publish(&self, snapshot: impl FnOnce() -> Snapshot) {
+        let mut published = lock(&self.published);
+        let now = snapshot();
+        describe();
+        let layer = [Label::new("layer", self.layer.clone())];
+        gauge!("sluice_in_progress", layer.iter()).set(now.in_progress as f64);
+        counter!("sluice_failures_total", layer.iter()).absolute(now.failures);
+        counter!("sluice_failed_reloads_total", layer.iter()).absolute(now.failed_reloads);
+        record(
+            "sluice_response_seconds",
+            &layer,
+            &now.response_times,
+            Some(&published.response_times),
+        );
+        if let Some(store) = &now.store {
+            gauge!("sluice_store_down", layer.iter()).set(u8::from(store.is_down));
+            counter!("sluice_store_errors_total", layer.iter()).absolute(store.errors);
+            let before = published.store.as_ref().map(|store| &store.round_trips);
+            record("sluice_store_seconds", &layer, &store.round_trips, before);
+        }
+        let mut before: HashMap<_, _> =
+            published.rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
+        for rule in &now.rules {
+            publish_rule(rule, before.remove(rule.name.as_str()));
+        }
+        for removed in before.into_values() {
+            set_rule_gauges(&[Label::new("rule", removed.name.clone())], [0; 3]);
+        }
+        *published = now;
+    }
+}
+
+fn publish_rule(rule: &RuleSnapshot, before: Option<&RuleSnapshot>) {
+    let labels = [Label::new("rule", rule.name.clone())];
+    let prefix = if rule.shadow { "shadow_" } else { "" };
+    for (outcome, total) in [
+        (Outcome::Pass, rule.passed),
+        (Outcome::Delay, rule.delayed),
+        (Outcome::Reject, rule.rejected),
+    ] {
+        let outcome = format!("{prefix}{}", outcome.as_str());
+        counter!("sluice_requests_total", "rule" => rule.name.clone(), "outcome" => outcome)
+            .absolute(total);
+    }
+    counter!("sluice_cancelled_total", labels.iter()).absolute(rule.cancelled);
+    counter!("sluice_keys_forgotten_total", labels.iter()).absolute(rule.keys_forgotten);
+    counter!("sluice_fallbacks_total", labels.iter()).absolute(rule.fallbacks);
+    set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
+    let before = before.filter(|before| before.shadow == rule.shadow);
+    record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
+    if let Some((name, reading)) = &rule.gauge {
+        gauge!("sluice_load", "gauge" => name.clone()).set(*reading);
+    }
+}
+
+fn set_rule_gauges(labels: &[Label], values: [usize; 3]) {
+    for (name, value) in
+        ["sluice_waiting", "sluice_keys", "sluice_open_breakers"].into_iter().zip(values)
+    {
+        gauge!(name, labels.iter()).set(value as f64);
+    }
+}
+
+/// Records what each bucket has gained as that many times its mean, which keeps count and sum exact.
+fn record(name: &'static str, labels: &[Label], now: &Timings, before: Option<&Timings>) {
+    let histogram = histogram!(name, labels.iter());
+    let before = before.map_or_else(Distribution::default, |timings| timings.0.clone());
+    for ((count, sum), (old_count, old_sum)) in now.0.buckets.into_iter().zip(before.buckets) {
+        if count > old_count {
+            let gained = count - old_count;
+            histogram.record_many(
+                sum.saturating_sub(old_sum) as f64 / 1e6 / gained as f64,
+                gained as usize,
+            );
+        }
+    }
+}
+
+fn describe() {
+    describe_counter!("sluice_requests_total", "Requests by rule and outcome.");
+    describe_counter!("sluice_cancelled_total", "Requests dropped while they waited.");
+    describe_counter!(
+        "sluice_keys_forgotten_total",
+        "Keys forgotten at max_keys before they had recovered."
+    );
+    describe_counter!("sluice_fallbacks_total", "Decisions made by on_store_error.");
+    describe_counter!(
+        "sluice_failures_total",
+        "Errors and server-side statuses of the inner service."
+    );
+    describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");
+    describe_counter!("sluice_store_errors_total", "Round trips to Redis that failed.");
+    describe_gauge!("sluice_waiting", "Requests waiting now.");
+    describe_gauge!("sluice_keys", "Keys held in memory.");
+    describe_gauge!("sluice_open_breakers", "Keys whose breaker is open or probing.");
+    describe_gauge!("sluice_load", "The last reading of a gauge that a rule sheds on.");
+    describe_gauge!("sluice_in_progress", "Requests in the inner service.");
+    describe_gauge!("sluice_store_down", "1 while a Redis server is treated as down.");
+    describe_histogram!("sluice_wait_seconds", Unit::Seconds, "Waits of delayed requests.");
+    describe_histogram!(
+        "sluice_response_seconds",
+        Unit::Seconds,
+        "Time until the inner service's response begins."
+    );
+    describe_histogram!("sluice_store_seconds", Unit::Seconds, "Round trips to Redis.");
+}

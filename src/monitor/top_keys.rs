@@ -1,0 +1,53 @@
+//! The most-refused keys in fixed memory, by the Space-Saving algorithm.
+//!
+//! A newcomer replaces the key with the lowest count and starts from that count. So a key with more
+//! than 1 / capacity of all refusals is always present, and a flood of one-off keys cannot push it out.
+
+use crate::store::KeyId;
+
+/// Keys tracked for each one reported.
+const SPARE: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct TopKeys {
+    reported: usize,
+    tracked: Vec<Tracked>,
+}
+
+#[derive(Debug)]
+struct Tracked {
+    key: KeyId,
+    label: String,
+    inherited: u64,
+    seen: u64,
+}
+
+impl TopKeys {
+    pub(super) fn new(reported: usize) -> Self {
+        Self { reported, tracked: Vec::new() }
+    }
+
+    pub(super) fn count(&mut self, key: KeyId, label: &str) {
+        if let Some(known) = self.tracked.iter_mut().find(|known| known.key == key) {
+            known.seen += 1;
+        } else if self.tracked.len() < self.reported * SPARE {
+            self.tracked.push(Tracked { key, label: label.to_owned(), inherited: 0, seen: 1 });
+        } else if let Some(least) =
+            self.tracked.iter_mut().min_by_key(|known| known.inherited + known.seen)
+        {
+            *least = Tracked {
+                key,
+                label: label.to_owned(),
+                inherited: least.inherited + least.seen,
+                seen: 1,
+            };
+        }
+    }
+
+    /// Reports only what it saw itself, so a count is never too high.
+    pub(super) fn list(&self) -> Vec<(String, u64)> {
+        let mut tracked: Vec<_> = self.tracked.iter().collect();
+        tracked.sort_by_key(|known| std::cmp::Reverse(known.seen));
+        tracked.iter().take(self.reported).map(|known| (known.label.clone(), known.seen)).collect()
+    }
+}

@@ -1,0 +1,155 @@
+//! For clients: a `tower::retry` policy that backs off as the server asks.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use http::header::{DATE, RETRY_AFTER};
+use http::{HeaderMap, Request, Response, StatusCode};
+use tokio::time::{Instant, Sleep};
+use tower::retry::budget::{Budget, TpsBudget};
+
+use crate::Clock;
+use crate::policy::answer::RETRY_AFTER_MS;
+use crate::policy::whole_number;
+
+/// Retries HTTP requests after `retry-after-ms` or `Retry-After`, or else with exponential back-off,
+/// both with jitter. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
+///
+/// Any request is repeated after a 429. An idempotent one is also repeated after a 502, 503 or 504,
+/// or an error. When it gives up, the caller gets the last response or error.
+///
+/// ```
+/// use tower::{ServiceBuilder, retry::RetryLayer};
+/// use tower_sluice::RetryPolicy;
+///
+/// let client = ServiceBuilder::new().layer(RetryLayer::new(RetryPolicy::new().max_attempts(5)));
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RetryPolicy {
+    max_attempts: u32,
+    max_time: Duration,
+    backoff: Duration,
+    budget: Arc<dyn Budget + Send + Sync>,
+    // tower clones the policy for each request, so these are one request's.
+    attempts: u32,
+    started: Option<Instant>,
+}
+
+impl Default for RetryPolicy {
+    fn default() -> Self {
+        let (max_time, backoff) = (Duration::from_secs(30), Duration::from_millis(100));
+        Self {
+            max_attempts: 4,
+            max_time,
+            backoff,
+            budget: Arc::new(TpsBudget::default()),
+            attempts: 0,
+            started: None,
+        }
+    }
+}
+
+impl RetryPolicy {
+    /// A policy with the default bounds.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The most tries for one request, the first included. Default: 4.
+    pub fn max_attempts(mut self, attempts: u32) -> Self {
+        self.max_attempts = attempts;
+        self
+    }
+
+    /// No try starts later than this after the first. If the server asks for a longer
+    /// wait, it gives up at once. Default: 30 s.
+    pub fn max_time(mut self, time: Duration) -> Self {
+        self.max_time = time;
+        self
+    }
+
+    /// The first wait where the server names none. It doubles with each try. Default: 100 ms.
+    pub fn backoff(mut self, time: Duration) -> Self {
+        self.backoff = time;
+        self
+    }
+
+    /// Bounds the retries of all requests together. Default: tower's, 20% of requests plus 10 a second.
+    pub fn budget(mut self, budget: impl Budget + Send + Sync + 'static) -> Self {
+        self.budget = Arc::new(budget);
+        self
+    }
+
+    /// Clients refused together are told the same time, so each adds a share of its own back-off.
+    fn wait(&self, asked: Option<Duration>, left: Duration) -> Option<Duration> {
+        let backoff = self.backoff.saturating_mul(2u32.saturating_pow(self.attempts - 1));
+        let (least, spread) = asked.map_or((backoff / 2, backoff / 2), |asked| (asked, backoff));
+        let spread = spread.min(left.checked_sub(least)?);
+        Some(least.saturating_add(spread / 1024 * fastrand::u32(..1024)))
+    }
+}
+
+impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Response<B>, E>
+    for RetryPolicy
+{
+    type Future = Sleep;
+
+    fn retry(
+        &mut self,
+        request: &mut Request<RequestBody>,
+        result: &mut Result<Response<B>, E>,
+    ) -> Option<Sleep> {
+        if self.attempts == 0 {
+            self.budget.deposit();
+        }
+        self.attempts = self.attempts.saturating_add(1);
+        let may_repeat = match result.as_ref().map(Response::status) {
+            Ok(StatusCode::TOO_MANY_REQUESTS) => true,
+            Ok(
+                StatusCode::BAD_GATEWAY
+                | StatusCode::SERVICE_UNAVAILABLE
+                | StatusCode::GATEWAY_TIMEOUT,
+            )
+            | Err(_) => request.method().is_idempotent(),
+            Ok(_) => false,
+        };
+        if !may_repeat || self.attempts >= self.max_attempts {
+            return None;
+        }
+        let left =
+            self.max_time.checked_sub(self.started.get_or_insert_with(Instant::now).elapsed())?;
+        let wait = self
+            .wait(result.as_ref().ok().and_then(|response| asked_wait(response.headers())), left)?;
+        self.budget.withdraw().then(|| tokio::time::sleep(wait))
+    }
+
+    fn clone_request(&mut self, request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
+        self.started.get_or_insert_with(Instant::now);
+        Some(request.clone())
+    }
+}
+
+fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
+    let number = |name| whole_number(headers.get(name)?.as_bytes().trim_ascii());
+    let date = |name| httpdate::parse_http_date(headers.get(name)?.to_str().ok()?.trim()).ok();
+    let until_date = || {
+        // By the server's own clock where it tells it, since ours may differ.
+        let now = date(DATE)
+            .unwrap_or_else(|| SystemTime::UNIX_EPOCH + Duration::from_nanos(Clock::tokio().now()));
+        Some(date(RETRY_AFTER)?.duration_since(now).unwrap_or_default())
+    };
+    number(RETRY_AFTER_MS)
+        .map(Duration::from_millis)
+        .or_else(|| number(RETRY_AFTER).map(Duration::from_secs))
+        .or_else(until_date)
+}
+
+impl std::fmt::Debug for RetryPolicy {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("RetryPolicy")
+            .field("max_attempts", &self.max_attempts)
+            .field("max_time", &self.max_time)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,205 @@
+//! One rule's counts in memory: the path without a lock, and the way to the shard's lock.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use super::shard::{Census, Shard};
+use super::sync::AtomicUsize;
+use super::table::{Fingerprint, Slot};
+use crate::Clock;
+use crate::algorithm::bucket::Bucket;
+use crate::algorithm::{Algorithm, Charge};
+use crate::store::{Answer, Ask, Ending, KeyId, Outlook, Reason, Receipt, Settings, UNKNOWN_WAIT};
+use crate::time::Nanos;
+
+pub(crate) struct Memory {
+    keys: Arc<Keys>,
+    /// The rule's numbers, if it is a bucket.
+    bucket: Option<Bucket>,
+    /// Words may be read in terms of `bucket` only while the keys are of this generation.
+    generation: usize,
+    max_queue: usize,
+}
+
+/// Outlives reloads.
+struct Keys {
+    shards: Box<[Shard]>,
+    generation: AtomicUsize,
+    census: Census,
+}
+
+/// A decision on a key's word alone.
+#[derive(Clone, Copy)]
+pub(crate) struct WordDecision<'a> {
+    bucket: &'a Bucket,
+    now: Nanos,
+    full_at: u64,
+    /// 0 if the cost was taken.
+    pub wait: Nanos,
+}
+
+impl WordDecision<'_> {
+    #[inline]
+    pub(crate) fn outlook(&self) -> Outlook {
+        Outlook::of(self.wait, false, Reason::OverLimit, self.bucket.level(self.full_at, self.now))
+    }
+}
+
+impl Memory {
+    pub(crate) fn new(settings: &Settings, clock: Clock) -> Self {
+        let Settings { name, algorithm, max_keys, .. } = *settings;
+        // Enough keys in each shard that all fill alike, and few enough that one grows in under 1 ms.
+        let shards =
+            (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096).next_power_of_two();
+        let census = Census {
+            rule: name,
+            made_at: clock.now(),
+            clock,
+            shards,
+            max_keys: max_keys.into(),
+            keys: Default::default(),
+            forgotten: Default::default(),
+            open_breakers: 0.into(),
+            reached_cap: Default::default(),
+        };
+        let shards =
+            (0..shards).map(|_| Shard::new(algorithm, max_keys.div_ceil(shards))).collect();
+        Self::over(Arc::new(Keys { shards, generation: AtomicUsize::new(0), census }), settings)
+    }
+
+    fn over(keys: Arc<Keys>, settings: &Settings) -> Self {
+        let bucket = match settings.algorithm {
+            Algorithm::Bucket(bucket) => Some(bucket),
+            _ => None,
+        };
+        Self {
+            generation: keys.generation.load(Acquire),
+            keys,
+            bucket,
+            max_queue: settings.max_queue,
+        }
+    }
+
+    /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
+    pub(crate) fn carry_over(&self, old: &Settings, new: &Settings) -> Self {
+        let Keys { shards, generation, census } = &*self.keys;
+        census.max_keys.store(new.max_keys, Relaxed);
+        if (old.algorithm, &old.plans) != (new.algorithm, &new.plans) {
+            let successor = |from: &Algorithm| match old
+                .plans
+                .iter()
+                .find(|(_, plan)| plan.as_ref() == Some(from))
+            {
+                _ if *from == old.algorithm => Some(new.algorithm),
+                Some((name, _)) => *new.plan(name)?,
+                None => None,
+            };
+            generation.fetch_add(1, AcqRel);
+            shards.iter().for_each(|shard| shard.lock(census).convert(new.algorithm, successor));
+        }
+        Self::over(Arc::clone(&self.keys), new)
+    }
+
+    #[inline]
+    fn locate(&self, key: KeyId) -> (Fingerprint, &Shard) {
+        let key = Fingerprint::new(key as u64);
+        (key, &self.keys.shards[key.shard(self.keys.shards.len())])
+    }
+
+    /// Takes from a plain bucket without a lock; a refusal writes nothing. `None` if the key is new,
+    /// or is more than a word.
+    #[inline(always)]
+    pub(crate) fn take_from_word(&self, key: KeyId, cost: u64) -> Option<WordDecision<'_>> {
+        let bucket = self.bucket.as_ref()?;
+        let (key, shard) = self.locate(key);
+        loop {
+            let place = shard.table.find(key).filter(|place| !place.slot.is_locked())?;
+            // Both after the word: it is then in this generation's terms, and not from the future.
+            if self.keys.generation.load(Acquire) != self.generation {
+                return None;
+            }
+            let now = self.keys.census.clock.now();
+            let full_at = place.slot.word();
+            let wait = bucket.turn(full_at, now, cost) - now;
+            if wait > 0 {
+                return Some(WordDecision { bucket, now, full_at, wait });
+            }
+            let full_at = bucket.take(full_at, now, cost);
+            if place.try_replace(Slot::new(key, full_at)) {
+                return Some(WordDecision { bucket, now, full_at, wait });
+            }
+        }
+    }
+
+    #[inline]
+    pub(crate) fn take(&self, ask: &Ask) -> Answer {
+        self.answer_from_word(ask).unwrap_or_else(|| self.take_locked(ask))
+    }
+
+    #[inline]
+    fn answer_from_word(&self, ask: &Ask) -> Option<Answer> {
+        if ask.plan.is_some() {
+            return None;
+        }
+        let decision = self.take_from_word(ask.key, ask.cost)?;
+        match decision.wait {
+            0 => Some(Answer::Pass(
+                Receipt::new(Charge { turn: decision.now, expires: 0 }, 0),
+                decision.outlook().level,
+            )),
+            wait => (wait > ask.patience).then(|| Answer::Refuse(decision.outlook())),
+        }
+    }
+
+    fn take_locked(&self, ask: &Ask) -> Answer {
+        let (key, shard) = self.locate(ask.key);
+        let mut shard = shard.lock(&self.keys.census);
+        // A plain bucket's newcomer needs a slot and nothing else.
+        if self.bucket.is_some()
+            && ask.plan.is_none()
+            && let Some(answer) = shard.place(key).and_then(|_| self.answer_from_word(ask))
+        {
+            return answer;
+        }
+        let answer = shard
+            .update(key, ask.plan.as_ref(), |entry, visit| entry.take(visit, ask, self.max_queue));
+        answer.unwrap_or(Answer::Refuse(Outlook::refused(Reason::TooManyKeys, UNKNOWN_WAIT)))
+    }
+
+    pub(crate) fn peek(&self, ask: &Ask) -> Outlook {
+        let (key, shard) = self.locate(ask.key);
+        shard
+            .lock(&self.keys.census)
+            .inspect(key, ask.plan.as_ref(), |entry, visit| entry.peek(visit, ask, self.max_queue))
+    }
+
+    pub(crate) fn end(&self, ask: &Ask, receipt: Receipt, ending: Ending) {
+        let (key, shard) = self.locate(ask.key);
+        let mut shard = shard.lock(&self.keys.census);
+        let only_returns = matches!(ending, Ending::GiveBack)
+            || matches!(ending, Ending::Settle(actual) if actual <= ask.cost);
+        if shard.has(key) || !only_returns {
+            shard.update(key, ask.plan.as_ref(), |entry, visit| {
+                entry.end(visit, ask.cost, receipt, ending)
+            });
+        }
+    }
+
+    pub(crate) fn reset(&self, ask: &Ask) {
+        let (key, shard) = self.locate(ask.key);
+        let mut shard = shard.lock(&self.keys.census);
+        if shard.has(key) {
+            shard.update(key, ask.plan.as_ref(), |entry, _| entry.reset());
+        }
+    }
+
+    /// Keys held, keys forgotten before they had recovered, and breakers not closed.
+    pub(crate) fn census(&self) -> (usize, u64, usize) {
+        let census = &self.keys.census;
+        (
+            census.keys.0.load(Relaxed),
+            census.forgotten.0.load(Relaxed),
+            census.open_breakers.load(Relaxed),
+        )
+    }
+}

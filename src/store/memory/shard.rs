@@ -1,0 +1,285 @@
+//! A part of one rule's keys, and the lock under which keys come and go.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use foldhash::fast::FixedState;
+
+use super::entry::{Entry, Visit};
+use super::sync::{Mutex, MutexGuard, lock};
+use super::table::{Fingerprint, Place, Slot, Table};
+use crate::Clock;
+use crate::algorithm::Algorithm;
+use crate::sync::{Once, Padded};
+use crate::time::{Nanos, SECOND};
+
+/// How many keys a newcomer looks at, to reclaim or to forget.
+const SAMPLE: usize = 8;
+/// How far it looks for a key that has no waiters or slots.
+const LONGEST_SEARCH: usize = 1024;
+/// A recovered key stays this long, so that a regular client keeps its slot and needs no lock.
+const LINGER: Nanos = 10 * SECOND;
+
+/// What all shards of a rule share.
+pub(super) struct Census {
+    pub rule: &'static str,
+    pub clock: Clock,
+    pub made_at: Nanos,
+    pub shards: usize,
+    pub max_keys: AtomicUsize,
+    pub keys: Padded<AtomicUsize>,
+    pub forgotten: Padded<AtomicU64>,
+    pub open_breakers: AtomicUsize,
+    pub reached_cap: Once,
+}
+
+pub(super) struct Shard {
+    pub table: Table,
+    state: Padded<Mutex<State>>,
+}
+
+struct State {
+    /// The numbers that the words are written in.
+    algorithm: Algorithm,
+    entries: HashMap<Fingerprint, Entry, FixedState>,
+    keys: usize,
+    latest: Nanos,
+    last_id: u64,
+}
+
+/// The slots that hold `keys` keys at a load of 69%: 31 bytes each, outgrown levels included.
+fn slots_for(keys: usize) -> usize {
+    keys + keys / 20 * 9 + 12
+}
+
+impl Shard {
+    pub(super) fn new(algorithm: Algorithm, max_keys: usize) -> Self {
+        let state =
+            State { algorithm, entries: HashMap::default(), keys: 0, latest: 0, last_id: 0 };
+        Self { table: Table::new(slots_for(max_keys)), state: Padded(Mutex::new(state)) }
+    }
+
+    pub(super) fn lock<'a>(&'a self, census: &'a Census) -> Locked<'a> {
+        let mut state = lock(&self.state.0);
+        let reading = if state.algorithm.follows_calendar() {
+            census.clock.calendar_now()
+        } else {
+            census.clock.now()
+        };
+        state.latest = state.latest.max(reading);
+        Locked { now: state.latest, table: &self.table, census, state }
+    }
+}
+
+pub(super) struct Locked<'a> {
+    now: Nanos,
+    table: &'a Table,
+    census: &'a Census,
+    state: MutexGuard<'a, State>,
+}
+
+impl<'a> Locked<'a> {
+    pub(super) fn has(&self, key: Fingerprint) -> bool {
+        self.table.find(key).is_some()
+    }
+
+    /// Finds the key, or adds it as one never seen. `None` if there is no room.
+    pub(super) fn place(&mut self, key: Fingerprint) -> Option<Place<'a>> {
+        self.table.find(key).or_else(|| {
+            self.make_room(key)?;
+            self.state.keys += 1;
+            let slot = Slot::new(key, self.word_for(self.now));
+            Some(self.table.insert(match self.state.algorithm {
+                Algorithm::Bucket(bucket) => {
+                    Slot::new(key, slot.word().max(bucket.first_full_at(self.census.made_at)))
+                }
+                _ => slot.locked(),
+            }))
+        })
+    }
+
+    /// Runs `change` on the key's whole state, under the numbers of `plan` or else the rule's.
+    pub(super) fn update<R>(
+        &mut self,
+        key: Fingerprint,
+        plan: Option<&Algorithm>,
+        change: impl FnOnce(&mut Entry, &Visit) -> R,
+    ) -> Option<R> {
+        let is_new = !self.has(key);
+        let place = self.place(key)?;
+        let slot = place.lock();
+        let visit = self.visit(plan);
+        let entry = self.state.entries.remove(&key);
+        let mut entry =
+            entry.unwrap_or_else(|| self.entry_from(Some(slot).filter(|_| !is_new), &visit));
+        let was_open = entry.is_open_breaker();
+        let result = change(&mut entry, &visit);
+        self.note_breaker(was_open, entry.is_open_breaker());
+        self.put_back(place, entry);
+        Some(result)
+    }
+
+    /// Runs `look` on the key's state, and adds no key.
+    pub(super) fn inspect<R>(
+        &mut self,
+        key: Fingerprint,
+        plan: Option<&Algorithm>,
+        look: impl FnOnce(&mut Entry, &Visit) -> R,
+    ) -> R {
+        let visit = self.visit(plan);
+        match self.state.entries.get_mut(&key) {
+            Some(entry) => look(entry, &visit),
+            None => look(
+                &mut self.entry_from(self.table.find(key).map(|place| place.slot), &visit),
+                &visit,
+            ),
+        }
+    }
+
+    /// Rewrites every key for new numbers. `successor` gives those that replace a key's present ones.
+    pub(super) fn convert(
+        &mut self,
+        to: Algorithm,
+        successor: impl Fn(&Algorithm) -> Option<Algorithm>,
+    ) {
+        let from = std::mem::replace(&mut self.state.algorithm, to);
+        for place in self.table.around(Fingerprint::new(0)) {
+            let slot = place.lock();
+            if let Some(mut entry) = self.state.entries.remove(&slot.key()) {
+                entry.convert(self.now, &successor);
+                self.put_back(place, entry);
+            } else if let (Algorithm::Bucket(from), Algorithm::Bucket(to)) = (from, to) {
+                place.set(Slot::new(slot.key(), from.convert(slot.word(), self.now, &to)));
+            }
+        }
+    }
+
+    fn visit(&mut self, plan: Option<&Algorithm>) -> Visit {
+        self.state.last_id += 1;
+        Visit {
+            now: self.now,
+            algorithm: *plan.unwrap_or(&self.state.algorithm),
+            id: self.state.last_id,
+        }
+    }
+
+    fn entry_from(&self, slot: Option<Slot>, visit: &Visit) -> Entry {
+        match (slot, self.state.algorithm) {
+            (Some(slot), Algorithm::Bucket(bucket)) => Entry::from_word(bucket, slot.word()),
+            _ => Entry::new(visit, self.census.made_at),
+        }
+    }
+
+    fn put_back(&mut self, place: Place<'_>, entry: Entry) {
+        let key = place.slot.key();
+        if let Some(word) = entry.as_word(&self.state.algorithm) {
+            place.set(Slot::new(key, word));
+        } else {
+            place.set(
+                Slot::new(key, self.word_for(entry.recovers_at(self.now, &self.state.algorithm)))
+                    .locked(),
+            );
+            self.state.entries.insert(key, entry);
+        }
+    }
+
+    /// A time on the scale of this shard's words.
+    fn word_for(&self, time: Nanos) -> u64 {
+        match &self.state.algorithm {
+            Algorithm::Bucket(bucket) => bucket.ticks(time),
+            _ => time,
+        }
+    }
+
+    /// Samples beside the newcomer's own slot, which keeps the table evenly filled.
+    fn make_room(&mut self, newcomer: Fingerprint) -> Option<()> {
+        let long_ago = self.word_for(self.now.saturating_sub(LINGER));
+        while let Some(idle) =
+            self.table.around(newcomer).take(SAMPLE).find(|place| place.slot.word() < long_ago)
+        {
+            if self.remove(idle) {
+                self.census.keys.0.fetch_sub(1, Relaxed);
+            }
+        }
+        let max_keys = self.census.max_keys.load(Relaxed);
+        let size = self.table.size();
+        if (self.state.keys + 2) * 5 > size * 3
+            && size < slots_for(max_keys.div_ceil(self.census.shards))
+        {
+            self.table.grow();
+        }
+        let has_slot = (self.state.keys + 2) * 10 <= self.table.size() * 9;
+        if has_slot
+            && self
+                .census
+                .keys
+                .0
+                .fetch_update(Relaxed, Relaxed, |keys| (keys < max_keys).then_some(keys + 1))
+                .is_ok()
+        {
+            return Some(());
+        }
+        // After a reload has lowered the cap, each newcomer displaces two.
+        if self.census.keys.0.load(Relaxed) > max_keys
+            && self.state.keys > SAMPLE
+            && self.forget_one(newcomer).is_some()
+        {
+            self.census.keys.0.fetch_sub(1, Relaxed);
+        }
+        self.forget_one(newcomer)
+    }
+
+    fn forget_one(&mut self, newcomer: Fingerprint) -> Option<()> {
+        loop {
+            let nearby = self.table.around(newcomer).take(LONGEST_SEARCH);
+            let soonest = nearby
+                .filter(|place| !self.must_stay(place.slot))
+                .take(SAMPLE)
+                .min_by_key(|place| place.slot.word())?;
+            if !self.remove(soonest) {
+                continue;
+            }
+            if soonest.slot.word() > self.word_for(self.now) {
+                self.census.forgotten.0.fetch_add(1, Relaxed);
+                if self.census.reached_cap.is_first() {
+                    tracing::warn!(
+                        rule = self.census.rule,
+                        "reached `max_keys`: forgetting the keys closest to recovery"
+                    );
+                }
+            }
+            return Some(());
+        }
+    }
+
+    fn must_stay(&self, slot: Slot) -> bool {
+        slot.is_locked()
+            && self.state.entries.get(&slot.key()).is_some_and(|entry| entry.is_in_use(self.now))
+    }
+
+    fn remove(&mut self, place: Place<'_>) -> bool {
+        let removed = self.table.remove(place);
+        self.state.keys -= usize::from(removed);
+        if place.slot.is_locked()
+            && self
+                .state
+                .entries
+                .remove(&place.slot.key())
+                .is_some_and(|entry| entry.is_open_breaker())
+        {
+            self.census.open_breakers.fetch_sub(1, Relaxed);
+        }
+        removed
+    }
+
+    /// Logs per rule, not per key, so that many failing keys cannot flood the log.
+    fn note_breaker(&self, was_open: bool, is_open: bool) {
+        let Census { rule, open_breakers, .. } = self.census;
+        if is_open && !was_open && open_breakers.fetch_add(1, Relaxed) == 0 {
+            tracing::warn!(rule, "a breaker opened");
+        } else if was_open && !is_open && open_breakers.fetch_sub(1, Relaxed) == 1 {
+            tracing::info!(rule, "all breakers are closed again");
+        }
+    }
+}

@@ -1,0 +1,221 @@
+//! One operation on its way to Redis, and what comes back.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+use super::Rule;
+use super::wire::{Code, Record, Verdict, micros};
+use crate::Error;
+use crate::algorithm::{Algorithm, Level};
+use crate::store::{Answer, Ask, Ending, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use crate::time::Nanos;
+
+/// Where a grant was counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Source {
+    #[default]
+    Memory,
+    Redis {
+        shard: u8,
+        previous_turn: u64,
+    },
+    /// Let through during an outage.
+    Nowhere,
+}
+
+/// One request at one of a rule's Redis keys.
+pub(super) struct Target {
+    pub rule: Arc<Rule>,
+    pub ask: Ask,
+    pub shard: u8,
+    /// Its number as a waiter or a lease's holder, if it can be either.
+    pub id: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    Take,
+    Peek,
+    GiveBack(Receipt),
+    Settle(Receipt, u64),
+    Reset,
+    Renew,
+}
+
+pub(super) type Row = SmallVec<[Target; 1]>;
+pub(super) type Outlooks = SmallVec<[Outlook; 2]>;
+
+pub(super) struct Call {
+    pub operation: Operation,
+    pub row: Row,
+    pub reply: Option<oneshot::Sender<Reply>>,
+    pub made_at: Nanos,
+    pub redirects: u8,
+    /// Its slot is being moved, and the new owner wants to be told that we know.
+    pub is_asking: bool,
+}
+
+pub(crate) enum Reply {
+    /// For each gate up to the first that holds the request.
+    Answers(Granted),
+    /// For every gate, after a look or a refusal.
+    Outlooks(Outlooks),
+    Unreachable(Error),
+}
+
+/// Goes back by itself if the request has gone before it arrives.
+pub(crate) struct Granted {
+    row: Row,
+    answers: SmallVec<[Answer; 1]>,
+}
+
+impl Granted {
+    pub(crate) fn into_inner(mut self) -> SmallVec<[Answer; 1]> {
+        std::mem::take(&mut self.answers)
+    }
+}
+
+impl Drop for Granted {
+    fn drop(&mut self) {
+        for (target, answer) in self.row.iter().zip(&self.answers).rev() {
+            if let Answer::Pass(receipt, _) | Answer::Hold(receipt, ..) = answer {
+                target.rule.end(&target.ask, *receipt, Ending::GiveBack);
+            }
+        }
+    }
+}
+
+impl Target {
+    pub(super) fn algorithm(&self) -> Algorithm {
+        self.rule.numbers_of_shard(self.ask.plan.as_ref(), self.shard)
+    }
+
+    fn outlook(&self, record: &Record) -> Outlook {
+        let wait =
+            if self.rule.is_leased() && record.wait > 0 { UNKNOWN_WAIT } else { record.wait };
+        Outlook {
+            refusal: (record.verdict == Verdict::Refused).then_some(Reason::OverLimit),
+            wait,
+            level: record.level,
+        }
+    }
+
+    /// `behind` is how many equal requests passed after this one in the same update.
+    fn answer(&self, record: &Record, behind: usize) -> Answer {
+        let is_held = record.verdict == Verdict::Held;
+        let ahead = if is_held { 0 } else { record.extra };
+        let remaining = record
+            .level
+            .remaining
+            .saturating_add(ahead)
+            .saturating_add(self.ask.cost.saturating_mul(behind as u64));
+        let level = Level {
+            remaining: remaining.saturating_mul(self.rule.settings.shards.into()),
+            ..record.level
+        };
+        let source = Source::Redis { shard: self.shard, previous_turn: record.extra - ahead };
+        let receipt = Receipt { charge: record.charge, id: self.id, source };
+        let local = &self.rule.local;
+        if self.rule.is_leased() {
+            let (grant, signal) = is_held.then(oneshot::channel).unzip();
+            local.hold_lease(self, grant);
+            return match signal {
+                Some(signal) => Answer::Hold(
+                    receipt,
+                    Level::default(),
+                    Until::Granted { signal, ask_again: None },
+                ),
+                None => Answer::Pass(receipt, level),
+            };
+        }
+        if is_held {
+            local.join_queue(self, record.wait);
+            return Answer::Hold(receipt, level, Until::Turn(record.wait));
+        }
+        if ahead > 0 && behind == 0 {
+            local.keep_ahead(self, ahead, record.level.remaining);
+        }
+        Answer::Pass(receipt, level)
+    }
+}
+
+impl Call {
+    pub(super) fn code(&self) -> Code {
+        match self.operation {
+            Operation::Take => Code::Take,
+            Operation::Peek => Code::Peek,
+            Operation::GiveBack(_) => Code::GiveBack,
+            Operation::Settle(..) => Code::Settle,
+            Operation::Reset => Code::Reset,
+            Operation::Renew => Code::Renew,
+        }
+    }
+
+    /// Read as the batch leaves, when this process's waiters and prefetched tokens are known.
+    pub(super) fn arguments(&self, target: &Target) -> [u64; 3] {
+        let Target { rule, ask, id, .. } = target;
+        match self.operation {
+            Operation::Take | Operation::Peek => {
+                let (room, ahead) = rule.local.room_and_shortfall(target);
+                [micros(ask.patience), room, if rule.is_leased() { *id } else { ahead }]
+            }
+            Operation::GiveBack(Receipt {
+                charge,
+                source: Source::Redis { previous_turn, .. },
+                ..
+            }) if !rule.is_leased() => [charge.turn, charge.expires, previous_turn],
+            Operation::Settle(Receipt { charge, .. }, actual) => {
+                [charge.turn, charge.expires, actual]
+            }
+            Operation::GiveBack(_) | Operation::Reset | Operation::Renew => [0, 0, *id],
+        }
+    }
+
+    /// Whether the script may treat both as one request made twice.
+    pub(super) fn merges_with(&self, other: &Self) -> bool {
+        let same = |(a, b): (&Target, &Target)| {
+            Arc::ptr_eq(&a.rule, &b.rule)
+                && !a.rule.is_leased()
+                && (a.shard, &a.ask) == (b.shard, &b.ask)
+        };
+        matches!(
+            (self.operation, other.operation),
+            (Operation::Take, Operation::Take) | (Operation::Peek, Operation::Peek)
+        ) && self.row.len() == other.row.len()
+            && self.row.iter().zip(&other.row).all(same)
+    }
+
+    pub(super) fn outlooks(&self, records: &[Record]) -> Outlooks {
+        self.row.iter().zip(records).map(|(target, record)| target.outlook(record)).collect()
+    }
+
+    pub(super) fn grant(mut self, records: &[Record], behind: usize) {
+        let answers = self
+            .row
+            .iter()
+            .zip(records)
+            .map(|(target, record)| target.answer(record, behind))
+            .collect();
+        let row = std::mem::take(&mut self.row);
+        self.respond(Reply::Answers(Granted { row, answers }));
+    }
+
+    pub(super) fn fail(self, error: &Error) {
+        if let Operation::Renew = self.operation {
+            self.renewed(Verdict::Refused);
+        }
+        self.respond(Reply::Unreachable(error.clone()));
+    }
+
+    pub(super) fn renewed(&self, verdict: Verdict) {
+        self.row.iter().for_each(|target| target.rule.local.renewed(target, verdict));
+    }
+
+    pub(super) fn respond(self, reply: Reply) {
+        if let Some(sender) = self.reply {
+            let _ = sender.send(reply);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! The queue of calls for one server, its deadline and its breaker.
+//!
+//! One batch is in flight at a time. A call that finds the lane idle leaves at once, and those that
+//! come meanwhile leave together next, so batching adds no delay and grows with the load.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::batch::Batch;
+use super::call::{Call, Operation};
+use super::config::Address;
+use super::connection::Connection;
+use super::link::{Link, Servers};
+use crate::Error;
+use crate::algorithm::breaker::{Circuit, Thresholds};
+use crate::sync::lock;
+use crate::time::{Nanos, SECOND};
+
+/// With [`super::LONGEST_ROW`], this keeps a batch's keys within what Lua can unpack.
+const LARGEST_BATCH: usize = 1024;
+const LONGEST_QUEUE: usize = 65_536;
+const BREAKER: Thresholds = Thresholds {
+    failure_share: 0.5,
+    min_calls: 3,
+    window: 60 * SECOND,
+    open_for: SECOND,
+    probes: 1,
+    slow_call: None,
+};
+
+pub(super) struct Lane {
+    pub address: Address,
+    state: Mutex<State>,
+}
+
+struct State {
+    queue: VecDeque<Call>,
+    /// Absent while a task is driving the lane.
+    connection: Option<Connection>,
+    circuit: Circuit,
+    /// The last failure and its time, until recovery has been logged.
+    outage: Option<(Error, Nanos)>,
+}
+
+impl Lane {
+    pub(super) fn new(address: Address) -> Arc<Self> {
+        let state = State {
+            queue: VecDeque::new(),
+            connection: Some(Connection::default()),
+            circuit: Circuit::default(),
+            outage: None,
+        };
+        Arc::new(Self { address, state: Mutex::new(state) })
+    }
+
+    pub(super) fn is_down(&self) -> bool {
+        !lock(&self.state).circuit.is_closed()
+    }
+
+    pub(super) fn carry(self: &Arc<Self>, link: &Arc<Link>, call: Call) {
+        let mut state = lock(&self.state);
+        if state.queue.len() >= LONGEST_QUEUE
+            || state.circuit.blocked_for(&BREAKER, call.made_at).is_some()
+        {
+            let error = state.cause();
+            drop(state);
+            return call.fail(&error);
+        }
+        state.queue.push_back(call);
+        if let Some(connection) = state.connection.take() {
+            drop(state);
+            link.spawn(
+                Driver {
+                    lane: Arc::clone(self),
+                    link: Arc::clone(link),
+                    connection: Some(connection),
+                }
+                .run(),
+            );
+        }
+    }
+
+    /// Logs an outage and its end once each, however many calls it touches.
+    fn record(&self, link: &Arc<Link>, round: u64, started: Nanos, result: Result<(), Error>) {
+        let (now, server) = (link.clock.now(), &self.address);
+        let mut state = lock(&self.state);
+        state.circuit.record(&BREAKER, now, round, result.is_err());
+        let Err(error) = result else {
+            link.round_trips.record(now.saturating_sub(started));
+            if state.outage.take_if(|(_, at)| now.saturating_sub(*at) >= BREAKER.open_for).is_some()
+            {
+                tracing::info!(%server, "Redis is back");
+            }
+            return;
+        };
+        link.errors.fetch_add(1, Relaxed);
+        if state.outage.replace((error.clone(), now)).is_none() {
+            tracing::warn!(%server, %error, "Redis is out of reach: rules follow `on_store_error`");
+        }
+        // These have used up most of their deadline already.
+        let queued = std::mem::take(&mut state.queue);
+        drop(state);
+        queued.into_iter().for_each(|call| call.fail(&error));
+        if let Servers::Cluster(cluster) = &link.servers {
+            cluster.refresh(link);
+        }
+    }
+}
+
+impl State {
+    fn cause(&self) -> Error {
+        self.outage.as_ref().map_or_else(
+            || Error::new("too many calls are waiting for Redis"),
+            |(error, _)| error.clone(),
+        )
+    }
+}
+
+/// The task that empties a lane, and ends when it has.
+struct Driver {
+    lane: Arc<Lane>,
+    link: Arc<Link>,
+    connection: Option<Connection>,
+}
+
+impl Driver {
+    async fn run(mut self) {
+        while let Some((calls, admitted)) = self.next_calls() {
+            match admitted {
+                Ok(round) => self.send(calls, round).await,
+                Err(error) => calls.into_iter().for_each(|call| call.fail(&error)),
+            }
+        }
+    }
+
+    fn next_calls(&mut self) -> Option<(Vec<Call>, Result<u64, Error>)> {
+        let mut state = lock(&self.lane.state);
+        if state.queue.is_empty() {
+            state.connection = self.connection.take();
+            return None;
+        }
+        let count = state.queue.len().min(LARGEST_BATCH);
+        let admitted =
+            state.circuit.admit(&BREAKER, self.link.clock.now()).map_err(|_| state.cause());
+        Some((state.queue.drain(..count).collect(), admitted))
+    }
+
+    async fn send(&mut self, mut calls: Vec<Call>, round: u64) {
+        let Self { lane, link, connection } = self;
+        calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
+        let Some(oldest) = calls.iter().map(|call| call.made_at).min() else {
+            return lock(&lane.state).circuit.cancel(round);
+        };
+        newest_turn_first(&mut calls);
+        let mut batches = match &link.servers {
+            Servers::Cluster(_) => super::cluster::batch_by_key(calls),
+            Servers::One(_) => {
+                let mut batch = Batch::with_capacity(calls.len());
+                calls.into_iter().for_each(|call| batch.add(call));
+                vec![batch]
+            }
+        };
+        let started = link.clock.now();
+        let left = Duration::from_nanos(
+            oldest.saturating_add(link.config.deadline).saturating_sub(started),
+        );
+        let connection = connection.get_or_insert_default();
+        let result =
+            tokio::time::timeout(left, connection.run(link, &lane.address, &mut batches)).await;
+        let result = result.unwrap_or_else(|_| {
+            Err(Error::new(format!(
+                "no answer within {:?}",
+                Duration::from_nanos(link.config.deadline)
+            )))
+        });
+        // Before the callers hear of it, so that their next calls meet the breaker as it now is.
+        lane.record(link, round, started, result.clone());
+        if let Err(error) = result {
+            // The next connection is looked up anew, which is how a new master is found.
+            connection.close();
+            batches.into_iter().flat_map(Batch::into_calls).for_each(|call| call.fail(&error));
+        }
+    }
+}
+
+/// Only the newest turn can go back, so turns given back together unwind from the tail.
+fn newest_turn_first(calls: &mut [Call]) {
+    let turn = |call: &Call| match call.operation {
+        Operation::GiveBack(receipt) => Some(receipt.charge.turn),
+        _ => None,
+    };
+    for run in calls
+        .chunk_by_mut(|a, b| turn(a).is_some() && turn(b).is_some())
+        .filter(|run| run.len() > 1)
+    {
+        run.sort_by_key(|call| std::cmp::Reverse(turn(call)));
+    }
+}
+
+impl Drop for Driver {
+    /// Its runtime has shut down, and the connection with it. The next call starts afresh.
+    fn drop(&mut self) {
+        if self.connection.is_some() {
+            let mut state = lock(&self.lane.state);
+            state.connection = Some(Connection::default());
+            let _unanswered = std::mem::take(&mut state.queue);
+            drop(state);
+        }
+    }
+}

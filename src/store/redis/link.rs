@@ -1,0 +1,153 @@
+//! The way to Redis: which server has a key, and what all calls have in common.
+
+use std::hash::{BuildHasher, RandomState};
+use std::pin::Pin;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+use super::call::{Call, Operation, Reply, Row};
+use super::cluster::Cluster;
+use super::config::{Config, Topology};
+use super::lane::Lane;
+use super::refusals::Refusals;
+use super::wire::{SCRIPT, Script};
+use crate::monitor::{Distribution, Histogram};
+use crate::sync::lock;
+use crate::time::Nanos;
+use crate::{Clock, Error, StoreSnapshot, Timings};
+
+pub(super) struct Link {
+    pub config: Config,
+    /// Always the system's: Redis runs in real time.
+    pub clock: Clock,
+    pub hasher: RandomState,
+    pub refusals: Refusals,
+    pub round_trips: Histogram,
+    pub errors: AtomicU64,
+    pub servers: Servers,
+    next_id: AtomicU64,
+    /// For permits that are dropped outside any runtime.
+    runtime: Mutex<Option<Handle>>,
+}
+
+pub(super) enum Servers {
+    One(Arc<Lane>),
+    Cluster(Cluster),
+}
+
+/// A reply on its way. The lane that carries the call keeps the deadline.
+pub(crate) enum Pending {
+    Remembered(Option<super::call::Outlooks>),
+    Sent(oneshot::Receiver<Reply>),
+}
+
+impl Future for Pending {
+    type Output = Reply;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
+        match self.get_mut() {
+            Self::Remembered(outlooks) => {
+                Poll::Ready(Reply::Outlooks(outlooks.take().unwrap_or_default()))
+            }
+            Self::Sent(reply) => Pin::new(reply).poll(cx).map(|reply| {
+                reply.unwrap_or_else(|_| {
+                    Reply::Unreachable(Error::new("calls to Redis need a running tokio runtime"))
+                })
+            }),
+        }
+    }
+}
+
+impl Link {
+    pub(super) fn new(config: Config) -> Self {
+        let hasher = RandomState::new();
+        Self {
+            servers: match config.topology {
+                Topology::Cluster => Servers::Cluster(Cluster::new(&config.seeds)),
+                _ => Servers::One(Lane::new(config.seeds[0].clone())),
+            },
+            config,
+            clock: Clock::default(),
+            // Holders must differ between instances, and stay exact in a double.
+            next_id: ((hasher.hash_one(0) >> 12) + 1).into(),
+            hasher,
+            refusals: Refusals::default(),
+            round_trips: Histogram::default(),
+            errors: 0.into(),
+            runtime: Mutex::default(),
+        }
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        matches!(self.servers, Servers::Cluster(_))
+    }
+
+    pub(super) fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    pub(super) fn script(&self) -> &'static Script {
+        #[cfg(test)]
+        if self.config.test_clock.is_some() {
+            return &super::tests::SCRIPT;
+        }
+        &SCRIPT
+    }
+
+    /// `row` is not empty, and all its rules share one link.
+    pub(super) fn ask(operation: Operation, row: Row) -> Pending {
+        let link = Arc::clone(&row[0].rule.link);
+        let now = link.clock.now();
+        if let Operation::Take = operation
+            && let Some(outlooks) = link.refusals.recall(&row, now)
+        {
+            return Pending::Remembered(Some(outlooks));
+        }
+        let (sender, receiver) = oneshot::channel();
+        link.send(operation, row, Some(sender), now);
+        Pending::Sent(receiver)
+    }
+
+    pub(super) fn send(
+        self: &Arc<Self>,
+        operation: Operation,
+        row: Row,
+        reply: Option<oneshot::Sender<Reply>>,
+        now: Nanos,
+    ) {
+        let call = Call { operation, row, reply, made_at: now, redirects: 0, is_asking: false };
+        match &self.servers {
+            Servers::One(lane) => lane.carry(self, call),
+            Servers::Cluster(cluster) => cluster.lane_for(&call).carry(self, call),
+        }
+    }
+
+    /// With no runtime at all, the task is dropped.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let runtime = {
+            let mut last = lock(&self.runtime);
+            *last = Handle::try_current().ok().or(last.take());
+            last.clone()
+        };
+        if let Some(runtime) = runtime {
+            runtime.spawn(task);
+        }
+    }
+
+    pub(super) fn snapshot(&self) -> StoreSnapshot {
+        let is_down = match &self.servers {
+            Servers::One(lane) => lane.is_down(),
+            Servers::Cluster(cluster) => cluster.is_any_down(),
+        };
+        StoreSnapshot {
+            is_down,
+            errors: self.errors.load(Relaxed),
+            round_trips: Timings(Distribution::of([&self.round_trips])),
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Recent refusals, so that a client who keeps knocking does not cost a round trip each time.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Mutex;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use foldhash::HashMap;
+use foldhash::quality::RandomState;
+
+use super::call::{Outlooks, Target};
+use crate::store::Outlook;
+use crate::sync::lock;
+use crate::time::{MILLISECOND, Nanos};
+
+/// Another instance may give tokens back or reset the key, and we would not know.
+const LONGEST: Nanos = 100 * MILLISECOND;
+const MOST: usize = 4096;
+
+#[derive(Default)]
+pub(super) struct Refusals {
+    hasher: RandomState,
+    /// Spares requests the lock while nobody is being refused.
+    useful_until: AtomicU64,
+    recent: Mutex<HashMap<u64, Remembered>>,
+}
+
+struct Remembered {
+    at: Nanos,
+    until: Nanos,
+    outlooks: Outlooks,
+}
+
+impl Refusals {
+    pub(super) fn remember(&self, row: &[Target], outlooks: &Outlooks, now: Nanos) {
+        // Slots and settled tokens come back at any moment.
+        if row.iter().any(|target| target.rule.is_leased() || target.rule.settings.settles) {
+            return;
+        }
+        let Some((target, outlook)) =
+            row.iter().zip(outlooks).find(|(_, outlook)| outlook.wait > 0)
+        else {
+            return;
+        };
+        let until = now + outlook.wait.saturating_sub(target.ask.patience).min(LONGEST);
+        let mut recent = lock(&self.recent);
+        if recent.len() >= MOST {
+            recent.clear();
+        }
+        recent
+            .insert(self.identify(row), Remembered { at: now, until, outlooks: outlooks.clone() });
+        self.useful_until.fetch_max(until, Relaxed);
+    }
+
+    pub(super) fn recall(&self, row: &[Target], now: Nanos) -> Option<Outlooks> {
+        if now >= self.useful_until.load(Relaxed) {
+            return None;
+        }
+        let id = self.identify(row);
+        let recent = lock(&self.recent);
+        let Remembered { at, outlooks, .. } =
+            recent.get(&id).filter(|remembered| now < remembered.until)?;
+        // A wait stays above 0, so that the same gate is seen to refuse.
+        let aged = |wait: Nanos| wait.saturating_sub(now.saturating_sub(*at)).max(wait.min(1));
+        Some(
+            outlooks
+                .iter()
+                .map(|outlook| Outlook { wait: aged(outlook.wait), ..*outlook })
+                .collect(),
+        )
+    }
+
+    pub(super) fn forget_all(&self) {
+        if self.useful_until.swap(0, Relaxed) > 0 {
+            lock(&self.recent).clear();
+        }
+    }
+
+    fn identify(&self, row: &[Target]) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        for Target { rule, ask, shard, .. } in row {
+            let plan = ask.plan.map(|plan| (plan.rate(), plan.capacity()));
+            (&rule.stem, rule.since, ask.key, shard, ask.cost, ask.patience, plan)
+                .hash(&mut hasher);
+        }
+        hasher.finish()
+    }
+}

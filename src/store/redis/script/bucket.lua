@@ -1,0 +1,54 @@
+-- Token and leaky bucket. `size` is the burst. The bucket was full at time `a` and `b` tokens have
+-- been taken since, so tokens add up as whole numbers and no rounding builds up.
+local bucket = { entry_bytes = 0 }
+
+local function refill(key, time)
+  local elapsed = time - key.a
+  if elapsed * key.count >= key.b * key.period then
+    key.a, key.b = time, 0
+  elseif elapsed >= key.period then
+    local periods = floor(elapsed / key.period)
+    key.a, key.b = key.a + periods * key.period, key.b - periods * key.count
+  end
+end
+
+function bucket.open(key)
+  refill(key, key.now)
+end
+
+function bucket.turn(key, cost, limit)
+  local own = limit.pays_later and 0 or min(cost, key.size)
+  return key.a + ceil((key.b + own - key.size) * key.period / key.count)
+end
+
+function bucket.take(key, turn, cost)
+  -- A turn is rounded up, and that microsecond must not count as idle time.
+  if turn > key.now then refill(key, turn - 1) end
+  key.b = key.b + cost
+  return 0
+end
+
+function bucket.refund(key, turn, _, amount)
+  if key.size == 0 then
+    amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
+  end
+  key.b = max(0, key.b - amount)
+  refill(key, key.now)
+end
+
+function bucket.level(key, time, limit)
+  local held = floor(min(key.size, key.size - key.b + (time - key.a) * key.count / key.period))
+  return held < 0 and 0 or limit.pays_later and held + 1 or held, 0
+end
+
+function bucket.close(key)
+  return key.a + key.b * key.period / key.count
+end
+
+-- Keeps the used share of the capacity as of `time`; debt beyond it keeps its number of tokens.
+function bucket.convert(key, time, limit)
+  local missing = max(0, key.b - (time - key.a) * key.count / key.period)
+  local used = min(missing, key.size)
+  key.a, key.b = time, missing - used + (used > 0 and used * limit.size / key.size or 0)
+end
+

@@ -1,0 +1,133 @@
+//! The state of a shedding rule: the gauge's reading, the credit, and the callers it has slowed.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::oneshot;
+
+use super::{Answer, Ask, KeyId, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use crate::algorithm::Level;
+use crate::algorithm::shed::{Credit, Ramp};
+use crate::limit::Reader;
+use crate::sync::lock;
+use crate::time::Nanos;
+use crate::{Clock, Gauge};
+
+pub(crate) struct Shedder {
+    ramp: Ramp,
+    gauge: String,
+    max_queue: usize,
+    clock: Clock,
+    /// Spares requests the lock while the gauge is low.
+    admits_all: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    reading: f64,
+    stale_at: Nanos,
+    credit: Credit,
+    last_id: u64,
+    /// By number, so oldest first.
+    waiters: BTreeMap<u64, (KeyId, oneshot::Sender<()>)>,
+    waiting_by_key: HashMap<KeyId, usize>,
+}
+
+impl Shedder {
+    pub(super) fn new(ramp: Ramp, gauge: &Gauge, max_queue: usize, clock: Clock) -> Arc<Self> {
+        let name = gauge.name().to_owned();
+        let shedder = Arc::new(Self {
+            ramp,
+            gauge: name,
+            max_queue,
+            clock,
+            admits_all: true.into(),
+            state: Mutex::default(),
+        });
+        gauge.add_reader(&shedder);
+        shedder
+    }
+
+    pub(super) fn take(&self, ask: &Ask) -> Answer {
+        let pass = Answer::Pass(Receipt::default(), Level::default());
+        if self.admits_all.load(Ordering::Relaxed) {
+            return pass;
+        }
+        let (state, now) = (&mut *lock(&self.state), self.clock.now());
+        if now >= state.stale_at && !self.ramp.admits_all(state.reading) {
+            tracing::warn!(gauge = ?self.gauge, "the gauge is no longer fed, and is ignored until it is");
+            self.read(state, 0.0);
+        }
+        // A newcomer's credit goes to whoever has waited longest.
+        if self.ramp.admits_next(state.reading, &mut state.credit) && !state.wake_oldest() {
+            return pass;
+        }
+        if !self.may_wait(state, ask) {
+            return Answer::Refuse(Outlook::refused(Reason::Shed, UNKNOWN_WAIT));
+        }
+        let (grant, signal) = oneshot::channel();
+        state.last_id += 1;
+        state.waiters.insert(state.last_id, (ask.key, grant));
+        *state.waiting_by_key.entry(ask.key).or_default() += 1;
+        let until = Until::Granted { signal, ask_again: Some(state.stale_at.saturating_sub(now)) };
+        Answer::Hold(Receipt::numbered(state.last_id), Level::default(), until)
+    }
+
+    pub(super) fn peek(&self, ask: &Ask) -> Outlook {
+        let state = lock(&self.state);
+        let is_shut = state.reading >= self.ramp.to as f64 && self.clock.now() < state.stale_at;
+        let wait = if is_shut { UNKNOWN_WAIT } else { 0 };
+        Outlook::of(wait, self.may_wait(&state, ask), Reason::Shed, Level::default())
+    }
+
+    pub(super) fn leave(&self, receipt: Receipt) {
+        if receipt.id != 0 {
+            lock(&self.state).remove(receipt.id);
+        }
+    }
+
+    fn may_wait(&self, state: &State, ask: &Ask) -> bool {
+        ask.patience > 0
+            && state.waiting_by_key.get(&ask.key).copied().unwrap_or(0) < self.max_queue
+    }
+
+    /// A reading that has not risen gives each waiter one more try.
+    fn read(&self, state: &mut State, reading: f64) {
+        let has_risen = reading > state.reading;
+        state.reading = reading;
+        self.admits_all.store(self.ramp.admits_all(reading), Ordering::Relaxed);
+        if !has_risen && reading < self.ramp.to as f64 {
+            for _ in 0..state.waiters.len() {
+                if self.ramp.admits_next(reading, &mut state.credit) {
+                    state.wake_oldest();
+                }
+            }
+        }
+    }
+}
+
+impl Reader for Shedder {
+    fn fed(&self, value: f64, fresh_for: Nanos) {
+        let mut state = lock(&self.state);
+        state.stale_at = self.clock.now().saturating_add(fresh_for);
+        self.read(&mut state, value);
+    }
+}
+
+impl State {
+    fn wake_oldest(&mut self) -> bool {
+        let oldest = self.waiters.keys().next().copied();
+        oldest.and_then(|id| self.remove(id)).map(|grant| grant.send(())).is_some()
+    }
+
+    fn remove(&mut self, id: u64) -> Option<oneshot::Sender<()>> {
+        let (key, grant) = self.waiters.remove(&id)?;
+        match self.waiting_by_key.get_mut(&key) {
+            Some(waiting) if *waiting > 1 => *waiting -= 1,
+            _ => drop(self.waiting_by_key.remove(&key)),
+        }
+        Some(grant)
+    }
+}

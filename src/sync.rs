@@ -1,0 +1,30 @@
+//! The locks and atomics in use. The memory store's model check puts loom's in their place.
+
+pub(crate) use portable_atomic::AtomicU128;
+pub(crate) use std::sync::atomic::AtomicUsize;
+pub(crate) use std::sync::{Mutex, MutexGuard};
+
+/// Locks, ignoring poison: no user code runs under these locks, and a limiter must keep answering.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Keeps a value off its neighbours' cache lines, which CPUs fetch in pairs.
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub(crate) struct Padded<T>(pub T);
+
+/// Lets a warning through the first time only.
+#[derive(Debug, Default)]
+pub(crate) struct Once(std::sync::atomic::AtomicBool);
+
+impl Once {
+    #[inline]
+    pub(crate) fn is_done(&self) -> bool {
+        self.0.load(std::sync::atomic::Ordering::Relaxed)
+    }
+
+    pub(crate) fn is_first(&self) -> bool {
+        !self.is_done() && !self.0.swap(true, std::sync::atomic::Ordering::Relaxed)
+    }
+}
