@@ -2,6 +2,9 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(test)]
+extern crate self as tower_sluice;
+
 // Each part uses only those above it.
 mod error;
 mod sync;
@@ -44,7 +47,9 @@ pub use limit::{Breaker, Gauge, Limit, Plan, Rate};
 pub use limiter::Paced;
 pub use limiter::{Limiter, Permit, Refusal, Reservation, Usage};
 pub use monitor::{Event, Outcome, RuleSnapshot, Snapshot, StoreSnapshot, Timings};
-pub use policy::{Cost, Headers, Key, OnMissingKey, PlanSource, Policy, PolicyBuilder, Rule};
+pub use policy::{
+    Cost, Headers, Key, OnMissingKey, PlanSource, Policy, PolicyBuilder, RequestHead, Rule,
+};
 #[cfg(feature = "retry")]
 pub use retry::RetryPolicy;
 #[cfg(feature = "redis")]

@@ -23,8 +23,14 @@ pub(crate) fn saturate(wide: u128) -> u64 {
 }
 
 /// `value · numerator / denominator`, rounded up.
+#[inline]
 pub(crate) fn scale_up(value: u64, numerator: u64, denominator: u64) -> u64 {
-    saturate((u128::from(value) * u128::from(numerator)).div_ceil(u128::from(denominator.max(1))))
+    match value.checked_mul(numerator) {
+        Some(product) => product.div_ceil(denominator.max(1)),
+        None => saturate(
+            (u128::from(value) * u128::from(numerator)).div_ceil(u128::from(denominator.max(1))),
+        ),
+    }
 }
 
 /// `value · numerator / denominator`, rounded down.

@@ -94,7 +94,9 @@ impl Bucket {
     pub(crate) fn level(&self, full_at: Ticks, at: Nanos) -> Level {
         let missing = full_at.saturating_sub(self.ticks(at));
         let held = (self.burst * self.token).checked_sub(missing);
-        Level::of(held.map_or(0, |held| held / self.token + u64::from(self.pay_later)))
+        // Spares a refusal the division.
+        let whole = |held: Ticks| if held < self.token { 0 } else { held / self.token };
+        Level::of(held.map_or(0, |held| whole(held) + u64::from(self.pay_later)))
     }
 
     /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, so that a

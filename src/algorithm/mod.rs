@@ -104,6 +104,12 @@ impl Algorithm {
         }
     }
 
+    /// The count and its period, which is 0 for slots.
+    #[inline]
+    pub(crate) fn quota(&self) -> (u64, Nanos) {
+        self.rate().unwrap_or((self.capacity(), 0))
+    }
+
     /// How many requests of cost 1 a recovered key passes at once. 0 refuses everything.
     #[inline]
     pub(crate) fn capacity(&self) -> u64 {

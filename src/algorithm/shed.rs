@@ -20,9 +20,12 @@ impl Ramp {
         reading <= self.from as f64
     }
 
+    pub(crate) fn share_admitted(&self, reading: f64) -> f64 {
+        ((self.to as f64 - reading) / (self.to - self.from) as f64).clamp(0.0, 1.0)
+    }
+
     pub(crate) fn admits_next(&self, reading: f64, credit: &mut Credit) -> bool {
-        let share = ((self.to as f64 - reading) / (self.to - self.from) as f64).clamp(0.0, 1.0);
-        let earned = credit.0 + (share * WHOLE as f64).ceil() as u64;
+        let earned = credit.0 + (self.share_admitted(reading) * WHOLE as f64).ceil() as u64;
         credit.0 = earned % WHOLE;
         earned >= WHOLE
     }

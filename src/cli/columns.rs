@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use http::request::Parts;
+use crate::RequestHead;
 
 use crate::file::{Condition, Named, Names};
 use crate::policy::{KeyKind, whole_number};
@@ -19,7 +19,7 @@ pub(super) struct Columns {
     pub gauges: RefCell<BTreeMap<String, Gauge>>,
 }
 
-fn column(name: &str) -> impl Fn(&Parts) -> Option<String> + use<> {
+fn column(name: &str) -> impl Fn(&RequestHead<'_>) -> Option<String> + use<> {
     let name = name.to_owned();
     move |request| {
         request

@@ -48,7 +48,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     }));
     sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
     sentences.extend(settings.plans.iter().map(|(name, plan)| {
-        match plan.map(|plan| (plan.rate(), plan.capacity())) {
+        match plan.as_ref().map(|plan| (plan.rate(), plan.capacity())) {
             None => format!("Plan {name} is unlimited"),
             Some((Some((count, period)), _)) => {
                 format!("Plan {name} gets {count} per {}", Span(period))

@@ -13,7 +13,8 @@ pub(super) struct Monotonic {
 
 #[derive(Debug)]
 enum Counter {
-    Cpu { clock: quanta::Clock, started: u64 },
+    /// `scale` is the nanoseconds in 2^32 of its ticks.
+    Cpu { clock: quanta::Clock, started: u64, scale: u64 },
     Os { started: Instant },
 }
 
@@ -22,7 +23,7 @@ impl Monotonic {
         static CLOCK: LazyLock<Monotonic> = LazyLock::new(|| {
             let counter = if os_relies_on_cpu_counter() {
                 let clock = quanta::Clock::new();
-                Counter::Cpu { started: clock.raw(), clock }
+                Counter::Cpu { started: clock.raw(), scale: clock.delta_as_nanos(0, 1 << 32), clock }
             } else {
                 Counter::Os { started: Instant::now() }
             };
@@ -34,9 +35,7 @@ impl Monotonic {
     #[inline]
     pub(super) fn now(&self) -> Nanos {
         let elapsed = match &self.counter {
-            Counter::Cpu { clock, started } => {
-                never_backwards(clock.delta_as_nanos(*started, clock.raw()))
-            }
+            Counter::Cpu { clock, started, scale } => never_backwards(((u128::from(clock.raw().saturating_sub(*started)) * u128::from(*scale)) >> 32) as u64),
             Counter::Os { started } => nanos(started.elapsed()),
         };
         self.started_at.saturating_add(elapsed)

@@ -11,7 +11,7 @@ use std::io::Read as _;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use http::request::Parts;
+use crate::RequestHead;
 
 pub use follow::Follower;
 pub(crate) use policy::read;
@@ -23,7 +23,7 @@ use crate::{Cost, Error, Gauge, Key, PlanSource, Policy};
 
 const LARGEST_FILE: usize = 4 << 20;
 
-pub(crate) type Condition = Arc<dyn Fn(&Parts) -> bool + Send + Sync>;
+pub(crate) type Condition = Arc<dyn Fn(&RequestHead<'_>) -> bool + Send + Sync>;
 
 /// Reads policies from TOML, and holds what a file can only name: closures, extensions and gauges.
 /// See the [guide](crate::guide::policy_files) for the words.
@@ -81,7 +81,7 @@ impl PolicyReader {
     pub fn when(
         mut self,
         name: &str,
-        condition: impl Fn(&Parts) -> bool + Send + Sync + 'static,
+        condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
         self.conditions.insert(name.to_owned(), Arc::new(condition));
         self

@@ -1,27 +1,31 @@
 //! An admitted request in the inner service, from the call to the end of the response body.
 
-use std::sync::Arc;
-
 use bytes::Bytes;
-use http::request::Parts;
-use http::{HeaderMap, Method, Response};
+use http::{HeaderMap, Method, Request, Response};
 use http_body::Body;
 
-use super::ResponseBody;
 use super::shared::{Active, Shared};
+use super::Ticket;
 use crate::limiter::{Passage, Quota};
 use crate::monitor::InProgress;
-use crate::policy::{answer, grpc};
+use crate::policy::{Subject, answer, grpc};
 use crate::{Headers, Permit, Policy};
 
 /// Until the response begins.
 pub(super) struct Call {
-    progress: Progress,
-    quota: Option<Quota>,
-    headers: Headers,
+    /// Taken when it does.
+    progress: Option<Progress>,
+    announced: Option<Announced>,
     is_head: bool,
     /// Present if there is anything to settle.
     policy: Option<Policy>,
+}
+
+/// What the response's headers will say.
+struct Announced {
+    headers: Headers,
+    quota: Quota,
+    policy_field: Option<&'static str>,
 }
 
 /// Until its body ends. Dropping it frees the slots.
@@ -32,57 +36,102 @@ pub(super) struct Progress {
 }
 
 impl Shared {
-    /// Ends a passage that has passed or is refused.
-    #[inline]
-    pub(super) fn admit(
+    /// Admits a request that needs no passage.
+    #[inline(always)]
+    pub(super) fn admit_plainly<B>(&self, active: &Active, request: &Request<B>) -> Option<Call> {
+        if self.always_tickets {
+            return None;
+        }
+        let decision = active
+            .policy
+            .pass_plainly(&Subject::new(&request.into(), &active.policy), &active.gates)?;
+        let quota = || Some((Quota::of_bucket(active.gates[0].settings.name, &decision), Some(0)));
+        Some(self.start(active, request.method(), active.announce(quota), Permit::empty()))
+    }
+
+    /// Ends a passage that has passed or is refused, and gives an admitted request its ticket.
+    pub(super) fn admit<B>(
         &self,
         active: &Active,
         passage: &mut Passage<'_>,
-        head: &mut Parts,
+        request: &mut Request<B>,
         with_ticket: bool,
     ) -> Result<Call, Box<Response<Bytes>>> {
-        let headers = active.style.headers;
-        let quota = if headers == Headers::None { None } else { passage.tightest_quota() };
-        let permit = active
-            .conclude(passage, head, with_ticket)
-            .map_err(|refusal| active.style.answer(refusal, &head.headers))?;
-        let policy = permit.admitted().map(|_| Policy(Arc::clone(&active.policy.0)));
+        let announced = active.announce(|| passage.tightest_quota());
+        let head = (&*request).into();
+        let subject = Subject::new(&head, &active.policy);
+        let concluded = passage.conclude(with_ticket, |gate| active.policy.label(&subject, gate));
+        let permit = concluded.map_err(|refusal| active.style.answer(refusal, head.headers))?;
+        if with_ticket {
+            let ticket = Ticket::new(&permit, subject.address(), request.extensions_mut().remove());
+            request.extensions_mut().insert(ticket);
+        }
+        Ok(self.start(active, request.method(), announced, permit))
+    }
+
+    #[inline(always)]
+    fn start(
+        &self,
+        active: &Active,
+        method: &Method,
+        announced: Option<Announced>,
+        permit: Permit,
+    ) -> Call {
+        let policy = permit.admitted().map(|_| active.policy.clone());
         let progress =
             Progress { in_progress: self.site.calls.start(), permit, awaits_result: true };
-        Ok(Call { progress, quota, headers, is_head: head.method == Method::HEAD, policy })
+        Call { progress: Some(progress), announced, is_head: method == Method::HEAD, policy }
+    }
+}
+
+impl Active {
+    #[inline(always)]
+    fn announce(
+        &self,
+        quota: impl FnOnce() -> Option<(Quota, Option<usize>)>,
+    ) -> Option<Announced> {
+        let headers = Some(self.style.headers).filter(|headers| *headers != Headers::None)?;
+        let (quota, rule) = quota()?;
+        Some(Announced {
+            headers,
+            quota,
+            policy_field: rule.map(|rule| self.policy.0.rules[rule].policy_field),
+        })
     }
 }
 
 impl Call {
-    #[inline]
-    pub(super) fn finish<B: Body, E>(
-        mut self,
-        result: Result<Response<B>, E>,
-    ) -> Result<Response<ResponseBody<B>>, E> {
-        self.progress.in_progress.responded();
-        let mut response = result.inspect_err(|_| self.progress.report(true))?;
-        self.judge(response.status(), response.headers(), response.extensions());
-        if let Some(quota) = &self.quota {
-            self.headers.write(quota, response.headers_mut());
+    /// Works in place: copying a response costs as much as deciding on its request.
+    #[inline(always)]
+    pub(super) fn finish<B: Body>(&mut self, response: Option<&mut Response<B>>) -> Option<Progress> {
+        let mut progress = self.progress.take()?;
+        progress.in_progress.responded();
+        let Some(response) = response else {
+            progress.report(true);
+            return None;
+        };
+        self.judge(&mut progress, response.status(), response.headers(), response.extensions());
+        if let Some(Announced { headers, quota, policy_field }) = &self.announced {
+            headers.write(quota, *policy_field, response.headers_mut());
         }
         // Such a body may never be polled.
-        let has_ended = self.is_head || response.body().is_end_stream();
-        if has_ended {
-            self.progress.report(false);
+        if self.is_head || response.body().is_end_stream() {
+            progress.report(false);
+            return None;
         }
-        Ok(response.map(|body| ResponseBody::new(body, (!has_ended).then_some(self.progress))))
+        Some(progress)
     }
 
     /// Goes by the response, since a client could call any request gRPC.
     #[inline]
     fn judge(
-        &mut self,
+        &self, progress: &mut Progress,
         status: http::StatusCode,
         headers: &HeaderMap,
         extensions: &http::Extensions,
     ) {
-        let is_grpc = grpc::is_grpc(headers);
-        if let (Some(admitted), Some(policy)) = (self.progress.permit.admitted(), &self.policy) {
+        let is_grpc = !headers.is_empty() && grpc::is_grpc(headers);
+        if let (Some(admitted), Some(policy)) = (progress.permit.admitted(), &self.policy) {
             admitted.responded();
             let is_free = |rule: usize| {
                 policy.0.rules[rule]
@@ -99,9 +148,9 @@ impl Call {
         };
         match failed {
             _ if !extensions.is_empty() && answer::is_ours(extensions) => {
-                self.progress.awaits_result = false
+                progress.awaits_result = false
             }
-            Some(failed) => self.progress.report(failed),
+            Some(failed) => progress.report(failed),
             None => {}
         }
     }

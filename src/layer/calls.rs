@@ -95,8 +95,8 @@ pin_project! {
         Called { #[pin] future: F, held: Option<(Permit, InProgress)> },
         Refused { refusal: Refusal },
         Waiting {
-            turn: Pin<Box<dyn Future<Output = Box<Reservation>> + Send + Sync>>,
-            finished: Option<Box<Reservation>>,
+            turn: Pin<Box<dyn Future<Output = Reservation> + Send + Sync>>,
+            finished: Option<Reservation>,
             rest: Option<Box<(Limiter, S, Request)>>,
         },
     }

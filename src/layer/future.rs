@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use http::request::Parts;
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
@@ -29,9 +28,9 @@ pin_project! {
 pin_project! {
     #[project = StateProjection]
     pub(super) enum State<S, RequestBody, F> {
-        Called { #[pin] future: F, call: Option<Call> },
+        Called { #[pin] future: F, call: Call },
         Refused { response: Option<Box<Response<Bytes>>> },
-        Waiting { waiting: Waiting, rest: Option<Box<(S, RequestBody)>> },
+        Waiting { waiting: Waiting, rest: Option<Box<(S, Request<RequestBody>)>> },
     }
 }
 
@@ -42,7 +41,7 @@ pub(super) struct Waiting(Box<Wait>);
 struct Wait {
     shared: Arc<Shared>,
     active: Arc<Active>,
-    head: Option<Parts>,
+
     with_ticket: bool,
     stage: Stage,
 }
@@ -56,16 +55,15 @@ impl Waiting {
     pub(super) fn new(
         shared: Arc<Shared>,
         active: Arc<Active>,
-        passage: Passage<'static>,
-        head: Parts,
+        mut passage: Box<Passage<'static>>,
+
         with_ticket: bool,
     ) -> Self {
-        let mut passage = Box::new(passage);
         let stage = Stage::Underway(Box::pin(async move {
             passage.finish().await;
             passage
         }));
-        Self(Box::new(Wait { shared, active, head: Some(head), with_ticket, stage }))
+        Self(Box::new(Wait { shared, active, with_ticket, stage }))
     }
 }
 
@@ -83,8 +81,10 @@ where
         loop {
             let next = match state.as_mut().project() {
                 StateProjection::Called { future, call } => {
-                    let result = ready!(future.poll(cx));
-                    return Poll::Ready(call.take().expect(DONE).finish(result));
+                    let mut result = future.poll(cx);
+                    let Poll::Ready(response) = &mut result else { return Poll::Pending };
+                    let progress = call.finish(response.as_mut().ok());
+                    return result.map_ok(|response| response.map(|body| ResponseBody::new(body, progress)));
                 }
                 StateProjection::Refused { response } => {
                     return Poll::Ready(Ok(response.take().expect(DONE).map(ResponseBody::from)));
@@ -101,13 +101,11 @@ where
                     if !passage.is_refused() {
                         ready!(rest.as_mut().expect(DONE).0.poll_ready(cx))?;
                     }
-                    let (mut head, (mut service, body)) =
-                        (wait.head.take().expect(DONE), *rest.take().expect(DONE));
-                    match wait.shared.admit(&wait.active, passage, &mut head, wait.with_ticket) {
-                        Ok(call) => State::Called {
-                            future: service.call(Request::from_parts(head, body)),
-                            call: Some(call),
-                        },
+                    let (mut service, mut request) = *rest.take().expect(DONE);
+                    match wait.shared.admit(&wait.active, passage, &mut request, wait.with_ticket) {
+                        Ok(call) => {
+                            State::Called { future: service.call(request), call }
+                        }
                         Err(response) => State::Refused { response: Some(response) },
                     }
                 }

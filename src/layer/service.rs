@@ -6,6 +6,7 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::future::{ResponseFuture, State, Waiting};
+use super::shared::Active;
 use super::{Http, ResponseBody};
 use crate::limiter::{Passage, Progress};
 use crate::policy::Subject;
@@ -38,43 +39,55 @@ where
         self.inner.poll_ready(cx)
     }
 
+    #[inline]
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let shared = &self.mode.0;
-        let active = shared.active.load();
-        let (mut head, body) = request.into_parts();
-        let mut passage = Passage::default();
-        let with_ticket = active.policy.line_up(
-            &Subject::new(&head, &active.policy),
-            &active.gates,
-            &mut passage,
-        ) || shared.always_tickets;
+        let active = self.mode.0.active.load();
+        match self.mode.0.admit_plainly(&active, &request) {
+            Some(call) => ResponseFuture {
+                state: State::Called { future: self.inner.call(request), call },
+            },
+            None => ResponseFuture { state: self.pass_gates(&active, request) },
+        }
+    }
+}
 
+impl<S: Clone> RateLimit<S> {
+    /// Goes as far as it can without waiting. A waiter's turn is reserved before this returns.
+    #[inline(never)]
+    fn pass_gates<B>(
+        &mut self,
+        active: &Arc<Active>,
+        mut request: Request<B>,
+    ) -> State<S, B, S::Future>
+    where
+        S: Service<Request<B>>,
+    {
+        let (shared, policy) = (&self.mode.0, &active.policy);
+        let mut passage = Passage::default();
+        let with_ticket =
+            policy.line_up(&Subject::new(&(&request).into(), policy), &active.gates, &mut passage)
+                || shared.always_tickets;
         let state = match passage.advance() {
             Progress::Passed | Progress::Refused => {
-                match shared.admit(&active, &mut passage, &mut head, with_ticket) {
-                    Ok(call) => State::Called {
-                        future: self.inner.call(Request::from_parts(head, body)),
-                        call: Some(call),
-                    },
-                    Err(response) => {
-                        release_readiness(&mut self.inner);
-                        State::Refused { response: Some(response) }
+                match shared.admit(active, &mut passage, &mut request, with_ticket) {
+                    Ok(call) => {
+                        return State::Called { future: self.inner.call(request), call };
                     }
+                    Err(response) => State::Refused { response: Some(response) },
                 }
             }
             Progress::Held | Progress::Remote => {
-                release_readiness(&mut self.inner);
                 let waiting = Waiting::new(
                     Arc::clone(shared),
-                    Arc::clone(&active),
+                    Arc::clone(active),
                     passage.detach(),
-                    head,
                     with_ticket,
                 );
-                State::Waiting { waiting, rest: Some(Box::new((self.inner.clone(), body))) }
+                State::Waiting { waiting, rest: Some(Box::new((self.inner.clone(), request))) }
             }
         };
-        ResponseFuture { state }
+        release_readiness(&mut self.inner);
+        state
     }
 }
 

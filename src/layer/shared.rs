@@ -3,13 +3,10 @@
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
-use http::request::Parts;
 
-use super::Ticket;
-use crate::limiter::{Gate, Passage, Site};
-use crate::policy::Subject;
+use crate::limiter::{Gate, Site};
 use crate::policy::answer::{Rewrite, Style, StyleSource};
-use crate::{Error, Limiter, Permit, Policy, Refusal};
+use crate::{Error, Limiter, Policy};
 
 pub(crate) struct Shared {
     pub site: Arc<Site>,
@@ -71,22 +68,5 @@ impl Active {
         site.install(policy.settings(), policy.0.client_ip.ipv6_prefix, |gates| {
             publish(Self { policy: policy.clone(), gates, style })
         })
-    }
-
-    /// Ends a passage that has passed or is refused, and gives an admitted request its ticket.
-    #[inline]
-    pub(super) fn conclude(
-        &self,
-        passage: &mut Passage<'_>,
-        head: &mut Parts,
-        with_ticket: bool,
-    ) -> Result<Permit, Refusal> {
-        let request = Subject::new(head, &self.policy);
-        let permit = passage.conclude(with_ticket, |gate| self.policy.label(&request, gate))?;
-        if with_ticket {
-            let ticket = Ticket::new(&permit, request.address(), head.extensions.remove());
-            head.extensions.insert(ticket);
-        }
-        Ok(permit)
     }
 }

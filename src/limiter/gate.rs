@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::site::Options;
 use crate::algorithm::Algorithm;
 use crate::monitor::{Distribution, Event, Outcome, RuleSnapshot, RuleTally, Timings};
-use crate::store::{Counts, KeyId, KeyWriter, Settings};
+use crate::store::{Counts, KeyId, KeyWriter, Settings, WordDecision};
 use crate::time::Nanos;
 use crate::{Clock, Reason};
 
@@ -25,7 +25,7 @@ pub(crate) struct Gate {
     pub(super) counts: Counts,
     pub(super) tally: Arc<RuleTally>,
     /// Lower costs fit, and need nothing but the bucket: no shadowing and no settling.
-    pub(super) plain_costs_below: u64,
+    plain_costs_below: u64,
     ipv6_prefix: u8,
     hall: Arc<Hall>,
 }
@@ -48,6 +48,7 @@ impl Gate {
             .map_or_else(|| Arc::new(RuleTally::new(*most_refused)), |old| Arc::clone(&old.tally));
         let plain_costs_below = match settings.algorithm {
             algorithm if settings.shadow || settings.settles || algorithm.capacity() == 0 => 0,
+            algorithm if !matches!((algorithm, &counts), (Algorithm::Bucket(_), Counts::Memory(_))) => 0,
             algorithm if algorithm.takes_any_cost() => settings.max_cost.saturating_add(1),
             algorithm => settings.max_cost.min(algorithm.capacity()).saturating_add(1),
         };
@@ -69,6 +70,24 @@ impl Gate {
 
     pub(crate) fn label(&self, write: impl FnOnce(&mut KeyWriter)) -> String {
         KeyWriter::label(self.ipv6_prefix, write)
+    }
+
+    /// For the key of [`Self::try_plainly`], if that has a chance.
+    #[inline(always)]
+    pub(crate) fn plain_key_writer(&self) -> Option<KeyWriter> {
+        if self.plain_costs_below == 0 { None } else { Some(KeyWriter::fingerprint(self.ipv6_prefix)) }
+    }
+
+    /// The short way for a request with no other gate: a known key of a plain bucket in memory needs
+    /// no [`Passage`](super::Passage). A pass is counted here; anything else has changed nothing.
+    #[inline(always)]
+    pub(crate) fn try_plainly(&self, key: KeyWriter, cost: u64) -> Option<WordDecision<'_>> {
+        let (Counts::Memory(memory), true) = (&self.counts, cost < self.plain_costs_below) else { return None };
+        let decision = memory.take_from_word(key.finish(), cost)?;
+        if decision.wait == 0 {
+            self.tally.count(Outcome::Pass);
+        }
+        Some(decision)
     }
 
     pub(super) fn clock(&self) -> &Clock {
@@ -139,6 +158,11 @@ impl Gate {
                 .limit
                 .gauge()
                 .map(|gauge| (gauge.name().to_owned(), gauge.value())),
+            shed_share: if let Counts::Shed(shedder) = &self.counts {
+                shedder.share_shed()
+            } else {
+                0.0
+            },
             fallbacks: tally.fallbacks.load(Relaxed),
             most_refused: tally.most_refused(),
         }

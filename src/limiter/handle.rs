@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{Gate, Passage, Permit, Progress, Quota, Refusal, Reservation, Site, Usage, Wording};
 use crate::monitor::Outcome;
-use crate::store::{Answer, Ask, Counts, KeyId, Outlook, Reason};
+use crate::store::{Answer, Ask, KeyId, Outlook, Reason};
 use crate::time::{FOREVER, Nanos, nanos};
 use crate::{AsKey, Error, Plan, Snapshot};
 
@@ -92,32 +92,27 @@ impl Limiter {
 
     /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a limit in Redis
     /// it refuses with [`Reason::NeedsAsync`].
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         if let (Rule::Own(gate), None) = (&self.rule, &self.plan)
-            && let Counts::Memory(memory) = &gate.counts
-            && cost < gate.plain_costs_below
-            && let Some(decision) = memory.take_from_word(key_id(gate, &key), cost)
+            && let Some(mut writer) = gate.plain_key_writer()
         {
-            if decision.wait == 0 {
-                gate.tally.count(Outcome::Pass);
-                return Ok(Permit::empty());
-            }
-            if !gate.is_watched() {
-                gate.tally.count(Outcome::Reject);
-                let rule = gate.settings.name;
-                let quota = Quota::new(
-                    rule,
-                    &gate.settings.algorithm,
-                    decision.outlook().level,
-                    Some(decision.wait),
-                );
-                return Err(Refusal::new(Reason::OverLimit, rule, decision.wait, quota));
+            key.write_key(&mut writer);
+            match gate.try_plainly(writer, cost) {
+                Some(decision) if decision.wait == 0 => return Ok(Permit::empty()),
+                Some(decision) if !gate.is_watched() => {
+                    gate.tally.count(Outcome::Reject);
+                    let rule = gate.settings.name;
+                    let quota = Quota::of_bucket(rule, &decision);
+                    return Err(Refusal::new(Reason::OverLimit, rule, decision.wait, Some(quota)));
+                }
+                _ => {}
             }
         }
         self.try_in_full(&key, cost)
     }
 
+    #[inline(never)]
     fn try_in_full(&self, key: &dyn AsKey, cost: u64) -> Result<Permit, Refusal> {
         let mut passage = Passage::default();
         if let Some((gate, ask)) = self.ask(key, cost, 0) {
@@ -139,7 +134,7 @@ impl Limiter {
         let asked = self.ask(&key, 1, 0).map(|(gate, ask)| (gate.into_owned(), ask));
         async move {
             let Some((gate, ask)) = asked else { return Ok(Usage::UNLIMITED) };
-            let algorithm = ask.plan.unwrap_or(gate.settings.algorithm);
+            let algorithm = *ask.plan.as_deref().unwrap_or(&gate.settings.algorithm);
             let outlook = match algorithm.capacity() {
                 0 => Outlook::refused(Reason::NeverFits, FOREVER),
                 _ => gate.counts.look_up(&ask).await?,
@@ -178,11 +173,8 @@ impl Limiter {
 
     /// Everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
     pub(crate) fn prepare(&self, key: &dyn AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let mut reservation = Reservation {
-            passage: Passage::default(),
-            label: String::new(),
-            wording: self.wording(),
-        };
+        let mut reservation =
+            Reservation { passage: Box::default(), label: String::new(), wording: self.wording() };
         if let Some((gate, ask)) = self.ask(key, cost, max_wait) {
             if gate.is_watched() {
                 reservation.label = gate.label(|writer| key.write_key(writer));
@@ -217,8 +209,7 @@ impl Limiter {
     }
 }
 
-#[inline(always)]
-fn key_id(gate: &Gate, key: &(impl AsKey + ?Sized)) -> KeyId {
+fn key_id(gate: &Gate, key: &dyn AsKey) -> KeyId {
     let mut writer = gate.key_writer();
     key.write_key(&mut writer);
     writer.finish()

@@ -42,7 +42,7 @@ impl<'a> Passage<'a> {
     #[inline]
     pub(crate) fn push(&mut self, gate: Cow<'a, Arc<Gate>>, ask: Ask) {
         let fits = ask.cost <= gate.settings.max_cost
-            && ask.plan.as_ref().unwrap_or(&gate.settings.algorithm).fits(ask.cost);
+            && ask.plan.as_deref().unwrap_or(&gate.settings.algorithm).fits(ask.cost);
         if fits {
             self.steps.push(Step::new(gate, ask))
         } else {
@@ -196,9 +196,9 @@ impl<'a> Passage<'a> {
         self.hold.as_ref().map_or(Some(0), |hold| hold.turn())
     }
 
-    /// The quota with the least share left.
+    /// The quota with the least share left, and its gate unless a plan gave the numbers.
     #[inline]
-    pub(crate) fn tightest_quota(&self) -> Option<Quota> {
+    pub(crate) fn tightest_quota(&self) -> Option<(Quota, Option<usize>)> {
         let enforced = self.steps.iter().filter(|step| {
             !step.is_shadow() && step.receipt.is_some_and(|receipt| receipt.is_counted())
         });
@@ -206,7 +206,9 @@ impl<'a> Passage<'a> {
             u128::from(step.level.remaining) * u128::from(other.algorithm().capacity())
         };
         let with_quota = enforced.filter(|step| Quota::exists_for(step.algorithm()));
-        with_quota.min_by(|a, b| share_left(a, b).cmp(&share_left(b, a))).and_then(Step::quota)
+        with_quota.min_by(|a, b| share_left(a, b).cmp(&share_left(b, a))).and_then(|step| {
+            Some((step.quota()?, step.ask.plan.is_none().then_some(step.gate.index)))
+        })
     }
 
     /// Counts the outcome, and for a request that was admitted makes its charges final. `label` gives
@@ -244,15 +246,12 @@ impl<'a> Passage<'a> {
     }
 
     /// Moves it where it can outlive the call that began it.
-    pub(crate) fn detach(&mut self) -> Passage<'static> {
-        let steps = self.steps.drain(..).map(Step::into_owned).collect();
-        Passage {
-            steps,
-            next: self.next,
-            is_refused: self.is_refused,
-            hold: self.hold.take(),
-            arrived: self.arrived,
-        }
+    pub(crate) fn detach(&mut self) -> Box<Passage<'static>> {
+        let mut owned = Box::<Passage<'static>>::default();
+        owned.steps.extend(self.steps.drain(..).map(Step::into_owned));
+        (owned.next, owned.is_refused, owned.arrived) = (self.next, self.is_refused, self.arrived);
+        owned.hold = self.hold.take();
+        owned
     }
 }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use crate::algorithm::{Algorithm, Level};
-use crate::store::Outlook;
+use crate::store::{Outlook, WordDecision};
 use crate::time::{Nanos, scale_up};
 
 /// A rule's numbers and what one key has left of them, for headers.
@@ -22,6 +22,13 @@ impl Quota {
         !matches!(algorithm, Algorithm::Breaker(_) | Algorithm::Shed(_))
     }
 
+    #[inline]
+    pub(crate) fn of_bucket(rule: &'static str, decision: &WordDecision<'_>) -> Self {
+        let (count, period, remaining) = (decision.bucket.count, decision.bucket.period, decision.outlook().level.remaining);
+        let reset = if decision.wait > 0 { decision.wait } else { time_to_gain(remaining, count, period) };
+        Self { rule, count, period, remaining, reset }
+    }
+
     /// `retry` is the wait of a request that was refused.
     #[inline]
     pub(super) fn new(
@@ -30,10 +37,10 @@ impl Quota {
         level: Level,
         retry: Option<Nanos>,
     ) -> Option<Self> {
-        let (count, period) = algorithm.rate().unwrap_or((algorithm.capacity(), 0));
+        let (count, period) = algorithm.quota();
         let reset = retry.unwrap_or_else(|| match algorithm {
             Algorithm::Bucket(_) | Algorithm::WarmUp(_) => {
-                scale_up(level.remaining.max(1), period, count)
+                time_to_gain(level.remaining, count, period)
             }
             _ => level.grows_in,
         });
@@ -45,6 +52,11 @@ impl Quota {
             reset,
         })
     }
+}
+
+#[inline]
+fn time_to_gain(tokens: u64, count: u64, period: Nanos) -> Nanos {
+    scale_up(tokens.max(1), period, count)
 }
 
 /// How a key stands under one rule.

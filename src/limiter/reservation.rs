@@ -7,7 +7,7 @@ use super::{Passage, Permit, Progress, Refusal, Wording};
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
-    pub(super) passage: Passage<'static>,
+    pub(super) passage: Box<Passage<'static>>,
     /// The readable key, if anyone is watching.
     pub(super) label: String,
     pub(super) wording: Option<Wording>,
@@ -37,9 +37,9 @@ impl Reservation {
     }
 
     /// Waits, but leaves the passage open, so that a drop still gives back.
-    pub(crate) async fn finished(mut self) -> Box<Self> {
+    pub(crate) async fn finished(mut self) -> Self {
         self.passage.finish().await;
-        Box::new(self)
+        self
     }
 
     pub(crate) fn is_refused(&self) -> bool {

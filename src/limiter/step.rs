@@ -42,7 +42,7 @@ impl<'a> Step<'a> {
 
     #[inline]
     pub(super) fn algorithm(&self) -> &Algorithm {
-        self.ask.plan.as_ref().unwrap_or(&self.gate.settings.algorithm)
+        self.ask.plan.as_deref().unwrap_or(&self.gate.settings.algorithm)
     }
 
     #[inline]

@@ -68,7 +68,11 @@ impl Publisher {
             publish_rule(rule, before.remove(rule.name.as_str()));
         }
         for removed in before.into_values() {
-            set_rule_gauges(&[Label::new("rule", removed.name.clone())], [0; 3]);
+            let labels = [Label::new("rule", removed.name.clone())];
+            set_rule_gauges(&labels, [0; 3]);
+            if removed.gauge.is_some() {
+                gauge!("sluice_shed_share", labels.iter()).set(0);
+            }
         }
         *published = now;
     }
@@ -94,6 +98,7 @@ fn publish_rule(rule: &RuleSnapshot, before: Option<&RuleSnapshot>) {
     record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
     if let Some((name, reading)) = &rule.gauge {
         gauge!("sluice_load", "gauge" => name.clone()).set(*reading);
+        gauge!("sluice_shed_share", labels.iter()).set(rule.shed_share);
     }
 }
 
@@ -138,6 +143,7 @@ fn describe() {
     describe_gauge!("sluice_keys", "Keys held in memory.");
     describe_gauge!("sluice_open_breakers", "Keys whose breaker is open or probing.");
     describe_gauge!("sluice_load", "The last reading of a gauge that a rule sheds on.");
+    describe_gauge!("sluice_shed_share", "The share of requests that a rule sheds now.");
     describe_gauge!("sluice_in_progress", "Requests in the inner service.");
     describe_gauge!("sluice_store_down", "1 while a Redis server is treated as down.");
     describe_histogram!("sluice_wait_seconds", Unit::Seconds, "Waits of delayed requests.");

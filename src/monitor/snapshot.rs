@@ -59,6 +59,8 @@ pub struct RuleSnapshot {
     pub open_breakers: usize,
     /// The name and last reading of a shedding rule's gauge.
     pub gauge: Option<(String, f64)>,
+    /// The share of requests that a shedding rule turns away or slows now, from 0 to 1.
+    pub shed_share: f64,
     /// Decisions made by `on_store_error`, because Redis was out of reach.
     pub fallbacks: u64,
     /// [Readable keys](crate::Event::key) and a lower bound on their refusals, most first. Empty

@@ -48,7 +48,11 @@ impl Style {
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some(quota) = &refusal.quota {
             let reset = refusal.retry_after().map_or(Nanos::MAX, |_| quota.reset.max(1));
-            self.headers.write(&crate::limiter::Quota { reset, ..*quota }, response.headers_mut());
+            self.headers.write(
+                &crate::limiter::Quota { reset, ..*quota },
+                None,
+                response.headers_mut(),
+            );
         }
         response.extensions_mut().insert(refusal);
         response

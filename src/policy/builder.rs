@@ -108,9 +108,13 @@ impl PolicyBuilder {
                 .for_each(|route| routes.insert(route, Target::Except { rule: index }));
         }
         let client_ip = ClientIp::new(&self.client_ip)?;
+        let is_plain = matches!(&rules[..], [rule] if rule.when.is_none() && rule.plan.is_none() && !rule.key.is_manual())
+            && routes.is_empty()
+            && client_ip.exempt.is_empty();
         Ok(Policy(Arc::new(Checked {
             rules,
             everywhere,
+            is_plain,
             routes,
             client_ip,
             headers: self.headers,

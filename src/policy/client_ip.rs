@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use http::request::Parts;
+use crate::RequestHead;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
@@ -72,7 +72,7 @@ impl ClientIp {
     }
 
     #[inline]
-    pub(super) fn find(&self, request: &Parts) -> Client {
+    pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
         let peer = peer(request).map(|peer| peer.to_canonical());
         match (self.hops, peer) {
             (Some(hops), _) => self.count_hops(request, hops, peer),
@@ -91,7 +91,10 @@ impl ClientIp {
     }
 
     /// Right to left; `None` is an entry that cannot be read.
-    fn entries<'a>(&'a self, request: &'a Parts) -> impl Iterator<Item = Option<IpAddr>> + 'a {
+    fn entries<'a>(
+        &'a self,
+        request: &'a RequestHead<'a>,
+    ) -> impl Iterator<Item = Option<IpAddr>> + 'a {
         let is_standard = self.header.as_str() == "forwarded";
         self.header
             .values(request)
@@ -99,7 +102,7 @@ impl ClientIp {
             .flat_map(move |line| forwarded::addresses_from_right(line, is_standard))
     }
 
-    fn walk_trusted(&self, request: &Parts, peer: IpAddr) -> Client {
+    fn walk_trusted(&self, request: &RequestHead<'_>, peer: IpAddr) -> Client {
         let mut last_good = peer;
         for address in self.entries(request).map_while(|entry| entry) {
             if !contains(&self.trusted, address) {
@@ -110,7 +113,7 @@ impl ClientIp {
         Client::Assumed(last_good)
     }
 
-    fn count_hops(&self, request: &Parts, hops: usize, peer: Option<IpAddr>) -> Client {
+    fn count_hops(&self, request: &RequestHead<'_>, hops: usize, peer: Option<IpAddr>) -> Client {
         let assumed = |address: Option<IpAddr>| address.map_or(Client::Unknown, Client::Assumed);
         let mut last_good = peer;
         for (hop, entry) in (1..).zip(self.entries(request)) {
@@ -123,11 +126,11 @@ impl ClientIp {
         assumed(peer)
     }
 
-    pub(super) fn exempts(&self, client: &Client) -> bool {
-        matches!(client, Client::Known(address) if contains(&self.exempt, *address))
+    pub(super) fn exempts(&self, client: Client) -> bool {
+        matches!(client, Client::Known(address) if contains(&self.exempt, address))
     }
 
-    fn warn_of_ignored_headers(&self, request: &Parts) {
+    fn warn_of_ignored_headers(&self, request: &RequestHead<'_>) {
         let forwarding = request
             .headers
             .keys()
@@ -144,8 +147,8 @@ fn contains(networks: &[IpNet], address: IpAddr) -> bool {
 }
 
 #[inline]
-fn peer(request: &Parts) -> Option<IpAddr> {
-    let extensions = &request.extensions;
+fn peer(request: &RequestHead<'_>) -> Option<IpAddr> {
+    let extensions = request.extensions;
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
         return Some(info.0.ip());

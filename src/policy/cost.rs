@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use http::request::Parts;
+use crate::RequestHead;
 
 use super::request::{Found, HeaderSetting};
 use super::rule::Callback;
@@ -40,7 +40,7 @@ impl Cost {
     }
 
     /// Whatever `cost` finds.
-    pub fn from_fn(cost: impl Fn(&Parts) -> Option<u64> + Send + Sync + 'static) -> Self {
+    pub fn from_fn(cost: impl Fn(&RequestHead<'_>) -> Option<u64> + Send + Sync + 'static) -> Self {
         Self(CostKind::Custom(Callback(Arc::new(cost))))
     }
 
@@ -59,7 +59,7 @@ impl Cost {
     }
 
     #[inline]
-    pub(super) fn of(&self, request: &Parts, default: u64) -> u64 {
+    pub(super) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
         let read = match &self.0 {
             CostKind::Fixed(cost) => return *cost,
             CostKind::Header(header) => {
@@ -105,7 +105,9 @@ impl PlanSource {
     }
 
     /// Whatever `plan` finds.
-    pub fn from_fn(plan: impl Fn(&Parts) -> Option<Plan> + Send + Sync + 'static) -> Self {
+    pub fn from_fn(
+        plan: impl Fn(&RequestHead<'_>) -> Option<Plan> + Send + Sync + 'static,
+    ) -> Self {
         Self(Source::Custom(Callback(Arc::new(plan))))
     }
 
@@ -120,7 +122,7 @@ impl PlanSource {
         self.header_name().map_or(Ok(()), |header| header.check("plan"))
     }
 
-    pub(super) fn of(&self, request: &Parts) -> Option<Plan> {
+    pub(super) fn of(&self, request: &RequestHead<'_>) -> Option<Plan> {
         match &self.0 {
             Source::Custom(plan) => plan.0(request),
             Source::Header(header) => match Found::among(header.values(request)) {

@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::limiter::Quota;
-use crate::time::{FOREVER, SECOND, scale_down};
+use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
 /// Which quota headers responses carry. `Retry-After` is sent with any of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -30,39 +30,56 @@ const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 const LARGEST_NUMBER: u64 = 999_999_999_999_999;
 
 impl Headers {
-    pub(crate) fn write(self, quota: &Quota, headers: &mut HeaderMap) {
-        let has_period = quota.period > 0;
-        let window = quota.period.div_ceil(SECOND);
-        let count = if quota.period.is_multiple_of(SECOND) {
-            quota.count
-        } else {
-            scale_down(quota.count, window * SECOND, quota.period)
-        };
-        let reset = (has_period && quota.reset != FOREVER).then(|| quota.reset.div_ceil(SECOND));
+    /// `known_policy` spares formatting and allocating the field that does not change.
+    pub(crate) fn write(
+        self,
+        quota: &Quota,
+        known_policy: Option<&'static str>,
+        headers: &mut HeaderMap,
+    ) {
+        let reset =
+            (quota.period > 0 && quota.reset != FOREVER).then(|| quota.reset.div_ceil(SECOND));
         if matches!(self, Self::Ietf | Self::Both) {
-            let mut field = Field::new(quota.rule);
-            field.number(";q=", Some(count)).number(";w=", has_period.then_some(window));
-            field
-                .text(if has_period { "" } else { ";qu=\"concurrent-requests\"" })
-                .append_to(headers, POLICY);
-            Field::new(quota.rule)
+            let policy = known_policy
+                .map(HeaderValue::from_static)
+                .or_else(|| policy_field(quota.rule, (quota.count, quota.period)).value());
+            let state = Field::new(quota.rule)
                 .number(";r=", Some(quota.remaining))
                 .number(";t=", reset)
-                .append_to(headers, STATE);
+                .value();
+            // Appending fails only if the map is full, as a proxied response's could be.
+            let _ = policy.map(|value| headers.try_append(POLICY, value));
+            let _ = state.map(|value| headers.try_append(STATE, value));
         }
         // These hold one number each, so those of an inner layer stay as they are.
         if matches!(self, Self::Legacy | Self::Both) && !headers.contains_key(LIMIT) {
-            for (name, number) in
-                [(LIMIT, Some(count)), (REMAINING, Some(quota.remaining)), (RESET, reset)]
-            {
+            for (name, number) in [
+                (LIMIT, Some(count_in_whole_seconds(quota.count, quota.period))),
+                (REMAINING, Some(quota.remaining)),
+                (RESET, reset),
+            ] {
                 headers.extend(number.map(|number| (name, HeaderValue::from(number))));
             }
         }
     }
 }
 
+fn count_in_whole_seconds(count: u64, period: Nanos) -> u64 {
+    if period == 0 { count } else { scale_down(count, period.next_multiple_of(SECOND), period) }
+}
+
+pub(super) fn policy_field(rule: &str, (count, period): (u64, Nanos)) -> Field {
+    let mut field = Field::new(rule);
+    field.number(";q=", Some(count_in_whole_seconds(count, period)));
+    match period {
+        0 => field.text(";qu=\"concurrent-requests\""),
+        _ => field.number(";w=", Some(period.div_ceil(SECOND))),
+    };
+    field
+}
+
 /// A value built on the stack, with room for the longest name and numbers.
-struct Field {
+pub(super) struct Field {
     bytes: [u8; 128],
     length: usize,
 }
@@ -92,11 +109,12 @@ impl Field {
         }
     }
 
+    pub(super) fn as_str(&self) -> &str {
+        str::from_utf8(&self.bytes[..self.length]).unwrap_or_default()
+    }
+
     #[inline]
-    fn append_to(&self, headers: &mut HeaderMap, name: HeaderName) {
-        // It fails only if the map is full, as a proxied response's could be.
-        if let Ok(value) = HeaderValue::from_bytes(&self.bytes[..self.length]) {
-            let _ = headers.try_append(name, value);
-        }
+    fn value(&self) -> Option<HeaderValue> {
+        HeaderValue::from_bytes(&self.bytes[..self.length]).ok()
     }
 }

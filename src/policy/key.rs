@@ -2,7 +2,7 @@ use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
-use http::request::Parts;
+use crate::RequestHead;
 
 use super::client_ip::Client;
 use super::request::{Found, HeaderSetting, Subject};
@@ -24,7 +24,7 @@ use crate::{AsKey, Error, KeyWriter};
 #[derive(Clone)]
 pub struct Key(pub(crate) KeyKind);
 
-type Write = Arc<dyn Fn(&Parts, &mut KeyWriter) -> bool + Send + Sync>;
+type Write = Arc<dyn Fn(&RequestHead<'_>, &mut KeyWriter) -> bool + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) enum KeyKind {
@@ -106,7 +106,7 @@ impl Key {
     /// A request extension, such as the user from an auth layer. Events show it as it is, so for a
     /// secret use [`from_fn`](Self::from_fn).
     pub fn extension<T: AsKey + Send + Sync + 'static>() -> Self {
-        let write = |request: &Parts, writer: &mut KeyWriter| {
+        let write = |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             request.extensions.get::<T>().map(|key| key.write_key(writer)).is_some()
         };
         Self(KeyKind::Custom {
@@ -117,8 +117,10 @@ impl Key {
     }
 
     /// Whatever `key` finds. It may be called more than once for a request.
-    pub fn from_fn<K: AsKey>(key: impl Fn(&Parts) -> Option<K> + Send + Sync + 'static) -> Self {
-        let write = move |request: &Parts, writer: &mut KeyWriter| {
+    pub fn from_fn<K: AsKey>(
+        key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        let write = move |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             key(request).map(|key| key.write_key(writer)).is_some()
         };
         Self(KeyKind::Custom {
@@ -195,7 +197,7 @@ impl Key {
     }
 
     /// Writes the request's key. `route` is the rule's route that matched.
-    #[inline]
+    #[inline(always)]
     pub(super) fn write(
         &self,
         request: &Subject<'_>,
@@ -306,7 +308,7 @@ fn own_route<'a>(request: &Subject<'a>) -> Option<&'a str> {
     let matched = request.matched_route();
     let is_exact = matched.is_some_and(|pattern| !pattern.contains("{*"));
     let is_method =
-        !is_exact && grpc::is_grpc(&request.head.headers) && path::is_grpc_method(request.path());
+        !is_exact && grpc::is_grpc(request.head.headers) && path::is_grpc_method(request.path());
     if is_method { Some(request.path()) } else { matched }
 }
 

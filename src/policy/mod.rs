@@ -24,6 +24,7 @@ pub(crate) use cost::whole_number;
 pub use cost::{Cost, PlanSource};
 pub use headers::Headers;
 pub use key::{Key, OnMissingKey};
+pub use request::RequestHead;
 pub(crate) use request::Subject;
 pub use rule::Rule;
 pub(crate) use rule_check::CheckedRule;
@@ -46,6 +47,8 @@ pub(crate) struct Checked {
     pub rules: Vec<CheckedRule>,
     /// The rules with no route.
     everywhere: Vec<usize>,
+    /// One rule covers every request, with nothing to choose and nothing to settle.
+    is_plain: bool,
     routes: route::Routes<select::Target>,
     pub client_ip: client_ip::ClientIp,
     pub headers: Headers,

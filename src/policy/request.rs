@@ -1,39 +1,66 @@
 //! Reading values out of a request's head, in time linear in its size.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::Cell;
 use std::fmt;
 use std::net::IpAddr;
 
-use http::HeaderName;
 use http::header::{AUTHORIZATION, COOKIE};
-use http::request::Parts;
+use http::{Extensions, HeaderMap, HeaderName, Method, Request, Uri};
 use percent_encoding::percent_decode;
 
 use super::client_ip::{Client, ClientIp};
 use crate::Error;
 
+/// A request without its body, as closures for keys, costs, plans and conditions see it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct RequestHead<'a> {
+    /// The method.
+    pub method: &'a Method,
+    /// The URI, which axum's `nest` has cut short.
+    pub uri: &'a Uri,
+    /// The headers.
+    pub headers: &'a HeaderMap,
+    /// The extensions, with what outer layers have put there.
+    pub extensions: &'a Extensions,
+}
+
+impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
+    #[inline]
+    fn from(request: &'a Request<B>) -> Self {
+        Self {
+            method: request.method(),
+            uri: request.uri(),
+            headers: request.headers(),
+            extensions: request.extensions(),
+        }
+    }
+}
+
 /// A request as rules see it.
 pub(crate) struct Subject<'a> {
-    pub head: &'a Parts,
+    pub head: &'a RequestHead<'a>,
     client_ip: &'a ClientIp,
-    client: OnceCell<Client>,
+    client: Cell<Option<Client>>,
 }
 
 impl<'a> Subject<'a> {
     #[inline]
-    pub(crate) fn new(head: &'a Parts, policy: &'a crate::Policy) -> Self {
-        Self { head, client_ip: &policy.0.client_ip, client: OnceCell::new() }
+    pub(crate) fn new(head: &'a RequestHead<'a>, policy: &'a crate::Policy) -> Self {
+        Self { head, client_ip: &policy.0.client_ip, client: Cell::new(None) }
     }
 
     #[inline]
-    pub(super) fn client(&self) -> &Client {
-        self.client.get_or_init(|| self.client_ip.find(self.head))
+    pub(super) fn client(&self) -> Client {
+        let client = self.client.get().unwrap_or_else(|| self.client_ip.find(self.head));
+        self.client.set(Some(client));
+        client
     }
 
     pub(crate) fn address(&self) -> Option<IpAddr> {
         match self.client() {
-            Client::Known(address) | Client::Assumed(address) => Some(*address),
+            Client::Known(address) | Client::Assumed(address) => Some(address),
             Client::Unknown | Client::NoPeer => None,
         }
     }
@@ -162,7 +189,7 @@ impl HeaderSetting {
     /// Its lines, trimmed.
     pub(crate) fn values<'a>(
         &'a self,
-        request: &'a Parts,
+        request: &'a RequestHead<'a>,
     ) -> impl DoubleEndedIterator<Item = &'a [u8]> {
         self.0
             .iter()

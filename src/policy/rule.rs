@@ -2,13 +2,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::request::Parts;
+use crate::RequestHead;
 
 use super::{Cost, Key, OnMissingKey, PlanSource};
 use crate::{Limit, OnStoreError, Plan};
 
 /// A user's closure over the request's head.
-pub(crate) struct Callback<T>(pub Arc<dyn Fn(&Parts) -> T + Send + Sync>);
+pub(crate) struct Callback<T>(pub Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>);
 
 impl<T> Clone for Callback<T> {
     fn clone(&self) -> Self {
@@ -98,7 +98,10 @@ impl Rule {
     }
 
     /// Applies only to requests that meet `condition`.
-    pub fn when(mut self, condition: impl Fn(&Parts) -> bool + Send + Sync + 'static) -> Self {
+    pub fn when(
+        mut self,
+        condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
         self.when = Some(Callback(Arc::new(condition)));
         self
     }

@@ -1,7 +1,7 @@
 //! From a [`Rule`] to one that can run, or to the error that says why not.
 
 use std::collections::BTreeSet;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use super::route::Route;
 use super::rule::Callback;
@@ -26,6 +26,8 @@ pub(crate) struct CheckedRule {
     pub default_cost: u64,
     pub plan: Option<PlanSource>,
     pub wants_ticket: bool,
+    /// `RateLimit-Policy` for its own numbers.
+    pub policy_field: &'static str,
     pub count_statuses: Option<BTreeSet<u16>>,
     pub on_missing_key: Option<OnMissingKey>,
     pub missing_key_warning: Once,
@@ -66,6 +68,9 @@ impl Rule {
             default_cost: self.default_cost.unwrap_or(1),
             plan: self.plan.clone(),
             wants_ticket: self.settle,
+            policy_field: intern(
+                super::headers::policy_field(&self.name, algorithm.quota()).as_str(),
+            ),
             count_statuses: self
                 .count_statuses
                 .as_ref()
@@ -95,8 +100,10 @@ impl Rule {
                 "plans",
                 &format!("has {name:?} twice"),
             )?;
-            plans
-                .push((name.clone(), self.limit.under(plan).map_err(|error| error.in_plan(name))?));
+            plans.push((
+                name.clone(),
+                self.limit.under(plan).map_err(|error| error.in_plan(name))?.map(Arc::new),
+            ));
         }
         Ok(Settings {
             name: intern(&self.name),
@@ -244,8 +251,8 @@ fn forbid(applies: bool, settings: &[(&'static str, bool)], why: &str) -> Result
     settings.iter().try_for_each(|(setting, is_set)| ensure(!(applies && *is_set), setting, why))
 }
 
-/// Keeps each distinct name for good, so that a refusal or header can carry it without touching a
-/// count that all threads share. Names come from configuration, never from clients.
+/// Keeps each distinct text for good, so that a refusal or header can carry it without touching a
+/// count that all threads share. It comes from configuration, never from clients.
 fn intern(name: &str) -> &'static str {
     static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
     let mut names = lock(&NAMES);

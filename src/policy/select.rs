@@ -9,7 +9,7 @@ use super::key::Missing;
 use super::route::Route;
 use super::{CheckedRule, OnMissingKey, Policy, Subject, grpc};
 use crate::limiter::{Gate, Passage};
-use crate::store::{Ask, KeyWriter, Reason};
+use crate::store::{Ask, KeyWriter, Reason, WordDecision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Target {
@@ -54,6 +54,20 @@ impl Policy {
         wants_ticket
     }
 
+    /// Passes a request by the [short way](Gate::try_plainly), if the policy and the key allow.
+    #[inline(always)]
+    pub(crate) fn pass_plainly<'g>(
+        &self,
+        request: &Subject<'_>,
+        gates: &'g [Arc<Gate>],
+    ) -> Option<WordDecision<'g>> {
+        let (rule, gate) = self.0.rules.first().zip(gates.first()).filter(|_| self.0.is_plain)?;
+        let mut writer = gate.plain_key_writer()?;
+        rule.key.write(request, None, &mut writer).ok()?;
+        gate.try_plainly(writer, rule.cost.of(request.head, rule.default_cost))
+            .filter(|decision| decision.wait == 0)
+    }
+
     /// The request's key at `gate`, for people to read.
     pub(crate) fn label(&self, request: &Subject<'_>, gate: &Gate) -> String {
         let rule = &self.0.rules[gate.index];
@@ -84,7 +98,7 @@ impl Policy {
         }
         let mut covering: SmallVec<[Covering; 8]> = everywhere.collect();
         let mut let_off = SmallVec::<[Target; 4]>::new();
-        self.0.routes.find(&request.head.method, request.path(), |target, is_exact| match target {
+        self.0.routes.find(request.head.method, request.path(), |target, is_exact| match target {
             Target::Rule { rule, route } => {
                 covering.push(Covering { rule, route: Some(route), is_let_off: false })
             }
@@ -118,7 +132,7 @@ impl CheckedRule {
         let plan = self.plan.as_ref().and_then(|source| source.of(head));
         let Some(plan) = self.settings.numbers_for(plan.as_ref()) else { return };
         let patience = self.settings.max_wait.map_or(0, |max_wait| {
-            grpc::timeout(&head.headers).map_or(max_wait, |timeout| timeout.min(max_wait))
+            grpc::timeout(head.headers).map_or(max_wait, |timeout| timeout.min(max_wait))
         });
         let cost = self.cost.of(head, self.default_cost);
         let ask = |writer: KeyWriter| Ask { key: writer.finish(), cost, plan, patience };

@@ -1,6 +1,7 @@
 //! What a store is asked, and what it answers. Times are relative, since each store has its own clock.
 
 use std::fmt;
+use std::sync::Arc;
 
 use tokio::sync::oneshot;
 
@@ -64,7 +65,7 @@ pub(crate) struct Ask {
     pub key: KeyId,
     pub cost: u64,
     /// Numbers in place of the rule's own.
-    pub plan: Option<Algorithm>,
+    pub plan: Option<Arc<Algorithm>>,
     /// The longest it may wait.
     pub patience: Nanos,
 }

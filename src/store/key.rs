@@ -53,7 +53,7 @@ pub struct KeyWriter {
 enum Sink {
     Fingerprint(u64, &'static SharedSeed),
     #[cfg(feature = "redis")]
-    Digest(Sha256),
+    Digest(Box<Sha256>),
     Label(String),
 }
 
@@ -82,7 +82,7 @@ impl KeyWriter {
 
     #[cfg(feature = "redis")]
     pub(crate) fn digest(ipv6_prefix: u8) -> Self {
-        Self { sink: Sink::Digest(Sha256::new()), ipv6_prefix, shows_text: false }
+        Self { sink: Sink::Digest(Box::default()), ipv6_prefix, shows_text: false }
     }
 
     /// The key as operators see it.
@@ -95,14 +95,12 @@ impl KeyWriter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn finish(self) -> KeyId {
         match self.sink {
             Sink::Fingerprint(fingerprint, _) => fingerprint.into(),
             #[cfg(feature = "redis")]
-            Sink::Digest(digest) => {
-                digest.finalize().iter().take(16).fold(0, |id, byte| id << 8 | u128::from(*byte))
-            }
+            Sink::Digest(digest) => first_half(*digest),
             Sink::Label(_) => 0,
         }
     }
@@ -119,7 +117,7 @@ impl KeyWriter {
         self.word(Tag::Missing, 0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn text(&mut self, text: &[u8]) {
         match &mut self.sink {
             Sink::Fingerprint(so_far, seed) => {
@@ -134,7 +132,7 @@ impl KeyWriter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn word(&mut self, tag: Tag, word: u128) {
         match &mut self.sink {
             Sink::Fingerprint(so_far, seed) => {
@@ -155,6 +153,11 @@ fn digest_part(digest: &mut Sha256, tag: Tag, bytes: &[u8]) {
     digest.update([tag as u8]);
     digest.update((bytes.len() as u64).to_be_bytes());
     digest.update(bytes);
+}
+
+#[cfg(feature = "redis")]
+fn first_half(digest: Sha256) -> KeyId {
+    digest.finalize().first_chunk().map_or(0, |half| KeyId::from_be_bytes(*half))
 }
 
 fn label_text(label: &mut String, text: &[u8], shown: bool) {
@@ -214,7 +217,7 @@ impl<K: AsKey> AsKey for Alternative<K> {
 }
 
 impl AsKey for Ipv4Addr {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
         key.word(Tag::Address, self.to_ipv6_mapped().to_bits());
     }
@@ -222,7 +225,7 @@ impl AsKey for Ipv4Addr {
 
 /// Counted per network: a /56, unless the policy says otherwise.
 impl AsKey for Ipv6Addr {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
         let host_bits = if self.to_ipv4_mapped().is_some() { 0 } else { 128 - key.ipv6_prefix };
         key.word(Tag::Address, self.to_bits() >> host_bits << host_bits);
@@ -230,7 +233,7 @@ impl AsKey for Ipv6Addr {
 }
 
 impl AsKey for IpAddr {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
         match self {
             Self::V4(address) => address.write_key(key),
@@ -247,7 +250,7 @@ impl AsKey for () {
 macro_rules! as_key {
     (text: $($type:ty),*) => {$(
         impl AsKey for $type {
-            #[inline]
+            #[inline(always)]
             fn write_key(&self, key: &mut KeyWriter) {
                 key.text(self.as_ref());
             }
@@ -255,7 +258,7 @@ macro_rules! as_key {
     )*};
     (numbers: $($type:ty),*) => {$(
         impl AsKey for $type {
-            #[inline]
+            #[inline(always)]
             fn write_key(&self, key: &mut KeyWriter) {
                 key.word(Tag::Number, (*self as i128).cast_unsigned());
             }
@@ -263,7 +266,7 @@ macro_rules! as_key {
     )*};
     (pointers: $($type:ty),*) => {$(
         impl<K: AsKey + ?Sized> AsKey for $type {
-            #[inline]
+            #[inline(always)]
             fn write_key(&self, key: &mut KeyWriter) {
                 K::write_key(self, key);
             }
@@ -284,7 +287,7 @@ as_key!(pointers: &K, Box<K>, Arc<K>);
 as_key!(tuples: (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));
 
 impl<const N: usize> AsKey for [u8; N] {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
         key.text(self);
     }

@@ -16,7 +16,7 @@ pub use exchange::Reason;
 pub(crate) use exchange::{Answer, Ask, Ending, Outlook, Receipt, UNKNOWN_WAIT, Until};
 pub use key::{Alternative, AsKey, KeyWriter};
 pub(crate) use key::{DEFAULT_IPV6_PREFIX, KeyId};
-pub(crate) use memory::Memory;
+pub(crate) use memory::{Memory, WordDecision};
 pub use settings::OnStoreError;
 pub(crate) use settings::{DEFAULT_MAX_KEYS, MOST_WAITERS_PER_KEY, Settings};
 

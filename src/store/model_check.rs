@@ -1,1 +1,198 @@
-//! x
+//! The memory store's own source, compiled again on loom's locks and atomics, and run under every
+//! interleaving of its threads with up to three preemptions.
+#![expect(dead_code, clippy::duplicate_mod, reason = "the models use a part of the second copy")]
+
+#[path = "memory/counts.rs"]
+mod counts;
+#[path = "memory/entry.rs"]
+mod entry;
+#[path = "memory/queue.rs"]
+mod queue;
+#[path = "memory/shard.rs"]
+mod shard;
+#[path = "memory/slots.rs"]
+mod slots;
+#[path = "memory/table.rs"]
+mod table;
+
+mod sync {
+    use std::sync::atomic::Ordering;
+
+    pub(super) use loom::sync::atomic::AtomicUsize;
+    pub(super) use loom::sync::{Mutex, MutexGuard};
+
+    pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+        mutex.lock().unwrap()
+    }
+
+    /// loom has no atomic this wide. A lock round each operation makes each a point to switch threads at.
+    pub(super) struct AtomicU128(Mutex<u128>);
+
+    impl AtomicU128 {
+        pub(super) fn new(value: u128) -> Self {
+            Self(Mutex::new(value))
+        }
+
+        fn update(&self, change: impl FnOnce(u128) -> u128) -> u128 {
+            let mut value = lock(&self.0);
+            let old = *value;
+            *value = change(old);
+            old
+        }
+
+        pub(super) fn load(&self, _: Ordering) -> u128 {
+            self.update(|old| old)
+        }
+
+        pub(super) fn store(&self, new: u128, _: Ordering) {
+            self.update(|_| new);
+        }
+
+        pub(super) fn swap(&self, new: u128, _: Ordering) -> u128 {
+            self.update(|_| new)
+        }
+
+        pub(super) fn fetch_or(&self, bits: u128, _: Ordering) -> u128 {
+            self.update(|old| old | bits)
+        }
+
+        pub(super) fn compare_exchange(
+            &self,
+            expected: u128,
+            new: u128,
+            _: Ordering,
+            _: Ordering,
+        ) -> Result<u128, u128> {
+            let old = self.update(|old| if old == expected { new } else { old });
+            if old == expected { Ok(old) } else { Err(old) }
+        }
+    }
+}
+
+use std::sync::Arc;
+
+use super::{Answer, Ask, Ending, Receipt, Settings, Until};
+use crate::time::{FOREVER, SECOND};
+use crate::{Key, Limit, ManualClock, Rate, Rule};
+use counts::Memory;
+
+fn settings(limit: Limit, max_keys: usize) -> Settings {
+    Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().settings
+}
+
+fn bucket(per_second: u64, burst: u64) -> Limit {
+    Limit::token_bucket(Rate::per_second(per_second)).burst(burst)
+}
+
+fn memory(settings: &Settings) -> Arc<Memory> {
+    Arc::new(Memory::new(
+        settings,
+        ManualClock::starting_at(std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000))
+            .into(),
+    ))
+}
+
+/// All keys belong in the first slot, so each lies behind those before it.
+fn ask(key: u128, cost: u64, patience: u64) -> Ask {
+    Ask { key: key << 2, cost, plan: None, patience }
+}
+
+fn passes(memory: &Memory, key: u128, cost: u64) -> bool {
+    matches!(memory.take(&ask(key, cost, 0)), Answer::Pass(..))
+}
+
+fn receipt(answer: &Answer) -> Receipt {
+    match answer {
+        Answer::Pass(receipt, _) | Answer::Hold(receipt, ..) => *receipt,
+        Answer::Refuse(_) => panic!("refused"),
+    }
+}
+
+fn spawn<T: Send + 'static>(
+    memory: &Arc<Memory>,
+    work: impl FnOnce(&Memory) -> T + Send + 'static,
+) -> loom::thread::JoinHandle<T> {
+    let memory = Arc::clone(memory);
+    loom::thread::Builder::new().stack_size(1 << 17).spawn(move || work(&memory)).unwrap()
+}
+
+fn check(model: fn()) {
+    let mut checker = loom::model::Builder::new();
+    (checker.preemption_bound, checker.max_branches) = (Some(3), 100_000);
+    // On a thread with a stack of its own, since loom's first one is small.
+    checker.check(move || {
+        loom::thread::Builder::new().stack_size(1 << 17).spawn(model).unwrap().join().unwrap()
+    });
+}
+
+#[test]
+fn a_key_that_is_moved_by_an_eviction_loses_no_take() {
+    check(|| {
+        let memory = memory(&settings(bucket(1, 4), 2));
+        assert!(passes(&memory, 1, 1) && passes(&memory, 2, 3));
+        let racers = [(); 2].map(|()| spawn(&memory, |memory| passes(memory, 2, 1)));
+        assert!(passes(&memory, 3, 3));
+        assert_eq!(racers.map(|racer| u8::from(racer.join().unwrap())).iter().sum::<u8>(), 1);
+        assert!(passes(&memory, 3, 1), "a take landed on the key that moved in");
+    });
+}
+
+#[test]
+fn a_table_that_grows_loses_no_take() {
+    check(|| {
+        let memory = memory(&settings(bucket(1, 3), 40));
+        (1..10).for_each(|key| assert!(passes(&memory, key << 57, 1)));
+        let racer =
+            spawn(&memory, |memory| passes(memory, 1 << 57, 1) && passes(memory, 1 << 57, 1));
+        assert!(
+            passes(&memory, 10 << 57, 1) && racer.join().unwrap() && !passes(&memory, 1 << 57, 1)
+        );
+    });
+}
+
+#[test]
+fn a_reload_loses_no_take() {
+    check(|| {
+        let (old, new) = (settings(bucket(3, 3), 2), settings(bucket(700_000_001, 3), 2));
+        let memory = memory(&old);
+        assert!(passes(&memory, 1, 1));
+        let racer = spawn(&memory, |memory| passes(memory, 1, 1));
+        let reloaded = memory.carry_over(&old, &new);
+        assert!(passes(&reloaded, 1, 1) && racer.join().unwrap() && !passes(&reloaded, 1, 1));
+    });
+}
+
+#[test]
+fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
+    check(|| {
+        let memory = memory(&settings(bucket(1, 1), 2));
+        assert!(passes(&memory, 1, 1));
+        let racer = spawn(&memory, |memory| receipt(&memory.take(&ask(1, 1, FOREVER))));
+        let receipts = [receipt(&memory.take(&ask(1, 1, FOREVER))), racer.join().unwrap()];
+        assert_eq!(receipts[0].charge.turn.abs_diff(receipts[1].charge.turn), SECOND);
+        let leavers = receipts.map(|receipt| {
+            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack))
+        });
+        leavers.into_iter().for_each(|leaver| leaver.join().unwrap());
+        assert_eq!(memory.peek(&ask(1, 1, 0)).wait, SECOND);
+    });
+}
+
+#[test]
+fn a_slot_handed_to_a_waiter_who_is_leaving_goes_to_the_next() {
+    check(|| {
+        let memory = memory(&settings(Limit::concurrency(1), 2));
+        let [holder, leaver, next] = [(); 3].map(|()| memory.take(&ask(1, 1, FOREVER)));
+        let ends = [&holder, &leaver].map(receipt).map(|receipt| {
+            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack))
+        });
+        assert!(!passes(&memory, 1, 1));
+        ends.into_iter().for_each(|end| end.join().unwrap());
+        let Answer::Hold(receipt, _, Until::Granted { mut signal, .. }) = next else {
+            panic!("it was to wait")
+        };
+        assert!(signal.try_recv().is_ok() && !passes(&memory, 1, 1));
+        memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack);
+        assert!(passes(&memory, 1, 1));
+    });
+}

@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use crate::algorithm::Algorithm;
 use crate::limit::PlanKind;
 use crate::time::Nanos;
@@ -34,7 +36,7 @@ pub(crate) struct Settings {
     pub limit: Limit,
     pub algorithm: Algorithm,
     /// `None` is unlimited.
-    pub plans: Vec<(String, Option<Algorithm>)>,
+    pub plans: Vec<(String, Option<Arc<Algorithm>>)>,
     /// `None` if the rule does not wait.
     pub max_wait: Option<Nanos>,
     pub max_queue: usize,
@@ -55,19 +57,18 @@ impl Settings {
 
     /// What a request with this plan is judged by: `None` if unlimited, `Some(None)` if the rule's own numbers.
     #[inline]
-    pub(crate) fn numbers_for(&self, plan: Option<&Plan>) -> Option<Option<Algorithm>> {
+    pub(crate) fn numbers_for(&self, plan: Option<&Plan>) -> Option<Option<Arc<Algorithm>>> {
         let Some(plan) = plan else { return Some(None) };
         let chosen = match &plan.kind {
-            PlanKind::Named(name) => self.plan(name).copied(),
-            _ => self.limit.under(plan).ok(),
+            PlanKind::Named(name) => self.plan(name).cloned(),
+            _ => self.limit.under(plan).ok().map(|numbers| numbers.map(Arc::new)),
         };
-        Some(
-            Some(chosen.unwrap_or(Some(self.algorithm))?)
-                .filter(|numbers| *numbers != self.algorithm),
-        )
+        chosen.map_or(Some(None), |numbers| {
+            numbers.map(|numbers| (*numbers != self.algorithm).then_some(numbers))
+        })
     }
 
-    pub(super) fn plan(&self, name: &str) -> Option<&Option<Algorithm>> {
+    pub(super) fn plan(&self, name: &str) -> Option<&Option<Arc<Algorithm>>> {
         self.plans.iter().find(|(plan, _)| plan == name).map(|(_, algorithm)| algorithm)
     }
 

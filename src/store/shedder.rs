@@ -82,6 +82,15 @@ impl Shedder {
         Outlook::of(wait, self.may_wait(&state, ask), Reason::Shed, Level::default())
     }
 
+    pub(crate) fn share_shed(&self) -> f64 {
+        let state = lock(&self.state);
+        if self.clock.now() < state.stale_at {
+            1.0 - self.ramp.share_admitted(state.reading)
+        } else {
+            0.0
+        }
+    }
+
     pub(super) fn leave(&self, receipt: Receipt) {
         if receipt.id != 0 {
             lock(&self.state).remove(receipt.id);

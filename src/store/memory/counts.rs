@@ -31,7 +31,7 @@ struct Keys {
 /// A decision on a key's word alone.
 #[derive(Clone, Copy)]
 pub(crate) struct WordDecision<'a> {
-    bucket: &'a Bucket,
+    pub bucket: &'a Bucket,
     now: Nanos,
     full_at: u64,
     /// 0 if the cost was taken.
@@ -88,10 +88,10 @@ impl Memory {
             let successor = |from: &Algorithm| match old
                 .plans
                 .iter()
-                .find(|(_, plan)| plan.as_ref() == Some(from))
+                .find(|(_, plan)| plan.as_deref() == Some(from))
             {
                 _ if *from == old.algorithm => Some(new.algorithm),
-                Some((name, _)) => *new.plan(name)?,
+                Some((name, _)) => new.plan(name)?.as_deref().copied(),
                 None => None,
             };
             generation.fetch_add(1, AcqRel);
@@ -161,16 +161,17 @@ impl Memory {
         {
             return answer;
         }
-        let answer = shard
-            .update(key, ask.plan.as_ref(), |entry, visit| entry.take(visit, ask, self.max_queue));
+        let answer = shard.update(key, ask.plan.as_deref(), |entry, visit| {
+            entry.take(visit, ask, self.max_queue)
+        });
         answer.unwrap_or(Answer::Refuse(Outlook::refused(Reason::TooManyKeys, UNKNOWN_WAIT)))
     }
 
     pub(crate) fn peek(&self, ask: &Ask) -> Outlook {
         let (key, shard) = self.locate(ask.key);
-        shard
-            .lock(&self.keys.census)
-            .inspect(key, ask.plan.as_ref(), |entry, visit| entry.peek(visit, ask, self.max_queue))
+        shard.lock(&self.keys.census).inspect(key, ask.plan.as_deref(), |entry, visit| {
+            entry.peek(visit, ask, self.max_queue)
+        })
     }
 
     pub(crate) fn end(&self, ask: &Ask, receipt: Receipt, ending: Ending) {
@@ -179,7 +180,7 @@ impl Memory {
         let only_returns = matches!(ending, Ending::GiveBack)
             || matches!(ending, Ending::Settle(actual) if actual <= ask.cost);
         if shard.has(key) || !only_returns {
-            shard.update(key, ask.plan.as_ref(), |entry, visit| {
+            shard.update(key, ask.plan.as_deref(), |entry, visit| {
                 entry.end(visit, ask.cost, receipt, ending)
             });
         }
@@ -189,7 +190,7 @@ impl Memory {
         let (key, shard) = self.locate(ask.key);
         let mut shard = shard.lock(&self.keys.census);
         if shard.has(key) {
-            shard.update(key, ask.plan.as_ref(), |entry, _| entry.reset());
+            shard.update(key, ask.plan.as_deref(), |entry, _| entry.reset());
         }
     }
 

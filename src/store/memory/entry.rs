@@ -6,7 +6,7 @@ use crate::algorithm::breaker::Circuit;
 use crate::algorithm::bucket::{Bucket, BucketMeter};
 use crate::algorithm::{Algorithm, Level, Meter};
 use crate::store::{Answer, Ask, Ending, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
-use crate::time::{FOREVER, Nanos};
+use crate::time::{FOREVER, Nanos, scale_up};
 
 /// One call's view of the world.
 pub(super) struct Visit {
@@ -162,6 +162,18 @@ impl Entry {
             Self::Metered(_, queue) => queue.last_turn().is_some_and(|turn| turn > now),
             Self::Slots(slots) => !slots.is_idle(),
             Self::Breaker(_) => false,
+        }
+    }
+
+    /// How much would be lost by forgetting it, in thousandths, where its time to recover does not
+    /// tell: a window with one request lasts as long as a full one.
+    pub(super) fn weight(&self, now: Nanos) -> u64 {
+        match self {
+            Self::Metered(meter, _) => match meter.algorithm() {
+                Algorithm::Window(window) => scale_up(window.count - meter.level(now).remaining, 1000, window.count),
+                _ => 0,
+            },
+            _ => 1000 * u64::from(self.is_open_breaker()),
         }
     }
 

@@ -13,4 +13,4 @@ mod slots;
 mod table;
 
 use crate::sync;
-pub(crate) use counts::Memory;
+pub(crate) use counts::{Memory, WordDecision};

@@ -233,10 +233,8 @@ impl<'a> Locked<'a> {
     fn forget_one(&mut self, newcomer: Fingerprint) -> Option<()> {
         loop {
             let nearby = self.table.around(newcomer).take(LONGEST_SEARCH);
-            let soonest = nearby
-                .filter(|place| !self.must_stay(place.slot))
-                .take(SAMPLE)
-                .min_by_key(|place| place.slot.word())?;
+            let sample = nearby.filter_map(|place| Some((self.weight(place.slot)?, place))).take(SAMPLE);
+            let (_, soonest) = sample.min_by_key(|(weight, place)| (*weight, place.slot.word()))?;
             if !self.remove(soonest) {
                 continue;
             }
@@ -253,9 +251,10 @@ impl<'a> Locked<'a> {
         }
     }
 
-    fn must_stay(&self, slot: Slot) -> bool {
-        slot.is_locked()
-            && self.state.entries.get(&slot.key()).is_some_and(|entry| entry.is_in_use(self.now))
+    /// `None` for a key that must stay.
+    fn weight(&self, slot: Slot) -> Option<u64> {
+        let entry = slot.is_locked().then(|| self.state.entries.get(&slot.key())).flatten();
+        entry.map_or(Some(0), |entry| (!entry.is_in_use(self.now)).then(|| entry.weight(self.now)))
     }
 
     fn remove(&mut self, place: Place<'_>) -> bool {

@@ -103,16 +103,16 @@ impl Place<'_> {
 pub(super) struct Table {
     levels: [OnceLock<Box<[AtomicU128]>>; LEVELS],
     level: AtomicUsize,
-    first_size: usize,
+    full_size: usize,
+    full_level: usize,
 }
 
 impl Table {
-    /// A table that allocates nothing yet, and will have about `size` slots on one of its levels.
+    /// A table that allocates nothing yet, and will have `size` slots on one of its levels.
     pub(super) fn new(size: usize) -> Self {
-        let smaller =
-            (0..LEVELS / 2 + 1).map(|levels_below| size.div_ceil(1 << (2 * levels_below)));
-        let first_size = smaller.take_while(|size| *size >= FEWEST_SLOTS).last().unwrap_or(size);
-        Self { levels: Default::default(), level: AtomicUsize::new(0), first_size }
+        let full_level =
+            (1..=LEVELS / 2).take_while(|below| size >> (2 * below) >= FEWEST_SLOTS).count();
+        Self { levels: Default::default(), level: AtomicUsize::new(0), full_size: size, full_level }
     }
 
     #[inline]
@@ -124,10 +124,20 @@ impl Table {
         self.cells().len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, key: Fingerprint) -> Option<Place<'_>> {
         let cells = self.cells();
         let mut index = key.home(cells.len());
+        // Most keys are in one of two slots. Choosing without a branch spares the CPU a wrong guess.
+        if let Some([first, second]) = cells.get(index..index + 2) {
+            let (in_first, in_second) = (Slot(first.load(Acquire)), Slot(second.load(Acquire)));
+            let is_second = in_second.key() == key;
+            let slot = std::hint::select_unpredictable(is_second, in_second, in_first);
+            if slot.key() == key {
+                let index = index + usize::from(is_second);
+                return Some(Place { cell: &cells[index], index, slot });
+            }
+        }
         for _ in 0..cells.len() {
             let cell = cells.get(index)?;
             let slot = Slot(cell.load(Acquire));
@@ -193,9 +203,9 @@ impl Table {
         let outgrown = self.cells();
         let level = self.level.load(Acquire) + usize::from(!outgrown.is_empty());
         let Some(next) = self.levels.get(level) else { return };
-        next.get_or_init(|| {
-            (0..self.first_size << (2 * level)).map(|_| AtomicU128::new(Slot::EMPTY)).collect()
-        });
+        // The levels above the full size serve a reload that raises the cap.
+        let size = ((self.full_size as u64) << (2 * level)) >> (2 * self.full_level);
+        next.get_or_init(|| (0..size).map(|_| AtomicU128::new(Slot::EMPTY)).collect());
         self.level.store(level, Release);
         for cell in outgrown.iter().filter(|cell| cell.load(Acquire) != Slot::EMPTY) {
             self.insert(Slot(cell.swap(Slot::EMPTY, AcqRel)));

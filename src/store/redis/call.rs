@@ -89,7 +89,7 @@ impl Drop for Granted {
 
 impl Target {
     pub(super) fn algorithm(&self) -> Algorithm {
-        self.rule.numbers_of_shard(self.ask.plan.as_ref(), self.shard)
+        self.rule.numbers_of_shard(self.ask.plan.as_deref(), self.shard)
     }
 
     fn outlook(&self, record: &Record) -> Outlook {

@@ -190,6 +190,10 @@ async fn dial(
 ) -> Result<MultiplexedConnection, Error> {
     // rustls panics if an app's dependencies bring two providers and it has chosen neither.
     if config.is_tls && rustls::crypto::CryptoProvider::get_default().is_none() {
+        #[allow(
+            deprecated,
+            reason = "it lacks only post-quantum key exchange, and builds wherever there is a C compiler"
+        )]
         let _ = rustls::crypto::ring::default_provider().install_default();
     }
     let settings =

@@ -66,13 +66,16 @@ impl Future for Pending {
 impl Link {
     pub(super) fn new(config: Config) -> Self {
         let hasher = RandomState::new();
+        let clock = Clock::default();
+        #[cfg(test)]
+        let clock = config.test_clock.clone().map_or(clock, Clock::from);
         Self {
             servers: match config.topology {
                 Topology::Cluster => Servers::Cluster(Cluster::new(&config.seeds)),
                 _ => Servers::One(Lane::new(config.seeds[0].clone())),
             },
             config,
-            clock: Clock::default(),
+            clock,
             // Holders must differ between instances, and stay exact in a double.
             next_id: ((hasher.hash_one(0) >> 12) + 1).into(),
             hasher,

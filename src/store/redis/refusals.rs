@@ -79,7 +79,7 @@ impl Refusals {
     fn identify(&self, row: &[Target]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         for Target { rule, ask, shard, .. } in row {
-            let plan = ask.plan.map(|plan| (plan.rate(), plan.capacity()));
+            let plan = ask.plan.as_ref().map(|plan| (plan.rate(), plan.capacity()));
             (&rule.stem, rule.since, ask.key, shard, ask.cost, ask.patience, plan)
                 .hash(&mut hasher);
         }

@@ -34,7 +34,7 @@ pub(crate) struct Rule {
 
 /// Refuses settings that only memory can honour.
 pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
-    let plans = settings.plans.iter().filter_map(|(_, plan)| plan.as_ref());
+    let plans = settings.plans.iter().filter_map(|(_, plan)| plan.as_deref());
     plans.chain([&settings.algorithm]).try_for_each(|algorithm| match algorithm {
         Algorithm::Bucket(bucket) if bucket.initial < bucket.burst => Err(Error::about("initial", "`initial` works only in memory: remove it, or make the rule `local`")),
         Algorithm::Window(Window { count, shape: Shape::Log, .. }) if *count > LARGEST_LOG => {
@@ -54,8 +54,13 @@ impl Rule {
         let link = Arc::clone(store.link());
         let share_of = |whole: &Settings| {
             let share = |algorithm: Algorithm| algorithm.share(link.config.instances);
-            let plans =
-                whole.plans.iter().map(|(name, plan)| (name.clone(), plan.map(share))).collect();
+            let plans = whole
+                .plans
+                .iter()
+                .map(|(name, plan)| {
+                    (name.clone(), plan.as_deref().map(|plan| Arc::new(share(*plan))))
+                })
+                .collect();
             Settings { algorithm: share(whole.algorithm), plans, ..whole.clone() }
         };
         let fallback = match previous {
@@ -111,7 +116,7 @@ impl Rule {
 
     fn row<'a>(asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>, moves_on: usize) -> Row {
         let target = |(rule, ask): (&Arc<Self>, &Ask)| {
-            let shard = match rule.shards(ask.plan.as_ref()) {
+            let shard = match rule.shards(ask.plan.as_deref()) {
                 1 => 0,
                 shards => {
                     rule.next_shard[ask.key as usize % 16].fetch_add(moves_on, Relaxed)
@@ -186,7 +191,7 @@ impl Rule {
         let ask_shard =
             |shard| Link::ask(operation, smallvec::smallvec![self.target(ask, shard, 0)]);
         let mut all = Vec::new();
-        for pending in (0..self.shards(ask.plan.as_ref())).map(ask_shard).collect::<Vec<_>>() {
+        for pending in (0..self.shards(ask.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
             match pending.await {
                 Reply::Outlooks(outlooks) => all.extend(outlooks),
                 Reply::Unreachable(error) => return Err(error),
@@ -235,7 +240,7 @@ impl Rule {
 
     /// Anyone can compute a digest, so the table gets a seeded hash of it.
     fn for_fallback(&self, ask: &Ask) -> Ask {
-        let plan = ask.plan.map(|plan| plan.share(self.link.config.instances));
+        let plan = ask.plan.as_ref().map(|plan| Arc::new(plan.share(self.link.config.instances)));
         Ask { key: self.link.hasher.hash_one(ask.key).into(), plan, ..*ask }
     }
 }

@@ -1,1 +1,353 @@
-//! x
+//! The Lua against its Rust twins. These tests feed the script the time, which nothing else can.
+
+#[path = "../../../tests/support/redis.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod server;
+#[cfg(feature = "toml")]
+#[path = "../../../tests/support/traces.rs"]
+mod traces;
+
+use std::sync::LazyLock;
+use std::time::{Duration, SystemTime};
+
+use fastrand::Rng;
+use futures_util::future::join_all;
+
+use super::wire::Script;
+use crate::{
+    Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Rate, RedisStore, Refusal, Rule,
+};
+use server::Server;
+
+/// Keys outlive their time by an hour, since Redis expires them by the real clock.
+pub(super) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
+    Script::with_clock("local server_now, SPARE_MILLISECONDS = tonumber(ARGV[3]), 3600000\n")
+});
+
+fn clock() -> ManualClock {
+    ManualClock::starting_at(SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000))
+}
+
+fn store(server: &Server, clock: &ManualClock) -> RedisStore {
+    RedisStore::new(&server.url())
+        .unwrap()
+        .deadline(Duration::from_secs(10))
+        .with(|config| config.test_clock = Some(clock.clone()))
+}
+
+fn rule(limit: Limit) -> Rule {
+    Rule::new("api", Key::manual(), limit).on_store_error(OnStoreError::Deny)
+}
+
+fn shared(server: &Server, rule: Rule, clock: &ManualClock) -> Limiter {
+    Limiter::builder(rule).clock(clock.clone()).store(store(server, clock)).build().unwrap()
+}
+
+fn limits(rate: Rate) -> [Limit; 9] {
+    let bucket = || Limit::token_bucket(rate);
+    [
+        bucket().burst(9),
+        bucket().pay_later(true),
+        bucket().warm_up(Duration::from_secs(3)),
+        Limit::leaky_bucket(rate),
+        Limit::fixed_window(rate),
+        Limit::fixed_window(rate).aligned(true),
+        Limit::sliding_window(rate).cells(4),
+        Limit::sliding_log(rate),
+        Limit::concurrency(6),
+    ]
+}
+
+fn assert_alike([memory, redis]: [Option<Duration>; 2], context: &str) {
+    let is_alike = memory.zip(redis).map_or(memory == redis, |(memory, redis)| {
+        memory.abs_diff(redis) <= Duration::from_micros(5)
+    });
+    assert!(is_alike, "{context}: {memory:?} in memory, {redis:?} in Redis");
+}
+
+async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, plan: Option<Plan>) {
+    let (random, clock) = (&mut Rng::with_seed(seed), clock());
+    server.run::<()>("FLUSHALL");
+    let has_rate = limit.checked().unwrap().rate().is_some();
+    let rule = rule(limit.clone()).settle(has_rate);
+    let both = [
+        Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap(),
+        shared(server, rule, &clock),
+    ];
+    let (mut permits, mut reserved) = (Vec::<[Permit; 2]>::new(), Vec::new());
+    for step in 0..150 {
+        let context = &format!("seed {seed}, step {step}, {limit:?}");
+        // Slots are leased, and the lease's task runs on the real clock.
+        clock.advance(Duration::from_micros(if has_rate && random.bool() {
+            random.u64(..longest_pause)
+        } else {
+            0
+        }));
+        let plan = plan.clone().filter(|_| step / 20 % 2 == 1).unwrap_or(Plan::named("own"));
+        let [memory, redis] = both.each_ref().map(|limiter| limiter.with_plan(plan.clone()));
+        let cost = random.u64(1..=3);
+        // Redis forgets a recovered key's numbers, so a plan begins with a take and nothing left to settle.
+        let is_new_plan = step % 20 == 0 && has_rate;
+        permits.retain(|_| !is_new_plan);
+        match if is_new_plan { 9 } else { random.u8(..10) } {
+            0..2 if has_rate => {
+                let pair = [
+                    memory.reserve((), cost).await.unwrap(),
+                    redis.reserve((), cost).await.unwrap(),
+                ];
+                assert_alike(pair.each_ref().map(|turn| turn.wait()), context);
+                // Only the newest turn goes back in both.
+                reserved.extend(random.bool().then_some(pair));
+            }
+            2..5 if !permits.is_empty() => {
+                let actual = random.u64(..5);
+                permits
+                    .swap_remove(random.usize(..permits.len()))
+                    .iter()
+                    .for_each(|permit| assert_eq!(permit.settle(actual), has_rate));
+            }
+            5 if random.u8(..8) == 0 => {
+                assert!(memory.reset(()).await.and(redis.reset(()).await).is_ok())
+            }
+            _ => {
+                // Several at once, so that they merge.
+                let calls = random.usize(1..4);
+                let fire = |limiter: &Limiter| {
+                    join_all((0..calls).map(|_| limiter.try_acquire((), cost)).collect::<Vec<_>>())
+                };
+                for pair in fire(&memory).await.into_iter().zip(fire(&redis).await) {
+                    assert_alike(
+                        [&pair.0, &pair.1]
+                            .map(|result| result.as_ref().err().and_then(Refusal::retry_after)),
+                        context,
+                    );
+                    permits.extend(pair.0.ok().zip(pair.1.ok()).map(<[_; 2]>::from));
+                }
+            }
+        }
+        assert_eq!(
+            memory.usage(()).await.unwrap().remaining(),
+            redis.usage(()).await.unwrap().remaining(),
+            "{context}"
+        );
+    }
+    std::mem::forget(reserved);
+}
+
+#[tokio::test]
+async fn memory_and_redis_decide_alike() {
+    let server = Server::start();
+    for seed in 0..6 {
+        let rate = |count| Rate::new(count, Duration::from_secs(1 + seed % 2));
+        for limit in limits(rate(5 + seed)) {
+            compare(&server, seed, limit, 1_500_000, None).await;
+        }
+        for limit in [Limit::token_bucket(rate(4)), Limit::sliding_log(rate(4))] {
+            compare(&server, seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
+        }
+        compare(&server, seed, Limit::fixed_window(Rate::per_month(7)), 3_000_000_000_000, None)
+            .await;
+    }
+}
+
+#[cfg(feature = "toml")]
+#[tokio::test]
+async fn the_traces_pass_through_the_lua() {
+    let server = Server::start();
+    for name in traces::NAMES {
+        let (policy, clock) = (
+            crate::PolicyReader::new().read(traces::path(name, "toml")).unwrap(),
+            ManualClock::new(),
+        );
+        let layer = crate::RateLimitLayer::builder(policy)
+            .clock(clock.clone())
+            .store(store(&server, &clock))
+            .build()
+            .unwrap();
+        traces::check(name, &layer.limiter(name).unwrap(), &clock).await;
+        assert_eq!(layer.snapshot().rules[0].fallbacks, 0);
+    }
+}
+
+#[tokio::test]
+async fn a_step_back_of_the_server_s_clock_neither_locks_nor_refills() {
+    let server = Server::start();
+    for limit in limits(Rate::per_second(5)).into_iter().take(8) {
+        server.run::<()>("FLUSHALL");
+        let (ahead, behind) = (clock(), clock());
+        ahead.advance(Duration::from_secs(600));
+        let [before, after] =
+            [&ahead, &behind].map(|clock| shared(&server, rule(limit.clone()), clock));
+        while before.try_acquire((), 1).await.is_ok() {}
+        let wait = before.usage(()).await.unwrap().wait();
+        assert_eq!(after.try_acquire((), 1).await.unwrap_err().retry_after(), Some(wait));
+        behind.advance(wait);
+        after.try_acquire((), 1).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn an_empty_slow_bucket_recovers_at_the_rate_of_a_new_policy() {
+    let (server, clock) = (Server::start(), clock());
+    shared(&server, rule(Limit::token_bucket(Rate::per_minute(10))), &clock)
+        .try_acquire((), 10)
+        .await
+        .unwrap();
+    clock.advance(Duration::from_millis(600));
+    let deployed = shared(&server, rule(Limit::token_bucket(Rate::per_second(100))), &clock);
+    clock.advance(Duration::from_millis(20));
+    assert_eq!(deployed.usage(()).await.unwrap().remaining(), 3);
+}
+
+fn value(numbers: &[f64]) -> Vec<u8> {
+    b"sl1".iter().copied().chain(numbers.iter().flat_map(|number| number.to_le_bytes())).collect()
+}
+
+/// Format 1. Later releases must keep reading these bytes under these names.
+#[tokio::test]
+async fn golden_keys_and_values() {
+    const NOW: f64 = 1.8e15;
+    const DIGEST: &str = "bb137fd7fcdbdc5179bd7118997a2c15";
+    let (server, clock, rate) = (Server::start(), clock(), Rate::per_second(4));
+    let key = ("alice", 7, std::net::Ipv4Addr::new(192, 0, 2, 1));
+    for (rule, name, state, remaining) in [
+        (
+            rule(Limit::token_bucket(rate).burst(9)),
+            "token-bucket:{}",
+            &[4.0, 1e6, 9.0, NOW, 2.0][..],
+            7,
+        ),
+        (
+            rule(Limit::token_bucket(rate).burst(9)).shards(2),
+            "token-bucket:{}:00",
+            &[4.0, 2e6, 5.0, NOW, 2.0],
+            7,
+        ),
+        (rule(Limit::leaky_bucket(rate)), "leaky-bucket:{}", &[4.0, 1e6, 0.0, NOW, 2.0], 0),
+        (
+            rule(Limit::token_bucket(rate).warm_up(Duration::from_secs(2))),
+            "warm-up:{}",
+            &[4.0, 1e6, 2e6, 1.25e6, 5e5],
+            0,
+        ),
+        (
+            rule(Limit::fixed_window(rate)),
+            "fixed-window:{}",
+            &[4.0, 1e6, -1.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            2,
+        ),
+        (
+            rule(Limit::fixed_window(rate).aligned(true)),
+            "fixed-window:{}",
+            &[4.0, 1e6, -2.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            2,
+        ),
+        (
+            rule(Limit::fixed_window(Rate::per_month(4))),
+            "fixed-window:{}",
+            &[4.0, 2.6784e12, -3.0, 2.0, 1.0, 1.801_44e15, 2.0],
+            2,
+        ),
+        (
+            rule(Limit::sliding_window(rate)),
+            "sliding-window:{}",
+            &[4.0, 1e6, 10.0, 2.0, 1.0, NOW + 1.1e6, 2.0],
+            2,
+        ),
+        (
+            rule(Limit::sliding_log(rate)),
+            "sliding-log:{}",
+            &[4.0, 1e6, 0.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            2,
+        ),
+        (
+            rule(Limit::concurrency(4)),
+            "concurrency:{}",
+            &[4.0, 1e7, 0.0, 0.0, 1.0, 77.0, 2.0, NOW + 1e7, 1.0],
+            2,
+        ),
+    ] {
+        server.run::<()>("FLUSHALL");
+        let (name, golden) = (
+            format!("sluice:v1:api:{}", name.replace("{}", DIGEST)),
+            value(&[&[NOW, 0.0, 0.0], state].concat()),
+        );
+        let limiter = shared(&server, rule, &clock);
+        std::mem::forget(limiter.try_acquire(key, 2).await.unwrap());
+        assert_eq!(server.run::<Vec<String>>("KEYS *"), [name.as_str()]);
+        let mut written: Vec<u8> = server.run(&format!("GET {name}"));
+        if name.contains("concurrency") {
+            written[67..75].copy_from_slice(&77_f64.to_le_bytes());
+        }
+        assert_eq!(written, golden, "{name}");
+        redis::cmd("SET")
+            .arg(&name)
+            .arg([&golden[..], b"a later release's field"].concat())
+            .exec(&mut server.connect())
+            .unwrap();
+        assert_eq!(limiter.usage(key).await.unwrap().remaining(), remaining, "{name}");
+    }
+}
+
+#[test]
+fn a_key_s_shards_lie_in_different_slots() {
+    // CRC is linear, so what holds for one digest holds for all.
+    let slot = |shard: u8| {
+        super::cluster::slot_of(
+            format!("sluice:v1:api:token-bucket:{:032x}:{shard:02x}", 0).as_bytes(),
+        )
+    };
+    assert_eq!((0..64).map(slot).collect::<std::collections::BTreeSet<_>>().len(), 64);
+}
+
+/// Fuzzes stored values: whatever is done to one, the script still answers.
+#[tokio::test]
+async fn no_damaged_value_breaks_the_script() {
+    let (server, clock, random) = (Server::start(), clock(), &mut Rng::with_seed(1));
+    let rounds = std::env::var("FUZZ_ROUNDS").map_or(150, |rounds| rounds.parse().unwrap());
+    let mut connection = server.connect();
+    for limit in limits(Rate::per_second(5)) {
+        server.run::<()>("FLUSHALL");
+        let limiter = shared(
+            &server,
+            rule(limit.clone()).settle(limit.checked().unwrap().rate().is_some()),
+            &clock,
+        );
+        let _first = limiter.reserve((), 2).await.unwrap();
+        clock.advance(Duration::from_millis(300));
+        let _second = limiter.reserve((), 1).await.unwrap();
+        let name = server.run::<Vec<String>>("KEYS *").remove(0);
+        let sound: Vec<u8> = server.run(&format!("GET {name}"));
+        for _ in 0..rounds {
+            let mut damaged = sound.clone();
+            for _ in 0..random.u8(1..4) {
+                let odd = [
+                    0.0,
+                    -1.0,
+                    -3.0,
+                    0.5,
+                    1e-300,
+                    3.0,
+                    1e15,
+                    1e29,
+                    -1e300,
+                    f64::NAN,
+                    f64::INFINITY,
+                    f64::from_bits(random.u64(..)),
+                ];
+                damaged[3 + 8 * random.usize(..sound.len() / 8)..][..8]
+                    .copy_from_slice(&random.choice(odd).unwrap().to_le_bytes());
+            }
+            damaged.truncate(random.usize(..sound.len() * 8));
+            let permit = limiter.try_acquire((), 1).await;
+            redis::cmd("SET").arg(&name).arg(&damaged).exec(&mut connection).unwrap();
+            permit.iter().for_each(|permit| _ = permit.settle(random.u64(..3)));
+            drop((permit, limiter.reserve((), 1).await));
+            assert!(
+                limiter.usage(()).await.is_ok() && limiter.snapshot().store.unwrap().errors == 0,
+                "{limit:?} {damaged:?}"
+            );
+            redis::cmd("DEL").arg(&name).exec(&mut connection).unwrap();
+        }
+    }
+}

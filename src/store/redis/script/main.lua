@@ -15,7 +15,9 @@ end
 -- MGET reads a key of another type as absent, where GET would fail the whole batch.
 local values, keys = redis.call('MGET', unpack(KEYS)), {}
 
-local function key_for(index, limit, adopts_limit)
+-- Only a take moves a key to its numbers. A look sees a copy under them, and whatever ends an
+-- earlier grant may come from an older policy and leaves the key's as they are.
+local function key_for(index, limit, operation)
   local key, needs_opening = keys[index], false
   if not key then
     local value = values[index]
@@ -26,7 +28,12 @@ local function key_for(index, limit, adopts_limit)
     end
     keys[index], needs_opening = key, true
   end
-  if adopts_limit and (key.count ~= limit.count or key.period ~= limit.period or key.size ~= limit.size) then
+  if operation <= PEEK and (key.count ~= limit.count or key.period ~= limit.period or key.size ~= limit.size) then
+    if operation == PEEK then
+      local original = key
+      key = copy(original, not needs_opening)
+      if needs_opening then original.algorithm.open(original) end
+    end
     convert(key, limit)
     needs_opening = true
   end
@@ -154,8 +161,7 @@ while position <= #operations do
   operation, times, length, key_index, limit_index, gate.cost, gate.x, gate.y, gate.z, position =
     unpack_bytes('<BHBHHdddd', operations, position)
   gate.limit = limits[limit_index]
-  -- What ends an earlier grant may come from an older policy, and leaves the numbers as they are.
-  gate.key = key_for(key_index, gate.limit, operation <= PEEK)
+  gate.key = key_for(key_index, gate.limit, operation)
   if filled == length then
     filled = 0
     if operation == TAKE then take(length, times)

@@ -39,6 +39,14 @@ local function convert(key, limit)
   key.count, key.period, key.size, key.changed = limit.count, limit.period, limit.size, true
 end
 
+local function copy(key, is_open)
+  if is_open then key.algorithm.close(key) end
+  local twin = {}
+  for field, value in pairs(key) do twin[field] = value end
+  twin.leases = nil
+  return twin
+end
+
 local function store(name, key)
   local recovers_at = key.algorithm.close(key)
   local life = (recovers_at > key.last_turn and recovers_at or key.last_turn) - key.now

@@ -1,0 +1,64 @@
+//! This crate beside its peers, through public APIs only. docs/performance.md has the method.
+//!
+//! `--quick` measures the headline rows. Other arguments choose sections by name.
+#![expect(clippy::disallowed_methods, reason = "a benchmark measures real time")]
+
+#[path = "peers/decisions.rs"]
+mod decisions;
+#[path = "peers/layers.rs"]
+mod layers;
+#[path = "peers/measure.rs"]
+mod measure;
+#[path = "peers/programs.rs"]
+mod programs;
+#[path = "peers/scale.rs"]
+mod scale;
+#[path = "../tests/support/redis.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod server;
+#[path = "peers/shared.rs"]
+mod shared;
+
+/// A section prints its details, and returns its headline rows.
+type Section = fn(bool) -> Vec<(&'static str, f64)>;
+
+const HEADLINES: [(&str, Section); 4] = [
+    ("decisions", decisions::headline),
+    ("memory", scale::memory),
+    ("layers", layers::headline),
+    ("redis", shared::headline),
+];
+const DETAILS: [(&str, fn()); 8] = [
+    ("hasher", decisions::against_fast_hasher),
+    ("algorithms", decisions::other_algorithms),
+    ("stalls", scale::slowest_call),
+    ("waiters", scale::waiters),
+    ("requests", layers::details),
+    ("round-trips", shared::details),
+    ("replay", programs::replay),
+    ("wrk", programs::server_under_wrk),
+];
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    if let [flag, side, kind, keys] = &arguments[..]
+        && flag == "--fill"
+    {
+        return scale::fill(side, kind, keys.parse().unwrap());
+    }
+    let is_quick = arguments.iter().any(|argument| argument == "--quick");
+    let names: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with("--")).collect();
+    let is_chosen = |name: &str| names.is_empty() || names.iter().any(|chosen| *chosen == name);
+
+    let mut rows = Vec::new();
+    for (name, section) in HEADLINES.into_iter().filter(|(name, _)| is_chosen(name)) {
+        println!("\n== {name}");
+        rows.extend(section(is_quick));
+    }
+    for (name, section) in DETAILS.into_iter().filter(|(name, _)| !is_quick && is_chosen(name)) {
+        println!("\n== {name}");
+        section();
+    }
+    println!();
+    rows.iter().for_each(|(name, value)| println!("{name}={value:.2}"));
+}

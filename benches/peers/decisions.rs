@@ -1,0 +1,139 @@
+//! The synchronous keyed token bucket against governor's.
+
+use std::hash::{BuildHasher, Hash};
+use std::net::{IpAddr, Ipv4Addr};
+use std::num::NonZeroU32;
+use std::sync::Barrier;
+use std::time::Duration;
+
+use governor::{Quota, RateLimiter};
+use tower_sluice::{AsKey, Breaker, Gauge, Limit, Limiter, Rate};
+
+use crate::measure::{compare, median, time_each};
+
+const CALLS: usize = 200_000;
+
+pub fn address(number: usize) -> IpAddr {
+    Ipv4Addr::from_bits((number as u32).wrapping_mul(2_654_435_761)).into()
+}
+
+pub fn token(number: usize) -> String {
+    format!("sk-{:029x}", (number as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}
+
+/// Each thread's keys, laid out in the order it asks, as a server has them in its requests.
+struct Load<K> {
+    orders: Vec<Vec<K>>,
+}
+
+impl<K: Sync> Load<K> {
+    fn new(threads: usize, keys: usize, key: fn(usize) -> K) -> Self {
+        let order = |thread| {
+            let mut numbers: Vec<_> = (0..keys.max(CALLS)).map(|number| number % keys).collect();
+            fastrand::Rng::with_seed(thread as u64).shuffle(&mut numbers);
+            numbers.into_iter().map(key).collect()
+        };
+        Self { orders: (0..threads).map(order).collect() }
+    }
+
+    fn run(&self, round: usize, should_pass: bool, passes: &(impl Fn(&K) -> bool + Sync)) -> f64 {
+        let start = Barrier::new(self.orders.len());
+        let work = |order: &Vec<K>| {
+            let keys = &order[round * CALLS % order.len()..][..CALLS];
+            start.wait();
+            time_each(CALLS, || {
+                assert_eq!(
+                    keys.iter().filter(|key| passes(key)).count(),
+                    if should_pass { CALLS } else { 0 }
+                )
+            })
+        };
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                self.orders.iter().map(|order| scope.spawn(|| work(order))).collect();
+            threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
+        })
+    }
+}
+
+fn cases<K, S>(kind: &str, key: fn(usize) -> K, rounds: usize) -> Vec<f64>
+where
+    K: AsKey + Hash + Eq + Clone + Send + Sync,
+    S: BuildHasher + Clone + Default + Send + Sync,
+{
+    let mut ratios = Vec::new();
+    for (keys, threads) in
+        [1, 10_000, 1_000_000].into_iter().flat_map(|keys| [(keys, 1), (keys, 2)])
+    {
+        let load = Load::new(threads, keys, key);
+        for should_pass in [true, false] {
+            let (rate, quota) = match should_pass {
+                true => (
+                    Rate::per_second(1_000_000_000),
+                    Quota::per_second(NonZeroU32::new(1_000_000_000).unwrap()),
+                ),
+                false => (Rate::per_hour(1), Quota::per_hour(NonZeroU32::MIN)),
+            };
+            let ours = Limiter::new(Limit::token_bucket(rate)).unwrap();
+            let theirs = RateLimiter::dashmap_with_hasher(quota, S::default());
+            let (ours, theirs) = (
+                |key: &K| ours.try_acquire_sync(key, 1).is_ok(),
+                |key: &K| theirs.check_key(key).is_ok(),
+            );
+            (0..keys).map(key).for_each(|key| assert!(ours(&key) && theirs(&key)));
+            let name = format!(
+                "{threads} threads, {keys} {kind}, {}",
+                if should_pass { "pass" } else { "refuse" }
+            );
+            let (mut our_rounds, mut their_rounds) = (0.., 0..);
+            ratios.push(compare(
+                &name,
+                rounds,
+                || load.run(our_rounds.next().unwrap(), should_pass, &ours),
+                || load.run(their_rounds.next().unwrap(), should_pass, &theirs),
+            ));
+        }
+    }
+    ratios
+}
+
+/// The geometric mean and the worst of all 24 cases.
+fn grid<S: BuildHasher + Clone + Default + Send + Sync>(rounds: usize) -> (f64, f64) {
+    let ratios =
+        [cases::<_, S>("addresses", address, rounds), cases::<_, S>("strings", token, rounds)]
+            .concat();
+    let geomean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
+    (geomean, ratios.into_iter().fold(f64::MAX, f64::min))
+}
+
+/// `RateLimiter::keyed` is a DashMap with the standard hasher.
+pub fn headline(is_quick: bool) -> Vec<(&'static str, f64)> {
+    let (geomean, worst) = grid::<std::hash::RandomState>(if is_quick { 7 } else { 15 });
+    vec![("decision_geomean", geomean), ("decision_worst", worst)]
+}
+
+pub fn against_fast_hasher() {
+    let (geomean, worst) = grid::<foldhash::fast::RandomState>(7);
+    println!("against governor with foldhash: geometric mean {geomean:.2}x, worst {worst:.2}x");
+}
+
+pub fn other_algorithms() {
+    let (fast, plenty) = (Rate::per_second(1_000_000_000), Rate::per_second(100_000));
+    let load = Load::new(1, 10_000, address);
+    for (name, limit) in [
+        ("token bucket", Limit::token_bucket(fast)),
+        ("leaky bucket", Limit::leaky_bucket(fast)),
+        ("warm-up", Limit::token_bucket(fast).warm_up(Duration::from_secs(1))),
+        ("fixed window", Limit::fixed_window(plenty)),
+        ("sliding window", Limit::sliding_window(plenty)),
+        ("sliding log", Limit::sliding_log(plenty)),
+        ("concurrency, with release", Limit::concurrency(4)),
+        ("breaker, with release", Limit::breaker(Breaker::new())),
+        ("shed", Limit::shed(&Gauge::new("load"), 1, 2)),
+    ] {
+        let limiter = Limiter::new(limit).unwrap();
+        let rounds = (0..9)
+            .map(|round| load.run(round, true, &|key| limiter.try_acquire_sync(key, 1).is_ok()));
+        println!("{name:<46} {:>9.1} ns", median(rounds.collect()));
+    }
+}

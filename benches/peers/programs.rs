@@ -1,0 +1,119 @@
+//! Whole programs: `sluice replay`, and the example server under `wrk`.
+
+use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use crate::decisions::address;
+use crate::measure::{compare, memory_of};
+
+const POLICY: &str = r#"
+exempt = "/healthz"
+[[rule]]
+name = "per-ip"
+key = "ip"
+rate = "1/2s"
+burst = 10
+[[rule]]
+name = "search"
+route = "GET /search/{*rest}"
+key = "ip"
+rate = "1/5s"
+max_wait = "10s"
+"#;
+
+pub fn replay() {
+    const LINES: usize = 10_000_000;
+    let folder = tempfile::tempdir().unwrap();
+    let (policy, log) = (folder.path().join("policy.toml"), folder.path().join("access.log"));
+    std::fs::write(&policy, POLICY).unwrap();
+    let (mut file, mut random) =
+        (BufWriter::new(std::fs::File::create(&log).unwrap()), fastrand::Rng::with_seed(1));
+    for line in 0..LINES {
+        // A day of traffic, out of order by up to a minute, from a few heavy and many light clients.
+        let second = line * 86_000 / LINES + random.usize(..60);
+        let client = address(if random.usize(..10) == 0 {
+            random.usize(..20)
+        } else {
+            random.usize(..200_000)
+        });
+        let (hour, minute, second, section) = (
+            second / 3600,
+            second / 60 % 60,
+            second % 60,
+            ["search", "articles", "images", "users"][line % 4],
+        );
+        writeln!(file, r#"{client} - - [17/May/2025:{hour:02}:{minute:02}:{second:02} +0000] "GET /{section}/2025/item-{line}.html HTTP/1.1" 200 5123 "-" "Mozilla/5.0 (X11; Linux x86_64)""#).unwrap();
+    }
+    file.flush().unwrap();
+
+    let started = Instant::now();
+    let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"))
+        .args(["replay", "--json", "--policy"])
+        .args([&policy, &log])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut peak = 0;
+    while sluice.try_wait().unwrap().is_none() {
+        peak = peak.max(memory_of(sluice.id()));
+        std::thread::sleep(Duration::from_millis(50));
+    }
+    let seconds = started.elapsed().as_secs_f64();
+    let report: serde_json::Value =
+        serde_json::from_slice(&sluice.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(report["requests"], LINES);
+    println!(
+        "{LINES} lines: {:.0} a second, {} MB at most",
+        LINES as f64 / seconds,
+        peak / 1_000_000
+    );
+}
+
+pub fn server_under_wrk() {
+    assert!(Command::new("wrk").arg("--version").output().is_ok(), "this section needs wrk");
+    let build = ["build", "--profile", "bench", "--example", "server", "--all-features"];
+    assert!(
+        Command::new(env!("CARGO")).args(build).stderr(Stdio::null()).status().unwrap().success()
+    );
+    let program = std::path::Path::new(env!("CARGO_BIN_EXE_sluice"))
+        .with_file_name("examples")
+        .join("server");
+    let mut policy = tempfile::NamedTempFile::new().unwrap();
+    writeln!(policy, "[[rule]]\nname = 'per-ip'\nkey = 'ip'\nrate = '10000000/s'").unwrap();
+
+    let per_request = |flags: &[&str]| {
+        let mut server = Command::new(&program)
+            .args(["--listen", "127.0.0.1:0"])
+            .args(flags)
+            .env("TOKIO_WORKER_THREADS", "1")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
+        let greeting = lines.next().unwrap().unwrap();
+        let output = Command::new("wrk")
+            .args(["-t1", "-c32", "-d2s", greeting.split_whitespace().last().unwrap()])
+            .output();
+        server.kill().unwrap();
+        server.wait().unwrap();
+        let output = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert!(!output.contains("Non-2xx"), "{output}");
+        1e9 / output
+            .split("Requests/sec:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse::<f64>()
+            .unwrap()
+    };
+    compare(
+        "with the layer, against without",
+        5,
+        || per_request(&["--policy", policy.path().to_str().unwrap()]),
+        || per_request(&["--no-layer"]),
+    );
+}

@@ -1,0 +1,123 @@
+//! Many keys and many waiters: memory, and the slowest moments.
+
+use std::num::NonZeroU32;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use governor::{Quota, RateLimiter};
+use tower_sluice::{AsKey, Key, Limit, Limiter, Rate, Rule};
+
+use crate::decisions::{address, token};
+use crate::measure::{median, memory_of, time_each};
+
+const MILLION: usize = 1_000_000;
+
+/// Runs in a process of its own, whose growth is then all the keys'. Prints bytes and nanoseconds per key.
+pub fn fill(side: &str, kind: &str, keys: usize) {
+    fn run<K: AsKey + std::hash::Hash + Eq + Clone>(side: &str, key: fn(usize) -> K, keys: usize) {
+        let rate = Rate::per_hour(10);
+        let limit = match side {
+            "fixed-window" => Limit::fixed_window(rate),
+            _ => Limit::token_bucket(rate),
+        };
+        let ours =
+            Limiter::builder(Rule::new("fill", Key::manual(), limit).max_keys(keys.max(MILLION)))
+                .build()
+                .unwrap();
+        let theirs = RateLimiter::keyed(Quota::per_hour(NonZeroU32::MIN));
+        let before = memory_of(std::process::id());
+        let passes = |key: K| {
+            if side == "governor" {
+                theirs.check_key(&key).is_ok()
+            } else {
+                ours.try_acquire_sync(key, 1).is_ok()
+            }
+        };
+        let time = time_each(keys, || assert!((0..keys).map(key).all(passes)));
+        assert_eq!(ours.snapshot().rules[0].keys + theirs.len(), keys);
+        println!("{} {time}", (memory_of(std::process::id()) - before) as f64 / keys as f64);
+    }
+    if kind == "addresses" { run(side, address, keys) } else { run(side, token, keys) }
+}
+
+pub fn memory(is_quick: bool) -> Vec<(&'static str, f64)> {
+    let bytes_per_key = |side: &str, kind: &str, keys: usize| {
+        let output = Command::new(std::env::current_exe().unwrap())
+            .args(["--fill", side, kind, &keys.to_string()])
+            .output()
+            .unwrap();
+        let figures: Vec<f64> = String::from_utf8(output.stdout)
+            .unwrap()
+            .split_whitespace()
+            .map(|figure| figure.parse().unwrap())
+            .collect();
+        println!(
+            "{:<46} {:>9.1} bytes a key, {:.0} ns to add one",
+            format!("{side}, {keys} {kind}"),
+            figures[0],
+            figures[1]
+        );
+        figures[0]
+    };
+    let ours = bytes_per_key("token-bucket", "addresses", MILLION).max(bytes_per_key(
+        "token-bucket",
+        "strings",
+        MILLION,
+    ));
+    if !is_quick {
+        for (side, kind, keys) in [
+            ("governor", "addresses", MILLION),
+            ("governor", "strings", MILLION),
+            ("fixed-window", "addresses", MILLION),
+            ("token-bucket", "addresses", 10 * MILLION),
+            ("governor", "addresses", 10 * MILLION),
+        ] {
+            bytes_per_key(side, kind, keys);
+        }
+    }
+    vec![("bytes_per_key", ours)]
+}
+
+pub fn slowest_call() {
+    fn slowest(numbers: std::ops::Range<usize>, passes: impl Fn(usize) -> bool) -> f64 {
+        numbers.map(|number| time_each(1, || assert!(passes(number)))).fold(0.0, f64::max) / 1e6
+    }
+    let run = |_| {
+        let ours = Limiter::new(Limit::token_bucket(Rate::per_hour(10))).unwrap();
+        let theirs = RateLimiter::keyed(Quota::per_hour(NonZeroU32::MIN));
+        let take = |number| ours.try_acquire_sync(address(number), 1).is_ok();
+        let times = [
+            slowest(0..MILLION, take),
+            slowest(MILLION..2 * MILLION, take),
+            slowest(0..MILLION, |number| theirs.check_key(&address(number)).is_ok()),
+        ];
+        assert_eq!(ours.snapshot().rules[0].keys_forgotten, MILLION as u64);
+        times
+    };
+    let runs: Vec<_> = (0..5).map(run).collect();
+    for (index, name) in
+        ["growing to a million keys", "evicting a million more", "governor, growing"]
+            .into_iter()
+            .enumerate()
+    {
+        println!("{name:<46} {:>9.2} ms", median(runs.iter().map(|run| run[index]).collect()));
+    }
+}
+
+pub fn waiters() {
+    const WAITERS: usize = 10_000;
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let limiter = Limiter::new(Limit::token_bucket(Rate::per_second(5_000)).burst(1_000).initial(0)).unwrap();
+        let mut tasks = Vec::with_capacity(WAITERS);
+        let before = memory_of(std::process::id());
+        for _ in 0..WAITERS {
+            let reservation = limiter.reserve((), 1).await.unwrap();
+            let turn = Instant::now() + reservation.wait().unwrap();
+            tasks.push(tokio::spawn(async move { reservation.await.map(|_| turn.elapsed()).unwrap() }));
+        }
+        let bytes = memory_of(std::process::id()).saturating_sub(before) / WAITERS as u64;
+        let mut lateness: Vec<Duration> = futures_util::future::try_join_all(tasks).await.unwrap();
+        lateness.sort();
+        println!("{WAITERS} waiters: {bytes} bytes each with its task; late by {:.2?} (median), {:.2?} (99th percentile)", lateness[WAITERS / 2], lateness[WAITERS * 99 / 100]);
+    });
+}

@@ -1,0 +1,85 @@
+//! An axum server behind a policy file, with `/metrics` and a live page at `/demo`.
+//!
+//! `cargo run --example server --all-features`
+
+mod app;
+mod demo;
+mod metrics;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use tower_sluice::{PolicyReader, RateLimitLayer, RedisStore, Store};
+use tracing_subscriber::EnvFilter;
+
+const BUNDLED_POLICY: &str = include_str!("policy.toml");
+
+/// Answers 200 to any request that its policy admits.
+#[derive(Parser)]
+struct Arguments {
+    /// The address to listen on
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:3000")]
+    listen: SocketAddr,
+    /// A policy, reloaded when it changes [default: a bundled one that shows each algorithm]
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Share the limits with other instances through this Redis
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+    /// Serve without the layer, to measure what it costs
+    #[arg(long)]
+    no_layer: bool,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| "info".into());
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_ansi(false)
+        .with_writer(std::io::stderr)
+        .init();
+    serve(Arguments::parse())
+        .await
+        .inspect_err(|error| eprintln!("error: {error}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
+    let reader = PolicyReader::new();
+    let policy = arguments
+        .policy
+        .as_ref()
+        .map_or_else(|| reader.parse(BUNDLED_POLICY), |path| reader.read(path))?;
+    let store = arguments
+        .redis
+        .as_deref()
+        .map(RedisStore::new)
+        .transpose()?
+        .map_or_else(Store::memory, Store::from);
+    let layer =
+        RateLimitLayer::builder(policy).store(store).metrics("server").most_refused(5).build()?;
+    let _follower =
+        arguments.policy.as_ref().map(|path| reader.follow(path, &layer)).transpose()?;
+
+    let limited =
+        if arguments.no_layer { app::routes() } else { app::routes().layer(layer.clone()) };
+    // Routes that are added after the layer are outside it.
+    let app =
+        limited.clone().merge(metrics::routes(layer.clone())?).merge(demo::routes(limited, layer));
+
+    let listener = tokio::net::TcpListener::bind(arguments.listen)
+        .await
+        .map_err(|cause| format!("cannot listen on {}: {cause}", arguments.listen))?;
+    let url = format!("http://{}", listener.local_addr()?);
+    println!("Listening on {url}");
+    if arguments.policy.is_none() {
+        println!(
+            "Try:    for i in $(seq 8); do curl -s -o /dev/null -w '%{{http_code}} ' {url}/try/token-bucket; done"
+        );
+        println!("Expect: five times 200, then 429. Or open {url}/demo");
+    }
+    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+}

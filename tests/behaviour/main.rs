@@ -1,0 +1,41 @@
+//! The crate's behaviour through its public API, with no Redis. One program, since linking is slow.
+
+mod algorithms;
+mod answers;
+mod clients;
+#[cfg(feature = "cli")]
+mod command;
+#[cfg(all(
+    feature = "axum",
+    feature = "tonic",
+    feature = "metrics",
+    feature = "redis",
+    feature = "toml"
+))]
+mod examples;
+#[cfg(feature = "toml")]
+mod files;
+mod gates;
+mod harness;
+mod keys;
+mod limiter;
+mod memory;
+mod mistakes;
+mod monitoring;
+mod overload;
+mod properties;
+mod reloading;
+#[cfg(feature = "retry")]
+mod retrying;
+mod routes;
+#[cfg(all(feature = "axum", feature = "tonic"))]
+mod servers;
+mod settling;
+mod waiting;
+
+#[path = "../support"]
+#[allow(dead_code, reason = "which parts are used depends on the features")]
+mod support {
+    pub mod example;
+    pub mod traces;
+}

@@ -1,0 +1,90 @@
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use tower_sluice::{Key, Limit, Plan, PlanSource, Rate, Rule};
+
+use crate::harness::*;
+
+fn reload(app: &App, rule: Rule) {
+    app.layer.reload(policy([rule]).build().unwrap()).unwrap();
+}
+
+#[test]
+fn an_empty_slow_bucket_recovers_at_the_new_rate() {
+    let with_plan = |own, pro| {
+        per_ip(Limit::token_bucket(own))
+            .plan(PlanSource::header("x-plan"))
+            .plans([("pro", Plan::rate(pro))])
+    };
+    let app = App::new([with_plan(Rate::per_minute(10), Rate::per_minute(20))]);
+    let pro = || from("192.0.2.2").header("x-plan", "pro");
+    assert_eq!((app.passing(30, || get("/")), app.passing(30, pro)), (10, 20));
+    reload(&app, with_plan(Rate::per_second(100), Rate::per_second(200)));
+    assert_eq!(header(&app.answer(get("/")), "retry-after-ms"), "10");
+    app.clock.advance(ms(10));
+    assert_eq!((app.passing(30, || get("/")), app.passing(30, pro)), (1, 2));
+}
+
+#[test]
+fn a_bucket_keeps_its_share_and_a_window_its_count() {
+    let log = |count| Limit::sliding_log(Rate::per_second(count));
+    for (before, after, passing) in [
+        (per_ip(bucket(10)), per_ip(bucket(30)).max_keys(5), 18),
+        (per_ip(log(10)), per_ip(log(30)), 26),
+        (per_ip(log(10)), per_ip(Limit::sliding_log(Rate::per_hour(5))), 1),
+        (per_ip(log(10)), per_ip(bucket(10)), 10),
+        (per_ip(log(10)), Rule::new("per-ip", Key::ip().and(Key::global()), log(10)), 10),
+    ] {
+        let app = App::new([before]);
+        app.volley(4);
+        reload(&app, after);
+        assert_eq!(app.volley(50).len(), passing);
+    }
+}
+
+#[test]
+fn reserved_turns_and_held_slots_stand() {
+    let app = App::new([per_ip(bucket(1)).max_wait(ms(9000))]);
+    let calls = [(); 3].map(|()| app.call(get("/")));
+    reload(&app, per_ip(bucket(1000)).max_wait(ms(9000)));
+    assert_eq!(
+        app.finish(calls.into_iter().chain([app.call(get("/"))])),
+        [Some(0), Some(1000), Some(2000), Some(2000)]
+    );
+
+    let app = App::new([per_ip(Limit::concurrency(1)).max_queue(1)]);
+    let (_held, waiter) = (app.answer(get("/")), app.call(get("/")));
+    reload(&app, per_ip(Limit::concurrency(2)));
+    let second = now(waiter);
+    assert_eq!((second.status().as_u16(), app.status(get("/"))), (200, 429));
+}
+
+#[test]
+fn reloading_under_load_loses_no_request_and_grants_no_burst() {
+    let rule = |per_hour| per_ip(Limit::token_bucket(Rate::per_hour(per_hour)).burst(3000));
+    let (app, is_over) = (App::new([rule(1)]), AtomicBool::new(false));
+    let passed: usize = std::thread::scope(|scope| {
+        scope.spawn(|| {
+            [2, 1]
+                .into_iter()
+                .cycle()
+                .take_while(|_| !is_over.load(Relaxed))
+                .for_each(|per_hour| reload(&app, rule(per_hour)))
+        });
+        let clients = [(); 4].map(|()| scope.spawn(|| app.passing(2000, || get("/"))));
+        let passed = clients.map(|client| client.join().unwrap()).iter().sum();
+        is_over.store(true, Relaxed);
+        passed
+    });
+    let rule = app.layer.snapshot().rules.remove(0);
+    assert_eq!((passed, rule.passed, rule.rejected), (3000, 3000, 5000));
+}
+
+#[test]
+fn a_layer_s_limiter_follows_reloads() {
+    let app = App::new([manual(bucket(0))]);
+    let limiter = app.layer.limiter("manual").unwrap();
+    assert!(limiter.try_acquire_sync((), 1).is_err());
+    reload(&app, manual(bucket(1)));
+    assert!(limiter.try_acquire_sync((), 1).is_ok());
+    assert!(app.layer.limiter("other").unwrap_err().to_string().contains(r#"["manual"]"#));
+}

@@ -1,0 +1,95 @@
+use tower_sluice::RedisStore;
+
+use crate::support::example::Example;
+use crate::support::redis::{Server, free_port};
+use crate::{daily, limiter, passing, rule, store};
+
+#[test]
+fn a_malformed_url_is_an_error_that_hides_the_password() {
+    for url in [
+        "hunter2",
+        "http://:hunter2@a",
+        "redis://:hunter2@a:port",
+        "redis://:hunter2@",
+        "redis://user:12/hunter2@a",
+        "redis://:hunter2#@a",
+        "redis+sentinel://:hunter2@a",
+        "redis+cluster://:hunter2@a/3",
+        "redis://:hunter2@a,b",
+    ] {
+        let message = RedisStore::new(url).unwrap_err().to_string();
+        assert!(
+            message.starts_with("the Redis URL") && !message.contains("hunter2"),
+            "{url}: {message}"
+        );
+    }
+    assert!(!format!("{:?}", store("redis+cluster://user:hunter2@a:1,b:2")).contains("hunter2"));
+}
+
+#[tokio::test]
+async fn the_documented_acl_is_enough() {
+    let guide = include_str!("../../docs/redis.md");
+    let acl = guide
+        .lines()
+        .find_map(|line| line.strip_prefix("ACL SETUSER "))
+        .unwrap()
+        .replace("PASSWORD", "p@ss");
+    let server = Server::with(&format!("requirepass other\nuser {acl}"));
+    let store = store(&format!("redis://sluice:p%40ss@127.0.0.1:{}/2", server.port));
+    store.ping().await.unwrap();
+    let limiter = limiter(rule(daily(3)), store);
+    assert_eq!(passing(&limiter, "a", 5).await, 3);
+    limiter.reset("a").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_refused_password_is_logged_as_that() {
+    let server = Server::with("requirepass right");
+    let url = format!("redis://:hunter2@127.0.0.1:{}", server.port);
+    assert_eq!(
+        store(&url).ping().await.unwrap_err().to_string(),
+        "Redis refused the user name or password"
+    );
+    assert!(
+        limiter(rule(daily(1)), store(&server.url()))
+            .usage(())
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("wants a password")
+    );
+    let app = Example::server(&["--redis", &url]);
+    for _ in 0..10 {
+        assert_eq!(app.get("/").await.status(), 200);
+    }
+    assert!(
+        app.log().matches("refused the user name or password").count() == 1
+            && !app.log().contains("hunter2"),
+        "{}",
+        app.log()
+    );
+    assert_eq!(
+        (app.metric("sluice_store_down").await, app.metric("sluice_fallbacks_total").await),
+        (1.0, 10.0)
+    );
+}
+
+#[tokio::test]
+async fn tls_checks_both_sides() {
+    let rcgen::CertifiedKey { cert, signing_key } =
+        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let pem = folder.path().join("both.pem");
+    std::fs::write(&pem, cert.pem() + &signing_key.serialize_pem()).unwrap();
+    let _server = Server::with(&format!(
+        "tls-port {port}\ntls-cert-file {0}\ntls-key-file {0}\ntls-ca-cert-file {0}",
+        pem.display()
+    ));
+    let with_identity = store(&format!("rediss://127.0.0.1:{port}"))
+        .tls_identity(cert.pem(), signing_key.serialize_pem());
+    assert_eq!(
+        passing(&limiter(rule(daily(3)), with_identity.clone().tls_root(cert.pem())), "a", 5).await,
+        3
+    );
+    assert!(with_identity.ping().await.unwrap_err().to_string().contains("certificate"));
+}

@@ -1,0 +1,87 @@
+//! A cluster, and a master with its replica and Sentinel.
+
+use crate::support::redis::{Server, wait_for};
+
+pub struct Cluster(pub Vec<Server>);
+
+fn reports(server: &Server, command: &str, text: &str) {
+    wait_for(text, || server.run::<String>(command).contains(text));
+}
+
+pub fn id(node: &Server) -> String {
+    node.run("CLUSTER MYID")
+}
+
+impl Cluster {
+    pub fn start() -> Self {
+        let mut cluster = Self(Vec::new());
+        for third in 0..3 {
+            let slots: Vec<u32> = (16_384 * third / 3..16_384 * (third + 1) / 3).collect();
+            redis::cmd("CLUSTER")
+                .arg("ADDSLOTS")
+                .arg(slots)
+                .exec(&mut cluster.add_node().connect())
+                .unwrap();
+        }
+        for node in &cluster.0 {
+            reports(node, "CLUSTER INFO", "cluster_slots_ok:16384");
+            reports(node, "CLUSTER INFO", "cluster_state:ok");
+        }
+        cluster
+    }
+
+    fn add_node(&mut self) -> &Server {
+        let node = Server::with(
+            "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-require-full-coverage no",
+        );
+        node.run::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", self.0.len() + 1));
+        self.0.iter().for_each(|other| other.run(&format!("CLUSTER MEET 127.0.0.1 {}", node.port)));
+        self.0.push(node);
+        &self.0[self.0.len() - 1]
+    }
+
+    pub fn add_replica_of(&mut self, master: usize) {
+        let master = id(&self.0[master]);
+        let replica = self.add_node();
+        reports(replica, "CLUSTER NODES", &master);
+        replica.run::<()>(&format!("CLUSTER REPLICATE {master}"));
+        reports(replica, "INFO replication", "master_link_status:up");
+        self.0.iter().for_each(|node| reports(node, "CLUSTER NODES", &format!("slave {master}")));
+    }
+
+    pub fn url(&self) -> String {
+        format!(
+            "redis+cluster://{}",
+            self.0
+                .iter()
+                .map(|node| format!("127.0.0.1:{}", node.port))
+                .collect::<Vec<_>>()
+                .join(",")
+        )
+    }
+}
+
+pub struct Watched {
+    pub master: Server,
+    pub replica: Server,
+    pub sentinel: Server,
+}
+
+impl Watched {
+    pub fn start() -> Self {
+        let master = Server::start();
+        let replica = Server::with(&format!("replicaof 127.0.0.1 {}", master.port));
+        reports(&replica, "INFO replication", "master_link_status:up");
+        let sentinel = Server::with(&format!(
+            "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1500",
+            master.port
+        ));
+        wait_for("the Sentinel to see the replica", || {
+            sentinel
+                .run::<Vec<Vec<String>>>("SENTINEL replicas main")
+                .concat()
+                .contains(&"ok".to_owned())
+        });
+        Self { master, replica, sentinel }
+    }
+}

@@ -1,0 +1,198 @@
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tower_sluice::{Limit, Limiter, Rate, Reason};
+
+use crate::support::example::{eventually, program};
+use crate::support::redis::Server;
+use crate::{daily, limiter, passing, rule, store};
+
+fn round_trips(limiter: &Limiter) -> u64 {
+    limiter.snapshot().store.unwrap().round_trips.count()
+}
+
+async fn remaining(limiter: &Limiter, key: &str) -> u64 {
+    limiter.usage(key).await.unwrap().remaining()
+}
+
+#[tokio::test]
+async fn calls_travel_together_and_refusals_are_remembered() {
+    let server = Server::start();
+    let limiter = limiter(rule(daily(300)), store(&server.url()));
+    assert_eq!((passing(&limiter, "a", 500).await, round_trips(&limiter)), (300, 1));
+    for _ in 0..200 {
+        assert!(
+            limiter.try_acquire("a", 1).await.unwrap_err().retry_after().unwrap()
+                > Duration::from_secs(280)
+        );
+    }
+    assert!(round_trips(&limiter) < 20);
+    limiter.reset("a").await.unwrap();
+    assert_eq!(passing(&limiter, "a", 500).await, 300);
+    assert_eq!(limiter.try_acquire_sync("a", 1).unwrap_err().reason(), Reason::NeedsAsync);
+}
+
+#[tokio::test]
+async fn a_queue_is_bounded_and_unwinds() {
+    let server = Server::start();
+    let limiter =
+        limiter(rule(Limit::leaky_bucket(Rate::per_hour(1))).max_queue(5), store(&server.url()));
+    let mut reservations: Vec<_> =
+        join_all((0..14).map(|_| limiter.reserve("a", 1))).await.into_iter().flatten().collect();
+    assert_eq!(
+        reservations.iter().map(|turn| turn.wait().unwrap().as_secs() / 3600).collect::<Vec<_>>(),
+        [0, 1, 2, 3, 4, 5]
+    );
+    let hours = async || limiter.usage("a").await.unwrap().wait().as_secs().div_ceil(3600);
+    drop(reservations.pop());
+    assert_eq!(hours().await, 5);
+    drop(reservations.split_off(3));
+    assert_eq!(hours().await, 3);
+    drop(reservations.remove(1));
+    assert_eq!(hours().await, 3);
+}
+
+#[tokio::test]
+async fn a_call_dropped_in_flight_is_given_back() {
+    let server = Server::start();
+    let limiter = limiter(rule(daily(5)), store(&server.url()));
+    passing(&limiter, "a", 1).await;
+    server.signal("STOP");
+    assert!(
+        tokio::time::timeout(Duration::from_millis(50), limiter.try_acquire("a", 3)).await.is_err()
+    );
+    server.signal("CONT");
+    eventually("the refund", async || remaining(&limiter, "a").await == 4).await;
+}
+
+#[tokio::test]
+async fn slots_are_renewed_and_handed_over_in_order_across_instances() {
+    let server = Server::start();
+    let [first, second] = [(); 2].map(|()| {
+        limiter(rule(Limit::concurrency(1)), store(&server.url()).lease(Duration::from_secs(1)))
+    });
+    let held = first.acquire("a", 1).await.unwrap();
+    let (early, late) =
+        (second.reserve("a", 1).await.unwrap(), first.reserve("a", 1).await.unwrap());
+    let late = tokio::spawn(late.into_future());
+    tokio::time::sleep(Duration::from_millis(2200)).await;
+    assert_eq!((early.wait(), passing(&second, "a", 1).await), (None, 0));
+    drop(held);
+    let held = early.await.unwrap();
+    assert!(!late.is_finished());
+    drop(held);
+    drop(late.await.unwrap().unwrap());
+    eventually("the key to go", async || server.run::<u64>("DBSIZE") == 0).await;
+}
+
+#[tokio::test]
+async fn prefetched_tokens_are_debited_first_and_go_back() {
+    let server = Server::start();
+    let (ahead, plain) = (
+        limiter(rule(daily(100)).prefetch(20), store(&server.url())),
+        limiter(rule(daily(100)), store(&server.url())),
+    );
+    for _ in 0..5 {
+        ahead.try_acquire("a", 1).await.unwrap();
+    }
+    assert_eq!(round_trips(&ahead), 1);
+    assert_eq!(remaining(&plain, "a").await, 79);
+    eventually("the refund", async || remaining(&plain, "a").await == 95).await;
+}
+
+#[tokio::test]
+async fn shards_add_up_to_the_whole_limit() {
+    let server = Server::start();
+    let limiter = limiter(rule(daily(103)).shards(8), store(&server.url()));
+    assert_eq!((passing(&limiter, "a", 40).await, remaining(&limiter, "a").await), (40, 63));
+    assert_eq!((passing(&limiter, "a", 200).await, server.run::<u64>("DBSIZE")), (63, 8));
+    limiter.reset("a").await.unwrap();
+    assert_eq!(remaining(&limiter, "a").await, 103);
+}
+
+#[tokio::test]
+async fn every_key_expires_after_traffic_stops() {
+    let server = Server::start();
+    let rate = Rate::per_second(2);
+    let bucket = || Limit::token_bucket(rate);
+    for limit in [
+        bucket(),
+        bucket().warm_up(Duration::from_secs(1)),
+        Limit::leaky_bucket(rate),
+        Limit::fixed_window(rate),
+        Limit::sliding_window(rate),
+        Limit::sliding_log(rate),
+        Limit::concurrency(2),
+    ] {
+        let limiter = limiter(rule(limit), store(&server.url()));
+        let _permit = limiter.try_acquire("a", 1).await.unwrap();
+        let keys: Vec<String> = server.run("KEYS *");
+        assert!(
+            !keys.is_empty()
+                && keys.iter().all(|key| server.run::<i64>(&format!("PTTL {key}")) != -1)
+        );
+    }
+    eventually("all keys to expire", async || server.run::<Vec<String>>("KEYS *").is_empty()).await;
+}
+
+#[tokio::test]
+async fn a_foreign_value_fails_nobody() {
+    let server = Server::start();
+    for limit in [daily(3), Limit::sliding_log(Rate::per_day(3)), Limit::concurrency(3)] {
+        server.run::<()>("FLUSHALL");
+        let instance = || limiter(rule(limit.clone()), store(&server.url()));
+        let _held = instance().try_acquire("a", 1).await.unwrap();
+        let key = server.run::<Vec<String>>("KEYS *").remove(0);
+        for (index, vandalism) in [
+            "SET {} junk",
+            "HSET {} field value",
+            "SETRANGE {} 100 x",
+            "SET {} sl1~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~",
+        ]
+        .into_iter()
+        .enumerate()
+        {
+            let limiter = instance();
+            server.run::<()>(&format!("DEL {key}"));
+            server.run::<()>(&vandalism.replace("{}", &key));
+            let other = format!("other-{index}");
+            assert_eq!(
+                tokio::join!(passing(&limiter, "a", 5), passing(&limiter, &other, 5)),
+                (3, 3),
+                "{vandalism}"
+            );
+        }
+    }
+}
+
+#[test]
+fn settings_that_redis_cannot_honour_are_errors() {
+    let error = |rule, store| Limiter::builder(rule).store(store).build().unwrap_err().to_string();
+    let plain = || store("redis://127.0.0.1:1");
+    assert!(error(rule(daily(5).initial(1)), plain()).contains("only in memory"));
+    assert!(
+        error(rule(Limit::sliding_log(Rate::per_day(10_001))), plain()).contains("at most 10000")
+    );
+    assert!(error(rule(daily(5)), plain().prefix("{a}")).contains("no braces"));
+    assert!(error(rule(daily(5)), plain().instances(0)).contains("`instances` is 0"));
+    let local =
+        tower_sluice::Rule::new("a", tower_sluice::Key::manual(), daily(5).initial(1)).local(true);
+    assert!(limiter(local, plain()).try_acquire_sync((), 1).is_ok());
+}
+
+#[test]
+fn the_pipeline_example_runs_on_a_stream() {
+    let server = Server::start();
+    let output = std::process::Command::new(program("pipeline"))
+        .args(["--seconds", "2", "--redis", &server.url()])
+        .output()
+        .unwrap();
+    let table = String::from_utf8(output.stdout).unwrap();
+    let last: Vec<u32> =
+        table.lines().last().unwrap().split_whitespace().flat_map(str::parse).collect();
+    assert!(
+        output.status.success() && matches!(last[..], [2, 1..200, 1..5000, ..]),
+        "{table}{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+}

@@ -1,0 +1,128 @@
+//! Real Redis servers on free loopback ports. `REDIS_SERVER` names the program, such as `valkey-server`.
+
+use std::io::{BufRead, BufReader};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+/// Stops the server when its input closes, and so even if the test process is killed.
+const SUPERVISOR: &str = r#""$@" >/dev/null & echo $!; read -r _; kill -9 $! 2>/dev/null; wait"#;
+
+pub struct Server {
+    pub port: u16,
+    folder: tempfile::TempDir,
+    running: Option<(Child, String)>,
+    is_sentinel: bool,
+}
+
+/// Below the range that outgoing connections use, so a port stays free while its server restarts.
+/// The one 10,000 above is free too, for a cluster's bus.
+pub fn free_port() -> u16 {
+    use std::sync::atomic::{AtomicU32, Ordering};
+    static TRIED: AtomicU32 = AtomicU32::new(0);
+    let next = || {
+        11_000
+            + ((std::process::id() * 211 + TRIED.fetch_add(1, Ordering::Relaxed)) % 10_000) as u16
+    };
+    let is_free = |port: u16| TcpListener::bind(("127.0.0.1", port)).is_ok();
+    std::iter::repeat_with(next).find(|port| is_free(*port) && is_free(port + 10_000)).unwrap()
+}
+
+/// Polls `is_done` for up to 30 s.
+pub fn wait_for(what: &str, mut is_done: impl FnMut() -> bool) {
+    let done = (0..1500).any(|_| {
+        is_done() || {
+            std::thread::sleep(Duration::from_millis(20));
+            false
+        }
+    });
+    assert!(done, "gave up waiting for {what}");
+}
+
+impl Server {
+    pub fn start() -> Self {
+        Self::with("")
+    }
+
+    /// `{port}` in `config` stands for its port.
+    pub fn with(config: &str) -> Self {
+        let (port, folder) = (free_port(), tempfile::tempdir().unwrap());
+        let is_sentinel = config.contains("sentinel ");
+        let storage = if is_sentinel { "" } else { "save \"\"\nrepl-diskless-sync-delay 0\n" };
+        let text = format!(
+            "bind 127.0.0.1\nport {port}\ndir {}\n{storage}{}\n",
+            folder.path().display(),
+            config.replace("{port}", &port.to_string())
+        );
+        std::fs::write(folder.path().join("redis.conf"), text).unwrap();
+        let mut server = Self { port, folder, running: None, is_sentinel };
+        server.restart();
+        server
+    }
+
+    /// Starts it again, empty, on the same port.
+    pub fn restart(&mut self) {
+        self.kill();
+        let program = std::env::var("REDIS_SERVER").unwrap_or_else(|_| "redis-server".to_owned());
+        assert!(
+            Command::new(&program).arg("--version").output().is_ok(),
+            "these tests need {program}: scripts/test installs it"
+        );
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", SUPERVISOR, "sh", &program])
+            .arg(self.folder.path().join("redis.conf"))
+            .args(self.is_sentinel.then_some("--sentinel"));
+        let mut supervisor = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let pid =
+            BufReader::new(supervisor.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+        self.running = Some((supervisor, pid));
+        wait_for("Redis to listen", || TcpStream::connect(("127.0.0.1", self.port)).is_ok());
+    }
+
+    pub fn kill(&mut self) {
+        if let Some((mut supervisor, _)) = self.running.take() {
+            supervisor.wait().unwrap();
+        }
+    }
+
+    /// `STOP` freezes it and `CONT` thaws it.
+    pub fn signal(&self, signal: &str) {
+        let (_, pid) = self.running.as_ref().unwrap();
+        assert!(
+            Command::new("sh")
+                .args(["-c", &format!("kill -{signal} {pid}")])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    pub fn connect(&self) -> redis::Connection {
+        redis::Client::open(self.url()).unwrap().get_connection().unwrap()
+    }
+
+    /// Runs a command whose words are separated by spaces.
+    pub fn run<T: redis::FromRedisValue>(&self, command: &str) -> T {
+        let words: Vec<_> = command.split(' ').collect();
+        redis::cmd(words[0])
+            .arg(&words[1..])
+            .query(&mut self.connect())
+            .unwrap_or_else(|error| panic!("{command}: {error}"))
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
