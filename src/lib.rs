@@ -1,4 +1,47 @@
-//! x
+//! A rate limiter for tower, axum and tonic. [`RateLimitLayer`] takes a key from each request, and lets
+//! it pass, holds it until its reserved turn, or refuses it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower_sluice::{Key, Limit, Policy, Rate, RateLimitLayer, Rule};
+//!
+//! // One line: 10 requests a second for each client address.
+//! let layer = RateLimitLayer::per_ip(Rate::per_second(10));
+//!
+//! // A policy: every rule that matches a request applies to it.
+//! let policy = Policy::builder()
+//!     .rule(Rule::new("per-ip", Key::ip(), Limit::token_bucket(Rate::per_second(100)).burst(200)))
+//!     .rule(
+//!         Rule::new("generate", Key::bearer(), Limit::token_bucket(Rate::per_second(5)))
+//!             .route("POST /v1/generate")
+//!             .max_wait(Duration::from_secs(2)),
+//!     )
+//!     .build()?;
+//! let layer = RateLimitLayer::new(policy);
+//! # Ok::<(), tower_sluice::Error>(())
+//! ```
+//!
+//! | Word | Means |
+//! |---|---|
+//! | [`Rate`] | a count per period |
+//! | [`Limit`] | an algorithm and its numbers |
+//! | [`Key`] | who is counted |
+//! | [`Rule`] | a name, the requests it covers, a key, one limit, a cost, and how long a request may wait |
+//! | [`Policy`] | rules, exemptions, how to find the client's address, which headers to send |
+//! | [`Store`] | where the counts live: memory or Redis |
+//! | [`Limiter`] | a keyed limit without HTTP |
+//!
+//! Start with [`guide::servers`]. No feature is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `axum`, `tonic` | the peer's address and the route from their requests. **A key by address needs one of them.** |
+//! | `redis` | `RedisStore` |
+//! | `toml` | `PolicyReader` |
+//! | `metrics` | `Builder::metrics` |
+//! | `retry` | `RetryPolicy`, for clients |
+//! | `stream` | `Limiter::pace` |
+//! | `cli` | the `sluice` command |
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
@@ -35,6 +78,21 @@ mod retry;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+
+// Its snippets need every feature.
+#[cfg(any(
+    all(doc, not(doctest)),
+    all(
+        doctest,
+        feature = "axum",
+        feature = "tonic",
+        feature = "redis",
+        feature = "toml",
+        feature = "metrics",
+        feature = "stream"
+    )
+))]
+pub mod guide;
 
 pub use builder::Builder;
 pub use clock::{Clock, ManualClock};

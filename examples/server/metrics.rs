@@ -41,6 +41,8 @@ fn publish_process() {
     describe_gauge!("process_resident_memory_bytes", "Memory in use.");
     describe_counter!("process_disk_read_bytes_total", "Bytes read from disk.");
     describe_counter!("process_disk_written_bytes_total", "Bytes written to disk.");
+    describe_gauge!("tokio_tasks", "Tasks alive in the runtime.");
+    gauge!("tokio_tasks").set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as f64);
     with_process(|process| {
         gauge!("process_resident_memory_bytes").set(process.memory() as f64);
         counter!("process_disk_read_bytes_total").absolute(process.disk_usage().total_read_bytes);

@@ -14,8 +14,14 @@ pub(super) struct Monotonic {
 #[derive(Debug)]
 enum Counter {
     /// `scale` is the nanoseconds in 2^32 of its ticks.
-    Cpu { clock: quanta::Clock, started: u64, scale: u64 },
-    Os { started: Instant },
+    Cpu {
+        clock: quanta::Clock,
+        started: u64,
+        scale: u64,
+    },
+    Os {
+        started: Instant,
+    },
 }
 
 impl Monotonic {
@@ -23,7 +29,11 @@ impl Monotonic {
         static CLOCK: LazyLock<Monotonic> = LazyLock::new(|| {
             let counter = if os_relies_on_cpu_counter() {
                 let clock = quanta::Clock::new();
-                Counter::Cpu { started: clock.raw(), scale: clock.delta_as_nanos(0, 1 << 32), clock }
+                Counter::Cpu {
+                    started: clock.raw(),
+                    scale: clock.delta_as_nanos(0, 1 << 32),
+                    clock,
+                }
             } else {
                 Counter::Os { started: Instant::now() }
             };
@@ -35,7 +45,10 @@ impl Monotonic {
     #[inline]
     pub(super) fn now(&self) -> Nanos {
         let elapsed = match &self.counter {
-            Counter::Cpu { clock, started, scale } => never_backwards(((u128::from(clock.raw().saturating_sub(*started)) * u128::from(*scale)) >> 32) as u64),
+            Counter::Cpu { clock, started, scale } => never_backwards(
+                ((u128::from(clock.raw().saturating_sub(*started)) * u128::from(*scale)) >> 32)
+                    as u64,
+            ),
             Counter::Os { started } => nanos(started.elapsed()),
         };
         self.started_at.saturating_add(elapsed)

@@ -4,8 +4,8 @@ use bytes::Bytes;
 use http::{HeaderMap, Method, Request, Response};
 use http_body::Body;
 
-use super::shared::{Active, Shared};
 use super::Ticket;
+use super::shared::{Active, Shared};
 use crate::limiter::{Passage, Quota};
 use crate::monitor::InProgress;
 use crate::policy::{Subject, answer, grpc};
@@ -103,7 +103,10 @@ impl Active {
 impl Call {
     /// Works in place: copying a response costs as much as deciding on its request.
     #[inline(always)]
-    pub(super) fn finish<B: Body>(&mut self, response: Option<&mut Response<B>>) -> Option<Progress> {
+    pub(super) fn finish<B: Body>(
+        &mut self,
+        response: Option<&mut Response<B>>,
+    ) -> Option<Progress> {
         let mut progress = self.progress.take()?;
         progress.in_progress.responded();
         let Some(response) = response else {
@@ -125,7 +128,8 @@ impl Call {
     /// Goes by the response, since a client could call any request gRPC.
     #[inline]
     fn judge(
-        &self, progress: &mut Progress,
+        &self,
+        progress: &mut Progress,
         status: http::StatusCode,
         headers: &HeaderMap,
         extensions: &http::Extensions,

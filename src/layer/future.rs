@@ -84,7 +84,8 @@ where
                     let mut result = future.poll(cx);
                     let Poll::Ready(response) = &mut result else { return Poll::Pending };
                     let progress = call.finish(response.as_mut().ok());
-                    return result.map_ok(|response| response.map(|body| ResponseBody::new(body, progress)));
+                    return result
+                        .map_ok(|response| response.map(|body| ResponseBody::new(body, progress)));
                 }
                 StateProjection::Refused { response } => {
                     return Poll::Ready(Ok(response.take().expect(DONE).map(ResponseBody::from)));
@@ -103,9 +104,7 @@ where
                     }
                     let (mut service, mut request) = *rest.take().expect(DONE);
                     match wait.shared.admit(&wait.active, passage, &mut request, wait.with_ticket) {
-                        Ok(call) => {
-                            State::Called { future: service.call(request), call }
-                        }
+                        Ok(call) => State::Called { future: service.call(request), call },
                         Err(response) => State::Refused { response: Some(response) },
                     }
                 }

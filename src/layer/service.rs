@@ -43,9 +43,9 @@ where
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let active = self.mode.0.active.load();
         match self.mode.0.admit_plainly(&active, &request) {
-            Some(call) => ResponseFuture {
-                state: State::Called { future: self.inner.call(request), call },
-            },
+            Some(call) => {
+                ResponseFuture { state: State::Called { future: self.inner.call(request), call } }
+            }
             None => ResponseFuture { state: self.pass_gates(&active, request) },
         }
     }

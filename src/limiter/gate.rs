@@ -48,7 +48,11 @@ impl Gate {
             .map_or_else(|| Arc::new(RuleTally::new(*most_refused)), |old| Arc::clone(&old.tally));
         let plain_costs_below = match settings.algorithm {
             algorithm if settings.shadow || settings.settles || algorithm.capacity() == 0 => 0,
-            algorithm if !matches!((algorithm, &counts), (Algorithm::Bucket(_), Counts::Memory(_))) => 0,
+            algorithm
+                if !matches!((algorithm, &counts), (Algorithm::Bucket(_), Counts::Memory(_))) =>
+            {
+                0
+            }
             algorithm if algorithm.takes_any_cost() => settings.max_cost.saturating_add(1),
             algorithm => settings.max_cost.min(algorithm.capacity()).saturating_add(1),
         };
@@ -75,14 +79,20 @@ impl Gate {
     /// For the key of [`Self::try_plainly`], if that has a chance.
     #[inline(always)]
     pub(crate) fn plain_key_writer(&self) -> Option<KeyWriter> {
-        if self.plain_costs_below == 0 { None } else { Some(KeyWriter::fingerprint(self.ipv6_prefix)) }
+        if self.plain_costs_below == 0 {
+            None
+        } else {
+            Some(KeyWriter::fingerprint(self.ipv6_prefix))
+        }
     }
 
     /// The short way for a request with no other gate: a known key of a plain bucket in memory needs
     /// no [`Passage`](super::Passage). A pass is counted here; anything else has changed nothing.
     #[inline(always)]
     pub(crate) fn try_plainly(&self, key: KeyWriter, cost: u64) -> Option<WordDecision<'_>> {
-        let (Counts::Memory(memory), true) = (&self.counts, cost < self.plain_costs_below) else { return None };
+        let (Counts::Memory(memory), true) = (&self.counts, cost < self.plain_costs_below) else {
+            return None;
+        };
         let decision = memory.take_from_word(key.finish(), cost)?;
         if decision.wait == 0 {
             self.tally.count(Outcome::Pass);

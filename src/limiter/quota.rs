@@ -24,8 +24,10 @@ impl Quota {
 
     #[inline]
     pub(crate) fn of_bucket(rule: &'static str, decision: &WordDecision<'_>) -> Self {
-        let (count, period, remaining) = (decision.bucket.count, decision.bucket.period, decision.outlook().level.remaining);
-        let reset = if decision.wait > 0 { decision.wait } else { time_to_gain(remaining, count, period) };
+        let (count, period, remaining) =
+            (decision.bucket.count, decision.bucket.period, decision.outlook().level.remaining);
+        let reset =
+            if decision.wait > 0 { decision.wait } else { time_to_gain(remaining, count, period) };
         Self { rule, count, period, remaining, reset }
     }
 

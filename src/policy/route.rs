@@ -244,7 +244,7 @@ impl<T: Copy> Routes<T> {
     pub(super) fn find(&self, method: &Method, path: &str, mut found: impl FnMut(T, bool)) {
         let is_plain = path::is_plain(path);
         path::for_each_reading(path, is_plain, |segments| {
-            self.root.walk(segments, &mut |end| {
+            self.root.walk(segments, is_plain, &mut |end, is_plain| {
                 if end.method.as_ref().is_none_or(|own| {
                     own == method || (own == Method::GET && method == Method::HEAD)
                 }) {
@@ -263,23 +263,22 @@ impl<T: Copy> Routes<T> {
 }
 
 impl<T> Node<T> {
-    fn walk(&self, segments: &[Cow<'_, [u8]>], found: &mut impl FnMut(&End<T>)) {
+    fn walk(&self, segments: &[Cow<'_, [u8]>], is_plain: bool, found: &mut impl FnMut(&End<T>, bool)) {
         let matches = |end: &&End<T>| match end.takes {
             Takes::NoMore { .. } => segments.is_empty(),
             Takes::Rest => !segments.is_empty(),
             Takes::Anything => true,
         };
-        self.ends.iter().filter(matches).for_each(&mut *found);
+        self.ends.iter().filter(matches).for_each(|end| found(end, is_plain));
         let Some((segment, rest)) = segments.split_first() else { return };
-        let by_param = self
-            .params
-            .iter()
-            .filter(|(around, _)| around.strip(segment).is_some())
-            .map(|(_, node)| node);
-        self.literals
-            .get(&**segment)
-            .into_iter()
-            .chain(by_param)
-            .for_each(|node| node.walk(rest, found));
+        if let Some(node) = self.literals.get(&**segment) {
+            node.walk(rest, is_plain, found);
+        }
+        for (around, node) in &self.params {
+            // Routers differ on whether a parameter may be empty.
+            if let Some(value) = around.strip(segment) {
+                node.walk(rest, is_plain && !value.is_empty(), found);
+            }
+        }
     }
 }

@@ -44,7 +44,7 @@ fn decisions(policy: &str, log: impl AsRef<[u8]>) -> String {
     run.out.lines().skip(1).map(|row| row.split_once(',').unwrap().1).collect::<Vec<_>>().join(" ")
 }
 
-fn summary(policy: &str, log: impl AsRef<[u8]>) -> Value {
+pub fn summary(policy: &str, log: impl AsRef<[u8]>) -> Value {
     serde_json::from_str(&sluice("replay --policy policy --json", policy, log).out).unwrap()
 }
 

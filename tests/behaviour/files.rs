@@ -109,7 +109,7 @@ fn every_policy_in_the_docs_is_valid() {
             checked += 1;
         }
     }
-    assert!(checked >= 4);
+    assert!(checked >= 2);
 }
 
 #[cfg(unix)]

@@ -15,6 +15,7 @@ mod command;
 mod examples;
 #[cfg(feature = "toml")]
 mod files;
+mod fuzz;
 mod gates;
 mod harness;
 mod keys;

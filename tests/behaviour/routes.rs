@@ -89,6 +89,12 @@ fn no_spelling_wins_an_exemption() {
 }
 
 #[test]
+fn an_empty_parameter_wins_no_exemption() {
+    let app = App::of(policy([wall()]).exempt("/a{x}"));
+    assert_eq!(["/a", "/ab"].map(|path| is_refused(&app, path)), [true, false]);
+}
+
+#[test]
 fn every_matching_rule_applies_once() {
     let rule = |name| Rule::new(name, Key::ip(), bucket(9));
     let app = App::new([

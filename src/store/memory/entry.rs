@@ -170,7 +170,9 @@ impl Entry {
     pub(super) fn weight(&self, now: Nanos) -> u64 {
         match self {
             Self::Metered(meter, _) => match meter.algorithm() {
-                Algorithm::Window(window) => scale_up(window.count - meter.level(now).remaining, 1000, window.count),
+                Algorithm::Window(window) => {
+                    scale_up(window.count - meter.level(now).remaining, 1000, window.count)
+                }
                 _ => 0,
             },
             _ => 1000 * u64::from(self.is_open_breaker()),

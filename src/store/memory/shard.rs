@@ -233,7 +233,8 @@ impl<'a> Locked<'a> {
     fn forget_one(&mut self, newcomer: Fingerprint) -> Option<()> {
         loop {
             let nearby = self.table.around(newcomer).take(LONGEST_SEARCH);
-            let sample = nearby.filter_map(|place| Some((self.weight(place.slot)?, place))).take(SAMPLE);
+            let sample =
+                nearby.filter_map(|place| Some((self.weight(place.slot)?, place))).take(SAMPLE);
             let (_, soonest) = sample.min_by_key(|(weight, place)| (*weight, place.slot.word()))?;
             if !self.remove(soonest) {
                 continue;

@@ -300,9 +300,8 @@ fn a_key_s_shards_lie_in_different_slots() {
     assert_eq!((0..64).map(slot).collect::<std::collections::BTreeSet<_>>().len(), 64);
 }
 
-/// Fuzzes stored values: whatever is done to one, the script still answers.
 #[tokio::test]
-async fn no_damaged_value_breaks_the_script() {
+async fn fuzzed_values_never_break_the_script() {
     let (server, clock, random) = (Server::start(), clock(), &mut Rng::with_seed(1));
     let rounds = std::env::var("FUZZ_ROUNDS").map_or(150, |rounds| rounds.parse().unwrap());
     let mut connection = server.connect();

@@ -2,18 +2,19 @@
 -- been taken since, so tokens add up as whole numbers and no rounding builds up.
 local bucket = { entry_bytes = 0 }
 
-local function refill(key, time)
-  local elapsed = time - key.a
-  if elapsed * key.count >= key.b * key.period then
-    key.a, key.b = time, 0
-  elseif elapsed >= key.period then
-    local periods = floor(elapsed / key.period)
-    key.a, key.b = key.a + periods * key.period, key.b - periods * key.count
-  end
+-- Only a refund or a change of limit leaves a fraction of a token, and its rounding must not count.
+local function is_full(key, time)
+  return (time - key.a) * key.count >= key.b * key.period - 0.001
 end
 
+-- Whole periods are taken off both, so that a bucket which is never full keeps small numbers.
 function bucket.open(key)
-  refill(key, key.now)
+  if is_full(key, key.now) then
+    key.a, key.b = key.now, 0
+  elseif key.now - key.a >= key.period then
+    local periods = floor((key.now - key.a) / key.period)
+    key.a, key.b = key.a + periods * key.period, key.b - periods * key.count
+  end
 end
 
 function bucket.turn(key, cost, limit)
@@ -23,7 +24,7 @@ end
 
 function bucket.take(key, turn, cost)
   -- A turn is rounded up, and that microsecond must not count as idle time.
-  if turn > key.now then refill(key, turn - 1) end
+  if turn > key.now and is_full(key, turn - 1) then key.a, key.b = turn, 0 end
   key.b = key.b + cost
   return 0
 end
@@ -33,7 +34,7 @@ function bucket.refund(key, turn, _, amount)
     amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
   end
   key.b = max(0, key.b - amount)
-  refill(key, key.now)
+  bucket.open(key)
 end
 
 function bucket.level(key, time, limit)
