@@ -53,7 +53,11 @@ impl Bucket {
 
     #[inline]
     pub(crate) fn ticks(&self, time: Nanos) -> Ticks {
-        time - ((u128::from(time) * u128::from(self.lag)) >> 64) as u64
+        if self.lag == 0 {
+            time
+        } else {
+            time - ((u128::from(time) * u128::from(self.lag)) >> 64) as u64
+        }
     }
 
     /// The first nanosecond at which the tick count reaches `ticks`.

@@ -8,6 +8,7 @@ use super::{Failure, describe, printable};
 use crate::Policy;
 use crate::file::{self, Draft};
 use crate::policy::{CheckedRule, CostKind, KeyKind};
+use crate::store::{MOST_WAITERS_PER_KEY, Settings};
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
     let text = file::text_of(path)?;
@@ -76,6 +77,9 @@ fn rule_warnings(
     draft: &Draft<'_>,
 ) -> Vec<(&'static str, String)> {
     const OVERWRITE: &str = "Make sure that a proxy overwrites it.";
+    const METHODS: [&str; 10] =
+        ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
+    let Settings { algorithm, max_wait, max_queue, .. } = rule.settings;
     let mut warnings = Vec::new();
     let is_chosen = |leaf: &&KeyKind| {
         matches!(
@@ -117,15 +121,39 @@ fn rule_warnings(
         }
         CostKind::Header(_) if rule.default_cost == 1 => warnings
             .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
-        CostKind::Fixed(cost)
-            if rule.settings.algorithm.capacity() > 0 && !rule.settings.algorithm.fits(*cost) =>
-        {
+        CostKind::Fixed(cost) if algorithm.capacity() > 0 && !algorithm.fits(*cost) => {
             warnings.push((
                 "cost",
                 format!("a cost of {cost} never fits this limit, so every request is refused."),
             ));
         }
         _ => {}
+    }
+    if rule.cost.fixed().is_none() && algorithm.capacity() > 0 && !algorithm.fits(rule.default_cost)
+    {
+        warnings.push(("default_cost", "`default_cost` never fits, so requests that state no cost are refused, those without a body too.".to_owned()));
+    }
+    if algorithm.rate().is_none()
+        && max_wait.is_some()
+        && max_queue == MOST_WAITERS_PER_KEY
+        && !rule.key.is_shared()
+    {
+        warnings.push((
+            "max_wait",
+            "one client could take all of the layer's places for waiters. Set `max_queue`."
+                .to_owned(),
+        ));
+    }
+    for method in rule
+        .routes
+        .iter()
+        .filter_map(|route| route.method())
+        .filter(|method| !METHODS.contains(&method.as_str()))
+    {
+        warnings.push((
+            "route",
+            format!("{method} is no standard method, so the route may match nothing."),
+        ));
     }
     if draft
         .written(rule.settings.name, "when")

@@ -14,7 +14,9 @@ impl Passage<'_> {
     /// One round trip: through as many gates as one call can take, or after a refusal, to look at them.
     pub(super) async fn ask_redis(&mut self) {
         let elapsed = self.elapsed();
-        self.note_arrival();
+        if self.steps.iter().any(|step| step.max_wait > 0) {
+            self.note_arrival();
+        }
         let row = self.row();
         for index in &row {
             let step = &mut self.steps[*index];
@@ -23,9 +25,7 @@ impl Passage<'_> {
         let asks = row.iter().filter_map(|index| remote(&self.steps[*index]));
         let reply = if self.is_refused { Rule::peek(asks) } else { Rule::take(asks) };
         match reply.await {
-            Reply::Answers(answers) => {
-                answers.into_inner().into_iter().for_each(|answer| self.accept(answer))
-            }
+            Reply::Answers(mut answers) => answers.drain().for_each(|answer| self.accept(answer)),
             Reply::Outlooks(outlooks) => self.accept_outlooks(&row, &outlooks),
             Reply::Unreachable(_) => self.fall_back(&row),
         }
@@ -33,6 +33,9 @@ impl Passage<'_> {
 
     /// The steps that travel in the next call.
     fn row(&self) -> SmallVec<[usize; 4]> {
+        if self.steps.len() == 1 {
+            return smallvec::smallvec![0];
+        }
         let all = self.steps.iter().enumerate();
         let mut row: SmallVec<[usize; 4]> = if self.is_refused {
             all.filter(|(_, step)| step.outlook.is_none() && !step.is_shadow())

@@ -201,7 +201,7 @@ impl Key {
     pub(super) fn write(
         &self,
         request: &Subject<'_>,
-        route: Option<&Route>,
+        route: Found<&Route>,
         writer: &mut KeyWriter,
     ) -> Result<(), Missing> {
         match &self.0 {
@@ -219,7 +219,7 @@ impl Key {
     fn write_other(
         &self,
         request: &Subject<'_>,
-        route: Option<&Route>,
+        route: Found<&Route>,
         writer: &mut KeyWriter,
     ) -> Result<(), Missing> {
         writer.shows_text = matches!(
@@ -228,10 +228,10 @@ impl Key {
         );
         match &self.0 {
             KeyKind::Ip | KeyKind::Global | KeyKind::Manual => self.write(request, route, writer),
-            KeyKind::Route => write_text(
-                Found::among(route.map(Route::pattern).or_else(|| own_route(request)).into_iter()),
-                writer,
-            ),
+            KeyKind::Route => match route {
+                Found::None => write_text(Found::among(own_route(request).into_iter()), writer),
+                _ => write_text(route.and_then(|route| Found::One(route.pattern())), writer),
+            },
             KeyKind::Bearer => write_text(request.bearer(), writer),
             KeyKind::Header(header) => {
                 write_text(Found::among(header.values(request.head)), writer)
@@ -239,19 +239,11 @@ impl Key {
             KeyKind::Cookie(name) => write_text(request.cookie(name), writer),
             KeyKind::Query(name) => write_text(request.query(name), writer),
             KeyKind::Param(name) => {
-                let of_router = || {
-                    Route::parse("route", request.matched_route()?)
-                        .ok()?
-                        .param(name, request.path())
-                };
-                write_text(
-                    Found::among(
-                        route
-                            .map_or_else(of_router, |route| route.param(name, request.path()))
-                            .into_iter(),
-                    ),
-                    writer,
-                )
+                let of_router = matches!(route, Found::None)
+                    .then(|| Route::parse("route", request.matched_route()?).ok())
+                    .flatten();
+                let route = of_router.as_ref().map_or(route, Found::One);
+                write_text(route.and_then(|route| route.param(name, request.path())), writer)
             }
             KeyKind::Custom { write, .. } => {
                 write(request.head, writer).then_some(()).ok_or(Missing::Absent)
@@ -270,7 +262,7 @@ impl Key {
 fn write_first(
     alternatives: &[Key],
     request: &Subject<'_>,
-    route: Option<&Route>,
+    route: Found<&Route>,
     writer: &mut KeyWriter,
 ) -> Result<(), Missing> {
     let (mut number, mut gravest) = (0, Missing::Absent);
@@ -303,12 +295,16 @@ fn write_text(found: Found<impl AsRef<[u8]>>, writer: &mut KeyWriter) -> Result<
     Ok(())
 }
 
-/// Any client can claim to speak gRPC, so a router's exact route is believed before that.
+/// Any client can claim to speak gRPC, so that is believed only where no router knows better.
 fn own_route<'a>(request: &Subject<'a>) -> Option<&'a str> {
     let matched = request.matched_route();
-    let is_exact = matched.is_some_and(|pattern| !pattern.contains("{*"));
-    let is_method =
-        !is_exact && grpc::is_grpc(request.head.headers) && path::is_grpc_method(request.path());
+    let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
+    let is_method = request.head.method == http::Method::POST
+        && matched.is_none_or(|pattern| {
+            pattern.split_once("/{*").is_some_and(|(name, _)| is_service(name))
+        })
+        && grpc::is_grpc(request.head.headers)
+        && path::is_grpc_method(request.path());
     if is_method { Some(request.path()) } else { matched }
 }
 

@@ -12,25 +12,32 @@ use smallvec::SmallVec;
 /// Decoded segments.
 pub(super) type Segments<'a> = SmallVec<[Cow<'a, [u8]>; 12]>;
 
+/// The set of liberties that one reading takes.
 #[derive(Clone, Copy)]
-struct Reading {
-    hidden_slashes_separate: bool,
-    dots_climb: bool,
-    slashes_collapse: bool,
-}
+struct Reading(u8);
 
-/// Calls `visit` with each reading, the most normal first. Empty segments at the end are left out.
+const ESCAPED_SLASHES_SEPARATE: u8 = 1;
+const BACKSLASHES_SEPARATE: u8 = 2;
+const DOTS_CLIMB: u8 = 4;
+const SLASHES_COLLAPSE: u8 = 8;
+const SEMICOLONS_END_SEGMENTS: u8 = 16;
+
+/// Calls `visit` with each reading. Empty segments at the end are left out.
 pub(super) fn for_each_reading(
     path: &str,
     is_plain: bool,
     mut visit: impl FnMut(&[Cow<'_, [u8]>]),
 ) {
-    for choices in if is_plain { 7..8 } else { 0..8 } {
-        let reading = Reading {
-            hidden_slashes_separate: choices & 1 == 0,
-            dots_climb: choices & 2 == 0,
-            slashes_collapse: choices & 4 == 0,
-        };
+    let liberties_for = |byte| match byte {
+        b'%' => ESCAPED_SLASHES_SEPARATE | BACKSLASHES_SEPARATE | DOTS_CLIMB,
+        b'\\' => BACKSLASHES_SEPARATE,
+        b'.' => DOTS_CLIMB,
+        b';' => SEMICOLONS_END_SEGMENTS,
+        _ => SLASHES_COLLAPSE,
+    };
+    let relevant =
+        if is_plain { 0 } else { path.bytes().fold(0, |all, byte| all | liberties_for(byte)) };
+    for reading in (0..=relevant).filter(|liberties| liberties & !relevant == 0).map(Reading) {
         let mut segments = reading.segments(path);
         // To a router, `/files//` has something after `/files/`.
         if !is_plain && segments.last().is_some_and(|last| last.is_empty()) {
@@ -44,14 +51,26 @@ pub(super) fn for_each_reading(
 }
 
 impl Reading {
+    fn lets(self, liberty: u8) -> bool {
+        self.0 & liberty != 0
+    }
+
     fn segments(self, path: &str) -> Segments<'_> {
+        let separates = |byte: &u8| {
+            (*byte == b'/' && self.lets(ESCAPED_SLASHES_SEPARATE))
+                || (*byte == b'\\' && self.lets(BACKSLASHES_SEPARATE))
+        };
         let mut segments = Segments::new();
-        for raw in path.strip_prefix('/').unwrap_or(path).as_bytes().split(|byte| *byte == b'/') {
+        for mut raw in path.strip_prefix('/').unwrap_or(path).as_bytes().split(|byte| *byte == b'/')
+        {
+            if self.lets(SEMICOLONS_END_SEGMENTS) {
+                raw = raw.split(|byte| *byte == b';').next().unwrap_or(raw);
+            }
             let decoded: Cow<'_, [u8]> =
                 if raw.contains(&b'%') { percent_decode(raw).into() } else { raw.into() };
-            if self.hidden_slashes_separate && decoded.iter().any(is_slash) {
+            if self.0 != 0 && decoded.iter().any(separates) {
                 decoded
-                    .split(is_slash)
+                    .split(separates)
                     .for_each(|piece| self.push(&mut segments, piece.to_vec().into()));
             } else {
                 self.push(&mut segments, decoded);
@@ -62,31 +81,20 @@ impl Reading {
 
     fn push<'a>(self, segments: &mut Segments<'a>, segment: Cow<'a, [u8]>) {
         match &*segment {
-            b"" if self.slashes_collapse => {}
-            b"." if self.dots_climb => {}
-            b".." if self.dots_climb => drop(segments.pop()),
+            b"" if self.lets(SLASHES_COLLAPSE) => {}
+            b"." if self.lets(DOTS_CLIMB) => {}
+            b".." if self.lets(DOTS_CLIMB) => drop(segments.pop()),
             _ => segments.push(segment),
         }
     }
 }
 
-fn is_slash(byte: &u8) -> bool {
-    matches!(byte, b'/' | b'\\')
-}
-
-/// No empty or dot segment, no backslash, and no escape of a character that needs none or separates.
+/// No empty or dot segment, no backslash or semicolon, and no escape of a character that needs none or separates.
 pub(super) fn is_plain(path: &str) -> bool {
     let bytes = path.as_bytes();
     bytes.iter().enumerate().all(|(at, byte)| match (byte, &bytes[at + 1..]) {
-        (
-            b'/',
-            [b'/', ..]
-            | [b'.']
-            | [b'.', b'.']
-            | [b'.', b'/' | b';', ..]
-            | [b'.', b'.', b'/' | b';', ..],
-        )
-        | (b'\\', _) => false,
+        (b'/', [b'/', ..] | [b'.'] | [b'.', b'.'] | [b'.', b'/', ..] | [b'.', b'.', b'/', ..])
+        | (b'\\' | b';', _) => false,
         (b'%', _) => percent_decode(&bytes[at..])
             .next()
             .is_some_and(|meant| !meant.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&meant)),

@@ -151,11 +151,22 @@ fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
 }
 
 /// The search for a value that should be there once.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Found<T> {
     None,
     One(T),
     /// We cannot know which of them the app believes.
     Several,
+}
+
+impl<T> Found<T> {
+    pub(super) fn and_then<U>(self, next: impl FnOnce(T) -> Found<U>) -> Found<U> {
+        match self {
+            Self::None => Found::None,
+            Self::One(value) => next(value),
+            Self::Several => Found::Several,
+        }
+    }
 }
 
 impl<T: AsRef<[u8]>> Found<T> {

@@ -8,6 +8,7 @@ use http::Method;
 use percent_encoding::percent_decode_str;
 
 use super::path;
+use super::request::Found;
 use crate::Error;
 
 const MOST_SEGMENTS: usize = 64;
@@ -50,6 +51,9 @@ impl Route {
         let form = r#"[METHOD ]PATTERN, such as "POST /users/{id}", "/files/{*rest}" or "*""#;
         let (method, pattern) = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [pattern] => (None, pattern),
+            [method, _] if ["any", "all"].contains(&&*method.to_ascii_lowercase()) => {
+                return Err(expected("the pattern alone, which covers every method"));
+            }
             [method, pattern]
                 if method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-') =>
             {
@@ -83,8 +87,8 @@ impl Route {
     }
 
     #[cfg(feature = "cli")]
-    pub(crate) fn has_method(&self) -> bool {
-        self.method.is_some()
+    pub(crate) fn method(&self) -> Option<&Method> {
+        self.method.as_ref()
     }
 
     /// Whether this route plainly takes every request that `other` does.
@@ -102,13 +106,14 @@ impl Route {
         self.segments.iter().any(|segment| matches!(segment, Segment::Param { name, .. } | Segment::Rest { name } if name == wanted))
     }
 
-    /// A parameter's value, in the most normal reading of `path` that matches.
-    pub(super) fn param(&self, name: &str, path: &str) -> Option<Vec<u8>> {
-        let mut value = None;
+    /// A parameter's value. If readings of `path` disagree on it, the client could choose its bucket.
+    pub(super) fn param(&self, name: &str, path: &str) -> Found<Vec<u8>> {
+        let mut values = Vec::new();
         path::for_each_reading(path, path::is_plain(path), |segments| {
-            value = value.take().or_else(|| self.param_in(name, segments))
+            values.extend(self.param_in(name, segments))
         });
-        value
+        values.dedup();
+        Found::among(values.into_iter())
     }
 
     fn param_in(&self, wanted: &str, path: &[Cow<'_, [u8]>]) -> Option<Vec<u8>> {
@@ -263,7 +268,12 @@ impl<T: Copy> Routes<T> {
 }
 
 impl<T> Node<T> {
-    fn walk(&self, segments: &[Cow<'_, [u8]>], is_plain: bool, found: &mut impl FnMut(&End<T>, bool)) {
+    fn walk(
+        &self,
+        segments: &[Cow<'_, [u8]>],
+        is_plain: bool,
+        found: &mut impl FnMut(&End<T>, bool),
+    ) {
         let matches = |end: &&End<T>| match end.takes {
             Takes::NoMore { .. } => segments.is_empty(),
             Takes::Rest => !segments.is_empty(),

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::key::Missing;
+use super::request::Found;
 use super::route::Route;
-use super::{CheckedRule, OnMissingKey, Policy, Subject, grpc};
+use super::{CheckedRule, OnMissingKey, Policy, Subject, grpc, path};
 use crate::limiter::{Gate, Passage};
 use crate::store::{Ask, KeyWriter, Reason, WordDecision};
 
@@ -22,7 +23,7 @@ pub(super) enum Target {
 #[derive(Clone, Copy)]
 struct Covering {
     rule: usize,
-    route: Option<usize>,
+    route: Found<usize>,
     is_let_off: bool,
 }
 
@@ -45,7 +46,7 @@ impl Policy {
             if !is_exempt && !covering.is_let_off {
                 rule.line_up(
                     request,
-                    covering.route.map(|route| &rule.routes[route]),
+                    covering.route.and_then(|route| Found::One(&rule.routes[route])),
                     &gates[covering.rule],
                     passage,
                 );
@@ -63,7 +64,7 @@ impl Policy {
     ) -> Option<WordDecision<'g>> {
         let (rule, gate) = self.0.rules.first().zip(gates.first()).filter(|_| self.0.is_plain)?;
         let mut writer = gate.plain_key_writer()?;
-        rule.key.write(request, None, &mut writer).ok()?;
+        rule.key.write(request, Found::None, &mut writer).ok()?;
         gate.try_plainly(writer, rule.cost.of(request.head, rule.default_cost))
             .filter(|decision| decision.wait == 0)
     }
@@ -71,10 +72,10 @@ impl Policy {
     /// The request's key at `gate`, for people to read.
     pub(crate) fn label(&self, request: &Subject<'_>, gate: &Gate) -> String {
         let rule = &self.0.rules[gate.index];
-        let mut route = None;
+        let mut route = Found::None;
         self.for_each_covering(request, |covering| {
             if covering.rule == gate.index {
-                route = covering.route.map(|route| &rule.routes[route]);
+                route = covering.route.and_then(|route| Found::One(&rule.routes[route]));
             }
         });
         gate.label(|writer| {
@@ -90,7 +91,7 @@ impl Policy {
     fn for_each_covering(&self, request: &Subject<'_>, visit: impl FnMut(Covering)) {
         let everywhere = self.0.everywhere.iter().map(|rule| Covering {
             rule: *rule,
-            route: None,
+            route: Found::None,
             is_let_off: false,
         });
         if self.0.routes.is_empty() {
@@ -100,13 +101,22 @@ impl Policy {
         let mut let_off = SmallVec::<[Target; 4]>::new();
         self.0.routes.find(request.head.method, request.path(), |target, is_exact| match target {
             Target::Rule { rule, route } => {
-                covering.push(Covering { rule, route: Some(route), is_let_off: false })
+                covering.push(Covering { rule, route: Found::One(route), is_let_off: false })
             }
             _ if is_exact => let_off.push(target),
             _ => {}
         });
         covering.sort_unstable_by_key(|covering| (covering.rule, covering.route));
-        covering.dedup_by_key(|covering| covering.rule);
+        covering.dedup_by(|later, first| {
+            // Two readings that match two routes would let the client choose which it counts under.
+            if later.rule == first.rule
+                && later.route != first.route
+                && !path::is_plain(request.path())
+            {
+                first.route = Found::Several;
+            }
+            later.rule == first.rule
+        });
         let is_let_off =
             |rule| let_off.contains(&Target::Exempt) || let_off.contains(&Target::Except { rule });
         covering
@@ -121,7 +131,7 @@ impl CheckedRule {
     fn line_up<'g>(
         &self,
         request: &Subject<'_>,
-        route: Option<&Route>,
+        route: Found<&Route>,
         gate: &'g Arc<Gate>,
         passage: &mut Passage<'g>,
     ) {

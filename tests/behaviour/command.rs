@@ -85,7 +85,7 @@ fn access_logs_are_sorted_and_bad_lines_shown() {
     let log = concat!(
         "192.0.2.1 - - [17/May/2015:10:05:04 +0000] \"GET /a?token=secret HTTP/1.1\" 200 5 \"-\" \"cut off\n",
         "nonsense with a secret\n",
-        "site:80 192.0.2.1 - bob [17/May/2015:12:05:03 +0200] \"GET /\\\"b HTTP/1.1\" 200 - \"-\" \"curl\" 0.003 extra\n",
+        "site:80 192.0.2.1 - b [ob] [17/May/2015:12:05:03 +0200] \"GET /\\\"b HTTP/1.1\" 200 - \"-\" \"curl\" 0.003 extra\n",
         "192.0.2.1 - - [17/May/2015:10:05:04 +0000] \"GET /c\" 404 0\n",
     );
     let run = sluice("replay --policy policy --decisions", POLICY, log);
@@ -138,7 +138,7 @@ fn what_cannot_be_read_is_an_error_that_names_the_cause() {
 fn durations_statuses_and_gauges_drive_their_rules() {
     let rule = |limit: &str| format!("[[rule]]\nname = 'r'\nkey = 'global'\n{limit}");
     assert_eq!(
-        decisions(&rule("concurrency = 1\nmax_queue = 1"), "time,duration\n0,2\n0.5,1\n1,1"),
+        decisions(&rule("concurrency = 1\nmax_queue = 1"), "time,duration\n0,2\n0.5,5e-05\n1,1"),
         DECISIONS
     );
     assert_eq!(
@@ -212,6 +212,8 @@ fn check_explains_warns_and_fails() {
         .out
         .contains("warning")
     );
+    let unwise = "[[rule]]\nname = 'r'\nkey = 'ip'\nconcurrency = 9\nmax_wait = '1s'\nroute = 'PSOT /'\ncost = 'content-length'\ndefault_cost = 10";
+    assert!(sluice("check policy", unwise, "").out.ends_with("with 3 warnings.\n"));
     let run = sluice("check policy", &POLICY.replace("'ip'", "'ips'"), "");
     assert!(
         !run.succeeded

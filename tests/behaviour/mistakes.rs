@@ -41,6 +41,7 @@ fn a_bad_rule_is_an_error_that_names_it() {
         (plain().route("/users/:id"), "{name} for one segment"),
         (plain().except("/{*a}/b"), "only at the end"),
         (plain().route("/{id"), "matching braces"),
+        (plain().route("ANY /a"), "the pattern alone"),
         (plain().cost(0), "`cost` is 0"),
         (plain().cost(Cost::header("a b")), r#"`cost` has "a b""#),
         (plain().max_keys(0), "`max_keys` is 0"),

@@ -24,6 +24,9 @@ fn no_spelling_escapes_a_rule() {
                 "POST /../api/%2e/login",
                 "POST /api//../login",
                 "POST /api\\login",
+                "POST /a%5Cb/..%2Fapi/login",
+                "POST /a%2Fb\\..\\api/login",
+                "POST /api/x/..;/login;x",
             ][..],
             &["/api/login", "POST /api", "POST /api/login/x", "POST /api/Login"][..],
         ),
@@ -122,6 +125,22 @@ fn the_route_key_is_the_pattern_and_a_parameter_its_value() {
         ["/users/1", "/users/2", "//users/%31/"].map(|path| is_refused(&app, path)),
         [false, false, true]
     );
+}
+
+#[test]
+fn no_spelling_chooses_the_bucket() {
+    let app = App::new([once(Key::param("t")).route("/t/{t}/{*rest}").route("/u/{t}")]);
+    let paths = [
+        "/t/me/x",
+        "/t/me/../a/x",
+        "/t/me/..%2Fb%2Fx",
+        "/t/me/../../u/c",
+        "/t/me/../victim/x",
+        "/t/victim/x",
+    ];
+    assert_eq!(paths.map(|path| is_refused(&app, path)), [false, false, true, true, true, false]);
+    let app = App::new([once(Key::route()).route("/a").route("/f/{*rest}")]);
+    assert_eq!(["/f/../a", "/a"].map(|path| is_refused(&app, path)), [false, false]);
 }
 
 #[test]

@@ -138,6 +138,23 @@ async fn layers_work_under_nest_and_on_single_routes() {
 }
 
 #[tokio::test]
+async fn claiming_grpc_makes_no_new_route_keys() {
+    let app = Router::new()
+        .route("/files/{*rest}", axum::routing::any("ok"))
+        .layer(App::new([once(Key::route())]).layer);
+    for (path, is_refused) in [("/files/a", false), ("/files/b", true)] {
+        let request = Request::post(path)
+            .header("content-type", "application/grpc")
+            .body(String::new())
+            .unwrap();
+        assert_eq!(
+            app.clone().oneshot(request).await.unwrap().headers().contains_key("grpc-status"),
+            is_refused
+        );
+    }
+}
+
+#[tokio::test]
 async fn it_fits_mock_addresses_tower_http_and_a_whole_router() {
     let app = Router::new()
         .fallback("ok")

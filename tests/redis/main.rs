@@ -7,7 +7,6 @@ mod features;
 mod processes;
 
 #[path = "../support"]
-#[expect(dead_code, reason = "other tests use the rest")]
 mod support {
     pub mod example;
     pub mod redis;

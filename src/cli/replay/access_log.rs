@@ -23,8 +23,10 @@ impl AccessLog {
 
     /// Problems never quote the line, whose path or query could hold a secret.
     pub(super) fn request<'a>(&mut self, line: &'a [u8]) -> Result<Request<'a>, String> {
-        let (client, rest) = cut(line, b" [").ok_or("has no [time]")?;
-        let (time, mut rest) = cut(rest, b"]").ok_or("has no [time]")?;
+        // From the request backwards, since a client chooses its user name. Its quotes are escaped.
+        let end = line.windows(3).position(|mark| mark == b"] \"").ok_or("has no [time]")?;
+        let start = line[..end].iter().rposition(|byte| *byte == b'[').ok_or("has no [time]")?;
+        let (client, time, mut rest) = (&line[..start], &line[start + 1..end], &line[end..]);
         if time != self.last_time.0 || time.is_empty() {
             self.last_time = (
                 time.to_vec(),

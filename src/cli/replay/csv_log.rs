@@ -160,6 +160,9 @@ impl CsvLog {
                 .split_once(',')
                 .is_some_and(|(_, rest)| rest.bytes().take_while(u8::is_ascii_digit).count() == 3);
         let text = text.replace(',', ".");
-        timestamp::seconds(&text).or_else(|| parse_duration(&text)).filter(|_| !is_ambiguous)
+        let as_float = || {
+            std::time::Duration::try_from_secs_f64(text.parse().ok()?).ok().map(crate::time::nanos)
+        };
+        as_float().or_else(|| parse_duration(&text)).filter(|_| !is_ambiguous)
     }
 }

@@ -90,7 +90,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
                 ),
                 true,
             ),
-            (own(rule.routes.iter().any(|route| route.has_method()), "method"), false),
+            (own(rule.routes.iter().any(|route| route.method().is_some()), "method"), false),
             (column_read_by("cost", rule, draft), false),
             (column_read_by("plan", rule, draft), false),
         ];
@@ -123,7 +123,6 @@ fn has_key(
         KeyKind::First(alternatives) => return count_had(alternatives) > 0,
         KeyKind::Manual => Some("the keys that a handler gives it".to_owned()),
         KeyKind::Ip if client_ip.hops.is_some() && traffic.has(client_ip.header.as_str()) => None,
-        KeyKind::Route if traffic.has("content-type") => None,
         KeyKind::Route | KeyKind::Param(_) if rule.routes.is_empty() => {
             Some("the app's own routes".to_owned())
         }

@@ -10,7 +10,7 @@ use crate::time::{Nanos, SECOND, YEAR};
 /// Later than this, a number is more likely milliseconds than a date.
 const LATEST: Nanos = 230 * YEAR;
 
-pub(super) fn seconds(text: &str) -> Option<Nanos> {
+fn seconds(text: &str) -> Option<Nanos> {
     Decimal::parse_prefix(text).filter(|(_, rest)| rest.is_empty())?.0.times(SECOND)
 }
 

@@ -34,9 +34,12 @@ pub(super) struct Census {
     pub reached_cap: Once,
 }
 
+/// Aligned, so that taking the lock disturbs no reader of a table. The spacer makes its size an odd
+/// number of such lines: at a power of two, all shards' tables would compete for a few cache sets.
 pub(super) struct Shard {
     pub table: Table,
     state: Padded<Mutex<State>>,
+    _spacer: Padded<u8>,
 }
 
 struct State {
@@ -57,7 +60,11 @@ impl Shard {
     pub(super) fn new(algorithm: Algorithm, max_keys: usize) -> Self {
         let state =
             State { algorithm, entries: HashMap::default(), keys: 0, latest: 0, last_id: 0 };
-        Self { table: Table::new(slots_for(max_keys)), state: Padded(Mutex::new(state)) }
+        Self {
+            table: Table::new(slots_for(max_keys)),
+            state: Padded(Mutex::new(state)),
+            _spacer: Padded(0),
+        }
     }
 
     pub(super) fn lock<'a>(&'a self, census: &'a Census) -> Locked<'a> {

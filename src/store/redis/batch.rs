@@ -29,7 +29,7 @@ struct Key {
 }
 
 struct Group {
-    calls: SmallVec<[Call; 1]>,
+    calls: SmallVec<[Box<Call>; 1]>,
     keys: SmallVec<[usize; 2]>,
 }
 
@@ -60,7 +60,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn add(&mut self, call: Call) {
+    pub(super) fn add(&mut self, call: Box<Call>) {
         // The usual way to be equal is to follow one another, and that needs no look-up.
         if let Some(last) = self.groups.last_mut().filter(|last| last.calls[0].merges_with(&call)) {
             return last.calls.push(call);
@@ -166,7 +166,7 @@ impl Batch {
         }
     }
 
-    pub(super) fn into_calls(self) -> impl Iterator<Item = Call> {
+    pub(super) fn into_calls(self) -> impl Iterator<Item = Box<Call>> {
         self.groups.into_iter().flat_map(|group| group.calls)
     }
 }
@@ -181,7 +181,12 @@ fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 2]>> {
     Some(records)
 }
 
-fn deliver_row(link: &Link, first: Call, others: impl Iterator<Item = Call>, records: &[Record]) {
+fn deliver_row(
+    link: &Link,
+    first: Box<Call>,
+    others: impl Iterator<Item = Box<Call>>,
+    records: &[Record],
+) {
     match (first.operation, records[0].verdict) {
         (Operation::Renew, verdict) => first.renewed(verdict),
         (_, Verdict::Passed | Verdict::Held) => {

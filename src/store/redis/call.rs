@@ -45,12 +45,14 @@ pub(super) enum Operation {
 }
 
 pub(super) type Row = SmallVec<[Target; 1]>;
-pub(super) type Outlooks = SmallVec<[Outlook; 2]>;
+pub(super) type Outlooks = SmallVec<[Outlook; 1]>;
 
 pub(super) struct Call {
     pub operation: Operation,
     pub row: Row,
     pub reply: Option<oneshot::Sender<Reply>>,
+    /// Filled in here, and the whole call goes back, so that nothing large is copied.
+    pub answers: SmallVec<[Answer; 1]>,
     pub made_at: Nanos,
     pub redirects: u8,
     /// Its slot is being moved, and the new owner wants to be told that we know.
@@ -66,20 +68,17 @@ pub(crate) enum Reply {
 }
 
 /// Goes back by itself if the request has gone before it arrives.
-pub(crate) struct Granted {
-    row: Row,
-    answers: SmallVec<[Answer; 1]>,
-}
+pub(crate) struct Granted(Box<Call>);
 
 impl Granted {
-    pub(crate) fn into_inner(mut self) -> SmallVec<[Answer; 1]> {
-        std::mem::take(&mut self.answers)
+    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Answer> {
+        self.0.answers.drain(..)
     }
 }
 
 impl Drop for Granted {
     fn drop(&mut self) {
-        for (target, answer) in self.row.iter().zip(&self.answers).rev() {
+        for (target, answer) in self.0.row.iter().zip(&self.0.answers).rev() {
             if let Answer::Pass(receipt, _) | Answer::Hold(receipt, ..) = answer {
                 target.rule.end(&target.ask, *receipt, Ending::GiveBack);
             }
@@ -191,15 +190,14 @@ impl Call {
         self.row.iter().zip(records).map(|(target, record)| target.outlook(record)).collect()
     }
 
-    pub(super) fn grant(mut self, records: &[Record], behind: usize) {
-        let answers = self
-            .row
-            .iter()
+    pub(super) fn grant(mut self: Box<Self>, records: &[Record], behind: usize) {
+        let Self { row, answers, reply, .. } = &mut *self;
+        row.iter()
             .zip(records)
-            .map(|(target, record)| target.answer(record, behind))
-            .collect();
-        let row = std::mem::take(&mut self.row);
-        self.respond(Reply::Answers(Granted { row, answers }));
+            .for_each(|(target, record)| answers.push(target.answer(record, behind)));
+        if let Some(sender) = reply.take() {
+            let _ = sender.send(Reply::Answers(Granted(self)));
+        }
     }
 
     pub(super) fn fail(self, error: &Error) {

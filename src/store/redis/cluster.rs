@@ -35,7 +35,7 @@ pub(super) fn slot_of(key: &[u8]) -> u16 {
 }
 
 /// A script of one key can follow a slot that is being moved, where one of several cannot.
-pub(super) fn batch_by_key(calls: Vec<Call>) -> Vec<Batch> {
+pub(super) fn batch_by_key(calls: Vec<Box<Call>>) -> Vec<Batch> {
     let mut batches = HashMap::<_, Batch>::default();
     for call in calls {
         batches.entry(key_name(&call.row[0])).or_default().add(call);
@@ -85,9 +85,10 @@ impl Cluster {
             target.and_then(|(host, port)| Some(self.lane_at(from.peer(host, port.parse().ok()?))));
         for call in batch.into_calls() {
             match &lane {
-                Some(lane) if call.redirects < MOST_REDIRECTS => {
-                    lane.carry(link, Call { redirects: call.redirects + 1, is_asking, ..call })
-                }
+                Some(lane) if call.redirects < MOST_REDIRECTS => lane.carry(
+                    link,
+                    Box::new(Call { redirects: call.redirects + 1, is_asking, ..*call }),
+                ),
                 _ => call.fail(&Error::new("the cluster's nodes disagree on who has a slot")),
             }
         }

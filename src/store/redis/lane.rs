@@ -30,13 +30,15 @@ const BREAKER: Thresholds = Thresholds {
     slow_call: None,
 };
 
+type Calls = Vec<Box<Call>>;
+
 pub(super) struct Lane {
     pub address: Address,
     state: Mutex<State>,
 }
 
 struct State {
-    queue: VecDeque<Call>,
+    queue: VecDeque<Box<Call>>,
     /// Absent while a task is driving the lane.
     connection: Option<Connection>,
     circuit: Circuit,
@@ -59,7 +61,7 @@ impl Lane {
         !lock(&self.state).circuit.is_closed()
     }
 
-    pub(super) fn carry(self: &Arc<Self>, link: &Arc<Link>, call: Call) {
+    pub(super) fn carry(self: &Arc<Self>, link: &Arc<Link>, call: Box<Call>) {
         let mut state = lock(&self.state);
         if state.queue.len() >= LONGEST_QUEUE
             || state.circuit.blocked_for(&BREAKER, call.made_at).is_some()
@@ -135,7 +137,7 @@ impl Driver {
         }
     }
 
-    fn next_calls(&mut self) -> Option<(Vec<Call>, Result<u64, Error>)> {
+    fn next_calls(&mut self) -> Option<(Calls, Result<u64, Error>)> {
         let mut state = lock(&self.lane.state);
         if state.queue.is_empty() {
             state.connection = self.connection.take();
@@ -147,7 +149,7 @@ impl Driver {
         Some((state.queue.drain(..count).collect(), admitted))
     }
 
-    async fn send(&mut self, mut calls: Vec<Call>, round: u64) {
+    async fn send(&mut self, mut calls: Calls, round: u64) {
         let Self { lane, link, connection } = self;
         calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
         let Some(oldest) = calls.iter().map(|call| call.made_at).min() else {
@@ -186,7 +188,7 @@ impl Driver {
 }
 
 /// Only the newest turn can go back, so turns given back together unwind from the tail.
-fn newest_turn_first(calls: &mut [Call]) {
+fn newest_turn_first(calls: &mut [Box<Call>]) {
     let turn = |call: &Call| match call.operation {
         Operation::GiveBack(receipt) => Some(receipt.charge.turn),
         _ => None,

@@ -123,7 +123,15 @@ impl Link {
         reply: Option<oneshot::Sender<Reply>>,
         now: Nanos,
     ) {
-        let call = Call { operation, row, reply, made_at: now, redirects: 0, is_asking: false };
+        let call = Box::new(Call {
+            operation,
+            row,
+            reply,
+            answers: Default::default(),
+            made_at: now,
+            redirects: 0,
+            is_asking: false,
+        });
         match &self.servers {
             Servers::One(lane) => lane.carry(self, call),
             Servers::Cluster(cluster) => cluster.lane_for(&call).carry(self, call),

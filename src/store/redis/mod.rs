@@ -4,6 +4,8 @@
 //! the key, and the lane sends whatever is waiting as one [`batch`], which the Lua in `script/` runs
 //! atomically on the server's clock.
 
+#![allow(clippy::vec_box, reason = "a call is large, and moves from queue to queue")]
+
 mod batch;
 mod call;
 mod cluster;

@@ -129,7 +129,9 @@ impl Rule {
                 if ask.patience > 0 || rule.is_leased() { rule.link.new_id() } else { 0 },
             )
         };
-        asks.map(target).collect()
+        let mut row = Row::new();
+        asks.for_each(|ask| row.push(target(ask)));
+        row
     }
 
     /// Takes a request through consecutive gates in one atomic call.
