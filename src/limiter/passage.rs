@@ -13,6 +13,7 @@ use smallvec::SmallVec;
 use super::hold::{Hold, Waking};
 use super::step::Step;
 use super::{Gate, Permit, Quota, Refusal};
+use crate::algorithm::Algorithm;
 use crate::monitor::Outcome;
 use crate::store::{Answer, Ask, Ending, Outlook, Reason, UNKNOWN_WAIT, Until};
 use crate::time::Nanos;
@@ -114,6 +115,10 @@ impl<'a> Passage<'a> {
         };
         if step.is_shadow() {
             step.waited = Some(turn.unwrap_or(0));
+            // Nothing would end its place in the queue later.
+            if let Algorithm::Shed(_) = step.algorithm() {
+                step.end(Ending::GiveBack);
+            }
             self.next += 1;
         } else if let Some(hold) = Hold::new(&step.gate, until, step.ask.patience) {
             self.hold = Some(Box::new(hold));

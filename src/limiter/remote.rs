@@ -23,8 +23,8 @@ impl Passage<'_> {
             step.ask.patience = step.max_wait.saturating_sub(elapsed);
         }
         let asks = row.iter().filter_map(|index| remote(&self.steps[*index]));
-        let reply = if self.is_refused { Rule::peek(asks) } else { Rule::take(asks) };
-        match reply.await {
+        let pending = if self.is_refused { Rule::peek(asks) } else { Rule::take(asks) };
+        match pending.reply().await {
             Reply::Answers(mut answers) => answers.drain().for_each(|answer| self.accept(answer)),
             Reply::Outlooks(outlooks) => self.accept_outlooks(&row, &outlooks),
             Reply::Unreachable(_) => self.fall_back(&row),

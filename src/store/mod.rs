@@ -72,7 +72,11 @@ impl Store {
         previous: Option<(&Counts, &Settings)>,
     ) -> Counts {
         if let (Algorithm::Shed(ramp), Some(gauge)) = (settings.algorithm, settings.limit.gauge()) {
-            return Counts::Shed(Shedder::new(ramp, gauge, settings.max_queue, clock.clone()));
+            let shedder = Shedder::new(ramp, gauge, settings.max_queue, clock.clone());
+            if let Some((Counts::Shed(old), _)) = previous {
+                shedder.continue_from(old);
+            }
+            return Counts::Shed(shedder);
         }
         #[cfg(feature = "redis")]
         if let Some(store) = self.redis.as_ref().filter(|_| settings.is_shareable()) {

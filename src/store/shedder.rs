@@ -50,6 +50,14 @@ impl Shedder {
         shedder
     }
 
+    /// A reload is no feeding, and must not make a stale reading fresh.
+    pub(super) fn continue_from(&self, old: &Self) {
+        if self.gauge == old.gauge {
+            let stale_at = lock(&old.state).stale_at;
+            lock(&self.state).stale_at = stale_at;
+        }
+    }
+
     pub(super) fn take(&self, ask: &Ask) -> Answer {
         let pass = Answer::Pass(Receipt::default(), Level::default());
         if self.admits_all.load(Ordering::Relaxed) {

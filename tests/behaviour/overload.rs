@@ -95,6 +95,23 @@ fn bad_and_stale_readings_are_ignored_with_a_warning() {
 }
 
 #[test]
+fn a_reload_revives_no_stale_gauge_and_a_shadow_leaves_no_waiters() {
+    let load = Gauge::new("load");
+    let rules = || {
+        [
+            shed("real", &load, 0, 10).route("/real"),
+            shed("trial", &load, 0, 10).max_queue(1).shadow(true),
+        ]
+    };
+    let app = App::new(rules());
+    load.set(99.0);
+    assert_eq!((app.passing(5, || get("/")), app.layer.snapshot().rules[1].delayed), (5, 5));
+    app.clock.advance(ms(30_000));
+    app.layer.reload(policy(rules()).build().unwrap()).unwrap();
+    assert_eq!(app.status(get("/real")), 200);
+}
+
+#[test]
 fn a_route_that_hangs_takes_no_slots_from_others() {
     let app = App::new([Rule::new("slots", Key::route(), Limit::concurrency(2))
         .route("/hangs")

@@ -42,6 +42,15 @@ fn a_bucket_keeps_its_share_and_a_window_its_count() {
 }
 
 #[test]
+fn a_lowered_key_cap_refuses_no_newcomer() {
+    let app = App::new([manual(bucket(1))]);
+    reload(&app, manual(bucket(1)).max_keys(10));
+    let limiter = app.layer.limiter("manual").unwrap();
+    assert!((0..1000).all(|key| limiter.try_acquire_sync(key, 1).is_ok()));
+    assert!(app.layer.snapshot().rules[0].keys <= 10 + 64);
+}
+
+#[test]
 fn reserved_turns_and_held_slots_stand() {
     let app = App::new([per_ip(bucket(1)).max_wait(ms(9000))]);
     let calls = [(); 3].map(|()| app.call(get("/")));

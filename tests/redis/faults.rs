@@ -211,6 +211,18 @@ async fn a_connection_closed_while_idle_is_no_outage() {
     assert_eq!(passing(&limiter, "a", 9).await, 4);
 }
 
+#[test]
+fn a_runtime_that_stands_still_holds_nobody_up() {
+    let server = Server::start();
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (worker, other) = (runtime(), runtime());
+    let limiter = limiter(rule(Limit::concurrency(1)), store(&server.url()).deadline(4 * DEADLINE));
+    drop(worker.block_on(limiter.acquire((), 1)).unwrap());
+    assert_eq!(other.block_on(limiter.try_acquire((), 1)).unwrap_err().reason(), Reason::StoreDown);
+    // The release that was left waiting is past its deadline, and must not fail this call.
+    worker.block_on(limiter.try_acquire((), 1)).unwrap();
+}
+
 #[tokio::test]
 async fn a_killed_instance_s_slots_expire_while_traffic_goes_on() {
     let server = Server::start();

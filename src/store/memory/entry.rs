@@ -98,8 +98,9 @@ impl Entry {
             (Self::Metered(meter, _), Ending::Settle(actual), _) if actual > cost => {
                 meter.take(now, now, actual - cost);
             }
-            (Self::Metered(meter, _), Ending::Settle(actual), _) => {
-                meter.refund(now, receipt.charge, cost - actual)
+            (Self::Metered(meter, queue), Ending::Settle(actual), _) => {
+                let surplus = (cost - actual).min(queue.room_for_surplus(&**meter, now));
+                meter.refund(now, receipt.charge, surplus);
             }
             (Self::Metered(meter, queue), ..) => queue.give_back(&mut **meter, now, receipt, cost),
             (Self::Slots(slots), ..) => slots.release(receipt.id, cost),

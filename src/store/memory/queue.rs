@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-use crate::algorithm::{Charge, Meter};
+use crate::algorithm::{Algorithm, Charge, Meter};
 use crate::store::Receipt;
 use crate::time::Nanos;
 
@@ -91,6 +91,22 @@ impl Queue {
             meter.refund(now, last.charge, last.cost);
         }
         self.let_go(now);
+    }
+
+    /// How much of a surplus a bucket can still hold: at the last turn it must have room for those who
+    /// take it. Any more would let the next request leave beside them, over the burst.
+    pub(super) fn room_for_surplus(&mut self, meter: &dyn Meter, now: Nanos) -> u64 {
+        self.let_go(now);
+        let algorithm = meter.algorithm();
+        let (Some(turns), Some(last), false) =
+            (&self.0, self.last_turn(), matches!(algorithm, Algorithm::Window(_)))
+        else {
+            return u64::MAX;
+        };
+        let at_last_turn = turns.list.iter().rev().take_while(|turn| turn.charge.turn == last);
+        at_last_turn.fold(algorithm.capacity() - meter.level(last).remaining, |room, turn| {
+            room.saturating_sub(turn.cost)
+        })
     }
 
     /// After a reset the turns stand, but have nothing to give back.

@@ -227,9 +227,13 @@ impl<'a> Locked<'a> {
         {
             return Some(());
         }
-        // After a reload has lowered the cap, each newcomer displaces two.
+        // After a reload has lowered the cap, a shard may have nobody to displace. Others displace two.
+        if self.state.keys == 0 {
+            self.census.keys.0.fetch_add(1, Relaxed);
+            return Some(());
+        }
         if self.census.keys.0.load(Relaxed) > max_keys
-            && self.state.keys > SAMPLE
+            && self.state.keys > 1
             && self.forget_one(newcomer).is_some()
         {
             self.census.keys.0.fetch_sub(1, Relaxed);

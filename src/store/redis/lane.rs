@@ -152,9 +152,11 @@ impl Driver {
     async fn send(&mut self, mut calls: Calls, round: u64) {
         let Self { lane, link, connection } = self;
         calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
-        let Some(oldest) = calls.iter().map(|call| call.made_at).min() else {
+        if calls.is_empty() {
             return lock(&lane.state).circuit.cancel(round);
-        };
+        }
+        let awaited = calls.iter().filter(|call| call.reply.is_some());
+        let oldest = awaited.map(|call| call.made_at).min().unwrap_or_else(|| link.clock.now());
         newest_turn_first(&mut calls);
         let mut batches = match &link.servers {
             Servers::Cluster(_) => super::cluster::batch_by_key(calls),

@@ -1,16 +1,15 @@
 //! The way to Redis: which server has a key, and what all calls have in common.
 
 use std::hash::{BuildHasher, RandomState};
-use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::time::Duration;
 
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
-use super::call::{Call, Operation, Reply, Row};
+use super::call::{Call, Operation, Outlooks, Reply, Row};
 use super::cluster::Cluster;
 use super::config::{Config, Topology};
 use super::lane::Lane;
@@ -40,28 +39,30 @@ pub(super) enum Servers {
     Cluster(Cluster),
 }
 
-/// A reply on its way. The lane that carries the call keeps the deadline.
+/// A reply on its way.
 pub(crate) enum Pending {
-    Remembered(Option<super::call::Outlooks>),
-    Sent(oneshot::Receiver<Reply>),
+    Remembered(Outlooks),
+    Sent(oneshot::Receiver<Reply>, Duration),
 }
 
-impl Future for Pending {
-    type Output = Reply;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
-        match self.get_mut() {
-            Self::Remembered(outlooks) => {
-                Poll::Ready(Reply::Outlooks(outlooks.take().unwrap_or_default()))
+impl Pending {
+    /// The lane keeps the deadline, but on a runtime that may not be running. So the caller has its own.
+    pub(crate) async fn reply(self) -> Reply {
+        match self {
+            Self::Remembered(outlooks) => Reply::Outlooks(outlooks),
+            Self::Sent(reply, deadline) => {
+                match tokio::time::timeout(deadline + LANE_GOES_FIRST, reply).await {
+                    Ok(Ok(reply)) => reply,
+                    _ => Reply::Unreachable(Error::new(
+                        "the tokio runtime that carries calls to Redis is not running",
+                    )),
+                }
             }
-            Self::Sent(reply) => Pin::new(reply).poll(cx).map(|reply| {
-                reply.unwrap_or_else(|_| {
-                    Reply::Unreachable(Error::new("calls to Redis need a running tokio runtime"))
-                })
-            }),
         }
     }
 }
+
+const LANE_GOES_FIRST: Duration = Duration::from_millis(5);
 
 impl Link {
     pub(super) fn new(config: Config) -> Self {
@@ -109,11 +110,11 @@ impl Link {
         if let Operation::Take = operation
             && let Some(outlooks) = link.refusals.recall(&row, now)
         {
-            return Pending::Remembered(Some(outlooks));
+            return Pending::Remembered(outlooks);
         }
         let (sender, receiver) = oneshot::channel();
         link.send(operation, row, Some(sender), now);
-        Pending::Sent(receiver)
+        Pending::Sent(receiver, Duration::from_nanos(link.config.deadline))
     }
 
     pub(super) fn send(

@@ -194,7 +194,7 @@ impl Rule {
             |shard| Link::ask(operation, smallvec::smallvec![self.target(ask, shard, 0)]);
         let mut all = Vec::new();
         for pending in (0..self.shards(ask.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
-            match pending.await {
+            match pending.reply().await {
                 Reply::Outlooks(outlooks) => all.extend(outlooks),
                 Reply::Unreachable(error) => return Err(error),
                 Reply::Answers(_) => {}

@@ -97,7 +97,10 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
                 ];
                 assert_alike(pair.each_ref().map(|turn| turn.wait()), context);
                 // Only the newest turn goes back in both.
-                reserved.extend(random.bool().then_some(pair));
+                let is_kept = random.bool();
+                // Redis then no longer knows the cost of the turn before, which bounds a surplus.
+                permits.retain(|_| is_kept || pair[0].wait() == Some(Duration::ZERO));
+                reserved.extend(is_kept.then_some(pair));
             }
             2..5 if !permits.is_empty() => {
                 let actual = random.u64(..5);
@@ -107,7 +110,8 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
                     .for_each(|permit| assert_eq!(permit.settle(actual), has_rate));
             }
             5 if random.u8(..8) == 0 => {
-                assert!(memory.reset(()).await.and(redis.reset(()).await).is_ok())
+                memory.reset(()).await.and(redis.reset(()).await).unwrap();
+                permits.retain(|_| !has_rate);
             }
             _ => {
                 // Several at once, so that they merge.
@@ -199,6 +203,37 @@ async fn an_empty_slow_bucket_recovers_at_the_rate_of_a_new_policy() {
     assert_eq!(deployed.usage(()).await.unwrap().remaining(), 3);
 }
 
+#[tokio::test]
+async fn a_surplus_lets_nobody_join_a_reserved_turn_over_the_burst() {
+    let (server, clock) = (Server::start(), clock());
+    let rule = rule(Limit::token_bucket(Rate::per_second(10))).settle(true);
+    for limiter in [
+        Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap(),
+        shared(&server, rule, &clock),
+    ] {
+        let (first, _second) =
+            (limiter.acquire((), 10).await.unwrap(), limiter.reserve((), 6).await.unwrap());
+        first.settle(0);
+        assert_eq!(
+            limiter.reserve((), 10).await.unwrap().wait(),
+            Some(Duration::from_millis(1200))
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_window_s_waiter_is_not_overtaken_when_another_of_its_turn_leaves() {
+    let (server, clock) = (Server::start(), clock());
+    let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_second(10))), &clock);
+    limiter.acquire((), 8).await.unwrap();
+    let (first, second) =
+        (limiter.reserve((), 5).await.unwrap(), limiter.reserve((), 1).await.unwrap());
+    drop(first);
+    assert!(limiter.try_acquire((), 1).await.is_err());
+    drop(second);
+    limiter.try_acquire((), 1).await.unwrap();
+}
+
 fn value(numbers: &[f64]) -> Vec<u8> {
     b"sl1".iter().copied().chain(numbers.iter().flat_map(|number| number.to_le_bytes())).collect()
 }
@@ -270,14 +305,14 @@ async fn golden_keys_and_values() {
         server.run::<()>("FLUSHALL");
         let (name, golden) = (
             format!("sluice:v1:api:{}", name.replace("{}", DIGEST)),
-            value(&[&[NOW, 0.0, 0.0], state].concat()),
+            value(&[&[NOW, 0.0, 0.0, 0.0], state].concat()),
         );
         let limiter = shared(&server, rule, &clock);
         std::mem::forget(limiter.try_acquire(key, 2).await.unwrap());
         assert_eq!(server.run::<Vec<String>>("KEYS *"), [name.as_str()]);
         let mut written: Vec<u8> = server.run(&format!("GET {name}"));
         if name.contains("concurrency") {
-            written[67..75].copy_from_slice(&77_f64.to_le_bytes());
+            written[75..83].copy_from_slice(&77_f64.to_le_bytes());
         }
         assert_eq!(written, golden, "{name}");
         redis::cmd("SET")

@@ -78,7 +78,9 @@ local function charge(gate, times)
   local expires = algorithm.take(key, turn, gate.cost * times, gate.z)
   if gate.wait > 0 then
     extra, key.queued = key.last_turn, key.queued + 1
-    if not algorithm.is_leased then key.last_turn = turn end
+    if not algorithm.is_leased then
+      key.last_turn, key.last_cost = turn, gate.cost + (turn == key.last_turn and key.last_cost or 0)
+    end
   elseif gate.z > 0 and algorithm == bucket and not key.has_prefetched then
     extra, key.has_prefetched = min(gate.z, (algorithm.level(key, turn, gate.limit))), true
     algorithm.take(key, turn, extra)
@@ -123,7 +125,11 @@ local function give_back(gate)
   if key.last_turn > key.now then
     -- Two requests must never share a turn, so only the newest goes back.
     if gate.x ~= key.last_turn then return end
-    key.last_turn = gate.z
+    if key.last_cost > gate.cost then
+      key.last_cost = key.last_cost - gate.cost
+    else
+      key.last_turn = gate.z < gate.x and gate.z or 0
+    end
   end
   key.algorithm.refund(key, gate.x, gate.y, gate.cost)
   key.changed = true
@@ -133,6 +139,11 @@ local function settle(gate)
   local key, excess = gate.key, gate.z - gate.cost
   if excess > 0 then
     key.algorithm.take(key, key.now, excess)
+  elseif key.last_turn > key.now and key.algorithm ~= window then
+    -- At the last turn the bucket must have room for those who take it, or the next would join them.
+    local capacity = key.algorithm == warm_up and 1 or key.size + (gate.limit.pays_later and 1 or 0)
+    local room = capacity - key.algorithm.level(key, key.last_turn, gate.limit) - key.last_cost
+    key.algorithm.refund(key, gate.x, gate.y, max(0, min(-excess, room)))
   else
     key.algorithm.refund(key, gate.x, gate.y, -excess)
   end

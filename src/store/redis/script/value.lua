@@ -1,11 +1,11 @@
 -- Format 1 of a stored value: see docs/redis-format.md.
 local ALGORITHMS = { bucket, warm_up, window, slots }
-local HEAD, HEAD_BYTES, MAGIC = '<c3dddddddd', 67, 'sl1'
+local HEAD, HEAD_BYTES, MAGIC = '<c3ddddddddd', 75, 'sl1'
 local CENTURY = 3.2e15
 
 local function empty_key(limit)
   return {
-    algorithm = limit.algorithm, now = server_now, as_of = server_now, skew = 0, last_turn = 0,
+    algorithm = limit.algorithm, now = server_now, as_of = server_now, skew = 0, last_turn = 0, last_cost = 0,
     count = limit.count, period = limit.period, size = limit.size, a = 0, b = 0, list = '',
     changed = false, queued = 0,
   }
@@ -14,10 +14,11 @@ end
 -- Returns nothing for a value that is not ours.
 local function decode(value, algorithm)
   if #value < HEAD_BYTES then return end
-  local magic, written, skew, last_turn, count, period, size, a, b = unpack_bytes(HEAD, value)
+  local magic, written, skew, last_turn, last_cost, count, period, size, a, b = unpack_bytes(HEAD, value)
   local list_bytes = algorithm.entry_bytes > 0 and b * algorithm.entry_bytes or 0
   local is_ours = magic == MAGIC and written > 0 and written < CENTURY * 2 and skew >= 0 and skew < CENTURY
-    and last_turn >= 0 and last_turn < 1e30 and count > 0 and count < 1e30 and period > 0 and period < CENTURY
+    and last_turn >= 0 and last_turn < 1e30 and last_cost >= 0 and last_cost < 1e30
+    and count > 0 and count < 1e30 and period > 0 and period < CENTURY
     and size >= MONTH and size < 1e30 and a >= 0 and a < 1e30 and b >= 0 and b < 1e30
     and list_bytes <= #value - HEAD_BYTES and (list_bytes == 0 or b % 1 == 0)
   if not is_ours then return end
@@ -25,7 +26,7 @@ local function decode(value, algorithm)
   local step_back = written > server_now and written - server_now or 0
   local key = {
     algorithm = algorithm, now = server_now + skew + step_back, as_of = written + skew, skew = skew + step_back,
-    last_turn = last_turn, count = count, period = period, size = size, a = a, b = b,
+    last_turn = last_turn, last_cost = last_cost, count = count, period = period, size = size, a = a, b = b,
     list = list_bytes > 0 and substring(value, HEAD_BYTES + 1, HEAD_BYTES + list_bytes) or '',
     changed = step_back > 0, queued = 0,
   }
@@ -51,7 +52,8 @@ local function store(name, key)
   local recovers_at = key.algorithm.close(key)
   local life = (recovers_at > key.last_turn and recovers_at or key.last_turn) - key.now
   if life > 0 then
-    local value = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.count, key.period, key.size, key.a, key.b)
+    local value = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.last_cost,
+      key.count, key.period, key.size, key.a, key.b)
     -- '%d', since `tostring` keeps only 14 digits.
     local milliseconds = string.format('%d', (life < CENTURY and life or CENTURY) / 1000 + 1 + SPARE_MILLISECONDS)
     redis.call('SET', name, value .. key.list, 'PX', milliseconds)
