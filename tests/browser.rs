@@ -69,7 +69,7 @@ impl Page {
         page.call("Network.enable", json!({})).await;
         page.call(
             "Emulation.setDeviceMetricsOverride",
-            json!({ "width": 960, "height": 620, "deviceScaleFactor": 1, "mobile": false }),
+            json!({ "width": 960, "height": 680, "deviceScaleFactor": 1, "mobile": false }),
         )
         .await;
         page.call("Page.navigate", json!({ "url": url })).await;

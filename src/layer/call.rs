@@ -42,9 +42,7 @@ impl Shared {
         if self.always_tickets {
             return None;
         }
-        let decision = active
-            .policy
-            .pass_plainly(&Subject::new(&request.into(), &active.policy), &active.gates)?;
+        let decision = active.policy.pass_plainly(&request.into(), &active.gates)?;
         let quota = || Some((Quota::of_bucket(active.gates[0].settings.name, &decision), Some(0)));
         Some(self.start(active, request.method(), active.announce(quota), Permit::empty()))
     }

@@ -39,14 +39,14 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline]
+    #[inline(never)]
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let active = self.mode.0.active.load();
         match self.mode.0.admit_plainly(&active, &request) {
             Some(call) => {
                 ResponseFuture { state: State::Called { future: self.inner.call(request), call } }
             }
-            None => ResponseFuture { state: self.pass_gates(&active, request) },
+            None => self.pass_gates(&active, request),
         }
     }
 }
@@ -58,7 +58,7 @@ impl<S: Clone> RateLimit<S> {
         &mut self,
         active: &Arc<Active>,
         mut request: Request<B>,
-    ) -> State<S, B, S::Future>
+    ) -> ResponseFuture<S, B>
     where
         S: Service<Request<B>>,
     {
@@ -71,7 +71,9 @@ impl<S: Clone> RateLimit<S> {
             Progress::Passed | Progress::Refused => {
                 match shared.admit(active, &mut passage, &mut request, with_ticket) {
                     Ok(call) => {
-                        return State::Called { future: self.inner.call(request), call };
+                        return ResponseFuture {
+                            state: State::Called { future: self.inner.call(request), call },
+                        };
                     }
                     Err(response) => State::Refused { response: Some(response) },
                 }
@@ -87,7 +89,7 @@ impl<S: Clone> RateLimit<S> {
             }
         };
         release_readiness(&mut self.inner);
-        state
+        ResponseFuture { state }
     }
 }
 

@@ -39,6 +39,16 @@ pub(super) enum Client {
     NoPeer,
 }
 
+impl Client {
+    #[inline]
+    pub(super) fn address(self) -> Option<IpAddr> {
+        match self {
+            Self::Known(address) | Self::Assumed(address) => Some(address),
+            Self::Unknown | Self::NoPeer => None,
+        }
+    }
+}
+
 impl ClientIp {
     pub(super) fn new(settings: &ClientIpSettings) -> Result<Self, Error> {
         let ClientIpSettings { trusted, exempt, hops, header, ipv6_prefix } = settings;
@@ -71,7 +81,7 @@ impl ClientIp {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
         let peer = peer(request).map(|peer| peer.to_canonical());
         match (self.hops, peer) {
@@ -146,7 +156,7 @@ fn contains(networks: &[IpNet], address: IpAddr) -> bool {
     networks.iter().any(|network| network.contains(&address))
 }
 
-#[inline]
+#[inline(always)]
 fn peer(request: &RequestHead<'_>) -> Option<IpAddr> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]

@@ -196,6 +196,15 @@ impl Key {
         })
     }
 
+    /// By value, so that the caller's writer can stay in registers.
+    pub(super) fn written(
+        &self,
+        request: &Subject<'_>,
+        mut writer: KeyWriter,
+    ) -> Option<KeyWriter> {
+        self.write(request, Found::None, &mut writer).ok().map(|()| writer)
+    }
+
     /// Writes the request's key. `route` is the rule's route that matched.
     #[inline(always)]
     pub(super) fn write(

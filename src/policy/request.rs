@@ -59,10 +59,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(crate) fn address(&self) -> Option<IpAddr> {
-        match self.client() {
-            Client::Known(address) | Client::Assumed(address) => Some(address),
-            Client::Unknown | Client::NoPeer => None,
-        }
+        self.client().address()
     }
 
     /// The whole path, which `nest` cuts short in the request's own URI.

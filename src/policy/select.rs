@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::key::Missing;
+use super::key::{KeyKind, Missing};
 use super::request::Found;
 use super::route::Route;
-use super::{CheckedRule, OnMissingKey, Policy, Subject, grpc, path};
+use super::{CheckedRule, OnMissingKey, Policy, RequestHead, Subject, grpc, path};
 use crate::limiter::{Gate, Passage};
-use crate::store::{Ask, KeyWriter, Reason, WordDecision};
+use crate::store::{AsKey, Ask, KeyWriter, Reason, WordDecision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Target {
@@ -59,13 +59,16 @@ impl Policy {
     #[inline(always)]
     pub(crate) fn pass_plainly<'g>(
         &self,
-        request: &Subject<'_>,
+        head: &RequestHead<'_>,
         gates: &'g [Arc<Gate>],
     ) -> Option<WordDecision<'g>> {
         let (rule, gate) = self.0.rules.first().zip(gates.first()).filter(|_| self.0.is_plain)?;
         let mut writer = gate.plain_key_writer()?;
-        rule.key.write(request, Found::None, &mut writer).ok()?;
-        gate.try_plainly(writer, rule.cost.of(request.head, rule.default_cost))
+        match rule.key.0 {
+            KeyKind::Ip => self.0.client_ip.find(head).address()?.write_key(&mut writer),
+            _ => writer = rule.key.written(&Subject::new(head, self), writer)?,
+        }
+        gate.try_plainly(writer, rule.cost.of(head, rule.default_cost))
             .filter(|decision| decision.wait == 0)
     }
 

@@ -26,7 +26,7 @@ pub enum OnStoreError {
 /// A checked rule, less everything that concerns HTTP.
 #[derive(Clone, Debug)]
 #[cfg_attr(
-    not(feature = "redis"),
+    not(any(feature = "redis", feature = "cli")),
     expect(dead_code, reason = "policies name Redis settings with or without it")
 )]
 pub(crate) struct Settings {

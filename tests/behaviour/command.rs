@@ -131,6 +131,7 @@ fn what_cannot_be_read_is_an_error_that_names_the_cause() {
         let run = sluice("replay --policy policy log", POLICY, log);
         assert!(!run.succeeded && run.err.contains(expected), "{}", run.err);
     }
+    assert!(sluice("replay --policy policy", POLICY, "time\n45730.5").out.contains("spreadsheet"));
     assert_eq!(summary(POLICY, "time,ip\n1,\"192.0.2.1\n2,192.0.2.1\n3,192.0.2.1")["requests"], 2);
 }
 
@@ -151,7 +152,7 @@ fn durations_statuses_and_gauges_drive_their_rules() {
     assert_eq!(
         summary(
             &rule("rate = '1/h'\ncount_statuses = 401"),
-            "time,status\n0,200\n1,200\n2,401\n3,200"
+            "time,status\n0,200\n1,200\n2,401.0\n3,200"
         )["rejected"],
         1
     );

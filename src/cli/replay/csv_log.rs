@@ -138,14 +138,14 @@ impl CsvLog {
                 Column::Time => time = Some(timestamp::of_csv(&text()).ok_or_else(|| bad("time", "Unix seconds, or a date that starts with the year, such as 2025-01-31 12:00:00"))?),
                 Column::Address if !is_blank => request.address = Some(parse_address(field).ok_or_else(|| bad("ip", "an address"))?),
                 Column::Status if !is_blank => {
-                    let status = whole_number(field).filter(|status| (100..1000).contains(status));
+                    let status = whole_number(without_zero_fraction(field)).filter(|status| (100..1000).contains(status));
                     request.status = Some(status.ok_or_else(|| bad("status", "an HTTP status"))? as u16);
                 }
                 Column::Duration if !is_blank => request.duration = Some(self.duration(&text()).ok_or_else(|| bad("duration", "seconds, such as 1.5, or a time with its unit"))?),
                 Column::Method if http::Method::from_bytes(field).is_err() => return Err(bad("method", "an HTTP method")),
                 Column::Method => request.method = field,
                 Column::Path => request.path = field,
-                Column::Field(number) => request.fields.push((*number, field)),
+                Column::Field(number) => request.fields.push((*number, without_zero_fraction(field))),
                 _ => {}
             }
         }
@@ -164,5 +164,13 @@ impl CsvLog {
             std::time::Duration::try_from_secs_f64(text.parse().ok()?).ok().map(crate::time::nanos)
         };
         as_float().or_else(|| parse_duration(&text)).filter(|_| !is_ambiguous)
+    }
+}
+
+/// Spreadsheets and data frames write a status or a cost as `3.0` or `3,00`.
+fn without_zero_fraction(field: &[u8]) -> &[u8] {
+    match field.split_at(field.iter().take_while(|byte| byte.is_ascii_digit()).count()) {
+        (whole @ [_, ..], b".0" | b".00" | b",0" | b",00") => whole,
+        _ => field,
     }
 }

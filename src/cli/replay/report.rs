@@ -68,6 +68,8 @@ pub(super) struct Report<'a> {
     busiest_second_admitted: Second,
     rules: Vec<RuleReport>,
     missing_data: Vec<Gap>,
+    /// Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
+    times_look_like_days: bool,
     unreadable_lines: u64,
     first_unreadable: &'a [Unreadable],
 }
@@ -158,6 +160,8 @@ impl Tally {
                 })
                 .collect(),
             missing_data,
+            times_look_like_days: traffic.span().0 > 36_500 * SECOND
+                && traffic.span().1 < 55_000 * SECOND,
             unreadable_lines: traffic.unreadable,
             first_unreadable: &traffic.examples,
         }
@@ -258,6 +262,9 @@ impl Report<'_> {
             )
         };
         let mut lines: Vec<_> = self.missing_data.iter().map(gap).collect();
+        if self.times_look_like_days {
+            lines.push("the times were read as seconds; if they are a spreadsheet's days, save them as dates".to_owned());
+        }
         if self.unreadable_lines > 0 {
             lines.push(format!(
                 "{} unreadable {} skipped:",

@@ -113,20 +113,26 @@ impl Memory {
         let bucket = self.bucket.as_ref()?;
         let (key, shard) = self.locate(key);
         loop {
-            let place = shard.table.find(key).filter(|place| !place.slot.is_locked())?;
-            // Both after the word: it is then in this generation's terms, and not from the future.
-            if self.keys.generation.load(Acquire) != self.generation {
-                return None;
-            }
+            let mut place = shard.table.find(key)?;
+            // After the word, which is then not from the future.
             let now = self.keys.census.clock.now();
-            let full_at = place.slot.word();
-            let wait = bucket.turn(full_at, now, cost) - now;
-            if wait > 0 {
-                return Some(WordDecision { bucket, now, full_at, wait });
-            }
-            let full_at = bucket.take(full_at, now, cost);
-            if place.try_replace(Slot::new(key, full_at)) {
-                return Some(WordDecision { bucket, now, full_at, wait });
+            let mut is_now_fresh = true;
+            while place.slot.key() == key {
+                // After the word too, which is then in this generation's terms.
+                if place.slot.is_locked() || self.keys.generation.load(Acquire) != self.generation {
+                    return None;
+                }
+                let wait = bucket.turn(place.slot.word(), now, cost) - now;
+                let full_at = match wait {
+                    0 => bucket.take(place.slot.word(), now, cost),
+                    _ if is_now_fresh => place.slot.word(),
+                    _ => break,
+                };
+                if wait > 0 || place.try_replace(Slot::new(key, full_at)) {
+                    return Some(WordDecision { bucket, now, full_at, wait });
+                }
+                // A lost race is run again at once. An older time is safe to pass on, but not to refuse.
+                is_now_fresh = false;
             }
         }
     }

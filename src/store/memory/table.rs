@@ -79,10 +79,11 @@ pub(super) struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// Fails if anyone has changed the slot since it was read.
+    /// Fails if anyone has changed the slot since it was read, and then holds what stands there.
     #[inline]
-    pub(super) fn try_replace(&self, new: Slot) -> bool {
-        self.cell.compare_exchange(self.slot.0, new.0, AcqRel, Acquire).is_ok()
+    pub(super) fn try_replace(&mut self, new: Slot) -> bool {
+        let swap = self.cell.compare_exchange(self.slot.0, new.0, AcqRel, Acquire);
+        swap.map_err(|found| self.slot = Slot(found)).is_ok()
     }
 
     /// Stops swaps by others, and returns the slot as the last of them left it.
@@ -176,7 +177,7 @@ impl Table {
     }
 
     /// Under the lock. Fails if the key has been used since it was read.
-    pub(super) fn remove(&self, place: Place<'_>) -> bool {
+    pub(super) fn remove(&self, mut place: Place<'_>) -> bool {
         if !place.try_replace(Slot(Slot::EMPTY)) {
             return false;
         }
