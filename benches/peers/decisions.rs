@@ -49,9 +49,11 @@ impl<K: Sync> Load<K> {
             })
         };
         std::thread::scope(|scope| {
+            // The first is this thread, or the two sides could land on cores of different speeds.
             let threads: Vec<_> =
-                self.orders.iter().map(|order| scope.spawn(|| work(order))).collect();
-            threads.into_iter().map(|thread| thread.join().unwrap()).fold(0.0, f64::max)
+                self.orders[1..].iter().map(|order| scope.spawn(|| work(order))).collect();
+            let own = work(&self.orders[0]);
+            threads.into_iter().map(|thread| thread.join().unwrap()).fold(own, f64::max)
         })
     }
 }

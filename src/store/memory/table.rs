@@ -129,16 +129,6 @@ impl Table {
     pub(super) fn find(&self, key: Fingerprint) -> Option<Place<'_>> {
         let cells = self.cells();
         let mut index = key.home(cells.len());
-        // Most keys are in one of two slots. Choosing without a branch spares the CPU a wrong guess.
-        if let Some([first, second]) = cells.get(index..index + 2) {
-            let (in_first, in_second) = (Slot(first.load(Acquire)), Slot(second.load(Acquire)));
-            let is_second = in_second.key() == key;
-            let slot = std::hint::select_unpredictable(is_second, in_second, in_first);
-            if slot.key() == key {
-                let index = index + usize::from(is_second);
-                return Some(Place { cell: &cells[index], index, slot });
-            }
-        }
         for _ in 0..cells.len() {
             let cell = cells.get(index)?;
             let slot = Slot(cell.load(Acquire));
