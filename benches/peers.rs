@@ -32,7 +32,7 @@ const DETAILS: [(&str, fn()); 8] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
     ("stalls", scale::slowest_call),
-    ("waiters", scale::waiters),
+    ("waiters", scale::waiters_apart),
     ("requests", layers::details),
     ("round-trips", shared::details),
     ("replay", programs::replay),
@@ -45,6 +45,9 @@ fn main() {
         && flag == "--fill"
     {
         return scale::fill(side, kind, keys.parse().unwrap());
+    }
+    if arguments == ["--waiters"] {
+        return scale::waiters();
     }
     let is_quick = arguments.iter().any(|argument| argument == "--quick");
     let names: Vec<_> = arguments.iter().filter(|argument| !argument.starts_with("--")).collect();

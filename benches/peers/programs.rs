@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use crate::decisions::address;
 use crate::measure::{compare, memory_of};
 
-const POLICY: &str = r#"
-exempt = "/healthz"
+const BY_ADDRESS: &str = r#"
 [[rule]]
 name = "per-ip"
 key = "ip"
 rate = "1/2s"
 burst = 10
+"#;
+const WAITING_ROUTE: &str = r#"
 [[rule]]
 name = "search"
 route = "GET /search/{*rest}"
@@ -26,7 +27,6 @@ pub fn replay() {
     const LINES: usize = 10_000_000;
     let folder = tempfile::tempdir().unwrap();
     let (policy, log) = (folder.path().join("policy.toml"), folder.path().join("access.log"));
-    std::fs::write(&policy, POLICY).unwrap();
     let (mut file, mut random) =
         (BufWriter::new(std::fs::File::create(&log).unwrap()), fastrand::Rng::with_seed(1));
     for line in 0..LINES {
@@ -47,27 +47,33 @@ pub fn replay() {
     }
     file.flush().unwrap();
 
-    let started = Instant::now();
-    let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"))
-        .args(["replay", "--json", "--policy"])
-        .args([&policy, &log])
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let mut peak = 0;
-    while sluice.try_wait().unwrap().is_none() {
-        peak = peak.max(memory_of(sluice.id()));
-        std::thread::sleep(Duration::from_millis(50));
+    for (name, rules) in [
+        ("one rule by address", BY_ADDRESS.to_owned()),
+        ("and a route that waits", [BY_ADDRESS, WAITING_ROUTE].concat()),
+    ] {
+        std::fs::write(&policy, rules).unwrap();
+        let started = Instant::now();
+        let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"))
+            .args(["replay", "--json", "--policy"])
+            .args([&policy, &log])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut peak = 0;
+        while sluice.try_wait().unwrap().is_none() {
+            peak = peak.max(memory_of(sluice.id()));
+            std::thread::sleep(Duration::from_millis(50));
+        }
+        let seconds = started.elapsed().as_secs_f64();
+        let report: serde_json::Value =
+            serde_json::from_slice(&sluice.wait_with_output().unwrap().stdout).unwrap();
+        assert_eq!(report["requests"], LINES);
+        println!(
+            "{name}, {LINES} lines: {:.0} a second, {} MB at most",
+            LINES as f64 / seconds,
+            peak / 1_000_000
+        );
     }
-    let seconds = started.elapsed().as_secs_f64();
-    let report: serde_json::Value =
-        serde_json::from_slice(&sluice.wait_with_output().unwrap().stdout).unwrap();
-    assert_eq!(report["requests"], LINES);
-    println!(
-        "{LINES} lines: {:.0} a second, {} MB at most",
-        LINES as f64 / seconds,
-        peak / 1_000_000
-    );
 }
 
 pub fn server_under_wrk() {

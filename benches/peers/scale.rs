@@ -104,6 +104,13 @@ pub fn slowest_call() {
     }
 }
 
+/// In a process of its own, which has no freed memory to reuse.
+pub fn waiters_apart() {
+    assert!(
+        Command::new(std::env::current_exe().unwrap()).arg("--waiters").status().unwrap().success()
+    );
+}
+
 pub fn waiters() {
     const WAITERS: usize = 10_000;
     tokio::runtime::Runtime::new().unwrap().block_on(async {

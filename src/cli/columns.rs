@@ -14,6 +14,15 @@ use crate::{Cost, Gauge, Key, Plan, PlanSource};
 #[derive(Clone, Default)]
 pub(super) struct CustomValues(pub Vec<(Arc<str>, String)>);
 
+impl CustomValues {
+    pub(super) fn get(&self, name: &str) -> Option<&str> {
+        self.0
+            .iter()
+            .find(|(column, _)| column.eq_ignore_ascii_case(name))
+            .map(|(_, value)| &**value)
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Columns {
     pub gauges: RefCell<BTreeMap<String, Gauge>>,
@@ -21,15 +30,7 @@ pub(super) struct Columns {
 
 fn column(name: &str) -> impl Fn(&RequestHead<'_>) -> Option<String> + use<> {
     let name = name.to_owned();
-    move |request| {
-        request
-            .extensions
-            .get::<CustomValues>()?
-            .0
-            .iter()
-            .find(|(column, _)| column.eq_ignore_ascii_case(&name))
-            .map(|(_, value)| value.clone())
-    }
+    move |request| request.extensions.get::<CustomValues>()?.get(&name).map(str::to_owned)
 }
 
 impl Names for Columns {

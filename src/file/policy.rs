@@ -21,7 +21,7 @@ const HEADERS: &[(&str, Headers)] = &[
 pub(crate) struct Draft<'a> {
     source: Source<'a>,
     document: DeTable<'a>,
-    settings: PolicyBuilder,
+    pub settings: PolicyBuilder,
     pub rules: Vec<DraftRule>,
 }
 

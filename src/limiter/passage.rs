@@ -168,13 +168,15 @@ impl<'a> Passage<'a> {
 
     /// Goes on until it has passed, is refused or is held.
     pub(crate) async fn reserve(&mut self) -> Progress {
+        #[cfg(feature = "redis")]
         loop {
             match self.advance() {
-                #[cfg(feature = "redis")]
                 Progress::Remote => self.ask_redis().await,
                 progress => return progress,
             }
         }
+        #[cfg(not(feature = "redis"))]
+        self.advance()
     }
 
     /// Goes on until it has passed or is refused.

@@ -92,14 +92,24 @@ impl Reading {
 /// No empty or dot segment, no backslash or semicolon, and no escape of a character that needs none or separates.
 pub(super) fn is_plain(path: &str) -> bool {
     let bytes = path.as_bytes();
-    bytes.iter().enumerate().all(|(at, byte)| match (byte, &bytes[at + 1..]) {
-        (b'/', [b'/', ..] | [b'.'] | [b'.', b'.'] | [b'.', b'/', ..] | [b'.', b'.', b'/', ..])
-        | (b'\\' | b';', _) => false,
-        (b'%', _) => percent_decode(&bytes[at..])
-            .next()
-            .is_some_and(|meant| !meant.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&meant)),
-        _ => true,
-    })
+    // Without an early exit this is done many bytes at a time, and settles nearly every path.
+    let is_suspect = |(before, byte): (&u8, &u8)| {
+        matches!(byte, b'%' | b'\\' | b';') | ((*before == b'/') & matches!(byte, b'/' | b'.'))
+    };
+    let has_suspect =
+        bytes.iter().zip(bytes.iter().skip(1)).fold(false, |found, pair| found | is_suspect(pair));
+    !has_suspect
+        || bytes.iter().enumerate().all(|(at, byte)| match (byte, &bytes[at + 1..]) {
+            (
+                b'/',
+                [b'/', ..] | [b'.'] | [b'.', b'.'] | [b'.', b'/', ..] | [b'.', b'.', b'/', ..],
+            )
+            | (b'\\' | b';', _) => false,
+            (b'%', _) => percent_decode(&bytes[at..]).next().is_some_and(|meant| {
+                !meant.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&meant)
+            }),
+            _ => true,
+        })
 }
 
 /// Whether it has the form `/package.Service/Method`.

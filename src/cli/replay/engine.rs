@@ -5,18 +5,17 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::convert::Infallible;
-use std::net::{Ipv4Addr, SocketAddr};
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll, Wake, Waker};
 
-use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
-use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+use http::{Request, Response};
 use tower_layer::Layer;
 use tower_service::Service;
 
-use super::traffic::{self, Traffic};
+use super::requests::{Recorded, Requests};
+use super::traffic::Traffic;
 use super::{Failure, progress};
 use crate::cli::columns::CustomValues;
 use crate::service::ResponseFuture;
@@ -33,12 +32,6 @@ pub(super) struct Decision {
     /// The rule that refused it, or held it longest.
     pub rule: &'static str,
     pub events: Vec<Event>,
-}
-
-/// What the recorded app did, carried as the request's body.
-struct Recorded {
-    status: StatusCode,
-    duration: Nanos,
 }
 
 #[derive(Clone)]
@@ -58,7 +51,7 @@ impl Service<Request<Recorded>> for App {
 
     fn call(&mut self, request: Request<Recorded>) -> Self::Future {
         self.was_called.set(true);
-        let Recorded { status, duration } = request.into_body();
+        let Recorded { status, duration, .. } = request.into_body();
         let end = (duration > 0).then(|| self.clock.after(duration));
         Box::pin(async move {
             if let Some(end) = end {
@@ -112,7 +105,7 @@ pub(super) fn replay(
         reported: 0,
     };
     engine.clock.advance_to(traffic.span().0);
-    let requests = Requests::new(&policy, traffic, gauges);
+    let requests = Requests::new(&policy, traffic);
     let events = Arc::clone(&engine.events);
     let layer = RateLimitLayer::builder(policy)
         .clock(engine.clock.clone())
@@ -124,33 +117,50 @@ pub(super) fn replay(
     });
 
     let progress = progress("replaying".to_owned(), Some(traffic.len() as u64));
-    for (number, recorded) in traffic.iter().enumerate() {
-        engine.run_until(recorded.time);
-        let request = requests.build(&recorded);
-        // A gauge in this row may have made room for those who wait.
-        engine.run_until(recorded.time);
-        let decision = Decision {
-            log: recorded.log,
-            line: recorded.line,
-            arrived: recorded.time,
-            outcome: Outcome::Pass,
-            wait: 0,
-            rule: "",
-            events: Vec::new(),
-        };
-        engine.unreported.push_back((decision, false));
-        engine.poll(number, Box::pin(service.call(request)));
-        engine.report(&mut report)?;
-        if number % 4096 == 0 {
-            progress.set_position(number as u64);
-        }
-    }
+    std::thread::scope(|scope| {
+        let (sender, batches) = std::sync::mpsc::sync_channel(4);
+        scope.spawn(move || requests.send(traffic, &sender));
+        batches.into_iter().flatten().enumerate().try_for_each(|(number, request)| {
+            if number % 4096 == 0 {
+                progress.set_position(number as u64);
+            }
+            engine.arrive(&request, gauges);
+            engine.poll(number, Box::pin(service.call(request)));
+            engine.report(&mut report)
+        })
+    })?;
     engine.run_until(FOREVER);
     engine.report(&mut report)?;
     Ok(layer.snapshot())
 }
 
 impl Engine {
+    fn arrive(&mut self, request: &Request<Recorded>, gauges: &BTreeMap<String, Gauge>) {
+        let Recorded { log, line, arrived, .. } = *request.body();
+        self.run_until(arrived);
+        for gauge in gauges.values() {
+            if let Some(reading) = request
+                .extensions()
+                .get::<CustomValues>()
+                .and_then(|values| values.get(gauge.name()))
+            {
+                gauge.set(reading.replace(',', ".").parse().unwrap_or(f64::NAN));
+                // That may have made room for those who wait.
+                self.run_until(arrived);
+            }
+        }
+        let decision = Decision {
+            log,
+            line,
+            arrived,
+            outcome: Outcome::Pass,
+            wait: 0,
+            rule: "",
+            events: Vec::new(),
+        };
+        self.unreported.push_back((decision, false));
+    }
+
     fn run_until(&mut self, time: Nanos) {
         while !self.running.is_empty() {
             let woken = lock(&self.woken).pop_front();
@@ -202,100 +212,4 @@ impl Engine {
         }
         Ok(())
     }
-}
-
-/// Turns what was recorded into requests.
-struct Requests {
-    columns: Vec<Use>,
-    /// The forwarding header and its entries, where the log has the client's address in their place.
-    hops: Option<(HeaderName, usize)>,
-}
-
-enum Use {
-    Header(HeaderName),
-    Custom(Arc<str>, Option<Gauge>),
-    Nothing,
-}
-
-impl Requests {
-    fn new(policy: &Policy, traffic: &Traffic, gauges: &BTreeMap<String, Gauge>) -> Self {
-        let use_of = |column: &Arc<str>| match column.strip_prefix("custom:") {
-            Some(name) => Use::Custom(
-                name.into(),
-                gauges.values().find(|gauge| gauge.name().eq_ignore_ascii_case(name)).cloned(),
-            ),
-            None => column.parse().map_or(Use::Nothing, Use::Header),
-        };
-        let client_ip = &policy.0.client_ip;
-        let header = client_ip
-            .header
-            .as_str()
-            .parse()
-            .ok()
-            .filter(|_| !traffic.has(client_ip.header.as_str()));
-        Self {
-            columns: traffic.columns.iter().map(use_of).collect(),
-            hops: header.zip(client_ip.hops.filter(|hops| *hops <= 16)),
-        }
-    }
-
-    fn build(&self, recorded: &traffic::Request<'_>) -> Request<Recorded> {
-        let status =
-            recorded.status.and_then(|status| status.try_into().ok()).unwrap_or(StatusCode::OK);
-        let mut request =
-            Request::new(Recorded { status, duration: recorded.duration.unwrap_or(0) });
-        if !recorded.method.is_empty() {
-            *request.method_mut() =
-                Method::from_bytes(&recorded.method.to_ascii_uppercase()).unwrap_or_default();
-        }
-        if !recorded.path.is_empty() {
-            *request.uri_mut() = uri(recorded.path);
-        }
-        request
-            .extensions_mut()
-            .insert(SocketAddr::new(recorded.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0));
-        if let Some(((header, hops), address)) = self.hops.as_ref().zip(recorded.address) {
-            let entry = format!("{}{address},", if header == "forwarded" { "for=" } else { "" });
-            request.headers_mut().insert(header, header_value(entry.repeat(*hops).as_bytes()));
-        }
-        for (column, value) in &recorded.fields {
-            match &self.columns[usize::from(*column)] {
-                Use::Header(name) => {
-                    drop(request.headers_mut().try_append(name, header_value(value)))
-                }
-                Use::Custom(name, gauge) => {
-                    let value = String::from_utf8_lossy(value).into_owned();
-                    gauge.iter().for_each(|gauge| {
-                        gauge.set(value.replace(',', ".").parse().unwrap_or(f64::NAN))
-                    });
-                    request
-                        .extensions_mut()
-                        .get_or_insert_default::<CustomValues>()
-                        .0
-                        .push((Arc::clone(name), value));
-                }
-                Use::Nothing => {}
-            }
-        }
-        request
-    }
-}
-
-/// A log may hold bytes that a request could not, so those are escaped.
-fn uri(path: &[u8]) -> Uri {
-    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
-    let escaped = || {
-        format!("{}{}", if path.starts_with(b"/") { "" } else { "/" }, percent_encode(path, UNSAFE))
-            .parse()
-    };
-    Uri::try_from(path)
-        .ok()
-        .filter(|uri| !uri.path().is_empty())
-        .or_else(|| escaped().ok())
-        .unwrap_or_default()
-}
-
-fn header_value(value: &[u8]) -> HeaderValue {
-    let escaped = |_| HeaderValue::try_from(percent_encode(value, CONTROLS).to_string());
-    HeaderValue::from_bytes(value).or_else(escaped).unwrap_or(HeaderValue::from_static(""))
 }

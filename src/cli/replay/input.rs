@@ -119,7 +119,7 @@ fn read_lines(
         let request = match &mut csv {
             _ if line.len() > LONGEST_LINE => Err("is longer than 256 KiB".to_owned()),
             _ if line.iter().all(|byte| b" \t,;\"".contains(byte)) => continue,
-            _ if line.trim_ascii().contains(&b'\r') => {
+            _ if memchr::memchr(b'\r', line.trim_ascii()).is_some() => {
                 Err("has a carriage return inside: save the file with LF or CRLF line ends"
                     .to_owned())
             }

@@ -7,6 +7,7 @@ mod gaps;
 mod input;
 mod plot;
 mod report;
+mod requests;
 mod timestamp;
 mod traffic;
 
@@ -17,7 +18,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::columns::Columns;
 use super::{Failure, printable};
-use crate::file;
+use crate::{Headers, file};
 use engine::Decision;
 use report::Tally;
 use traffic::Traffic;
@@ -55,6 +56,8 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
     traffic.sort();
     let gaps = gaps::find(&whole_policy, &draft, &traffic);
     draft.rules.retain(|rule| !gaps.iter().any(|gap| gap.is_left_out && gap.rule == rule.name));
+    // Nobody reads the responses.
+    draft.settings = draft.settings.headers(Headers::None);
     let policy = draft.build()?;
 
     let mut tally = Tally::new(&policy, &traffic);

@@ -125,7 +125,8 @@ impl Traffic {
             bytes,
             request.duration.map(u64::to_le_bytes).as_ref().map_or(&[], |duration| duration),
         );
-        let without_query = request.path.split(|byte| *byte == b'?').next().unwrap_or_default();
+        let without_query =
+            &request.path[..memchr::memchr(b'?', request.path).unwrap_or(request.path.len())];
         put(bytes, if self.wanted.path { request.method } else { &[] });
         put(
             bytes,

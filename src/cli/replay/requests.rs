@@ -1,0 +1,125 @@
+//! Turns what was recorded into requests.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::sync::mpsc::SyncSender;
+
+use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
+use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
+
+use super::traffic::{self, Traffic};
+use crate::Policy;
+use crate::cli::columns::CustomValues;
+use crate::time::Nanos;
+
+/// Where a request stands in the logs and what the app did, carried as the request's body.
+pub(super) struct Recorded {
+    pub log: u16,
+    pub line: u32,
+    pub arrived: Nanos,
+    pub status: StatusCode,
+    pub duration: Nanos,
+}
+
+pub(super) struct Requests {
+    columns: Vec<Use>,
+    /// The forwarding header and its entries, where the log has the client's address in their place.
+    hops: Option<(HeaderName, usize)>,
+}
+
+enum Use {
+    Header(HeaderName),
+    Custom(Arc<str>),
+    Nothing,
+}
+
+impl Requests {
+    pub(super) fn new(policy: &Policy, traffic: &Traffic) -> Self {
+        let use_of = |column: &Arc<str>| match column.strip_prefix("custom:") {
+            Some(name) => Use::Custom(name.into()),
+            None => column.parse().map_or(Use::Nothing, Use::Header),
+        };
+        let client_ip = &policy.0.client_ip;
+        let header = client_ip
+            .header
+            .as_str()
+            .parse()
+            .ok()
+            .filter(|_| !traffic.has(client_ip.header.as_str()));
+        Self {
+            columns: traffic.columns.iter().map(use_of).collect(),
+            hops: header.zip(client_ip.hops.filter(|hops| *hops <= 16)),
+        }
+    }
+
+    /// Builds them all, in batches, until nobody is listening.
+    pub(super) fn send(&self, traffic: &Traffic, batches: &SyncSender<Vec<Request<Recorded>>>) {
+        let mut requests = traffic.iter().map(|recorded| self.build(&recorded)).peekable();
+        while requests.peek().is_some()
+            && batches.send(requests.by_ref().take(512).collect()).is_ok()
+        {}
+    }
+
+    fn build(&self, recorded: &traffic::Request<'_>) -> Request<Recorded> {
+        let status =
+            recorded.status.and_then(|status| status.try_into().ok()).unwrap_or(StatusCode::OK);
+        let mut request = Request::new(Recorded {
+            log: recorded.log,
+            line: recorded.line,
+            arrived: recorded.time,
+            status,
+            duration: recorded.duration.unwrap_or(0),
+        });
+        if !recorded.method.is_empty() {
+            *request.method_mut() =
+                Method::from_bytes(&recorded.method.to_ascii_uppercase()).unwrap_or_default();
+        }
+        if !recorded.path.is_empty() {
+            *request.uri_mut() = uri(recorded.path);
+        }
+        request
+            .extensions_mut()
+            .insert(SocketAddr::new(recorded.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0));
+        if let Some(((header, hops), address)) = self.hops.as_ref().zip(recorded.address) {
+            let entry = format!("{}{address},", if header == "forwarded" { "for=" } else { "" });
+            request.headers_mut().insert(header, header_value(entry.repeat(*hops).as_bytes()));
+        }
+        for (column, value) in &recorded.fields {
+            match &self.columns[usize::from(*column)] {
+                Use::Header(name) => {
+                    drop(request.headers_mut().try_append(name, header_value(value)))
+                }
+                Use::Custom(name) => {
+                    let value = String::from_utf8_lossy(value).into_owned();
+
+                    request
+                        .extensions_mut()
+                        .get_or_insert_default::<CustomValues>()
+                        .0
+                        .push((Arc::clone(name), value));
+                }
+                Use::Nothing => {}
+            }
+        }
+        request
+    }
+}
+
+/// A log may hold bytes that a request could not, so those are escaped.
+fn uri(path: &[u8]) -> Uri {
+    const UNSAFE: &AsciiSet = &CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+    let escaped = || {
+        format!("{}{}", if path.starts_with(b"/") { "" } else { "/" }, percent_encode(path, UNSAFE))
+            .parse()
+    };
+    Uri::try_from(path)
+        .ok()
+        .filter(|uri| !uri.path().is_empty())
+        .or_else(|| escaped().ok())
+        .unwrap_or_default()
+}
+
+fn header_value(value: &[u8]) -> HeaderValue {
+    let escaped = |_| HeaderValue::try_from(percent_encode(value, CONTROLS).to_string());
+    HeaderValue::from_bytes(value).or_else(escaped).unwrap_or(HeaderValue::from_static(""))
+}
