@@ -102,7 +102,7 @@ async fn killed_frozen_full_and_flushed() {
 
     for [fault, cure] in [
         ["CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"],
-        ["CONFIG SET min-replicas-to-write 1", "CONFIG SET min-replicas-to-write 0"],
+        [&format!("REPLICAOF 127.0.0.1 {}", free_port()), "REPLICAOF NO ONE"],
     ] {
         server.run::<()>(fault);
         load.is_denied().await;
