@@ -32,7 +32,7 @@ impl Cluster {
 
     fn add_node(&mut self) -> &Server {
         let node = Server::with(
-            "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-require-full-coverage no\ncluster-replica-validity-factor 0",
+            "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-require-full-coverage no",
         );
         node.run::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", self.0.len() + 1));
         self.0.iter().for_each(|other| other.run(&format!("CLUSTER MEET 127.0.0.1 {}", node.port)));
