@@ -43,7 +43,8 @@ impl Cluster {
     pub fn add_replica_of(&mut self, master: usize) {
         let master = id(&self.0[master]);
         let replica = self.add_node();
-        reports(replica, "CLUSTER NODES", &master);
+        // A replica that has not yet heard of its master's slots would take over none.
+        reports(replica, "CLUSTER INFO", "cluster_slots_ok:16384");
         replica.run::<()>(&format!("CLUSTER REPLICATE {master}"));
         reports(replica, "INFO replication", "master_link_status:up");
         self.0.iter().for_each(|node| reports(node, "CLUSTER NODES", &format!("slave {master}")));

@@ -146,8 +146,6 @@ async fn a_cluster_master_is_lost() {
         load.denied.load(Relaxed) > denied,
         "the other nodes' keys were to pass during the outage"
     );
-    // The election is Redis's affair, and may already be over. Finding the winner is ours.
-    let _ = redis::cmd("CLUSTER").arg(&["FAILOVER", "TAKEOVER"]).exec(&mut cluster.0[3].connect());
     load.recovers().await;
 }
 
