@@ -1,7 +1,6 @@
 //! The locks and atomics in use. The memory store's model check puts loom's in their place.
 
-pub(crate) use portable_atomic::AtomicU128;
-pub(crate) use std::sync::atomic::AtomicUsize;
+pub(crate) use std::sync::atomic::{AtomicU64, AtomicUsize};
 pub(crate) use std::sync::{Mutex, MutexGuard};
 
 /// Locks, ignoring poison: no user code runs under these locks, and a limiter must keep answering.

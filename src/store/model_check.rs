@@ -16,56 +16,11 @@ mod slots;
 mod table;
 
 mod sync {
-    use std::sync::atomic::Ordering;
-
-    pub(super) use loom::sync::atomic::AtomicUsize;
+    pub(super) use loom::sync::atomic::{AtomicU64, AtomicUsize};
     pub(super) use loom::sync::{Mutex, MutexGuard};
 
     pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap()
-    }
-
-    /// loom has no atomic this wide. A lock round each operation makes each a point to switch threads at.
-    pub(super) struct AtomicU128(Mutex<u128>);
-
-    impl AtomicU128 {
-        pub(super) fn new(value: u128) -> Self {
-            Self(Mutex::new(value))
-        }
-
-        fn update(&self, change: impl FnOnce(u128) -> u128) -> u128 {
-            let mut value = lock(&self.0);
-            let old = *value;
-            *value = change(old);
-            old
-        }
-
-        pub(super) fn load(&self, _: Ordering) -> u128 {
-            self.update(|old| old)
-        }
-
-        pub(super) fn store(&self, new: u128, _: Ordering) {
-            self.update(|_| new);
-        }
-
-        pub(super) fn swap(&self, new: u128, _: Ordering) -> u128 {
-            self.update(|_| new)
-        }
-
-        pub(super) fn fetch_or(&self, bits: u128, _: Ordering) -> u128 {
-            self.update(|old| old | bits)
-        }
-
-        pub(super) fn compare_exchange(
-            &self,
-            expected: u128,
-            new: u128,
-            _: Ordering,
-            _: Ordering,
-        ) -> Result<u128, u128> {
-            let old = self.update(|old| if old == expected { new } else { old });
-            if old == expected { Ok(old) } else { Err(old) }
-        }
     }
 }
 

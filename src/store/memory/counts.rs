@@ -112,27 +112,32 @@ impl Memory {
     pub(crate) fn take_from_word(&self, key: KeyId, cost: u64) -> Option<WordDecision<'_>> {
         let bucket = self.bucket.as_ref()?;
         let (key, shard) = self.locate(key);
+        let departures = shard.table.departures();
+        let mut place = shard.table.find(key)?;
+        // After the word, which is then not from the future.
+        let mut now = self.keys.census.clock.now();
+        let mut is_now_fresh = true;
         loop {
-            let mut place = shard.table.find(key)?;
-            // After the word, which is then not from the future.
-            let now = self.keys.census.clock.now();
-            let mut is_now_fresh = true;
-            while place.slot.key() == key {
-                // After the word too, which is then in this generation's terms.
-                if place.slot.is_locked() || self.keys.generation.load(Acquire) != self.generation {
-                    return None;
-                }
-                let wait = bucket.turn(place.slot.word(), now, cost) - now;
-                let full_at = match wait {
-                    0 => bucket.take(place.slot.word(), now, cost),
-                    _ if is_now_fresh => place.slot.word(),
-                    _ => break,
-                };
-                if wait > 0 || place.try_replace(Slot::new(key, full_at)) {
+            // After the word too, which is then this key's and in this generation's terms.
+            if place.slot.is_locked()
+                || shard.table.departures() != departures
+                || self.keys.generation.load(Acquire) != self.generation
+            {
+                return None;
+            }
+            let word = place.slot.word();
+            let wait = bucket.turn(word, now, cost) - now;
+            if wait == 0 {
+                let full_at = bucket.take(word, now, cost);
+                if place.try_replace(Slot::new(key, full_at)) {
                     return Some(WordDecision { bucket, now, full_at, wait });
                 }
                 // A lost race is run again at once. An older time is safe to pass on, but not to refuse.
                 is_now_fresh = false;
+            } else if is_now_fresh {
+                return Some(WordDecision { bucket, now, full_at: word, wait });
+            } else {
+                (now, is_now_fresh) = (self.keys.census.clock.now(), true);
             }
         }
     }

@@ -97,12 +97,12 @@ impl<'a> Locked<'a> {
             self.make_room(key)?;
             self.state.keys += 1;
             let slot = Slot::new(key, self.word_for(self.now));
-            Some(self.table.insert(match self.state.algorithm {
+            self.table.insert(match self.state.algorithm {
                 Algorithm::Bucket(bucket) => {
                     Slot::new(key, slot.word().max(bucket.first_full_at(self.census.made_at)))
                 }
                 _ => slot.locked(),
-            }))
+            })
         })
     }
 
@@ -153,11 +153,11 @@ impl<'a> Locked<'a> {
         let from = std::mem::replace(&mut self.state.algorithm, to);
         for place in self.table.around(Fingerprint::new(0)) {
             let slot = place.lock();
-            if let Some(mut entry) = self.state.entries.remove(&slot.key()) {
+            if let Some(mut entry) = self.state.entries.remove(&slot.key) {
                 entry.convert(self.now, &successor);
                 self.put_back(place, entry);
             } else if let (Algorithm::Bucket(from), Algorithm::Bucket(to)) = (from, to) {
-                place.set(Slot::new(slot.key(), from.convert(slot.word(), self.now, &to)));
+                place.set(Slot::new(slot.key, from.convert(slot.word(), self.now, &to)));
             }
         }
     }
@@ -179,7 +179,7 @@ impl<'a> Locked<'a> {
     }
 
     fn put_back(&mut self, place: Place<'_>, entry: Entry) {
-        let key = place.slot.key();
+        let key = place.slot.key;
         if let Some(word) = entry.as_word(&self.state.algorithm) {
             place.set(Slot::new(key, word));
         } else {
@@ -265,7 +265,7 @@ impl<'a> Locked<'a> {
 
     /// `None` for a key that must stay.
     fn weight(&self, slot: Slot) -> Option<u64> {
-        let entry = slot.is_locked().then(|| self.state.entries.get(&slot.key())).flatten();
+        let entry = slot.is_locked().then(|| self.state.entries.get(&slot.key)).flatten();
         entry.map_or(Some(0), |entry| (!entry.is_in_use(self.now)).then(|| entry.weight(self.now)))
     }
 
@@ -276,7 +276,7 @@ impl<'a> Locked<'a> {
             && self
                 .state
                 .entries
-                .remove(&place.slot.key())
+                .remove(&place.slot.key)
                 .is_some_and(|entry| entry.is_open_breaker())
         {
             self.census.open_breakers.fetch_sub(1, Relaxed);
