@@ -50,6 +50,7 @@ extern crate self as tower_sluice;
 
 // Each part uses only those above it.
 mod error;
+mod intern;
 mod sync;
 mod time;
 

@@ -36,7 +36,7 @@ impl Clock {
         Self(Source::Tokio { started: tokio::time::Instant::now(), started_at })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> Nanos {
         match &self.0 {
             Source::System(clock) => clock.now(),

@@ -8,7 +8,8 @@ use crate::time::{Nanos, nanos};
 #[derive(Debug)]
 pub(super) struct Monotonic {
     counter: Counter,
-    started_at: Nanos,
+    /// From the counter's time to the date.
+    offset: Nanos,
 }
 
 #[derive(Debug)]
@@ -16,7 +17,6 @@ enum Counter {
     /// `scale` is the nanoseconds in 2^32 of its ticks.
     Cpu {
         clock: quanta::Clock,
-        started: u64,
         scale: u64,
     },
     Os {
@@ -29,29 +29,31 @@ impl Monotonic {
         static CLOCK: LazyLock<Monotonic> = LazyLock::new(|| {
             let counter = if os_relies_on_cpu_counter() {
                 let clock = quanta::Clock::new();
-                Counter::Cpu {
-                    started: clock.raw(),
-                    scale: clock.delta_as_nanos(0, 1 << 32),
-                    clock,
-                }
+                Counter::Cpu { scale: clock.delta_as_nanos(0, 1 << 32), clock }
             } else {
                 Counter::Os { started: Instant::now() }
             };
-            Monotonic { counter, started_at: super::since_epoch(SystemTime::now()) }
+            let offset = super::since_epoch(SystemTime::now()).wrapping_sub(counter.read());
+            Monotonic { counter, offset }
         });
         &CLOCK
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn now(&self) -> Nanos {
-        let elapsed = match &self.counter {
-            Counter::Cpu { clock, started, scale } => never_backwards(
-                ((u128::from(clock.raw().saturating_sub(*started)) * u128::from(*scale)) >> 32)
-                    as u64,
-            ),
-            Counter::Os { started } => nanos(started.elapsed()),
-        };
-        self.started_at.saturating_add(elapsed)
+        self.counter.read().wrapping_add(self.offset)
+    }
+}
+
+impl Counter {
+    #[inline(always)]
+    fn read(&self) -> Nanos {
+        match self {
+            Self::Cpu { clock, scale } => {
+                never_backwards(((u128::from(clock.raw()) * u128::from(*scale)) >> 32) as u64)
+            }
+            Self::Os { started } => nanos(started.elapsed()),
+        }
     }
 }
 

@@ -26,10 +26,26 @@ pin_project! {
     }
 }
 
-impl<B> ResponseBody<B> {
+impl<B: Body> ResponseBody<B> {
     #[inline]
-    pub(super) fn new(body: B, progress: Option<Progress>) -> Self {
-        Self { kind: Kind::Inner { body, progress } }
+    pub(super) fn new(body: B) -> Self {
+        Self { kind: Kind::Inner { body, progress: None } }
+    }
+
+    /// Keeps the call in progress until the body ends.
+    #[inline]
+    pub(super) fn hold(&mut self, call: Option<Progress>) {
+        if let Kind::Inner { progress, .. } = &mut self.kind {
+            *progress = call;
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Own { bytes } => bytes.is_empty(),
+        }
     }
 }
 
@@ -78,10 +94,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
-            Kind::Own { bytes } => bytes.is_empty(),
-        }
+        self.has_ended()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::service::release_readiness;
+use super::waiting::{POLLED_AGAIN, Waiter, Waiting};
 use super::{RateLimit, RateLimitLayer};
-use crate::limiter::Progress;
+use crate::limiter::{Caller, Progress, Site};
 use crate::monitor::InProgress;
 use crate::{AsKey, Limiter, Permit, Refusal, Reservation};
 
@@ -60,21 +60,14 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
 
     fn call(&mut self, request: Request) -> Self::Future {
         let limiter = &self.mode.limiter;
-        let mut reservation = (self.mode.prepare)(limiter, &request);
-        if reservation.advance() == Progress::Passed {
-            return CallFuture {
-                state: State::start(limiter, &mut reservation, &mut self.inner, request),
-            };
-        }
-        release_readiness(&mut self.inner);
-        let turn = Box::pin(reservation.finished());
-        CallFuture {
-            state: State::Waiting {
-                turn,
-                finished: None,
-                rest: Some(Box::new((limiter.clone(), self.inner.clone(), request))),
-            },
-        }
+        let Reservation { mut passage, mut caller } = (self.mode.prepare)(limiter, &request);
+        let state = if passage.advance() == Progress::Passed {
+            State::start(caller.conclude(&mut passage), limiter.site(), &mut self.inner, request)
+        } else {
+            let rest = (caller, Arc::clone(limiter.site()));
+            State::Waiting { waiting: Waiting::new(passage, &mut self.inner, request, rest) }
+        };
+        CallFuture { state }
     }
 }
 
@@ -94,24 +87,20 @@ pin_project! {
     enum State<S, Request, F> {
         Called { #[pin] future: F, held: Option<(Permit, InProgress)> },
         Refused { refusal: Refusal },
-        Waiting {
-            turn: Pin<Box<dyn Future<Output = Reservation> + Send + Sync>>,
-            finished: Option<Reservation>,
-            rest: Option<Box<(Limiter, S, Request)>>,
-        },
+        Waiting { waiting: Waiting<S, Request, (Caller, Arc<Site>)> },
     }
 }
 
 impl<S: Service<Request>, Request> State<S, Request, S::Future> {
     fn start(
-        limiter: &Limiter,
-        reservation: &mut Reservation,
+        decision: Result<Permit, Refusal>,
+        site: &Site,
         service: &mut S,
         request: Request,
     ) -> Self {
-        match reservation.conclude() {
+        match decision {
             Ok(permit) => Self::Called {
-                held: Some((permit, limiter.site().calls.start())),
+                held: Some((permit, site.calls.start())),
                 future: service.call(request),
             },
             Err(refusal) => Self::Refused { refusal },
@@ -123,13 +112,12 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
     type Output = Result<S::Response, CallError<S::Error>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        const DONE: &str = "a future is not polled after it has finished";
         let mut state = self.project().state;
         loop {
             let next = match state.as_mut().project() {
                 StateProjection::Called { future, held } => {
                     let result = ready!(future.poll(cx));
-                    let (permit, in_progress) = held.take().expect(DONE);
+                    let (permit, in_progress) = held.take().expect(POLLED_AGAIN);
                     in_progress.responded();
                     if result.is_ok() {
                         permit.succeed();
@@ -142,17 +130,10 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
                 StateProjection::Refused { refusal } => {
                     return Poll::Ready(Err(CallError::Refused(refusal.clone())));
                 }
-                StateProjection::Waiting { turn, finished, rest } => {
-                    let reservation = match finished {
-                        Some(reservation) => reservation,
-                        None => finished.insert(ready!(turn.as_mut().poll(cx))),
-                    };
-                    if !reservation.is_refused() {
-                        ready!(rest.as_mut().expect(DONE).1.poll_ready(cx))
-                            .map_err(CallError::Inner)?;
-                    }
-                    let (limiter, mut service, request) = *rest.take().expect(DONE);
-                    State::start(&limiter, reservation, &mut service, request)
+                StateProjection::Waiting { waiting } => {
+                    let Waiter { mut passage, mut service, request, rest: (mut caller, site) } =
+                        *ready!(waiting.poll(cx)).map_err(CallError::Inner)?;
+                    State::start(caller.conclude(&mut passage), &site, &mut service, request)
                 }
             };
             state.set(next);

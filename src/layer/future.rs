@@ -12,7 +12,7 @@ use tower_service::Service;
 use super::ResponseBody;
 use super::call::Call;
 use super::shared::{Active, Shared};
-use crate::limiter::Passage;
+use super::waiting::{POLLED_AGAIN, Waiter, Waiting};
 
 pin_project! {
     /// The future of [`RateLimit`](crate::service::RateLimit). Dropping it while it waits gives its turn back.
@@ -30,41 +30,15 @@ pin_project! {
     pub(super) enum State<S, RequestBody, F> {
         Called { #[pin] future: F, call: Call },
         Refused { response: Option<Box<Response<Bytes>>> },
-        Waiting { waiting: Waiting, rest: Option<Box<(S, Request<RequestBody>)>> },
+        Waiting { waiting: Waiting<S, Request<RequestBody>, Arrival> },
     }
 }
 
-/// The part of a waiting request that does not depend on the service's types. Boxed, so that
-/// requests which pass at once do not carry its size.
-pub(super) struct Waiting(Box<Wait>);
-
-struct Wait {
-    shared: Arc<Shared>,
-    active: Arc<Active>,
-
-    with_ticket: bool,
-    stage: Stage,
-}
-
-enum Stage {
-    Underway(Pin<Box<dyn Future<Output = Box<Passage<'static>>> + Send + Sync>>),
-    Finished(Box<Passage<'static>>),
-}
-
-impl Waiting {
-    pub(super) fn new(
-        shared: Arc<Shared>,
-        active: Arc<Active>,
-        mut passage: Box<Passage<'static>>,
-
-        with_ticket: bool,
-    ) -> Self {
-        let stage = Stage::Underway(Box::pin(async move {
-            passage.finish().await;
-            passage
-        }));
-        Self(Box::new(Wait { shared, active, with_ticket, stage }))
-    }
+/// What a waiting request remembers of its arrival.
+pub(super) struct Arrival {
+    pub shared: Arc<Shared>,
+    pub active: Arc<Active>,
+    pub with_ticket: bool,
 }
 
 impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
@@ -76,41 +50,41 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        const DONE: &str = "a future is not polled after it has finished";
         let mut state = self.project().state;
         loop {
-            let next = match state.as_mut().project() {
+            match state.as_mut().project() {
                 StateProjection::Called { future, call } => {
-                    let mut result = future.poll(cx);
-                    let Poll::Ready(response) = &mut result else { return Poll::Pending };
-                    let progress = call.finish(response.as_mut().ok());
-                    return result
-                        .map_ok(|response| response.map(|body| ResponseBody::new(body, progress)));
+                    let mut output =
+                        future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
+                    match &mut output {
+                        Poll::Ready(Ok(response)) => call.respond(response),
+                        Poll::Ready(Err(_)) => call.fail(),
+                        Poll::Pending => {}
+                    }
+                    return output;
                 }
                 StateProjection::Refused { response } => {
-                    return Poll::Ready(Ok(response.take().expect(DONE).map(ResponseBody::from)));
+                    let response = response.take().expect(POLLED_AGAIN);
+                    return Poll::Ready(Ok(response.map(ResponseBody::from)));
                 }
-                StateProjection::Waiting { waiting: Waiting(wait), rest } => {
-                    let passage = match &mut wait.stage {
-                        Stage::Finished(passage) => passage,
-                        Stage::Underway(future) => {
-                            wait.stage = Stage::Finished(ready!(future.as_mut().poll(cx)));
-                            continue;
-                        }
-                    };
-                    // The passage stays open until the service is ready, so a drop still gives back.
-                    if !passage.is_refused() {
-                        ready!(rest.as_mut().expect(DONE).0.poll_ready(cx))?;
-                    }
-                    let (mut service, mut request) = *rest.take().expect(DONE);
-                    match wait.shared.admit(&wait.active, passage, &mut request, wait.with_ticket) {
-                        Ok(call) => State::Called { future: service.call(request), call },
-                        Err(response) => State::Refused { response: Some(response) },
-                    }
+                StateProjection::Waiting { waiting } => {
+                    let waiter = ready!(waiting.poll(cx))?;
+                    State::end_wait(state.as_mut(), *waiter);
                 }
-            };
-            state.set(next);
+            }
         }
+    }
+}
+
+impl<S: Service<Request<RequestBody>>, RequestBody> State<S, RequestBody, S::Future> {
+    #[inline(never)]
+    fn end_wait(mut self: Pin<&mut Self>, waiter: Waiter<S, Request<RequestBody>, Arrival>) {
+        let Waiter { mut passage, mut service, mut request, rest } = waiter;
+        let Arrival { shared, active, with_ticket } = rest;
+        self.set(match shared.admit(&active, &mut passage, &mut request, with_ticket) {
+            Ok(call) => Self::Called { future: service.call(request), call },
+            Err(response) => Self::Refused { response: Some(response) },
+        });
     }
 }
 

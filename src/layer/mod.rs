@@ -7,6 +7,7 @@ mod future;
 mod service;
 mod shared;
 mod ticket;
+mod waiting;
 
 use std::fmt;
 use std::sync::Arc;

@@ -1,13 +1,16 @@
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::future::{ResponseFuture, State, Waiting};
+use super::call::Call;
+use super::future::{Arrival, ResponseFuture, State};
 use super::shared::Active;
+use super::waiting::{Waiting, release_readiness};
 use super::{Http, ResponseBody};
+use crate::Permit;
 use crate::limiter::{Passage, Progress};
 use crate::policy::Subject;
 
@@ -19,11 +22,6 @@ use crate::policy::Subject;
 pub struct RateLimit<S, Mode = Http> {
     pub(super) inner: S,
     pub(super) mode: Mode,
-}
-
-/// Drops the service that was polled, and with it any capacity it reserved: a clone has none.
-pub(super) fn release_readiness<S: Clone>(inner: &mut S) {
-    *inner = inner.clone();
 }
 
 impl<S, RequestBody, B> Service<Request<RequestBody>> for RateLimit<S>
@@ -41,13 +39,15 @@ where
 
     #[inline(never)]
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let active = self.mode.0.active.load();
-        match self.mode.0.admit_plainly(&active, &request) {
-            Some(call) => {
-                ResponseFuture { state: State::Called { future: self.inner.call(request), call } }
-            }
-            None => self.pass_gates(&active, request),
-        }
+        let shared = &self.mode.0;
+        let active = shared.active.load();
+        let Some(decision) = shared.pass_plainly(&active, &(&request).into()) else {
+            return self.pass_gates(&active, request);
+        };
+        let (progress, is_head) = (shared.start(Permit::empty()), request.method() == Method::HEAD);
+        let future = self.inner.call(request);
+        let call = Call::new(progress, is_head, active.announce_plainly(&decision), &active);
+        ResponseFuture { state: State::Called { future, call } }
     }
 }
 
@@ -67,28 +67,19 @@ impl<S: Clone> RateLimit<S> {
         let with_ticket =
             policy.line_up(&Subject::new(&(&request).into(), policy), &active.gates, &mut passage)
                 || shared.always_tickets;
-        let state = match passage.advance() {
-            Progress::Passed | Progress::Refused => {
-                match shared.admit(active, &mut passage, &mut request, with_ticket) {
-                    Ok(call) => {
-                        return ResponseFuture {
-                            state: State::Called { future: self.inner.call(request), call },
-                        };
-                    }
-                    Err(response) => State::Refused { response: Some(response) },
-                }
-            }
-            Progress::Held | Progress::Remote => {
-                let waiting = Waiting::new(
-                    Arc::clone(shared),
-                    Arc::clone(active),
-                    passage.detach(),
-                    with_ticket,
-                );
-                State::Waiting { waiting, rest: Some(Box::new((self.inner.clone(), request))) }
+        if let Progress::Held | Progress::Remote = passage.advance() {
+            let (shared, active) = (Arc::clone(shared), Arc::clone(active));
+            let arrival = Arrival { shared, active, with_ticket };
+            let waiting = Waiting::new(passage.detach(), &mut self.inner, request, arrival);
+            return ResponseFuture { state: State::Waiting { waiting } };
+        }
+        let state = match shared.admit(active, &mut passage, &mut request, with_ticket) {
+            Ok(call) => State::Called { future: self.inner.call(request), call },
+            Err(response) => {
+                release_readiness(&mut self.inner);
+                State::Refused { response: Some(response) }
             }
         };
-        release_readiness(&mut self.inner);
         ResponseFuture { state }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::site::Options;
 use crate::algorithm::Algorithm;
 use crate::monitor::{Distribution, Event, Outcome, RuleSnapshot, RuleTally, Timings};
-use crate::store::{Counts, KeyId, KeyWriter, Settings, WordDecision};
+use crate::store::{Counts, KeyId, KeyWriter, Memory, Settings, WordDecision};
 use crate::time::Nanos;
 use crate::{Clock, Reason};
 
@@ -46,15 +46,14 @@ impl Gate {
         let same_tally = namesake.filter(|old| old.settings.shadow == settings.shadow);
         let tally = same_tally
             .map_or_else(|| Arc::new(RuleTally::new(*most_refused)), |old| Arc::clone(&old.tally));
-        let plain_costs_below = match settings.algorithm {
-            algorithm if settings.shadow || settings.settles || algorithm.capacity() == 0 => 0,
-            algorithm
-                if !matches!((algorithm, &counts), (Algorithm::Bucket(_), Counts::Memory(_))) =>
-            {
-                0
+        let algorithm = &settings.algorithm;
+        let is_plain = !settings.shadow && !settings.settles && algorithm.capacity() > 0;
+        let largest_fit = if algorithm.takes_any_cost() { u64::MAX } else { algorithm.capacity() };
+        let plain_costs_below = match algorithm {
+            Algorithm::Bucket(_) if is_plain => {
+                largest_fit.min(settings.max_cost).saturating_add(1)
             }
-            algorithm if algorithm.takes_any_cost() => settings.max_cost.saturating_add(1),
-            algorithm => settings.max_cost.min(algorithm.capacity()).saturating_add(1),
+            _ => 0,
         };
         Self {
             index,
@@ -76,28 +75,16 @@ impl Gate {
         KeyWriter::label(self.ipv6_prefix, write)
     }
 
-    /// For the key of [`Self::try_plainly`], if that has a chance.
+    /// The short way for a request with no other gate: a plain bucket in memory needs no
+    /// [`Passage`](super::Passage) for a key that it knows.
     #[inline(always)]
-    pub(crate) fn plain_key_writer(&self) -> Option<KeyWriter> {
-        if self.plain_costs_below == 0 {
-            None
-        } else {
-            Some(KeyWriter::fingerprint(self.ipv6_prefix))
+    pub(crate) fn plain(&self, cost: u64) -> Option<Plain<'_>> {
+        match &self.counts {
+            Counts::Memory(memory) if cost < self.plain_costs_below => {
+                Some(Plain { gate: self, memory, cost })
+            }
+            _ => None,
         }
-    }
-
-    /// The short way for a request with no other gate: a known key of a plain bucket in memory needs
-    /// no [`Passage`](super::Passage). A pass is counted here; anything else has changed nothing.
-    #[inline(always)]
-    pub(crate) fn try_plainly(&self, key: KeyWriter, cost: u64) -> Option<WordDecision<'_>> {
-        let (Counts::Memory(memory), true) = (&self.counts, cost < self.plain_costs_below) else {
-            return None;
-        };
-        let decision = memory.take_from_word(key.finish(), cost)?;
-        if decision.wait == 0 {
-            self.tally.count(Outcome::Pass);
-        }
-        Some(decision)
     }
 
     pub(super) fn clock(&self) -> &Clock {
@@ -176,6 +163,30 @@ impl Gate {
             fallbacks: tally.fallbacks.load(Relaxed),
             most_refused: tally.most_refused(),
         }
+    }
+}
+
+/// See [`Gate::plain`].
+pub(crate) struct Plain<'a> {
+    gate: &'a Gate,
+    memory: &'a Memory,
+    cost: u64,
+}
+
+impl<'a> Plain<'a> {
+    #[inline(always)]
+    pub(crate) fn key_writer(&self) -> KeyWriter {
+        KeyWriter::fingerprint(self.gate.ipv6_prefix)
+    }
+
+    /// A pass is counted here. Anything else has changed nothing.
+    #[inline(always)]
+    pub(crate) fn take(&self, key: KeyId) -> Option<WordDecision<'a>> {
+        let decision = self.memory.take_from_word(key, self.cost)?;
+        if decision.wait == 0 {
+            self.gate.tally.count(Outcome::Pass);
+        }
+        Some(decision)
     }
 }
 

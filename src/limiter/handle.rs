@@ -3,7 +3,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Gate, Passage, Permit, Progress, Quota, Refusal, Reservation, Site, Usage, Wording};
+use super::{
+    Caller, Gate, Passage, Permit, Progress, Quota, Refusal, Reservation, Site, Usage, Wording,
+};
 use crate::monitor::Outcome;
 use crate::store::{Answer, Ask, KeyId, Outlook, Reason};
 use crate::time::{FOREVER, Nanos, nanos};
@@ -95,10 +97,11 @@ impl Limiter {
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         if let (Rule::Own(gate), None) = (&self.rule, &self.plan)
-            && let Some(mut writer) = gate.plain_key_writer()
+            && let Some(plain) = gate.plain(cost)
         {
+            let mut writer = plain.key_writer();
             key.write_key(&mut writer);
-            match gate.try_plainly(writer, cost) {
+            match plain.take(writer.finish()) {
                 Some(decision) if decision.wait == 0 => return Ok(Permit::empty()),
                 Some(decision) if !gate.is_watched() => {
                     gate.tally.count(Outcome::Reject);
@@ -114,7 +117,7 @@ impl Limiter {
 
     #[inline(never)]
     fn try_in_full(&self, key: &dyn AsKey, cost: u64) -> Result<Permit, Refusal> {
-        let mut passage = Passage::default();
+        let mut passage: Passage<'_> = Passage::default();
         if let Some((gate, ask)) = self.ask(key, cost, 0) {
             passage.push(gate, ask);
         }
@@ -173,15 +176,15 @@ impl Limiter {
 
     /// Everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
     pub(crate) fn prepare(&self, key: &dyn AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let mut reservation =
-            Reservation { passage: Box::default(), label: String::new(), wording: self.wording() };
+        let mut passage = Passage::default();
+        let mut label = String::new();
         if let Some((gate, ask)) = self.ask(key, cost, max_wait) {
             if gate.is_watched() {
-                reservation.label = gate.label(|writer| key.write_key(writer));
+                label = gate.label(|writer| key.write_key(writer));
             }
-            reservation.passage.push(Cow::Owned(gate.into_owned()), ask);
+            passage.push(Cow::Owned(gate.into_owned()), ask);
         }
-        reservation
+        Reservation { passage, caller: Caller { label, wording: self.wording() } }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.

@@ -19,12 +19,13 @@ pub(crate) use gate::Gate;
 pub use handle::Limiter;
 #[cfg(feature = "stream")]
 pub use paced::Paced;
-pub(crate) use passage::{Passage, Progress};
+pub(crate) use passage::{Passage, Progress, USUAL_GATES};
 pub(crate) use permit::Admitted;
 pub use permit::Permit;
 pub(crate) use quota::Quota;
 pub use quota::Usage;
 pub use refusal::Refusal;
 pub(crate) use refusal::Wording;
+pub(crate) use reservation::Caller;
 pub use reservation::Reservation;
 pub(crate) use site::{Options, Site};

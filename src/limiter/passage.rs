@@ -27,9 +27,14 @@ pub(crate) enum Progress {
     Remote,
 }
 
+/// A request passes this many gates without allocating.
+pub(crate) const USUAL_GATES: usize = 4;
+
+/// It holds `GATES` steps in place, and more on the heap. Steps are large, so one that is moved
+/// about holds only one.
 #[derive(Default)]
-pub(crate) struct Passage<'a> {
-    pub(super) steps: SmallVec<[Step<'a>; 4]>,
+pub(crate) struct Passage<'a, const GATES: usize = 1> {
+    pub(super) steps: SmallVec<[Step<'a>; GATES]>,
     /// The gate it stands at.
     pub(super) next: usize,
     pub(super) is_refused: bool,
@@ -38,7 +43,7 @@ pub(crate) struct Passage<'a> {
     arrived: Option<Nanos>,
 }
 
-impl<'a> Passage<'a> {
+impl<'a, const GATES: usize> Passage<'a, GATES> {
     /// Adds a gate to the row.
     #[inline]
     pub(crate) fn push(&mut self, gate: Cow<'a, Arc<Gate>>, ask: Ask) {
@@ -166,43 +171,6 @@ impl<'a> Passage<'a> {
             .map_or(0, |(arrived, step)| step.gate.clock().now().saturating_sub(arrived))
     }
 
-    /// Goes on until it has passed, is refused or is held.
-    pub(crate) async fn reserve(&mut self) -> Progress {
-        #[cfg(feature = "redis")]
-        loop {
-            match self.advance() {
-                Progress::Remote => self.ask_redis().await,
-                progress => return progress,
-            }
-        }
-        #[cfg(not(feature = "redis"))]
-        self.advance()
-    }
-
-    /// Goes on until it has passed or is refused.
-    pub(crate) async fn finish(&mut self) {
-        while self.reserve().await == Progress::Held {
-            let Some(hold) = &mut self.hold else { return };
-            let step = &mut self.steps[self.next];
-            let (waking, waited) = hold.wake(&step.gate).await;
-            self.hold = None;
-            step.waited = Some(step.waited.unwrap_or(0).saturating_add(waited));
-            match waking {
-                Waking::Go => self.next += 1,
-                Waking::MissedTurn => step.receipt = None,
-                Waking::AskAgain => drop(step.end(Ending::GiveBack)),
-                Waking::OutOfTime(reason) => {
-                    self.accept(Answer::Refuse(Outlook::refused(reason, UNKNOWN_WAIT)))
-                }
-            }
-        }
-    }
-
-    /// The wait it was given at its present gate; `None` if that cannot be known.
-    pub(super) fn wait(&self) -> Option<Nanos> {
-        self.hold.as_ref().map_or(Some(0), |hold| hold.turn())
-    }
-
     /// The quota with the least share left, and its gate unless a plan gave the numbers.
     #[inline]
     pub(crate) fn tightest_quota(&self) -> Option<(Quota, Option<usize>)> {
@@ -253,16 +221,57 @@ impl<'a> Passage<'a> {
     }
 
     /// Moves it where it can outlive the call that began it.
-    pub(crate) fn detach(&mut self) -> Box<Passage<'static>> {
-        let mut owned = Box::<Passage<'static>>::default();
-        owned.steps.extend(self.steps.drain(..).map(Step::into_owned));
-        (owned.next, owned.is_refused, owned.arrived) = (self.next, self.is_refused, self.arrived);
-        owned.hold = self.hold.take();
-        owned
+    pub(crate) fn detach(&mut self) -> Passage<'static> {
+        Passage {
+            steps: self.steps.drain(..).map(Step::into_owned).collect(),
+            next: self.next,
+            is_refused: self.is_refused,
+            hold: self.hold.take(),
+            arrived: self.arrived,
+        }
     }
 }
 
-impl Drop for Passage<'_> {
+impl Passage<'static> {
+    /// Goes on until it has passed, is refused or is held.
+    pub(crate) async fn reserve(&mut self) -> Progress {
+        #[cfg(feature = "redis")]
+        loop {
+            match self.advance() {
+                Progress::Remote => self.ask_redis().await,
+                progress => return progress,
+            }
+        }
+        #[cfg(not(feature = "redis"))]
+        self.advance()
+    }
+
+    /// Goes on until it has passed or is refused.
+    pub(crate) async fn finish(&mut self) {
+        while self.reserve().await == Progress::Held {
+            let Some(hold) = &mut self.hold else { return };
+            let step = &mut self.steps[self.next];
+            let (waking, waited) = hold.wake(&step.gate).await;
+            self.hold = None;
+            step.waited = Some(step.waited.unwrap_or(0).saturating_add(waited));
+            match waking {
+                Waking::Go => self.next += 1,
+                Waking::MissedTurn => step.receipt = None,
+                Waking::AskAgain => drop(step.end(Ending::GiveBack)),
+                Waking::OutOfTime(reason) => {
+                    self.accept(Answer::Refuse(Outlook::refused(reason, UNKNOWN_WAIT)))
+                }
+            }
+        }
+    }
+
+    /// The wait it was given at its present gate; `None` if that cannot be known.
+    pub(super) fn wait(&self) -> Option<Nanos> {
+        self.hold.as_ref().map_or(Some(0), |hold| hold.turn())
+    }
+}
+
+impl<const GATES: usize> Drop for Passage<'_, GATES> {
     #[inline]
     fn drop(&mut self) {
         if let (Some(hold), Some(step)) = (&self.hold, self.steps.get_mut(self.next)) {

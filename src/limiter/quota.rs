@@ -12,8 +12,8 @@ pub(crate) struct Quota {
     /// 0 for concurrency.
     pub period: Nanos,
     pub remaining: u64,
-    /// The time over which `remaining` should be spread.
-    pub reset: Nanos,
+    /// `None` for a bucket that passed the request: see [`Self::reset`].
+    pub reset: Option<Nanos>,
 }
 
 impl Quota {
@@ -26,9 +26,13 @@ impl Quota {
     pub(crate) fn of_bucket(rule: &'static str, decision: &WordDecision<'_>) -> Self {
         let (count, period, remaining) =
             (decision.bucket.count, decision.bucket.period, decision.outlook().level.remaining);
-        let reset =
-            if decision.wait > 0 { decision.wait } else { time_to_gain(remaining, count, period) };
-        Self { rule, count, period, remaining, reset }
+        Self { rule, count, period, remaining, reset: (decision.wait > 0).then_some(decision.wait) }
+    }
+
+    /// What a key that had used nothing has left after a request of this cost.
+    pub(crate) fn after_first(rule: &'static str, algorithm: &Algorithm, cost: u64) -> Self {
+        let remaining = algorithm.capacity().saturating_sub(cost);
+        Self::new(rule, algorithm, Level { remaining, grows_in: algorithm.quota().1 }, None)
     }
 
     /// `retry` is the wait of a request that was refused.
@@ -38,27 +42,17 @@ impl Quota {
         algorithm: &Algorithm,
         level: Level,
         retry: Option<Nanos>,
-    ) -> Option<Self> {
+    ) -> Self {
         let (count, period) = algorithm.quota();
-        let reset = retry.unwrap_or_else(|| match algorithm {
-            Algorithm::Bucket(_) | Algorithm::WarmUp(_) => {
-                time_to_gain(level.remaining, count, period)
-            }
-            _ => level.grows_in,
-        });
-        Self::exists_for(algorithm).then_some(Self {
-            rule,
-            count,
-            period,
-            remaining: level.remaining,
-            reset,
-        })
+        let is_bucket = matches!(algorithm, Algorithm::Bucket(_) | Algorithm::WarmUp(_));
+        let reset = retry.or((!is_bucket).then_some(level.grows_in));
+        Self { rule, count, period, remaining: level.remaining, reset }
     }
-}
 
-#[inline]
-fn time_to_gain(tokens: u64, count: u64, period: Nanos) -> Nanos {
-    scale_up(tokens.max(1), period, count)
+    /// The time over which `remaining` should be spread.
+    pub(crate) fn reset(&self) -> Nanos {
+        self.reset.unwrap_or_else(|| scale_up(self.remaining.max(1), self.period, self.count))
+    }
 }
 
 /// How a key stands under one rule.

@@ -10,7 +10,7 @@ use super::step::Step;
 use crate::store::redis::{LONGEST_ROW, Reply, Rule};
 use crate::store::{Ask, Outlook};
 
-impl Passage<'_> {
+impl Passage<'static> {
     /// One round trip: through as many gates as one call can take, or after a refusal, to look at them.
     pub(super) async fn ask_redis(&mut self) {
         let elapsed = self.elapsed();

@@ -7,10 +7,22 @@ use super::{Passage, Permit, Progress, Refusal, Wording};
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
-    pub(super) passage: Box<Passage<'static>>,
+    pub(crate) passage: Passage<'static>,
+    pub(crate) caller: Caller,
+}
+
+/// What the end of a limiter's call needs to know of its beginning.
+pub(crate) struct Caller {
     /// The readable key, if anyone is watching.
     pub(super) label: String,
     pub(super) wording: Option<Wording>,
+}
+
+impl Caller {
+    pub(crate) fn conclude(&mut self, passage: &mut Passage<'_>) -> Result<Permit, Refusal> {
+        let concluded = passage.conclude(false, |_| self.label.clone());
+        concluded.map_err(|refusal| refusal.worded(self.wording.take()))
+    }
 }
 
 impl Reservation {
@@ -22,34 +34,14 @@ impl Reservation {
 
     pub(super) async fn confirm(mut self) -> Result<Self, Refusal> {
         if self.passage.reserve().await == Progress::Refused {
-            self.conclude()?;
+            self.caller.conclude(&mut self.passage)?;
         }
         Ok(self)
     }
 
     pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
         self.passage.finish().await;
-        self.conclude()
-    }
-
-    pub(crate) fn advance(&mut self) -> Progress {
-        self.passage.advance()
-    }
-
-    /// Waits, but leaves the passage open, so that a drop still gives back.
-    pub(crate) async fn finished(mut self) -> Self {
-        self.passage.finish().await;
-        self
-    }
-
-    pub(crate) fn is_refused(&self) -> bool {
-        self.passage.is_refused()
-    }
-
-    pub(crate) fn conclude(&mut self) -> Result<Permit, Refusal> {
-        self.passage
-            .conclude(false, |_| self.label.clone())
-            .map_err(|refusal| refusal.worded(self.wording.take()))
+        self.caller.conclude(&mut self.passage)
     }
 }
 

@@ -66,12 +66,9 @@ impl<'a> Step<'a> {
     #[inline]
     pub(super) fn quota(&self) -> Option<Quota> {
         let level = self.outlook.map_or(self.level, |outlook| outlook.level);
-        Quota::new(
-            self.gate.settings.name,
-            self.algorithm(),
-            level,
-            self.outlook.map(|outlook| outlook.wait),
-        )
+        let retry = self.outlook.map(|outlook| outlook.wait);
+        Quota::exists_for(self.algorithm())
+            .then(|| Quota::new(self.gate.settings.name, self.algorithm(), level, retry))
     }
 
     pub(super) fn into_owned(self) -> Step<'static> {

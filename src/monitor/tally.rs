@@ -104,10 +104,10 @@ impl CallTally {
         Self(Striped::new(|| Arc::new(Padded(calls()))))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn start(&self) -> InProgress {
         let calls = Arc::clone(self.0.mine());
-        InProgress { started: calls.0.clock.as_ref().map_or(0, Clock::now), calls }
+        InProgress { started: calls.0.clock.as_ref().map_or(0, read), calls }
     }
 
     pub(crate) fn in_progress(&self) -> usize {
@@ -123,12 +123,18 @@ impl CallTally {
     }
 }
 
+/// Out of line, as most layers time no responses.
+#[inline(never)]
+fn read(clock: &Clock) -> Nanos {
+    clock.now()
+}
+
 impl InProgress {
     #[inline]
     pub(crate) fn responded(&self) {
         let Calls { clock, response_times, .. } = &self.calls.0;
         if let Some(clock) = clock {
-            response_times.record(clock.now().saturating_sub(self.started));
+            response_times.record(read(clock).saturating_sub(self.started));
         }
     }
 

@@ -9,7 +9,8 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::{Headers, grpc};
-use crate::time::{MILLISECOND, Nanos, SECOND, nanos};
+use crate::limiter::Quota;
+use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND, nanos};
 use crate::{Reason, Refusal};
 
 pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
@@ -47,12 +48,8 @@ impl Style {
     /// The extension tells outer breakers, and users' logging, that this response is ours.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some(quota) = &refusal.quota {
-            let reset = refusal.retry_after().map_or(Nanos::MAX, |_| quota.reset.max(1));
-            self.headers.write(
-                &crate::limiter::Quota { reset, ..*quota },
-                None,
-                response.headers_mut(),
-            );
+            let reset = Some(refusal.retry_after().map_or(FOREVER, |_| quota.reset().max(1)));
+            self.headers.write(&Quota { reset, ..*quota }, None, response.headers_mut());
         }
         response.extensions_mut().insert(refusal);
         response

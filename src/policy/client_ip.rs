@@ -1,15 +1,15 @@
 //! Finding the client's address, believing no more than the policy says.
 
-use std::net::{IpAddr, SocketAddr};
+use std::cell::OnceCell;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use crate::RequestHead;
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
 use super::request::HeaderSetting;
-use crate::Error;
 use crate::error::ensure;
 use crate::sync::Once;
+use crate::{Error, RequestHead};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct ClientIpSettings {
@@ -31,19 +31,42 @@ pub(crate) struct ClientIp {
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Client {
-    Known(IpAddr),
+    Known(Address),
     /// The walk ended early. This is probably a proxy, so it is counted but never exempt.
-    Assumed(IpAddr),
+    Assumed(Address),
     Unknown,
     /// A mistake in the server's set-up.
     NoPeer,
 }
 
+/// The bits of an IPv6 address, with IPv4 mapped. An `IpAddr` is 17 unaligned bytes, and each copy
+/// of one stalls the CPU.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Address(pub u128);
+
+impl Address {
+    #[inline(always)]
+    fn of(address: IpAddr) -> Self {
+        Self(match address {
+            IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
+            IpAddr::V6(address) => address.to_bits(),
+        })
+    }
+
+    fn ip(self) -> IpAddr {
+        Ipv6Addr::from_bits(self.0).to_canonical()
+    }
+
+    fn is_in(self, networks: &[IpNet]) -> bool {
+        let address = self.ip();
+        networks.iter().any(|network| network.contains(&address))
+    }
+}
+
 impl Client {
-    #[inline]
-    pub(super) fn address(self) -> Option<IpAddr> {
+    pub(super) fn ip(self) -> Option<IpAddr> {
         match self {
-            Self::Known(address) | Self::Assumed(address) => Some(address),
+            Self::Known(address) | Self::Assumed(address) => Some(address.ip()),
             Self::Unknown | Self::NoPeer => None,
         }
     }
@@ -82,21 +105,21 @@ impl ClientIp {
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
-        let peer = peer(request).map(|peer| peer.to_canonical());
-        match (self.hops, peer) {
-            (Some(hops), _) => self.count_hops(request, hops, peer),
+    pub(super) fn find(&self, request: &RequestHead<'_>, forwarded: &OnceCell<Client>) -> Client {
+        if self.hops.is_some() || !self.trusted.is_empty() {
+            return *forwarded.get_or_init(|| self.behind_proxies(request));
+        }
+        if !request.headers.is_empty() && !self.ignored_warning.is_done() {
+            self.warn_of_ignored_headers(request);
+        }
+        peer(request).map_or(Client::NoPeer, Client::Known)
+    }
+
+    fn behind_proxies(&self, request: &RequestHead<'_>) -> Client {
+        match (self.hops, peer(request)) {
+            (Some(hops), peer) => self.count_hops(request, hops, peer),
+            (None, Some(peer)) => self.walk_trusted(request, peer),
             (None, None) => Client::NoPeer,
-            (None, Some(peer)) if contains(&self.trusted, peer) => self.walk_trusted(request, peer),
-            (None, Some(peer)) => {
-                if self.trusted.is_empty()
-                    && !request.headers.is_empty()
-                    && !self.ignored_warning.is_done()
-                {
-                    self.warn_of_ignored_headers(request);
-                }
-                Client::Known(peer)
-            }
         }
     }
 
@@ -104,18 +127,22 @@ impl ClientIp {
     fn entries<'a>(
         &'a self,
         request: &'a RequestHead<'a>,
-    ) -> impl Iterator<Item = Option<IpAddr>> + 'a {
+    ) -> impl Iterator<Item = Option<Address>> + 'a {
         let is_standard = self.header.as_str() == "forwarded";
         self.header
             .values(request)
             .rev()
             .flat_map(move |line| forwarded::addresses_from_right(line, is_standard))
+            .map(|entry| entry.map(Address::of))
     }
 
-    fn walk_trusted(&self, request: &RequestHead<'_>, peer: IpAddr) -> Client {
+    fn walk_trusted(&self, request: &RequestHead<'_>, peer: Address) -> Client {
+        if !peer.is_in(&self.trusted) {
+            return Client::Known(peer);
+        }
         let mut last_good = peer;
         for address in self.entries(request).map_while(|entry| entry) {
-            if !contains(&self.trusted, address) {
+            if !address.is_in(&self.trusted) {
                 return Client::Known(address);
             }
             last_good = address;
@@ -123,8 +150,8 @@ impl ClientIp {
         Client::Assumed(last_good)
     }
 
-    fn count_hops(&self, request: &RequestHead<'_>, hops: usize, peer: Option<IpAddr>) -> Client {
-        let assumed = |address: Option<IpAddr>| address.map_or(Client::Unknown, Client::Assumed);
+    fn count_hops(&self, request: &RequestHead<'_>, hops: usize, peer: Option<Address>) -> Client {
+        let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
         let mut last_good = peer;
         for (hop, entry) in (1..).zip(self.entries(request)) {
             match entry {
@@ -137,7 +164,7 @@ impl ClientIp {
     }
 
     pub(super) fn exempts(&self, client: Client) -> bool {
-        matches!(client, Client::Known(address) if contains(&self.exempt, address))
+        matches!(client, Client::Known(address) if address.is_in(&self.exempt))
     }
 
     fn warn_of_ignored_headers(&self, request: &RequestHead<'_>) {
@@ -151,17 +178,12 @@ impl ClientIp {
     }
 }
 
-#[inline]
-fn contains(networks: &[IpNet], address: IpAddr) -> bool {
-    networks.iter().any(|network| network.contains(&address))
-}
-
 #[inline(always)]
-fn peer(request: &RequestHead<'_>) -> Option<IpAddr> {
+fn peer(request: &RequestHead<'_>) -> Option<Address> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
-        return Some(info.0.ip());
+        return Some(Address::of(info.0.ip()));
     }
     #[cfg(feature = "tonic")]
     {
@@ -173,15 +195,15 @@ fn peer(request: &RequestHead<'_>) -> Option<IpAddr> {
         if let Some(address) =
             extensions.get().or_else(over_tls).and_then(TcpConnectInfo::remote_addr)
         {
-            return Some(address.ip());
+            return Some(Address::of(address.ip()));
         }
     }
     #[cfg(feature = "axum")]
     if let Some(info) = extensions.get::<axum::extract::connect_info::MockConnectInfo<SocketAddr>>()
     {
-        return Some(info.0.ip());
+        return Some(Address::of(info.0.ip()));
     }
-    extensions.get::<SocketAddr>().map(SocketAddr::ip)
+    extensions.get::<SocketAddr>().map(|peer| Address::of(peer.ip()))
 }
 
 fn networks(setting: &'static str, texts: &[String]) -> Result<Vec<IpNet>, Error> {

@@ -2,11 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::RequestHead;
-
 use super::request::{Found, HeaderSetting};
 use super::rule::Callback;
-use crate::{Error, Plan};
+use crate::{Error, Plan, RequestHead};
 
 /// What a request costs. A plain number converts into one.
 ///
@@ -58,10 +56,14 @@ impl Cost {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
+        if let CostKind::Fixed(cost) = self.0 { cost } else { self.read(request, default) }
+    }
+
+    fn read(&self, request: &RequestHead<'_>, default: u64) -> u64 {
         let read = match &self.0 {
-            CostKind::Fixed(cost) => return *cost,
+            CostKind::Fixed(cost) => Some(*cost),
             CostKind::Header(header) => {
                 header.values(request).map(|value| whole_number(value).unwrap_or(default)).max()
             }

@@ -2,6 +2,8 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::algorithm::Algorithm;
+use crate::intern::{self, Interned};
 use crate::limiter::Quota;
 use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
@@ -29,34 +31,42 @@ const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 /// Structured fields allow 15 digits.
 const LARGEST_NUMBER: u64 = 999_999_999_999_999;
 
+/// A rule's fields for a key that had used nothing, as most have not. Cloning them allocates nothing.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct UsualFields {
+    policy: HeaderValue,
+    state: HeaderValue,
+    remaining_and_reset: (u64, Option<Nanos>),
+}
+
+impl UsualFields {
+    pub(super) fn of(rule: &'static str, algorithm: &Algorithm, cost: u64) -> &'static Self {
+        static KNOWN: Interned<UsualFields> = Interned::new();
+        let quota = Quota::after_first(rule, algorithm, cost);
+        let lasting = |field: Field| HeaderValue::from_static(intern::text(field.as_str()));
+        KNOWN.get(Self {
+            policy: lasting(policy_field(&quota)),
+            state: lasting(state_field(&quota)),
+            remaining_and_reset: (quota.remaining, quota.reset),
+        })
+    }
+}
+
 impl Headers {
-    /// `known_policy` spares formatting and allocating the field that does not change.
-    pub(crate) fn write(
-        self,
-        quota: &Quota,
-        known_policy: Option<&'static str>,
-        headers: &mut HeaderMap,
-    ) {
-        let reset =
-            (quota.period > 0 && quota.reset != FOREVER).then(|| quota.reset.div_ceil(SECOND));
+    /// `usual` are those of the quota's rule, unless a plan gave the numbers.
+    pub(crate) fn write(self, quota: &Quota, usual: Option<&UsualFields>, headers: &mut HeaderMap) {
         if matches!(self, Self::Ietf | Self::Both) {
-            let policy = known_policy
-                .map(HeaderValue::from_static)
-                .or_else(|| policy_field(quota.rule, (quota.count, quota.period)).value());
-            let state = Field::new(quota.rule)
-                .number(";r=", Some(quota.remaining))
-                .number(";t=", reset)
-                .value();
-            // Appending fails only if the map is full, as a proxied response's could be.
-            let _ = policy.map(|value| headers.try_append(POLICY, value));
-            let _ = state.map(|value| headers.try_append(STATE, value));
+            append(headers, POLICY, usual.map(|usual| &usual.policy), || policy_field(quota));
+            let usual =
+                usual.filter(|usual| usual.remaining_and_reset == (quota.remaining, quota.reset));
+            append(headers, STATE, usual.map(|usual| &usual.state), || state_field(quota));
         }
         // These hold one number each, so those of an inner layer stay as they are.
         if matches!(self, Self::Legacy | Self::Both) && !headers.contains_key(LIMIT) {
             for (name, number) in [
                 (LIMIT, Some(count_in_whole_seconds(quota.count, quota.period))),
                 (REMAINING, Some(quota.remaining)),
-                (RESET, reset),
+                (RESET, reset_seconds(quota)),
             ] {
                 headers.extend(number.map(|number| (name, HeaderValue::from(number))));
             }
@@ -68,7 +78,31 @@ fn count_in_whole_seconds(count: u64, period: Nanos) -> u64 {
     if period == 0 { count } else { scale_down(count, period.next_multiple_of(SECOND), period) }
 }
 
-pub(super) fn policy_field(rule: &str, (count, period): (u64, Nanos)) -> Field {
+#[inline(always)]
+fn append(
+    headers: &mut HeaderMap,
+    name: HeaderName,
+    known: Option<&HeaderValue>,
+    field: impl FnOnce() -> Field,
+) {
+    // Appending fails only if the map is full, as a proxied response's could be.
+    let _ = match known {
+        Some(value) => Some(headers.try_append(name, value.clone())),
+        None => field().value().map(|value| headers.try_append(name, value)),
+    };
+}
+
+fn reset_seconds(quota: &Quota) -> Option<u64> {
+    (quota.period > 0 && quota.reset != Some(FOREVER)).then(|| quota.reset().div_ceil(SECOND))
+}
+
+fn state_field(quota: &Quota) -> Field {
+    let mut field = Field::new(quota.rule);
+    field.number(";r=", Some(quota.remaining)).number(";t=", reset_seconds(quota));
+    field
+}
+
+fn policy_field(&Quota { rule, count, period, .. }: &Quota) -> Field {
     let mut field = Field::new(rule);
     field.number(";q=", Some(count_in_whole_seconds(count, period)));
     match period {
@@ -79,7 +113,7 @@ pub(super) fn policy_field(rule: &str, (count, period): (u64, Nanos)) -> Field {
 }
 
 /// A value built on the stack, with room for the longest name and numbers.
-pub(super) struct Field {
+struct Field {
     bytes: [u8; 128],
     length: usize,
 }
@@ -109,7 +143,7 @@ impl Field {
         }
     }
 
-    pub(super) fn as_str(&self) -> &str {
+    fn as_str(&self) -> &str {
         str::from_utf8(&self.bytes[..self.length]).unwrap_or_default()
     }
 

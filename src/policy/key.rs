@@ -2,14 +2,10 @@ use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::RequestHead;
-
-use super::client_ip::Client;
-use super::request::{Found, HeaderSetting, Subject};
+use super::request::HeaderSetting;
 use super::route::Route;
-use super::{grpc, path};
 use crate::error::ensure;
-use crate::{AsKey, Error, KeyWriter};
+use crate::{AsKey, Error, KeyWriter, RequestHead};
 
 /// Who is counted.
 ///
@@ -52,13 +48,6 @@ pub enum OnMissingKey {
     Skip,
     /// They get a 400.
     Reject,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Missing {
-    Absent,
-    GivenTwice,
-    PeerAddress,
 }
 
 impl Key {
@@ -195,126 +184,6 @@ impl Key {
             _ => Ok(()),
         })
     }
-
-    /// By value, so that the caller's writer can stay in registers.
-    pub(super) fn written(
-        &self,
-        request: &Subject<'_>,
-        mut writer: KeyWriter,
-    ) -> Option<KeyWriter> {
-        self.write(request, Found::None, &mut writer).ok().map(|()| writer)
-    }
-
-    /// Writes the request's key. `route` is the rule's route that matched.
-    #[inline(always)]
-    pub(super) fn write(
-        &self,
-        request: &Subject<'_>,
-        route: Found<&Route>,
-        writer: &mut KeyWriter,
-    ) -> Result<(), Missing> {
-        match &self.0 {
-            KeyKind::Ip => match request.client() {
-                Client::Known(address) | Client::Assumed(address) => address.write_key(writer),
-                Client::Unknown => return Err(Missing::Absent),
-                Client::NoPeer => return Err(Missing::PeerAddress),
-            },
-            KeyKind::Global | KeyKind::Manual => {}
-            _ => return self.write_other(request, route, writer),
-        }
-        Ok(())
-    }
-
-    fn write_other(
-        &self,
-        request: &Subject<'_>,
-        route: Found<&Route>,
-        writer: &mut KeyWriter,
-    ) -> Result<(), Missing> {
-        writer.shows_text = matches!(
-            self.0,
-            KeyKind::Route | KeyKind::Param(_) | KeyKind::Custom { is_readable: true, .. }
-        );
-        match &self.0 {
-            KeyKind::Ip | KeyKind::Global | KeyKind::Manual => self.write(request, route, writer),
-            KeyKind::Route => match route {
-                Found::None => write_text(Found::among(own_route(request).into_iter()), writer),
-                _ => write_text(route.and_then(|route| Found::One(route.pattern())), writer),
-            },
-            KeyKind::Bearer => write_text(request.bearer(), writer),
-            KeyKind::Header(header) => {
-                write_text(Found::among(header.values(request.head)), writer)
-            }
-            KeyKind::Cookie(name) => write_text(request.cookie(name), writer),
-            KeyKind::Query(name) => write_text(request.query(name), writer),
-            KeyKind::Param(name) => {
-                let of_router = matches!(route, Found::None)
-                    .then(|| Route::parse("route", request.matched_route()?).ok())
-                    .flatten();
-                let route = of_router.as_ref().map_or(route, Found::One);
-                write_text(route.and_then(|route| route.param(name, request.path())), writer)
-            }
-            KeyKind::Custom { write, .. } => {
-                write(request.head, writer).then_some(()).ok_or(Missing::Absent)
-            }
-            KeyKind::All(parts) => {
-                // The gravest reason wins, so that a key given twice is never skipped.
-                let missing =
-                    parts.iter().filter_map(|part| part.write(request, route, writer).err());
-                missing.max_by_key(|missing| *missing as u8).map_or(Ok(()), Err)
-            }
-            KeyKind::First(alternatives) => write_first(alternatives, request, route, writer),
-        }
-    }
-}
-
-fn write_first(
-    alternatives: &[Key],
-    request: &Subject<'_>,
-    route: Found<&Route>,
-    writer: &mut KeyWriter,
-) -> Result<(), Missing> {
-    let (mut number, mut gravest) = (0, Missing::Absent);
-    for key in alternatives {
-        let mut attempt = writer.clone();
-        // An address has a tag of its own, so it needs no number.
-        if !matches!(key.0, KeyKind::Ip) {
-            attempt.alternative(number);
-            number += 1;
-        }
-        match key.write(request, route, &mut attempt) {
-            Ok(()) => {
-                *writer = attempt;
-                return Ok(());
-            }
-            Err(Missing::Absent) => {}
-            Err(Missing::PeerAddress) => gravest = Missing::PeerAddress,
-            Err(Missing::GivenTwice) => return Err(Missing::GivenTwice),
-        }
-    }
-    Err(gravest)
-}
-
-fn write_text(found: Found<impl AsRef<[u8]>>, writer: &mut KeyWriter) -> Result<(), Missing> {
-    match found {
-        Found::One(text) => text.as_ref().write_key(writer),
-        Found::None => return Err(Missing::Absent),
-        Found::Several => return Err(Missing::GivenTwice),
-    }
-    Ok(())
-}
-
-/// Any client can claim to speak gRPC, so that is believed only where no router knows better.
-fn own_route<'a>(request: &Subject<'a>) -> Option<&'a str> {
-    let matched = request.matched_route();
-    let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
-    let is_method = request.head.method == http::Method::POST
-        && matched.is_none_or(|pattern| {
-            pattern.split_once("/{*").is_some_and(|(name, _)| is_service(name))
-        })
-        && grpc::is_grpc(request.head.headers)
-        && path::is_grpc_method(request.path());
-    if is_method { Some(request.path()) } else { matched }
 }
 
 /// In the words of the policy file.

@@ -1,7 +1,7 @@
 //! Reading values out of a request's head, in time linear in its size.
 
 use std::borrow::Cow;
-use std::cell::Cell;
+use std::cell::OnceCell;
 use std::fmt;
 use std::net::IpAddr;
 
@@ -42,24 +42,23 @@ impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
 pub(crate) struct Subject<'a> {
     pub head: &'a RequestHead<'a>,
     client_ip: &'a ClientIp,
-    client: Cell<Option<Client>>,
+    /// Kept, since walking a forwarding header is too slow to do for each rule.
+    forwarded: OnceCell<Client>,
 }
 
 impl<'a> Subject<'a> {
     #[inline]
     pub(crate) fn new(head: &'a RequestHead<'a>, policy: &'a crate::Policy) -> Self {
-        Self { head, client_ip: &policy.0.client_ip, client: Cell::new(None) }
+        Self { head, client_ip: &policy.0.client_ip, forwarded: OnceCell::new() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn client(&self) -> Client {
-        let client = self.client.get().unwrap_or_else(|| self.client_ip.find(self.head));
-        self.client.set(Some(client));
-        client
+        self.client_ip.find(self.head, &self.forwarded)
     }
 
-    pub(crate) fn address(&self) -> Option<IpAddr> {
-        self.client().address()
+    pub(crate) fn client_ip(&self) -> Option<IpAddr> {
+        self.client().ip()
     }
 
     /// The whole path, which `nest` cuts short in the request's own URI.

@@ -1,17 +1,17 @@
 //! From a [`Rule`] to one that can run, or to the error that says why not.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::route::Route;
 use super::rule::Callback;
-use super::{Cost, Key, OnMissingKey, PlanSource, Rule};
-use crate::Error;
+use super::{Cost, Key, OnMissingKey, PlanSource, Rule, UsualFields};
 use crate::algorithm::Algorithm;
 use crate::error::ensure;
 use crate::store::{DEFAULT_MAX_KEYS, MOST_WAITERS_PER_KEY, Settings};
-use crate::sync::{Once, lock};
+use crate::sync::Once;
 use crate::time::{FOREVER, nanos};
+use crate::{Error, intern};
 
 const MOST_KEYS: usize = 1_000_000_000;
 const MOST_SHARDS: u8 = 64;
@@ -26,8 +26,7 @@ pub(crate) struct CheckedRule {
     pub default_cost: u64,
     pub plan: Option<PlanSource>,
     pub wants_ticket: bool,
-    /// `RateLimit-Policy` for its own numbers.
-    pub policy_field: &'static str,
+    pub usual_fields: &'static UsualFields,
     pub count_statuses: Option<BTreeSet<u16>>,
     pub on_missing_key: Option<OnMissingKey>,
     pub missing_key_warning: Once,
@@ -68,8 +67,10 @@ impl Rule {
             default_cost: self.default_cost.unwrap_or(1),
             plan: self.plan.clone(),
             wants_ticket: self.settle,
-            policy_field: intern(
-                super::headers::policy_field(&self.name, algorithm.quota()).as_str(),
+            usual_fields: UsualFields::of(
+                intern::text(&self.name),
+                &algorithm,
+                self.cost.fixed().unwrap_or(1),
             ),
             count_statuses: self
                 .count_statuses
@@ -106,7 +107,7 @@ impl Rule {
             ));
         }
         Ok(Settings {
-            name: intern(&self.name),
+            name: intern::text(&self.name),
             key: self.key.to_string(),
             limit: self.limit.clone(),
             algorithm,
@@ -249,16 +250,4 @@ fn is_overload(algorithm: &Algorithm) -> bool {
 
 fn forbid(applies: bool, settings: &[(&'static str, bool)], why: &str) -> Result<(), Error> {
     settings.iter().try_for_each(|(setting, is_set)| ensure(!(applies && *is_set), setting, why))
-}
-
-/// Keeps each distinct text for good, so that a refusal or header can carry it without touching a
-/// count that all threads share. It comes from configuration, never from clients.
-fn intern(name: &str) -> &'static str {
-    static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut names = lock(&NAMES);
-    names.get(name).copied().unwrap_or_else(|| {
-        let name = String::leak(name.to_owned());
-        names.insert(name);
-        name
-    })
 }

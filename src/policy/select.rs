@@ -3,14 +3,15 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use http::StatusCode;
 use smallvec::SmallVec;
 
-use super::key::{KeyKind, Missing};
+use super::identify::Missing;
 use super::request::Found;
 use super::route::Route;
 use super::{CheckedRule, OnMissingKey, Policy, RequestHead, Subject, grpc, path};
-use crate::limiter::{Gate, Passage};
-use crate::store::{AsKey, Ask, KeyWriter, Reason, WordDecision};
+use crate::limiter::{Gate, Passage, USUAL_GATES};
+use crate::store::{Ask, Reason, WordDecision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Target {
@@ -35,7 +36,7 @@ impl Policy {
         &self,
         request: &Subject<'_>,
         gates: &'g [Arc<Gate>],
-        passage: &mut Passage<'g>,
+        passage: &mut Passage<'g, USUAL_GATES>,
     ) -> bool {
         let client_ip = &self.0.client_ip;
         let is_exempt = !client_ip.exempt.is_empty() && client_ip.exempts(request.client());
@@ -55,7 +56,7 @@ impl Policy {
         wants_ticket
     }
 
-    /// Passes a request by the [short way](Gate::try_plainly), if the policy and the key allow.
+    /// Passes a request by the [short way](Gate::plain), if the policy and the key allow.
     #[inline(always)]
     pub(crate) fn pass_plainly<'g>(
         &self,
@@ -63,13 +64,16 @@ impl Policy {
         gates: &'g [Arc<Gate>],
     ) -> Option<WordDecision<'g>> {
         let (rule, gate) = self.0.rules.first().zip(gates.first()).filter(|_| self.0.is_plain)?;
-        let mut writer = gate.plain_key_writer()?;
-        match rule.key.0 {
-            KeyKind::Ip => self.0.client_ip.find(head).address()?.write_key(&mut writer),
-            _ => writer = rule.key.written(&Subject::new(head, self), writer)?,
-        }
-        gate.try_plainly(writer, rule.cost.of(head, rule.default_cost))
-            .filter(|decision| decision.wait == 0)
+        let plain = gate.plain(rule.cost.of(head, rule.default_cost))?;
+        let request = Subject::new(head, self);
+        let key = rule.key.identify(&request, Found::None, || plain.key_writer()).ok()?;
+        plain.take(key).filter(|decision| decision.wait == 0)
+    }
+
+    /// Whether a response with this status keeps its charge at `gate`.
+    pub(crate) fn counts_status(&self, gate: &Gate, status: StatusCode) -> bool {
+        let counted = self.0.rules[gate.index].count_statuses.as_ref();
+        counted.is_none_or(|counted| counted.contains(&status.as_u16()))
     }
 
     /// The request's key at `gate`, for people to read.
@@ -136,7 +140,7 @@ impl CheckedRule {
         request: &Subject<'_>,
         route: Found<&Route>,
         gate: &'g Arc<Gate>,
-        passage: &mut Passage<'g>,
+        passage: &mut Passage<'g, USUAL_GATES>,
     ) {
         let head = request.head;
         if self.when.as_ref().is_some_and(|condition| !condition.0(head)) {
@@ -148,18 +152,18 @@ impl CheckedRule {
             grpc::timeout(head.headers).map_or(max_wait, |timeout| timeout.min(max_wait))
         });
         let cost = self.cost.of(head, self.default_cost);
-        let ask = |writer: KeyWriter| Ask { key: writer.finish(), cost, plan, patience };
-
-        let mut writer = gate.key_writer();
-        let Err(missing) = self.key.write(request, route, &mut writer) else {
-            return passage.push(Cow::Borrowed(gate), ask(writer));
+        let ask = |key| Ask { key, cost, plan, patience };
+        let missing = match self.key.identify(request, route, || gate.key_writer()) {
+            Ok(key) => return passage.push(Cow::Borrowed(gate), ask(key)),
+            Err(missing) => missing,
         };
         let mut shared = gate.key_writer();
         shared.missing();
+        let ask = ask(shared.finish());
         match self.without_key(missing) {
             Ok(OnMissingKey::Skip) => {}
-            Ok(_) => passage.push(Cow::Borrowed(gate), ask(shared)),
-            Err(reason) => passage.push_refused(Cow::Borrowed(gate), ask(shared), reason),
+            Ok(_) => passage.push(Cow::Borrowed(gate), ask),
+            Err(reason) => passage.push_refused(Cow::Borrowed(gate), ask, reason),
         }
     }
 

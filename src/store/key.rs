@@ -53,7 +53,7 @@ pub struct KeyWriter {
 enum Sink {
     Fingerprint(u64, &'static SharedSeed),
     #[cfg(feature = "redis")]
-    Digest(Box<Sha256>),
+    Digest(Sha256),
     Label(String),
 }
 
@@ -82,7 +82,7 @@ impl KeyWriter {
 
     #[cfg(feature = "redis")]
     pub(crate) fn digest(ipv6_prefix: u8) -> Self {
-        Self { sink: Sink::Digest(Box::default()), ipv6_prefix, shows_text: false }
+        Self { sink: Sink::Digest(Sha256::new()), ipv6_prefix, shows_text: false }
     }
 
     /// The key as operators see it.
@@ -100,7 +100,7 @@ impl KeyWriter {
         match self.sink {
             Sink::Fingerprint(fingerprint, _) => fingerprint.into(),
             #[cfg(feature = "redis")]
-            Sink::Digest(digest) => first_half(*digest),
+            Sink::Digest(digest) => first_half(digest),
             Sink::Label(_) => 0,
         }
     }
@@ -110,6 +110,14 @@ impl KeyWriter {
         if index > 0 {
             self.word(Tag::Alternative, index as u128);
         }
+    }
+
+    /// An address as IPv6, where IPv4 is mapped. Real IPv6 is counted by its network.
+    #[inline(always)]
+    pub(crate) fn address(&mut self, bits: u128) {
+        let is_mapped = bits >> 32 == 0xffff;
+        let network = if is_mapped { bits } else { bits & u128::MAX << (128 - self.ipv6_prefix) };
+        self.word(Tag::Address, network);
     }
 
     /// The bucket that requests without a key share.
@@ -150,8 +158,9 @@ impl KeyWriter {
 
 #[cfg(feature = "redis")]
 fn digest_part(digest: &mut Sha256, tag: Tag, bytes: &[u8]) {
-    digest.update([tag as u8]);
-    digest.update((bytes.len() as u64).to_be_bytes());
+    let mut head = [tag as u8; 9];
+    head[1..].copy_from_slice(&(bytes.len() as u64).to_be_bytes());
+    digest.update(head);
     digest.update(bytes);
 }
 
@@ -219,7 +228,7 @@ impl<K: AsKey> AsKey for Alternative<K> {
 impl AsKey for Ipv4Addr {
     #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
-        key.word(Tag::Address, self.to_ipv6_mapped().to_bits());
+        key.address(self.to_ipv6_mapped().to_bits());
     }
 }
 
@@ -227,8 +236,7 @@ impl AsKey for Ipv4Addr {
 impl AsKey for Ipv6Addr {
     #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
-        let host_bits = if self.to_ipv4_mapped().is_some() { 0 } else { 128 - key.ipv6_prefix };
-        key.word(Tag::Address, self.to_bits() >> host_bits << host_bits);
+        key.address(self.to_bits());
     }
 }
 

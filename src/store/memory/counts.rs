@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::shard::{Census, Shard};
+use super::census::Census;
+use super::shard::Shard;
 use super::sync::AtomicUsize;
 use super::table::{Fingerprint, Slot};
 use crate::Clock;

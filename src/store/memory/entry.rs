@@ -2,8 +2,9 @@
 
 use super::queue::Queue;
 use super::slots::Slots;
+use super::table::Slot;
 use crate::algorithm::breaker::Circuit;
-use crate::algorithm::bucket::{Bucket, BucketMeter};
+use crate::algorithm::bucket::BucketMeter;
 use crate::algorithm::{Algorithm, Level, Meter};
 use crate::store::{Answer, Ask, Ending, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
 use crate::time::{FOREVER, Nanos, scale_up};
@@ -23,16 +24,19 @@ pub(super) enum Entry {
 }
 
 impl Entry {
-    pub(super) fn new(visit: &Visit, made_at: Nanos) -> Self {
-        match (visit.algorithm.new_meter(made_at), visit.algorithm) {
+    /// For a key that has no entry: it is a plain bucket's word in `slot`, or has never been seen.
+    pub(super) fn of(slot: Option<Slot>, own: &Algorithm, visit: &Visit, made_at: Nanos) -> Self {
+        let meter: Option<Box<dyn Meter>> = match (slot, *own) {
+            (Some(slot), Algorithm::Bucket(bucket)) => {
+                Some(Box::new(BucketMeter { bucket, full_at: slot.word() }))
+            }
+            _ => visit.algorithm.new_meter(made_at),
+        };
+        match (meter, visit.algorithm) {
             (Some(meter), _) => Self::Metered(meter, Queue::default()),
             (None, Algorithm::Concurrency(limit)) => Self::Slots(Box::new(Slots::new(limit))),
             (None, _) => Self::Breaker(Box::default()),
         }
-    }
-
-    pub(super) fn from_word(bucket: Bucket, full_at: u64) -> Self {
-        Self::Metered(Box::new(BucketMeter { bucket, full_at }), Queue::default())
     }
 
     /// The word that says it all, for a bucket with the rule's own numbers and no waiters.

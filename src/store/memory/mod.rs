@@ -5,6 +5,7 @@
 //! without a lock. Anything larger (a window, slots, waiters, another plan's numbers) is an
 //! [`entry::Entry`] beside the table, under the lock of the key's [`shard::Shard`].
 
+mod census;
 mod counts;
 mod entry;
 mod queue;

@@ -1,17 +1,16 @@
 //! A part of one rule's keys, and the lock under which keys come and go.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{self, HashMap, OccupiedEntry};
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use foldhash::fast::FixedState;
 
+use super::census::Census;
 use super::entry::{Entry, Visit};
 use super::sync::{Mutex, MutexGuard, lock};
 use super::table::{Fingerprint, Place, Slot, Table};
-use crate::Clock;
 use crate::algorithm::Algorithm;
-use crate::sync::{Once, Padded};
+use crate::sync::Padded;
 use crate::time::{Nanos, SECOND};
 
 /// How many keys a newcomer looks at, to reclaim or to forget.
@@ -20,19 +19,6 @@ const SAMPLE: usize = 8;
 const LONGEST_SEARCH: usize = 1024;
 /// A recovered key stays this long, so that a regular client keeps its slot and needs no lock.
 const LINGER: Nanos = 10 * SECOND;
-
-/// What all shards of a rule share.
-pub(super) struct Census {
-    pub rule: &'static str,
-    pub clock: Clock,
-    pub made_at: Nanos,
-    pub shards: usize,
-    pub max_keys: AtomicUsize,
-    pub keys: Padded<AtomicUsize>,
-    pub forgotten: Padded<AtomicU64>,
-    pub open_breakers: AtomicUsize,
-    pub reached_cap: Once,
-}
 
 /// Aligned, so that taking the lock disturbs no reader of a table. The spacer makes its size an odd
 /// number of such lines: at a power of two, all shards' tables would compete for a few cache sets.
@@ -93,16 +79,18 @@ impl<'a> Locked<'a> {
 
     /// Finds the key, or adds it as one never seen. `None` if there is no room.
     pub(super) fn place(&mut self, key: Fingerprint) -> Option<Place<'a>> {
-        self.table.find(key).or_else(|| {
-            self.make_room(key)?;
-            self.state.keys += 1;
-            let slot = Slot::new(key, self.word_for(self.now));
-            self.table.insert(match self.state.algorithm {
-                Algorithm::Bucket(bucket) => {
-                    Slot::new(key, slot.word().max(bucket.first_full_at(self.census.made_at)))
-                }
-                _ => slot.locked(),
-            })
+        self.table.find(key).or_else(|| self.add(key))
+    }
+
+    fn add(&mut self, key: Fingerprint) -> Option<Place<'a>> {
+        self.make_room(key)?;
+        self.state.keys += 1;
+        let slot = Slot::new(key, word_for(&self.state.algorithm, self.now));
+        self.table.insert(match self.state.algorithm {
+            Algorithm::Bucket(bucket) => {
+                Slot::new(key, slot.word().max(bucket.first_full_at(self.census.made_at)))
+            }
+            _ => slot.locked(),
         })
     }
 
@@ -113,17 +101,24 @@ impl<'a> Locked<'a> {
         plan: Option<&Algorithm>,
         change: impl FnOnce(&mut Entry, &Visit) -> R,
     ) -> Option<R> {
-        let is_new = !self.has(key);
-        let place = self.place(key)?;
+        let found = self.table.find(key);
+        let place = found.or_else(|| self.add(key))?;
         let slot = place.lock();
         let visit = self.visit(plan);
-        let entry = self.state.entries.remove(&key);
-        let mut entry =
-            entry.unwrap_or_else(|| self.entry_from(Some(slot).filter(|_| !is_new), &visit));
-        let was_open = entry.is_open_breaker();
-        let result = change(&mut entry, &visit);
-        self.note_breaker(was_open, entry.is_open_breaker());
-        self.put_back(place, entry);
+        let State { algorithm: own, entries, .. } = &mut *self.state;
+        let mut entry = match entries.entry(key) {
+            hash_map::Entry::Occupied(entry) => entry,
+            vacant => vacant.insert_entry(Entry::of(
+                found.map(|_| slot),
+                own,
+                &visit,
+                self.census.made_at,
+            )),
+        };
+        let was_open = entry.get().is_open_breaker();
+        let result = change(entry.get_mut(), &visit);
+        self.census.note_breaker(was_open, entry.get().is_open_breaker());
+        write_back(place, entry, own, self.now);
         Some(result)
     }
 
@@ -135,13 +130,11 @@ impl<'a> Locked<'a> {
         look: impl FnOnce(&mut Entry, &Visit) -> R,
     ) -> R {
         let visit = self.visit(plan);
-        match self.state.entries.get_mut(&key) {
-            Some(entry) => look(entry, &visit),
-            None => look(
-                &mut self.entry_from(self.table.find(key).map(|place| place.slot), &visit),
-                &visit,
-            ),
+        if let Some(entry) = self.state.entries.get_mut(&key) {
+            return look(entry, &visit);
         }
+        let slot = self.table.find(key).map(|place| place.slot);
+        look(&mut Entry::of(slot, &self.state.algorithm, &visit, self.census.made_at), &visit)
     }
 
     /// Rewrites every key for new numbers. `successor` gives those that replace a key's present ones.
@@ -153,9 +146,9 @@ impl<'a> Locked<'a> {
         let from = std::mem::replace(&mut self.state.algorithm, to);
         for place in self.table.around(Fingerprint::new(0)) {
             let slot = place.lock();
-            if let Some(mut entry) = self.state.entries.remove(&slot.key) {
-                entry.convert(self.now, &successor);
-                self.put_back(place, entry);
+            if let hash_map::Entry::Occupied(mut entry) = self.state.entries.entry(slot.key) {
+                entry.get_mut().convert(self.now, &successor);
+                write_back(place, entry, &to, self.now);
             } else if let (Algorithm::Bucket(from), Algorithm::Bucket(to)) = (from, to) {
                 place.set(Slot::new(slot.key, from.convert(slot.word(), self.now, &to)));
             }
@@ -171,37 +164,9 @@ impl<'a> Locked<'a> {
         }
     }
 
-    fn entry_from(&self, slot: Option<Slot>, visit: &Visit) -> Entry {
-        match (slot, self.state.algorithm) {
-            (Some(slot), Algorithm::Bucket(bucket)) => Entry::from_word(bucket, slot.word()),
-            _ => Entry::new(visit, self.census.made_at),
-        }
-    }
-
-    fn put_back(&mut self, place: Place<'_>, entry: Entry) {
-        let key = place.slot.key;
-        if let Some(word) = entry.as_word(&self.state.algorithm) {
-            place.set(Slot::new(key, word));
-        } else {
-            place.set(
-                Slot::new(key, self.word_for(entry.recovers_at(self.now, &self.state.algorithm)))
-                    .locked(),
-            );
-            self.state.entries.insert(key, entry);
-        }
-    }
-
-    /// A time on the scale of this shard's words.
-    fn word_for(&self, time: Nanos) -> u64 {
-        match &self.state.algorithm {
-            Algorithm::Bucket(bucket) => bucket.ticks(time),
-            _ => time,
-        }
-    }
-
     /// Samples beside the newcomer's own slot, which keeps the table evenly filled.
     fn make_room(&mut self, newcomer: Fingerprint) -> Option<()> {
-        let long_ago = self.word_for(self.now.saturating_sub(LINGER));
+        let long_ago = word_for(&self.state.algorithm, self.now.saturating_sub(LINGER));
         while let Some(idle) =
             self.table.around(newcomer).take(SAMPLE).find(|place| place.slot.word() < long_ago)
         {
@@ -250,14 +215,8 @@ impl<'a> Locked<'a> {
             if !self.remove(soonest) {
                 continue;
             }
-            if soonest.slot.word() > self.word_for(self.now) {
-                self.census.forgotten.0.fetch_add(1, Relaxed);
-                if self.census.reached_cap.is_first() {
-                    tracing::warn!(
-                        rule = self.census.rule,
-                        "reached `max_keys`: forgetting the keys closest to recovery"
-                    );
-                }
+            if soonest.slot.word() > word_for(&self.state.algorithm, self.now) {
+                self.census.note_forgotten();
             }
             return Some(());
         }
@@ -283,14 +242,28 @@ impl<'a> Locked<'a> {
         }
         removed
     }
+}
 
-    /// Logs per rule, not per key, so that many failing keys cannot flood the log.
-    fn note_breaker(&self, was_open: bool, is_open: bool) {
-        let Census { rule, open_breakers, .. } = self.census;
-        if is_open && !was_open && open_breakers.fetch_add(1, Relaxed) == 0 {
-            tracing::warn!(rule, "a breaker opened");
-        } else if was_open && !is_open && open_breakers.fetch_sub(1, Relaxed) == 1 {
-            tracing::info!(rule, "all breakers are closed again");
-        }
+/// Gives a locked slot its word: the whole state where that fits, and else the time of recovery.
+fn write_back(
+    place: Place<'_>,
+    entry: OccupiedEntry<'_, Fingerprint, Entry>,
+    own: &Algorithm,
+    now: Nanos,
+) {
+    let key = place.slot.key;
+    if let Some(word) = entry.get().as_word(own) {
+        place.set(Slot::new(key, word));
+        entry.remove();
+    } else {
+        place.set(Slot::new(key, word_for(own, entry.get().recovers_at(now, own))).locked());
+    }
+}
+
+/// A time on the scale of a rule's words.
+fn word_for(own: &Algorithm, time: Nanos) -> u64 {
+    match own {
+        Algorithm::Bucket(bucket) => bucket.ticks(time),
+        _ => time,
     }
 }

@@ -157,10 +157,12 @@ impl<'a> Level<'a> {
     }
 }
 
+/// In this order, so that a small table is found within one cache line.
+#[repr(C)]
 pub(super) struct Table {
-    levels: [OnceLock<Box<[Line]>>; LEVELS],
-    level: AtomicUsize,
     departures: AtomicUsize,
+    level: AtomicUsize,
+    levels: [OnceLock<Box<[Line]>>; LEVELS],
     full_lines: usize,
     full_level: usize,
 }
@@ -242,7 +244,8 @@ impl Table {
         let distance = |from: usize, to: usize| (to + level.slots() - from) % level.slots();
         let mut gap = place.index;
         for next in level.indices(gap).skip(1).map_while(|index| level.place(index)) {
-            if distance(level.first_slot_for(next.slot.key), next.index) >= distance(gap, next.index)
+            if distance(level.first_slot_for(next.slot.key), next.index)
+                >= distance(gap, next.index)
             {
                 level.fill(gap, self.vacate(level, next));
                 gap = next.index;

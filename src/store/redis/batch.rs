@@ -1,29 +1,25 @@
 //! The calls that travel in one run of the script. Equal calls for one key become one instruction.
 
-use std::io::Write as _;
-use std::sync::Arc;
-
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::call::{Call, Operation, Reply, Target};
+use super::call::{Call, Operation, Reply};
+use super::key_name::KeyName;
 use super::link::Link;
-use super::wire::{self, Instruction, Record, Verdict};
+use super::wire::{self, Instruction, Order, Record, Records, Verdict};
 use crate::Error;
 use crate::algorithm::Algorithm;
-use crate::store::KeyId;
+use crate::time::Nanos;
 
 #[derive(Default)]
 pub(super) struct Batch {
     groups: Vec<Group>,
-    keys: HashMap<KeyName, Key>,
+    keys: Vec<Key>,
+    indices: HashMap<KeyName, usize>,
 }
 
-/// The rule's stem, the digest, and the shard if the rule has several.
-pub(super) type KeyName = (Arc<str>, KeyId, Option<u8>);
-
 struct Key {
-    index: usize,
+    name: KeyName,
     /// A call may merge only into the last group that names its keys, or it would overtake.
     last_group: usize,
 }
@@ -33,30 +29,12 @@ struct Group {
     keys: SmallVec<[usize; 2]>,
 }
 
-pub(super) fn key_name(target: &Target) -> KeyName {
-    (
-        Arc::clone(&target.rule.stem),
-        target.ask.key,
-        (target.rule.settings.shards > 1).then_some(target.shard),
-    )
-}
-
-/// Part of the stored format.
-pub(super) fn write_key((stem, digest, shard): &KeyName, out: &mut Vec<u8>) {
-    out.extend_from_slice(stem.as_bytes());
-    out.extend(
-        (0..32).rev().map(|place| b"0123456789abcdef"[(digest >> (4 * place)) as usize & 15]),
-    );
-    if let Some(shard) = shard {
-        let _ = write!(out, ":{shard:02x}");
-    }
-}
-
 impl Batch {
     pub(super) fn with_capacity(calls: usize) -> Self {
         Self {
             groups: Vec::with_capacity(calls),
-            keys: HashMap::with_capacity_and_hasher(calls, Default::default()),
+            keys: Vec::with_capacity(calls),
+            indices: HashMap::with_capacity_and_hasher(calls, Default::default()),
         }
     }
 
@@ -65,23 +43,22 @@ impl Batch {
         if let Some(last) = self.groups.last_mut().filter(|last| last.calls[0].merges_with(&call)) {
             return last.calls.push(call);
         }
-        let last_group = |target| self.keys.get(&key_name(target)).map(|key| key.last_group);
-        if let Some(group) = call.row.first().and_then(last_group)
-            && call.row.iter().all(|target| last_group(target) == Some(group))
-            && self.groups[group].calls[0].merges_with(&call)
-        {
-            return self.groups[group].calls.push(call);
+        let new_group = self.groups.len();
+        let mut keys = SmallVec::<[usize; 2]>::new();
+        for name in call.row.iter().map(KeyName::of) {
+            keys.push(*self.indices.entry(name).or_insert_with(|| {
+                self.keys.push(Key { name, last_group: new_group });
+                self.keys.len() - 1
+            }));
         }
-        let last_group = self.groups.len();
-        let index_of = |target| {
-            let index = self.keys.len();
-            self.keys
-                .entry(key_name(target))
-                .and_modify(|key| key.last_group = last_group)
-                .or_insert(Key { index, last_group })
-                .index
-        };
-        let keys = call.row.iter().map(index_of).collect();
+        let last_group = self.keys[keys[0]].last_group;
+        if let Some(group) = self.groups.get_mut(last_group)
+            && keys.iter().all(|key| self.keys[*key].last_group == last_group)
+            && group.calls[0].merges_with(&call)
+        {
+            return group.calls.push(call);
+        }
+        keys.iter().for_each(|key| self.keys[*key].last_group = new_group);
         self.groups.push(Group { calls: smallvec::smallvec![call], keys });
     }
 
@@ -100,54 +77,62 @@ impl Batch {
                     .as_slice(),
             )
             .arg(self.keys.len());
-        let mut names = vec![None; self.keys.len()];
-        self.keys.iter().for_each(|(name, key)| names[key.index] = Some(name));
-        let mut text = Vec::new();
-        for name in names.into_iter().flatten() {
+        let mut text = Vec::with_capacity(128);
+        for key in &self.keys {
             text.clear();
-            write_key(name, &mut text);
+            key.name.write(&mut text);
             command.arg(&text[..]);
         }
-
-        let now = link.clock.now();
-        let mut known: Vec<(u64, Algorithm)> = Vec::new();
-        let (mut limits, mut instructions) =
-            (Vec::new(), Vec::with_capacity(40 * self.groups.len()));
-        for Group { calls, keys } in &self.groups {
-            let call = &calls[0];
-            for (target, key) in call.row.iter().zip(keys) {
-                let numbers = (target.rule.since, target.algorithm());
-                let limit = known.iter().position(|known| *known == numbers).unwrap_or_else(|| {
-                    wire::write_limit(
-                        &mut limits,
-                        &numbers.1,
-                        link.config.lease,
-                        now.saturating_sub(numbers.0),
-                    );
-                    known.push(numbers);
-                    known.len() - 1
-                });
-                let (times, row_length) = (calls.len() as u16, call.row.len() as u8);
-                Instruction {
-                    code: call.code(),
-                    times,
-                    row_length,
-                    key: *key,
-                    limit,
-                    cost: target.ask.cost,
-                    arguments: call.arguments(target),
-                }
-                .write(&mut instructions);
-            }
-        }
+        let (limits, instructions) = self.program(link);
         command.arg(&limits[..]).arg(&instructions[..]);
         #[cfg(test)]
         command.arg(link.config.test_clock.as_ref().map(|clock| wire::micros(clock.now())));
         command
     }
 
+    /// The script's arguments: the limits, and the instructions that refer to them.
+    fn program(&self, link: &Link) -> (Vec<u8>, Vec<u8>) {
+        let mut limits: Vec<(Nanos, Algorithm)> = Vec::new();
+        let mut instructions: Vec<Instruction> = Vec::new();
+        for Group { calls, keys } in &self.groups {
+            let call = &calls[0];
+            for (target, key) in call.row.iter().zip(keys) {
+                let numbers = (target.rule.since, target.algorithm());
+                let limit =
+                    limits.iter().position(|known| *known == numbers).unwrap_or_else(|| {
+                        limits.push(numbers);
+                        limits.len() - 1
+                    });
+                let order = Order {
+                    code: call.code(),
+                    times: calls.len() as u16,
+                    row_length: call.row.len() as u8,
+                    limit,
+                    cost: target.ask.cost,
+                    arguments: call.arguments(target),
+                };
+                let next = Instruction { keys: *key..key + 1, order };
+                if !instructions.last_mut().is_some_and(|last| last.absorbs(&next)) {
+                    instructions.push(next);
+                }
+            }
+        }
+        let (now, mut bytes) = (link.clock.now(), (Vec::new(), Vec::new()));
+        for (since, algorithm) in limits {
+            wire::write_limit(
+                &mut bytes.0,
+                &algorithm,
+                link.config.lease,
+                now.saturating_sub(since),
+            );
+        }
+        instructions.iter().for_each(|instruction| instruction.write(&mut bytes.1));
+        bytes
+    }
+
     /// Hands each call its part of the script's reply.
-    pub(super) fn deliver(self, link: &Link, mut reply: &[u8]) {
+    pub(super) fn deliver(self, link: &Link, reply: &[u8]) {
+        let mut reply = Records::new(reply);
         for Group { calls, .. } in self.groups {
             let mut calls = calls.into_iter();
             while let Some(first) = calls.next() {
@@ -172,11 +157,11 @@ impl Batch {
 }
 
 /// A record for each gate, up to the one that holds the request.
-fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 2]>> {
+fn read_row(reply: &mut Records<'_>, length: usize) -> Option<SmallVec<[Record; 2]>> {
     let mut records = SmallVec::<[Record; 2]>::new();
     while records.len() < length && records.last().is_none_or(|last| last.verdict != Verdict::Held)
     {
-        records.push(Record::read(reply)?);
+        records.push(reply.next()?);
     }
     Some(records)
 }

@@ -9,10 +9,11 @@ use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use redis::{ServerError, Value};
 
-use super::batch::{Batch, key_name, write_key};
+use super::batch::Batch;
 use super::call::Call;
 use super::config::Address;
 use super::connection::query;
+use super::key_name::KeyName;
 use super::lane::Lane;
 use super::link::{Link, Servers};
 use crate::Error;
@@ -38,7 +39,7 @@ pub(super) fn slot_of(key: &[u8]) -> u16 {
 pub(super) fn batch_by_key(calls: Vec<Box<Call>>) -> Vec<Batch> {
     let mut batches = HashMap::<_, Batch>::default();
     for call in calls {
-        batches.entry(key_name(&call.row[0])).or_default().add(call);
+        batches.entry(KeyName::of(&call.row[0])).or_default().add(call);
     }
     batches.into_values().collect()
 }
@@ -57,7 +58,7 @@ impl Cluster {
 
     pub(super) fn lane_for(&self, call: &Call) -> Arc<Lane> {
         let mut key = Vec::with_capacity(128);
-        write_key(&key_name(&call.row[0]), &mut key);
+        KeyName::of(&call.row[0]).write(&mut key);
         let (slot, owners) = (slot_of(&key), self.owners.load());
         Arc::clone(&owners[owners.partition_point(|(first, _)| *first <= slot).saturating_sub(1)].1)
     }
@@ -85,10 +86,10 @@ impl Cluster {
             target.and_then(|(host, port)| Some(self.lane_at(from.peer(host, port.parse().ok()?))));
         for call in batch.into_calls() {
             match &lane {
-                Some(lane) if call.redirects < MOST_REDIRECTS => lane.carry(
-                    link,
-                    Box::new(Call { redirects: call.redirects + 1, is_asking, ..*call }),
-                ),
+                Some(lane) if call.redirects < MOST_REDIRECTS => {
+                    let redirects = call.redirects + 1;
+                    lane.carry(link, Box::new(Call { redirects, is_asking, ..*call }));
+                }
                 _ => call.fail(&Error::new("the cluster's nodes disagree on who has a slot")),
             }
         }

@@ -8,6 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::runtime::{self, Handle};
+
 use super::batch::Batch;
 use super::call::{Call, Operation};
 use super::config::Address;
@@ -41,6 +43,8 @@ struct State {
     queue: VecDeque<Box<Call>>,
     /// Absent while a task is driving the lane.
     connection: Option<Connection>,
+    /// That task's runtime.
+    driven_by: Option<runtime::Id>,
     circuit: Circuit,
     /// The last failure and its time, until recovery has been logged.
     outage: Option<(Error, Nanos)>,
@@ -51,6 +55,7 @@ impl Lane {
         let state = State {
             queue: VecDeque::new(),
             connection: Some(Connection::default()),
+            driven_by: None,
             circuit: Circuit::default(),
             outage: None,
         };
@@ -61,27 +66,31 @@ impl Lane {
         !lock(&self.state).circuit.is_closed()
     }
 
-    pub(super) fn carry(self: &Arc<Self>, link: &Arc<Link>, call: Box<Call>) {
+    /// Returns the runtime that will send it.
+    pub(super) fn carry(
+        self: &Arc<Self>,
+        link: &Arc<Link>,
+        call: Box<Call>,
+    ) -> Option<runtime::Id> {
         let mut state = lock(&self.state);
         if state.queue.len() >= LONGEST_QUEUE
             || state.circuit.blocked_for(&BREAKER, call.made_at).is_some()
         {
             let error = state.cause();
             drop(state);
-            return call.fail(&error);
+            call.fail(&error);
+            return None;
         }
         state.queue.push_back(call);
-        if let Some(connection) = state.connection.take() {
-            drop(state);
-            link.spawn(
-                Driver {
-                    lane: Arc::clone(self),
-                    link: Arc::clone(link),
-                    connection: Some(connection),
-                }
-                .run(),
-            );
-        }
+        let Some(connection) = state.connection.take() else { return state.driven_by };
+        let runtime = link.runtime();
+        state.driven_by = runtime.as_ref().map(Handle::id);
+        drop(state);
+        let (lane, link) = (Arc::clone(self), Arc::clone(link));
+        let driver = Driver { lane, link, connection: Some(connection) };
+        let runtime = runtime?;
+        runtime.spawn(driver.run());
+        Some(runtime.id())
     }
 
     /// Logs an outage and its end once each, however many calls it touches.

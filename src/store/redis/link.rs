@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use tokio::runtime::Handle;
+use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 
 use super::call::{Call, Operation, Outlooks, Reply, Row};
@@ -42,23 +42,25 @@ pub(super) enum Servers {
 /// A reply on its way.
 pub(crate) enum Pending {
     Remembered(Outlooks),
-    Sent(oneshot::Receiver<Reply>, Duration),
+    /// The lane keeps the deadline. If it runs on another runtime, which may stand still, the caller
+    /// has one of its own.
+    Sent(oneshot::Receiver<Reply>, Option<Duration>),
 }
 
 impl Pending {
-    /// The lane keeps the deadline, but on a runtime that may not be running. So the caller has its own.
     pub(crate) async fn reply(self) -> Reply {
-        match self {
-            Self::Remembered(outlooks) => Reply::Outlooks(outlooks),
-            Self::Sent(reply, deadline) => {
-                match tokio::time::timeout(deadline + LANE_GOES_FIRST, reply).await {
-                    Ok(Ok(reply)) => reply,
-                    _ => Reply::Unreachable(Error::new(
-                        "the tokio runtime that carries calls to Redis is not running",
-                    )),
-                }
+        let reply = match self {
+            Self::Remembered(outlooks) => return Reply::Outlooks(outlooks),
+            Self::Sent(reply, None) => reply.await.ok(),
+            Self::Sent(reply, Some(deadline)) => {
+                Box::pin(tokio::time::timeout(deadline, reply)).await.ok().and_then(Result::ok)
             }
-        }
+        };
+        reply.unwrap_or_else(|| {
+            Reply::Unreachable(Error::new(
+                "the tokio runtime that carries calls to Redis is not running",
+            ))
+        })
     }
 }
 
@@ -113,17 +115,22 @@ impl Link {
             return Pending::Remembered(outlooks);
         }
         let (sender, receiver) = oneshot::channel();
-        link.send(operation, row, Some(sender), now);
-        Pending::Sent(receiver, Duration::from_nanos(link.config.deadline))
+        let carrier = link.send(operation, row, Some(sender), now);
+        // In a cluster the call may be sent on to any lane.
+        let is_carried_here =
+            !link.is_cluster() && carrier == Handle::try_current().ok().map(|here| here.id());
+        let deadline = Duration::from_nanos(link.config.deadline) + LANE_GOES_FIRST;
+        Pending::Sent(receiver, (!is_carried_here).then_some(deadline))
     }
 
+    /// Returns the runtime that carries it.
     pub(super) fn send(
         self: &Arc<Self>,
         operation: Operation,
         row: Row,
         reply: Option<oneshot::Sender<Reply>>,
         now: Nanos,
-    ) {
+    ) -> Option<runtime::Id> {
         let call = Box::new(Call {
             operation,
             row,
@@ -139,14 +146,16 @@ impl Link {
         }
     }
 
+    /// The caller's, or else the last one seen.
+    pub(super) fn runtime(&self) -> Option<Handle> {
+        let mut last = lock(&self.runtime);
+        *last = Handle::try_current().ok().or(last.take());
+        last.clone()
+    }
+
     /// With no runtime at all, the task is dropped.
     pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        let runtime = {
-            let mut last = lock(&self.runtime);
-            *last = Handle::try_current().ok().or(last.take());
-            last.clone()
-        };
-        if let Some(runtime) = runtime {
+        if let Some(runtime) = self.runtime() {
             runtime.spawn(task);
         }
     }

@@ -11,6 +11,7 @@ mod call;
 mod cluster;
 mod config;
 mod connection;
+mod key_name;
 mod lane;
 mod link;
 mod local;

@@ -80,8 +80,7 @@ impl Refusals {
         let mut hasher = self.hasher.build_hasher();
         for Target { rule, ask, shard, .. } in row {
             let plan = ask.plan.as_ref().map(|plan| (plan.rate(), plan.capacity()));
-            (&rule.stem, rule.since, ask.key, shard, ask.cost, ask.patience, plan)
-                .hash(&mut hasher);
+            (rule.stem, rule.since, ask.key, shard, ask.cost, ask.patience, plan).hash(&mut hasher);
         }
         hasher.finish()
     }

@@ -14,7 +14,7 @@ use crate::algorithm::window::{Shape, Window};
 use crate::algorithm::{Algorithm, Level};
 use crate::store::{Answer, Ask, Ending, Memory, Outlook, Reason, Receipt, Settings, UNKNOWN_WAIT};
 use crate::time::Nanos;
-use crate::{Clock, Error, OnStoreError};
+use crate::{Clock, Error, OnStoreError, intern};
 
 /// Each decision rewrites the whole value, at 16 bytes an entry.
 const LARGEST_LOG: u64 = 10_000;
@@ -23,7 +23,7 @@ pub(crate) struct Rule {
     pub(super) link: Arc<Link>,
     pub(super) settings: Settings,
     /// Its keys' names, up to the digest.
-    pub(super) stem: Arc<str>,
+    pub(super) stem: &'static str,
     /// When its numbers came in force.
     pub(super) since: Nanos,
     pub(super) local: Arc<Local>,
@@ -68,8 +68,12 @@ impl Rule {
             None => Memory::new(&share_of(settings), clock.clone()),
         };
         Arc::new(Self {
-            stem: format!("{}{}:{}:", link.config.prefix, settings.name, settings.algorithm.name())
-                .into(),
+            stem: intern::text(&format!(
+                "{}{}:{}:",
+                link.config.prefix,
+                settings.name,
+                settings.algorithm.name()
+            )),
             since: link.clock.now(),
             local: previous.map(|old| Arc::clone(&old.local)).unwrap_or_default(),
             next_shard: Default::default(),

@@ -21,7 +21,7 @@ use server::Server;
 
 /// Keys outlive their time by an hour, since Redis expires them by the real clock.
 pub(super) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::with_clock("local server_now, SPARE_MILLISECONDS = tonumber(ARGV[3]), 3600000\n")
+    Script::with_clock("local server_now, SPARE_SECONDS = tonumber(ARGV[3]), 3600\n")
 });
 
 fn clock() -> ManualClock {

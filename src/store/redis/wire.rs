@@ -1,6 +1,7 @@
 //! The script, and the bytes that go to it and come back. Unlike stored values these are no format
 //! to keep: each release sends its own script.
 
+use std::ops::Range;
 use std::sync::LazyLock;
 
 use bytes::{Buf, BufMut};
@@ -22,11 +23,17 @@ impl Script {
         let parts = [
             clock,
             include_str!("script/common.lua"),
+            include_str!("script/plain.lua"),
+            // Lua makes its functions anew in each run, so these wait until a batch needs them.
+            "local function define_gates()\n",
+            include_str!("script/algorithm.lua"),
             include_str!("script/bucket.lua"),
             include_str!("script/warm_up.lua"),
             include_str!("script/window.lua"),
             include_str!("script/slots.lua"),
             include_str!("script/value.lua"),
+            include_str!("script/gates.lua"),
+            "end\n",
             include_str!("script/main.lua"),
         ];
         let source = parts.concat();
@@ -44,27 +51,43 @@ pub(super) enum Code {
     Renew,
 }
 
-/// One gate of one operation. `main.lua` says what the arguments mean.
+/// One gate of one operation, done at each of some keys. `gates.lua` says what the arguments mean.
 pub(super) struct Instruction {
+    pub keys: Range<usize>,
+    pub order: Order,
+}
+
+#[derive(PartialEq)]
+pub(super) struct Order {
     pub code: Code,
     pub times: u16,
     pub row_length: u8,
-    /// Counted from 0.
-    pub key: usize,
     pub limit: usize,
     pub cost: u64,
     pub arguments: [u64; 3],
 }
 
 impl Instruction {
+    /// Takes in the next one, if that does the same at the next key.
+    pub(super) fn absorbs(&mut self, next: &Self) -> bool {
+        let absorbs = self.keys.end == next.keys.start && self.order == next.order;
+        if absorbs {
+            self.keys.end = next.keys.end;
+        }
+        absorbs
+    }
+
+    /// Lua counts from 1.
     pub(super) fn write(&self, out: &mut Vec<u8>) {
-        out.put_u8(self.code as u8);
-        out.put_u16_le(self.times);
-        out.put_u8(self.row_length);
-        out.put_u16_le(self.key as u16 + 1);
-        out.put_u16_le(self.limit as u16 + 1);
-        out.put_f64_le(self.cost as f64);
-        self.arguments.iter().for_each(|argument| out.put_f64_le(*argument as f64));
+        let Order { code, times, row_length, limit, cost, arguments } = self.order;
+        out.put_u8(code as u8);
+        out.put_u16_le(times);
+        out.put_u8(row_length);
+        for index in [self.keys.start + 1, self.keys.end, limit + 1] {
+            out.put_u16_le(index as u16);
+        }
+        out.put_f64_le(cost as f64);
+        arguments.iter().for_each(|argument| out.put_f64_le(*argument as f64));
     }
 }
 
@@ -117,22 +140,55 @@ pub(super) struct Record {
     pub extra: u64,
 }
 
-impl Record {
-    /// Numbers out of range saturate, so no stored value can cause a panic here.
-    pub(super) fn read(bytes: &mut &[u8]) -> Option<Self> {
-        let verdict = *[Verdict::Passed, Verdict::Held, Verdict::Allowed, Verdict::Refused]
-            .get(usize::from(bytes.try_get_u8().ok()?).checked_sub(1)?)?;
-        let times = usize::from(bytes.try_get_u16_le().ok().filter(|times| *times > 0)?);
-        let mut number = || bytes.try_get_f64_le().ok().map(|number| number as u64);
-        let wait = number()?.saturating_mul(1_000);
-        let level = Level { remaining: number()?, grows_in: number()?.saturating_mul(1_000) };
-        Some(Self {
-            verdict,
+/// Reads a reply. Numbers out of range saturate, so no stored value can cause a panic here.
+pub(super) struct Records<'a> {
+    bytes: &'a [u8],
+    /// The short way tells of many keys at once: what their records share, and how many are to come.
+    run: Option<(Record, u16)>,
+}
+
+impl<'a> Records<'a> {
+    const ALL_PASSED: u8 = 5;
+
+    pub(super) fn new(bytes: &'a [u8]) -> Self {
+        Self { bytes, run: None }
+    }
+
+    fn number(&mut self) -> Option<u64> {
+        self.bytes.try_get_f64_le().ok().map(|number| number as u64)
+    }
+
+    fn nanos(&mut self) -> Option<Nanos> {
+        self.number().map(|micros| micros.saturating_mul(1_000))
+    }
+}
+
+impl Iterator for Records<'_> {
+    type Item = Record;
+
+    fn next(&mut self) -> Option<Record> {
+        if let Some((record, left @ 1..)) = self.run {
+            self.run = Some((record, left - 1));
+            return Some(Record { level: Level::of(self.number()?), ..record });
+        }
+        let kind = self.bytes.try_get_u8().ok()?;
+        let times = usize::from(self.bytes.try_get_u16_le().ok().filter(|times| *times > 0)?);
+        if kind == Self::ALL_PASSED {
+            let keys = self.bytes.try_get_u16_le().ok().filter(|keys| *keys > 0)?;
+            let (level, charge) = (Level::default(), Charge { turn: self.number()?, expires: 0 });
+            let record =
+                Record { verdict: Verdict::Passed, times, wait: 0, level, charge, extra: 0 };
+            self.run = Some((record, keys));
+            return self.next();
+        }
+        let verdicts = [Verdict::Passed, Verdict::Held, Verdict::Allowed, Verdict::Refused];
+        Some(Record {
+            verdict: *verdicts.get(usize::from(kind).checked_sub(1)?)?,
             times,
-            wait,
-            level,
-            charge: Charge { turn: number()?, expires: number()? },
-            extra: number()?,
+            wait: self.nanos()?,
+            level: Level { remaining: self.number()?, grows_in: self.nanos()? },
+            charge: Charge { turn: self.number()?, expires: self.number()? },
+            extra: self.number()?,
         })
     }
 }

@@ -2,6 +2,6 @@
 local server_time = redis.call('TIME')
 local server_now = server_time[1] * 1000000 + server_time[2]
 
--- Redis expires keys by the millisecond, and must not do so before they have recovered.
-local SPARE_MILLISECONDS = 1
+-- Rounds a key's life up, with room for Redis's own clock, which was read before the script began.
+local SPARE_SECONDS = 1.1
 

@@ -1,11 +1,10 @@
--- Format 1 of a stored value: see docs/redis-format.md.
+-- From a stored value to a key, and back.
 local ALGORITHMS = { bucket, warm_up, window, slots }
-local HEAD, HEAD_BYTES, MAGIC = '<c3ddddddddd', 75, 'sl1'
-local CENTURY = 3.2e15
+local HEAD = '<c3ddddddddd'
 
 local function empty_key(limit)
   return {
-    algorithm = limit.algorithm, now = server_now, as_of = server_now, skew = 0, last_turn = 0, last_cost = 0,
+    algorithm = ALGORITHMS[limit.algorithm], now = server_now, as_of = server_now, skew = 0, last_turn = 0, last_cost = 0,
     count = limit.count, period = limit.period, size = limit.size, a = 0, b = 0, list = '',
     changed = false, queued = 0,
   }
@@ -48,17 +47,14 @@ local function copy(key, is_open)
   return twin
 end
 
-local function store(name, key)
+local function store(index, key)
   local recovers_at = key.algorithm.close(key)
   local life = (recovers_at > key.last_turn and recovers_at or key.last_turn) - key.now
-  if life > 0 then
-    local value = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.last_cost,
-      key.count, key.period, key.size, key.a, key.b)
-    -- '%d', since `tostring` keeps only 14 digits.
-    local milliseconds = string.format('%d', (life < CENTURY and life or CENTURY) / 1000 + 1 + SPARE_MILLISECONDS)
-    redis.call('SET', name, value .. key.list, 'PX', milliseconds)
-  else
-    redis.call('DEL', name)
-  end
+  if life <= 0 then return call('DEL', KEYS[index]) end
+  -- A turn that has come is left out, so that the key can take the short way again.
+  if key.last_turn <= key.now then key.last_turn, key.last_cost = 0, 0 end
+  local head = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.last_cost,
+    key.count, key.period, key.size, key.a, key.b)
+  keep(index, head .. key.list, life)
 end
 

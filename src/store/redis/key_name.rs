@@ -1,0 +1,42 @@
+//! The name of a key in Redis, which is part of the stored format.
+
+use std::hash::{Hash, Hasher};
+
+use super::call::Target;
+use crate::store::KeyId;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct KeyName {
+    digest: KeyId,
+    stem: &'static str,
+    /// Only if the rule has several.
+    shard: Option<u8>,
+}
+
+impl KeyName {
+    pub(super) fn of(Target { rule, ask, shard, .. }: &Target) -> Self {
+        Self {
+            digest: ask.key,
+            stem: rule.stem,
+            shard: (rule.settings.shards > 1).then_some(*shard),
+        }
+    }
+
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        let hex =
+            |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);
+        out.extend_from_slice(self.stem.as_bytes());
+        out.extend_from_slice(self.digest.to_be_bytes().map(hex).as_flattened());
+        if let Some(shard) = self.shard {
+            out.push(b':');
+            out.extend(hex(shard));
+        }
+    }
+}
+
+/// Leaves the long stem out: few rules meet in one batch.
+impl Hash for KeyName {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        (self.digest, self.shard).hash(hasher);
+    }
+}
