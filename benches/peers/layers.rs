@@ -103,6 +103,18 @@ pub fn headline(is_quick: bool) -> Vec<(&'static str, f64)> {
 }
 
 pub fn details() {
+    // So slow that no bucket is ever full, and each response's `RateLimit` field is written anew.
+    let limit = Limit::token_bucket(Rate::per_hour(1)).burst(1_000_000);
+    let policy = Policy::builder().rule(Rule::new("per-ip", Key::ip(), limit)).build().unwrap();
+    let mut config = GovernorConfigBuilder::default();
+    let config = config.per_second(3600).burst_size(1_000_000).use_headers().finish().unwrap();
+    compare(
+        "with headers, on partly used buckets",
+        21,
+        passing(RateLimitLayer::builder(policy)),
+        overhead(GovernorLayer::new(config).layer(bare()), 200, "/"),
+    );
+
     let watched = ours(Headers::None)
         .metrics("bench")
         .most_refused(10)

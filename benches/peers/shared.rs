@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
@@ -92,10 +93,7 @@ impl Bench {
             .store(store)
             .build()
             .unwrap();
-        let ours = move |key| {
-            let call = limiter.try_acquire(key, 1);
-            async { call.await.is_ok() }
-        };
+        let ours = move |key| limiter.try_acquire(key, 1).map(|decision| decision.is_ok());
         let (script, connection) = (Arc::new(Script::new(PLAIN_BUCKET)), self.connection.clone());
         let theirs = move |key: u32| {
             let (script, mut connection) = (Arc::clone(&script), connection.clone());

@@ -238,7 +238,11 @@ impl Passage<'static> {
         #[cfg(feature = "redis")]
         loop {
             match self.advance() {
-                Progress::Remote => self.ask_redis().await,
+                Progress::Remote => {
+                    let (row, pending) = self.ask_redis();
+                    let reply = pending.await;
+                    self.hear_from_redis(&row, reply);
+                }
                 progress => return progress,
             }
         }
@@ -251,7 +255,8 @@ impl Passage<'static> {
         while self.reserve().await == Progress::Held {
             let Some(hold) = &mut self.hold else { return };
             let step = &mut self.steps[self.next];
-            let (waking, waited) = hold.wake(&step.gate).await;
+            // Boxed, so that a call which never waits carries no timer.
+            let (waking, waited) = Box::pin(hold.wake(&step.gate)).await;
             self.hold = None;
             step.waited = Some(step.waited.unwrap_or(0).saturating_add(waited));
             match waking {

@@ -7,12 +7,15 @@ use smallvec::SmallVec;
 
 use super::Passage;
 use super::step::Step;
-use crate::store::redis::{LONGEST_ROW, Reply, Rule};
+use crate::store::redis::{LONGEST_ROW, Pending, Reply, Rule};
 use crate::store::{Ask, Outlook};
 
+type Row = SmallVec<[usize; 2]>;
+
 impl Passage<'static> {
-    /// One round trip: through as many gates as one call can take, or after a refusal, to look at them.
-    pub(super) async fn ask_redis(&mut self) {
+    /// Begins a round trip: through as many gates as one call can take, or after a refusal, to look
+    /// at them. Returns those steps too.
+    pub(super) fn ask_redis(&mut self) -> (Row, Pending) {
         let elapsed = self.elapsed();
         if self.steps.iter().any(|step| step.max_wait > 0) {
             self.note_arrival();
@@ -23,21 +26,26 @@ impl Passage<'static> {
             step.ask.patience = step.max_wait.saturating_sub(elapsed);
         }
         let asks = row.iter().filter_map(|index| remote(&self.steps[*index]));
-        let pending = if self.is_refused { Rule::peek(asks) } else { Rule::take(asks) };
-        match pending.reply().await {
-            Reply::Answers(mut answers) => answers.drain().for_each(|answer| self.accept(answer)),
-            Reply::Outlooks(outlooks) => self.accept_outlooks(&row, &outlooks),
-            Reply::Unreachable(_) => self.fall_back(&row),
+        let (first, _) = asks.clone().next().expect("only a gate in Redis needs a round trip");
+        let pending = if self.is_refused { first.peek(asks) } else { first.take(asks) };
+        (row, pending)
+    }
+
+    pub(super) fn hear_from_redis(&mut self, row: &[usize], reply: Reply) {
+        match reply {
+            Reply::Answers(granted) => granted.accept(|answer| self.accept(answer)),
+            Reply::Outlooks(outlooks) => self.accept_outlooks(row, &outlooks),
+            Reply::Unreachable(_) => self.fall_back(row),
         }
     }
 
     /// The steps that travel in the next call.
-    fn row(&self) -> SmallVec<[usize; 4]> {
+    fn row(&self) -> Row {
         if self.steps.len() == 1 {
             return smallvec::smallvec![0];
         }
         let all = self.steps.iter().enumerate();
-        let mut row: SmallVec<[usize; 4]> = if self.is_refused {
+        let mut row: Row = if self.is_refused {
             all.filter(|(_, step)| step.outlook.is_none() && !step.is_shadow())
                 .map(|(index, _)| index)
                 .collect()

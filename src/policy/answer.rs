@@ -1,6 +1,5 @@
 //! The one place where a [`Refusal`] becomes an HTTP or a gRPC response.
 
-use std::fmt::Write as _;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -38,9 +37,9 @@ impl Style {
     }
 
     fn answer_http(&self, refusal: Refusal) -> Response<Bytes> {
-        let response = self.finish(http_response(&refusal), refusal.clone());
-        let Some(rewrite) = &self.rewrite else { return response };
-        let mut response = rewrite(&refusal, response);
+        let response = http_response(&refusal);
+        let Some(rewrite) = &self.rewrite else { return self.finish(response, refusal) };
+        let mut response = rewrite(&refusal, self.finish(response, refusal.clone()));
         response.extensions_mut().insert(refusal);
         response
     }
@@ -89,10 +88,9 @@ fn http_response(refusal: &Refusal) -> Response<Bytes> {
     // Neither a rule's name nor our own words need escaping in JSON.
     let (title, code) = (status.canonical_reason().unwrap_or_default(), status.as_str());
     let mut body = String::with_capacity(256);
-    let _ = write!(
-        body,
-        r#"{{"type":"{kind}","title":"{title}","status":{code},"detail":"{refusal}","violated-policies":["#
-    );
+    body.extend([r#"{"type":""#, kind, r#"","title":""#, title, r#"","status":"#, code]);
+    body.extend([r#","detail":"rule "#, refusal.rule(), ": ", refusal.reason().text()]);
+    body.push_str(r#"","violated-policies":["#);
     for (index, rule) in refusal.violated_rules().enumerate() {
         body.extend([if index == 0 { "\"" } else { ",\"" }, rule, "\""]);
     }

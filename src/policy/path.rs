@@ -28,6 +28,14 @@ pub(super) fn for_each_reading(
     is_plain: bool,
     mut visit: impl FnMut(&[Cow<'_, [u8]>]),
 ) {
+    let mut segments = Segments::new();
+    if is_plain && !path.contains('%') {
+        let path = path.strip_prefix('/').unwrap_or(path).trim_end_matches('/');
+        for segment in path.as_bytes().split(|byte| *byte == b'/').filter(|_| !path.is_empty()) {
+            segments.push(segment.into());
+        }
+        return visit(&segments);
+    }
     let liberties_for = |byte| match byte {
         b'%' => ESCAPED_SLASHES_SEPARATE | BACKSLASHES_SEPARATE | DOTS_CLIMB,
         b'\\' => BACKSLASHES_SEPARATE,
@@ -38,7 +46,7 @@ pub(super) fn for_each_reading(
     let relevant =
         if is_plain { 0 } else { path.bytes().fold(0, |all, byte| all | liberties_for(byte)) };
     for reading in (0..=relevant).filter(|liberties| liberties & !relevant == 0).map(Reading) {
-        let mut segments = reading.segments(path);
+        segments = reading.segments(path);
         // To a router, `/files//` has something after `/files/`.
         if !is_plain && segments.last().is_some_and(|last| last.is_empty()) {
             visit(&segments);

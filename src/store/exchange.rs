@@ -40,7 +40,13 @@ pub enum Reason {
 
 impl fmt::Display for Reason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
+        f.write_str(self.text())
+    }
+}
+
+impl Reason {
+    pub(crate) fn text(self) -> &'static str {
+        match self {
             Self::OverLimit => "over the limit",
             Self::NeverFits => "the request can never fit the limit",
             Self::Shed => "the service is shedding load",
@@ -54,8 +60,10 @@ impl fmt::Display for Reason {
                  app.into_make_service_with_connect_info::<SocketAddr>() and turn on tower-sluice's feature `axum`; \
                  with tonic, turn on its feature `tonic`; with hyper, insert the SocketAddr into the request's extensions"
             }
-            Self::NeedsAsync => "the limit is kept in Redis: call try_acquire, not try_acquire_sync",
-        })
+            Self::NeedsAsync => {
+                "the limit is kept in Redis: call try_acquire, not try_acquire_sync"
+            }
+        }
     }
 }
 

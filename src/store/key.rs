@@ -96,9 +96,9 @@ impl KeyWriter {
     }
 
     #[inline(always)]
-    pub(crate) fn finish(self) -> KeyId {
-        match self.sink {
-            Sink::Fingerprint(fingerprint, _) => fingerprint.into(),
+    pub(crate) fn finish(&mut self) -> KeyId {
+        match &mut self.sink {
+            Sink::Fingerprint(fingerprint, _) => (*fingerprint).into(),
             #[cfg(feature = "redis")]
             Sink::Digest(digest) => first_half(digest),
             Sink::Label(_) => 0,
@@ -165,8 +165,8 @@ fn digest_part(digest: &mut Sha256, tag: Tag, bytes: &[u8]) {
 }
 
 #[cfg(feature = "redis")]
-fn first_half(digest: Sha256) -> KeyId {
-    digest.finalize().first_chunk().map_or(0, |half| KeyId::from_be_bytes(*half))
+fn first_half(digest: &mut Sha256) -> KeyId {
+    digest.finalize_reset().first_chunk().map_or(0, |half| KeyId::from_be_bytes(*half))
 }
 
 fn label_text(label: &mut String, text: &[u8], shown: bool) {

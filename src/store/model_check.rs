@@ -73,7 +73,7 @@ fn spawn<T: Send + 'static>(
     loom::thread::Builder::new().stack_size(1 << 17).spawn(move || work(&memory)).unwrap()
 }
 
-fn check(model: fn()) {
+fn check(model: impl Fn() + Copy + Send + Sync + 'static) {
     let mut checker = loom::model::Builder::new();
     (checker.preemption_bound, checker.max_branches) = (Some(3), 100_000);
     // On a thread with a stack of its own, since loom's first one is small.
@@ -87,22 +87,38 @@ fn a_key_that_is_moved_by_an_eviction_loses_no_take() {
     check(|| {
         let memory = memory(&settings(bucket(1, 4), 2));
         assert!(passes(&memory, 1, 1) && passes(&memory, 2, 3));
-        let racers = [(); 2].map(|()| spawn(&memory, |memory| passes(memory, 2, 1)));
+        let racer = spawn(&memory, |memory| passes(memory, 2, 1));
         assert!(passes(&memory, 3, 3));
-        assert_eq!(racers.map(|racer| u8::from(racer.join().unwrap())).iter().sum::<u8>(), 1);
+        assert_ne!(passes(&memory, 2, 1), racer.join().unwrap());
         assert!(passes(&memory, 3, 1), "a take landed on the key that moved in");
     });
+}
+
+#[test]
+fn a_swap_never_lands_on_the_next_key_in_its_slot() {
+    // The newcomer's word is the same as that of the key it displaces, or is not.
+    for newcomer_s_cost in [1, 2] {
+        check(move || {
+            let memory = memory(&settings(bucket(1, 2), 1));
+            assert!(passes(&memory, 1, 1));
+            let racer = spawn(&memory, |memory| passes(memory, 1, 1));
+            assert!(passes(&memory, 2, newcomer_s_cost) && racer.join().unwrap());
+            let remaining = memory.peek(&ask(2, 1, 0)).level.remaining;
+            let was_forgotten = remaining == 2;
+            assert!(was_forgotten || remaining == 2 - newcomer_s_cost);
+        });
+    }
 }
 
 #[test]
 fn a_table_that_grows_loses_no_take() {
     check(|| {
         let memory = memory(&settings(bucket(1, 3), 40));
-        (1..10).for_each(|key| assert!(passes(&memory, key << 57, 1)));
+        (1..9).for_each(|key| assert!(passes(&memory, key << 57, 1)));
         let racer =
             spawn(&memory, |memory| passes(memory, 1 << 57, 1) && passes(memory, 1 << 57, 1));
         assert!(
-            passes(&memory, 10 << 57, 1) && racer.join().unwrap() && !passes(&memory, 1 << 57, 1)
+            passes(&memory, 9 << 57, 1) && racer.join().unwrap() && !passes(&memory, 1 << 57, 1)
         );
     });
 }

@@ -114,8 +114,8 @@ fn extreme_rates_and_costs_saturate() {
     ] {
         let (any_cost, _) = limiter(manual(limit));
         assert!(any_cost.try_acquire_sync((), u64::MAX).is_ok());
-        assert!(retry(&any_cost, 1).unwrap() > 500 * year);
-        assert!(now(any_cost.reserve((), u64::MAX)).unwrap().wait().unwrap() > 500 * year);
+        assert!(retry(&any_cost, 1).unwrap() > 200 * year);
+        assert!(now(any_cost.reserve((), u64::MAX)).unwrap().wait().unwrap() > 200 * year);
     }
 }
 

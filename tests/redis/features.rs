@@ -19,7 +19,8 @@ async fn remaining(limiter: &Limiter, key: &str) -> u64 {
 async fn calls_travel_together_and_refusals_are_remembered() {
     let server = Server::start();
     let limiter = limiter(rule(daily(300)), store(&server.url()));
-    assert_eq!((passing(&limiter, "a", 500).await, round_trips(&limiter)), (300, 1));
+    // So many leave in two halves.
+    assert_eq!((passing(&limiter, "a", 500).await, round_trips(&limiter)), (300, 2));
     for _ in 0..200 {
         assert!(
             limiter.try_acquire("a", 1).await.unwrap_err().retry_after().unwrap()

@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::call::{Call, Operation, Reply};
+use super::call::{Call, Operation, Outbox, Outlooks, Reply};
 use super::key_name::KeyName;
 use super::link::Link;
 use super::wire::{self, Instruction, Order, Record, Records, Verdict};
@@ -131,7 +131,7 @@ impl Batch {
     }
 
     /// Hands each call its part of the script's reply.
-    pub(super) fn deliver(self, link: &Link, reply: &[u8]) {
+    pub(super) fn deliver(self, link: &Link, reply: &[u8], out: &mut Outbox) {
         let mut reply = Records::new(reply);
         for Group { calls, .. } in self.groups {
             let mut calls = calls.into_iter();
@@ -140,10 +140,10 @@ impl Batch {
                     first.operation,
                     Operation::GiveBack(_) | Operation::Settle(..) | Operation::Reset
                 ) {
-                    first.respond(Reply::Outlooks(SmallVec::new()));
+                    out.post(first.reply, Reply::Outlooks(Outlooks::default()));
                 } else if let Some(records) = read_row(&mut reply, first.row.len()) {
                     let others = calls.by_ref().take(records[0].times - 1);
-                    deliver_row(link, first, others, &records);
+                    deliver_row(link, first, others, &records, out);
                 } else {
                     first.fail(&Error::new("Redis gave a reply that is not our script's"));
                 }
@@ -171,6 +171,7 @@ fn deliver_row(
     first: Box<Call>,
     others: impl Iterator<Item = Box<Call>>,
     records: &[Record],
+    out: &mut Outbox,
 ) {
     match (first.operation, records[0].verdict) {
         (Operation::Renew, verdict) => first.renewed(verdict),
@@ -178,7 +179,7 @@ fn deliver_row(
             let calls = std::iter::once(first).chain(others);
             calls
                 .zip((0..records[0].times).rev())
-                .for_each(|(call, behind)| call.grant(records, behind));
+                .for_each(|(call, behind)| call.grant(records, behind, out));
         }
         (operation, Verdict::Allowed | Verdict::Refused) => {
             let outlooks = first.outlooks(records);
@@ -187,7 +188,7 @@ fn deliver_row(
             }
             std::iter::once(first)
                 .chain(others)
-                .for_each(|call| call.respond(Reply::Outlooks(outlooks.clone())));
+                .for_each(|call| out.post(call.reply, Reply::Outlooks(outlooks.clone())));
         }
     }
 }

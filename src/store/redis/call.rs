@@ -44,12 +44,11 @@ pub(super) enum Operation {
     Renew,
 }
 
-pub(super) type Row = SmallVec<[Target; 1]>;
-pub(super) type Outlooks = SmallVec<[Outlook; 1]>;
+pub(super) type Outlooks = Arc<[Outlook]>;
 
 pub(super) struct Call {
     pub operation: Operation,
-    pub row: Row,
+    pub row: SmallVec<[Target; 1]>,
     pub reply: Option<oneshot::Sender<Reply>>,
     /// Filled in here, and the whole call goes back, so that nothing large is copied.
     pub answers: SmallVec<[Answer; 1]>,
@@ -71,8 +70,13 @@ pub(crate) enum Reply {
 pub(crate) struct Granted(Box<Call>);
 
 impl Granted {
-    pub(crate) fn drain(&mut self) -> impl Iterator<Item = Answer> {
-        self.0.answers.drain(..)
+    /// Hands over the answers, first gate first.
+    #[inline]
+    pub(crate) fn accept(mut self, mut accept: impl FnMut(Answer)) {
+        self.0.answers.reverse();
+        while let Some(answer) = self.0.answers.pop() {
+            accept(answer);
+        }
     }
 }
 
@@ -141,6 +145,21 @@ impl Target {
 }
 
 impl Call {
+    /// Its row is filled in afterwards, where it will stay.
+    #[inline]
+    pub(super) fn new(operation: Operation, made_at: Nanos) -> Box<Self> {
+        let (row, answers) = Default::default();
+        Box::new(Self {
+            operation,
+            row,
+            reply: None,
+            answers,
+            made_at,
+            redirects: 0,
+            is_asking: false,
+        })
+    }
+
     pub(super) fn code(&self) -> Code {
         match self.operation {
             Operation::Take => Code::Take,
@@ -190,30 +209,41 @@ impl Call {
         self.row.iter().zip(records).map(|(target, record)| target.outlook(record)).collect()
     }
 
-    pub(super) fn grant(mut self: Box<Self>, records: &[Record], behind: usize) {
+    pub(super) fn grant(mut self: Box<Self>, records: &[Record], behind: usize, out: &mut Outbox) {
         let Self { row, answers, reply, .. } = &mut *self;
-        row.iter()
-            .zip(records)
-            .for_each(|(target, record)| answers.push(target.answer(record, behind)));
-        if let Some(sender) = reply.take() {
-            let _ = sender.send(Reply::Answers(Granted(self)));
+        for (target, record) in row.iter().zip(records) {
+            answers.push(target.answer(record, behind));
         }
+        out.post(reply.take(), Reply::Answers(Granted(self)));
     }
 
     pub(super) fn fail(self, error: &Error) {
         if let Operation::Renew = self.operation {
             self.renewed(Verdict::Refused);
         }
-        self.respond(Reply::Unreachable(error.clone()));
+        if let Some(caller) = self.reply {
+            let _ = caller.send(Reply::Unreachable(error.clone()));
+        }
     }
 
     pub(super) fn renewed(&self, verdict: Verdict) {
         self.row.iter().for_each(|target| target.rule.local.renewed(target, verdict));
     }
+}
 
-    pub(super) fn respond(self, reply: Reply) {
-        if let Some(sender) = self.reply {
-            let _ = sender.send(reply);
+/// Replies that their callers have yet to be told.
+#[derive(Default)]
+pub(super) struct Outbox(Vec<(oneshot::Sender<Reply>, Reply)>);
+
+impl Outbox {
+    #[inline]
+    pub(super) fn post(&mut self, caller: Option<oneshot::Sender<Reply>>, reply: Reply) {
+        if let Some(caller) = caller {
+            self.0.push((caller, reply));
         }
+    }
+
+    pub(super) fn send(&mut self) {
+        self.0.drain(..).for_each(|(caller, reply)| drop(caller.send(reply)));
     }
 }

@@ -11,6 +11,7 @@ use redis::{ErrorKind, RedisError, ServerError, Value};
 use tokio::task::JoinHandle;
 
 use super::batch::Batch;
+use super::call::Outbox;
 use super::config::{Address, Config, Topology};
 use super::link::{Link, Servers};
 use crate::Error;
@@ -37,6 +38,7 @@ impl Connection {
         link: &Arc<Link>,
         address: &Address,
         batches: &mut Vec<Batch>,
+        out: &mut Outbox,
     ) -> Result<(), Error> {
         let mut needs_source = false;
         for _ in 0..3 {
@@ -52,7 +54,7 @@ impl Connection {
             let mut failure = None;
             for batch in std::mem::take(batches) {
                 match (replies.next(), &link.servers) {
-                    (Some(Value::BulkString(reply)), _) => batch.deliver(link, &reply),
+                    (Some(Value::BulkString(reply)), _) => batch.deliver(link, &reply, out),
                     (Some(Value::ServerError(error)), Servers::Cluster(cluster))
                         if matches!(error.code(), "MOVED" | "ASK") =>
                     {

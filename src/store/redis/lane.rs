@@ -4,14 +4,17 @@
 //! come meanwhile leave together next, so batching adds no delay and grows with the load.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::task::Context;
 use std::time::Duration;
 
 use tokio::runtime::{self, Handle};
 
 use super::batch::Batch;
-use super::call::{Call, Operation};
+use super::call::{Call, Operation, Outbox};
 use super::config::Address;
 use super::connection::Connection;
 use super::link::{Link, Servers};
@@ -22,6 +25,8 @@ use crate::time::{Nanos, SECOND};
 
 /// With [`super::LONGEST_ROW`], this keeps a batch's keys within what Lua can unpack.
 const LARGEST_BATCH: usize = 1024;
+/// A longer queue leaves in halves, which then take turns at Redis and in this process.
+const UNSPLIT_BATCH: usize = 256;
 const LONGEST_QUEUE: usize = 65_536;
 const BREAKER: Thresholds = Thresholds {
     failure_share: 0.5,
@@ -138,12 +143,27 @@ struct Driver {
 
 impl Driver {
     async fn run(mut self) {
+        let (mut earlier, mut latest) = (Outbox::default(), Outbox::default());
         while let Some((calls, admitted)) = self.next_calls() {
             match admitted {
-                Ok(round) => self.send(calls, round).await,
-                Err(error) => calls.into_iter().for_each(|call| call.fail(&error)),
+                Ok(round) => {
+                    let mut sending = pin!(self.send(calls, round, &mut latest));
+                    // A batch leaves before the last one's callers wake, so Redis works while they do.
+                    let send_then_wake = |cx: &mut Context<'_>| {
+                        let sent = sending.as_mut().poll(cx);
+                        earlier.send();
+                        sent
+                    };
+                    poll_fn(send_then_wake).await;
+                }
+                Err(error) => {
+                    earlier.send();
+                    calls.into_iter().for_each(|call| call.fail(&error));
+                }
             }
+            std::mem::swap(&mut earlier, &mut latest);
         }
+        earlier.send();
     }
 
     fn next_calls(&mut self) -> Option<(Calls, Result<u64, Error>)> {
@@ -152,13 +172,14 @@ impl Driver {
             state.connection = self.connection.take();
             return None;
         }
-        let count = state.queue.len().min(LARGEST_BATCH);
+        let waiting = state.queue.len();
+        let count = waiting.div_ceil(2).clamp(UNSPLIT_BATCH, LARGEST_BATCH).min(waiting);
         let admitted =
             state.circuit.admit(&BREAKER, self.link.clock.now()).map_err(|_| state.cause());
         Some((state.queue.drain(..count).collect(), admitted))
     }
 
-    async fn send(&mut self, mut calls: Calls, round: u64) {
+    async fn send(&mut self, mut calls: Calls, round: u64, out: &mut Outbox) {
         let Self { lane, link, connection } = self;
         calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
         if calls.is_empty() {
@@ -181,7 +202,8 @@ impl Driver {
         );
         let connection = connection.get_or_insert_default();
         let result =
-            tokio::time::timeout(left, connection.run(link, &lane.address, &mut batches)).await;
+            tokio::time::timeout(left, connection.run(link, &lane.address, &mut batches, out))
+                .await;
         let result = result.unwrap_or_else(|_| {
             Err(Error::new(format!(
                 "no answer within {:?}",

@@ -1,15 +1,18 @@
 //! The way to Redis: which server has a key, and what all calls have in common.
 
 use std::hash::{BuildHasher, RandomState};
+use std::pin::Pin;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
+use tokio::time::{Sleep, sleep};
 
-use super::call::{Call, Operation, Outlooks, Reply, Row};
+use super::call::{Call, Operation, Reply};
 use super::cluster::Cluster;
 use super::config::{Config, Topology};
 use super::lane::Lane;
@@ -17,7 +20,6 @@ use super::refusals::Refusals;
 use super::wire::{SCRIPT, Script};
 use crate::monitor::{Distribution, Histogram};
 use crate::sync::lock;
-use crate::time::Nanos;
 use crate::{Clock, Error, StoreSnapshot, Timings};
 
 pub(super) struct Link {
@@ -40,27 +42,26 @@ pub(super) enum Servers {
 }
 
 /// A reply on its way.
-pub(crate) enum Pending {
-    Remembered(Outlooks),
+pub(crate) struct Pending {
+    reply: oneshot::Receiver<Reply>,
     /// The lane keeps the deadline. If it runs on another runtime, which may stand still, the caller
     /// has one of its own.
-    Sent(oneshot::Receiver<Reply>, Option<Duration>),
+    deadline: Option<Pin<Box<Sleep>>>,
 }
 
-impl Pending {
-    pub(crate) async fn reply(self) -> Reply {
-        let reply = match self {
-            Self::Remembered(outlooks) => return Reply::Outlooks(outlooks),
-            Self::Sent(reply, None) => reply.await.ok(),
-            Self::Sent(reply, Some(deadline)) => {
-                Box::pin(tokio::time::timeout(deadline, reply)).await.ok().and_then(Result::ok)
-            }
-        };
-        reply.unwrap_or_else(|| {
-            Reply::Unreachable(Error::new(
-                "the tokio runtime that carries calls to Redis is not running",
-            ))
-        })
+impl Future for Pending {
+    type Output = Reply;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
+        match (Pin::new(&mut self.reply).poll(cx), &mut self.deadline) {
+            (Poll::Ready(Ok(reply)), _) => return Poll::Ready(reply),
+            (Poll::Ready(Err(_)), _) => {}
+            (Poll::Pending, None) => return Poll::Pending,
+            (Poll::Pending, Some(deadline)) => ready!(deadline.as_mut().poll(cx)),
+        }
+        let cause = "the tokio runtime that carries calls to Redis is not running";
+        Poll::Ready(Reply::Unreachable(Error::new(cause)))
     }
 }
 
@@ -105,41 +106,27 @@ impl Link {
         &SCRIPT
     }
 
-    /// `row` is not empty, and all its rules share one link.
-    pub(super) fn ask(operation: Operation, row: Row) -> Pending {
-        let link = Arc::clone(&row[0].rule.link);
-        let now = link.clock.now();
-        if let Operation::Take = operation
-            && let Some(outlooks) = link.refusals.recall(&row, now)
+    /// The call's row is not empty, and all its rules have this link.
+    pub(super) fn ask(self: &Arc<Self>, mut call: Box<Call>) -> Pending {
+        let (sender, reply) = oneshot::channel();
+        if let Operation::Take = call.operation
+            && let Some(outlooks) = self.refusals.recall(&call.row, call.made_at)
         {
-            return Pending::Remembered(outlooks);
+            let _ = sender.send(Reply::Outlooks(outlooks));
+            return Pending { reply, deadline: None };
         }
-        let (sender, receiver) = oneshot::channel();
-        let carrier = link.send(operation, row, Some(sender), now);
+        call.reply = Some(sender);
+        let carrier = self.send(call);
         // In a cluster the call may be sent on to any lane.
-        let is_carried_here =
-            !link.is_cluster() && carrier == Handle::try_current().ok().map(|here| here.id());
-        let deadline = Duration::from_nanos(link.config.deadline) + LANE_GOES_FIRST;
-        Pending::Sent(receiver, (!is_carried_here).then_some(deadline))
+        let is_carried_elsewhere =
+            Handle::try_current().is_ok_and(|here| self.is_cluster() || carrier != Some(here.id()));
+        let deadline = is_carried_elsewhere
+            .then(|| Box::pin(sleep(Duration::from_nanos(self.config.deadline) + LANE_GOES_FIRST)));
+        Pending { reply, deadline }
     }
 
     /// Returns the runtime that carries it.
-    pub(super) fn send(
-        self: &Arc<Self>,
-        operation: Operation,
-        row: Row,
-        reply: Option<oneshot::Sender<Reply>>,
-        now: Nanos,
-    ) -> Option<runtime::Id> {
-        let call = Box::new(Call {
-            operation,
-            row,
-            reply,
-            answers: Default::default(),
-            made_at: now,
-            redirects: 0,
-            is_asking: false,
-        });
+    pub(super) fn send(self: &Arc<Self>, call: Box<Call>) -> Option<runtime::Id> {
         match &self.servers {
             Servers::One(lane) => lane.carry(self, call),
             Servers::Cluster(cluster) => cluster.lane_for(&call).carry(self, call),

@@ -28,6 +28,7 @@ use std::time::Duration;
 pub(crate) use call::{Reply, Source};
 use config::Config;
 use link::Link;
+pub(crate) use link::Pending;
 pub(crate) use rule::{Rule, check};
 
 use crate::time::nanos;

@@ -38,7 +38,7 @@ impl Refusals {
             return;
         }
         let Some((target, outlook)) =
-            row.iter().zip(outlooks).find(|(_, outlook)| outlook.wait > 0)
+            row.iter().zip(outlooks.iter()).find(|(_, outlook)| outlook.wait > 0)
         else {
             return;
         };

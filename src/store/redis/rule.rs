@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::RedisStore;
-use super::call::{Operation, Reply, Row, Source, Target};
-use super::link::Link;
+use super::call::{Call, Operation, Reply, Source, Target};
+use super::link::{Link, Pending};
 use super::local::Local;
 use crate::algorithm::bucket::Bucket;
 use crate::algorithm::window::{Shape, Window};
@@ -114,41 +114,39 @@ impl Rule {
         plan.map_or(u64::MAX, Algorithm::capacity).clamp(1, self.settings.shards.into()) as u8
     }
 
-    fn target(self: &Arc<Self>, ask: &Ask, shard: u8, id: u64) -> Target {
-        Target { rule: Arc::clone(self), ask: ask.clone(), shard, id }
+    /// A call with one gate.
+    fn call(self: &Arc<Self>, operation: Operation, ask: &Ask, shard: u8, id: u64) -> Box<Call> {
+        let mut call = Call::new(operation, self.link.clock.now());
+        call.row.push(Target { rule: Arc::clone(self), ask: ask.clone(), shard, id });
+        call
     }
 
-    fn row<'a>(asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>, moves_on: usize) -> Row {
-        let target = |(rule, ask): (&Arc<Self>, &Ask)| {
+    fn ask_row<'a>(
+        &self,
+        operation: Operation,
+        asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>,
+    ) -> Pending {
+        let moves_on = usize::from(matches!(operation, Operation::Take));
+        let mut call = Call::new(operation, self.link.clock.now());
+        for (rule, ask) in asks {
+            let next_shard = &rule.next_shard[ask.key as usize % 16];
             let shard = match rule.shards(ask.plan.as_deref()) {
                 1 => 0,
-                shards => {
-                    rule.next_shard[ask.key as usize % 16].fetch_add(moves_on, Relaxed)
-                        % usize::from(shards)
-                }
+                shards => (next_shard.fetch_add(moves_on, Relaxed) % usize::from(shards)) as u8,
             };
-            rule.target(
-                ask,
-                shard as u8,
-                if ask.patience > 0 || rule.is_leased() { rule.link.new_id() } else { 0 },
-            )
-        };
-        let mut row = Row::new();
-        asks.for_each(|ask| row.push(target(ask)));
-        row
+            let id = if ask.patience > 0 || rule.is_leased() { rule.link.new_id() } else { 0 };
+            call.row.push(Target { rule: Arc::clone(rule), ask: ask.clone(), shard, id });
+        }
+        self.link.ask(call)
     }
 
-    /// Takes a request through consecutive gates in one atomic call.
-    pub(crate) fn take<'a>(
-        asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>,
-    ) -> super::link::Pending {
-        Link::ask(Operation::Take, Self::row(asks, 1))
+    /// Takes a request through consecutive gates, this rule's first, in one atomic call.
+    pub(crate) fn take<'a>(&self, asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>) -> Pending {
+        self.ask_row(Operation::Take, asks)
     }
 
-    pub(crate) fn peek<'a>(
-        asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>,
-    ) -> super::link::Pending {
-        Link::ask(Operation::Peek, Self::row(asks, 0))
+    pub(crate) fn peek<'a>(&self, asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>) -> Pending {
+        self.ask_row(Operation::Peek, asks)
     }
 
     pub(crate) fn take_prefetched(&self, ask: &Ask) -> Option<Answer> {
@@ -181,12 +179,7 @@ impl Rule {
     /// Sends without waiting for the reply. During an outage it is lost: tokens then stay spent, and
     /// leases run out.
     pub(super) fn tell(self: &Arc<Self>, operation: Operation, ask: &Ask, shard: u8, id: u64) {
-        self.link.send(
-            operation,
-            smallvec::smallvec![self.target(ask, shard, id)],
-            None,
-            self.link.clock.now(),
-        );
+        self.link.send(self.call(operation, ask, shard, id));
     }
 
     async fn ask_each_shard(
@@ -194,12 +187,11 @@ impl Rule {
         operation: Operation,
         ask: &Ask,
     ) -> Result<Vec<Outlook>, Error> {
-        let ask_shard =
-            |shard| Link::ask(operation, smallvec::smallvec![self.target(ask, shard, 0)]);
+        let ask_shard = |shard| self.link.ask(self.call(operation, ask, shard, 0));
         let mut all = Vec::new();
         for pending in (0..self.shards(ask.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
-            match pending.reply().await {
-                Reply::Outlooks(outlooks) => all.extend(outlooks),
+            match pending.await {
+                Reply::Outlooks(outlooks) => all.extend_from_slice(&outlooks),
                 Reply::Unreachable(error) => return Err(error),
                 Reply::Answers(_) => {}
             }

@@ -234,6 +234,44 @@ async fn a_window_s_waiter_is_not_overtaken_when_another_of_its_turn_leaves() {
     limiter.try_acquire((), 1).await.unwrap();
 }
 
+/// Keys that the short way takes and keys that it leaves to the gates, mixed in one batch.
+#[tokio::test]
+async fn a_batch_over_many_keys_decides_as_memory_does() {
+    let (server, clock, random) = (Server::start(), clock(), &mut Rng::with_seed(1));
+    let rule = rule(Limit::token_bucket(Rate::per_second(3)).burst(4));
+    let memory = Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap();
+    let redis = shared(&server, rule, &clock);
+    for round in 0..30 {
+        let asks: Vec<_> = (0..600).map(|_| (random.u16(..400), 1 + random.u64(..9) / 8)).collect();
+        let fire = |limiter: &Limiter| {
+            let calls =
+                asks.iter().map(|(key, cost)| tokio::spawn(limiter.try_acquire(*key, *cost)));
+            join_all(calls.collect::<Vec<_>>())
+        };
+        for pair in fire(&memory).await.into_iter().zip(fire(&redis).await) {
+            let waits = <[_; 2]>::from(pair).map(|call| call.unwrap().err()?.retry_after());
+            assert_alike(waits, &format!("round {round}"));
+        }
+        // Past the time for which refusals are remembered.
+        clock.advance(Duration::from_micros(random.u64(100_000..1_200_000)));
+    }
+}
+
+#[tokio::test]
+async fn a_key_written_in_place_outlives_its_recovery() {
+    let server = Server::start();
+    let limit = Limit::token_bucket(Rate::per_second(1)).burst(100);
+    let store = RedisStore::new(&server.url()).unwrap().deadline(Duration::from_secs(10));
+    let limiter = Limiter::builder(rule(limit)).store(store).build().unwrap();
+    for _ in 0..60 {
+        limiter.try_acquire((), 1).await.unwrap();
+        let life: u64 = server.run(&format!("PTTL {}", server.run::<Vec<String>>("KEYS *")[0]));
+        let whole_tokens_missing = 99 - limiter.usage(()).await.unwrap().remaining().min(99);
+        assert!((whole_tokens_missing * 1000..72_000).contains(&life), "{life}");
+    }
+    assert!(server.run::<String>("INFO commandstats").contains("cmdstat_setrange"));
+}
+
 fn value(numbers: &[f64]) -> Vec<u8> {
     b"sl1".iter().copied().chain(numbers.iter().flat_map(|number| number.to_le_bytes())).collect()
 }
@@ -249,56 +287,56 @@ async fn golden_keys_and_values() {
         (
             rule(Limit::token_bucket(rate).burst(9)),
             "token-bucket:{}",
-            &[4.0, 1e6, 9.0, NOW, 2.0][..],
+            &[4.0, 1e6, 9.0, NOW + 1e6, NOW, 2.0][..],
             7,
         ),
         (
             rule(Limit::token_bucket(rate).burst(9)).shards(2),
             "token-bucket:{}:00",
-            &[4.0, 2e6, 5.0, NOW, 2.0],
+            &[4.0, 2e6, 5.0, NOW + 2e6, NOW, 2.0],
             7,
         ),
-        (rule(Limit::leaky_bucket(rate)), "leaky-bucket:{}", &[4.0, 1e6, 0.0, NOW, 2.0], 0),
+        (rule(Limit::leaky_bucket(rate)), "leaky-bucket:{}", &[4.0, 1e6, 0.0, 0.0, NOW, 2.0], 0),
         (
             rule(Limit::token_bucket(rate).warm_up(Duration::from_secs(2))),
             "warm-up:{}",
-            &[4.0, 1e6, 2e6, 1.25e6, 5e5],
+            &[4.0, 1e6, 2e6, 0.0, 1.25e6, 5e5],
             0,
         ),
         (
             rule(Limit::fixed_window(rate)),
             "fixed-window:{}",
-            &[4.0, 1e6, -1.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            &[4.0, 1e6, -1.0, 0.0, 2.0, 1.0, NOW + 1e6, 2.0],
             2,
         ),
         (
             rule(Limit::fixed_window(rate).aligned(true)),
             "fixed-window:{}",
-            &[4.0, 1e6, -2.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            &[4.0, 1e6, -2.0, 0.0, 2.0, 1.0, NOW + 1e6, 2.0],
             2,
         ),
         (
             rule(Limit::fixed_window(Rate::per_month(4))),
             "fixed-window:{}",
-            &[4.0, 2.6784e12, -3.0, 2.0, 1.0, 1.801_44e15, 2.0],
+            &[4.0, 2.6784e12, -3.0, 0.0, 2.0, 1.0, 1.801_44e15, 2.0],
             2,
         ),
         (
             rule(Limit::sliding_window(rate)),
             "sliding-window:{}",
-            &[4.0, 1e6, 10.0, 2.0, 1.0, NOW + 1.1e6, 2.0],
+            &[4.0, 1e6, 10.0, 0.0, 2.0, 1.0, NOW + 1.1e6, 2.0],
             2,
         ),
         (
             rule(Limit::sliding_log(rate)),
             "sliding-log:{}",
-            &[4.0, 1e6, 0.0, 2.0, 1.0, NOW + 1e6, 2.0],
+            &[4.0, 1e6, 0.0, 0.0, 2.0, 1.0, NOW + 1e6, 2.0],
             2,
         ),
         (
             rule(Limit::concurrency(4)),
             "concurrency:{}",
-            &[4.0, 1e7, 0.0, 0.0, 1.0, 77.0, 2.0, NOW + 1e7, 1.0],
+            &[4.0, 1e7, 0.0, 0.0, 0.0, 1.0, 77.0, 2.0, NOW + 1e7, 1.0],
             2,
         ),
     ] {
@@ -312,7 +350,7 @@ async fn golden_keys_and_values() {
         assert_eq!(server.run::<Vec<String>>("KEYS *"), [name.as_str()]);
         let mut written: Vec<u8> = server.run(&format!("GET {name}"));
         if name.contains("concurrency") {
-            written[75..83].copy_from_slice(&77_f64.to_le_bytes());
+            written[83..91].copy_from_slice(&77_f64.to_le_bytes());
         }
         assert_eq!(written, golden, "{name}");
         redis::cmd("SET")

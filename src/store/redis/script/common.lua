@@ -7,7 +7,7 @@ local PASSED, HELD, ALLOWED, REFUSED, ALL_PASSED = 1, 2, 3, 4, 5
 local BUCKET = 1
 
 -- Format 1 of a stored value: see docs/redis-format.md.
-local MAGIC, HEAD_BYTES = 'sl1', 75
+local MAGIC, HEAD_BYTES = 'sl1', 83
 local CENTURY = 3.2e15
 
 -- MGET reads a key of another type as absent, where GET would fail the whole batch.

@@ -1,6 +1,6 @@
 -- From a stored value to a key, and back.
 local ALGORITHMS = { bucket, warm_up, window, slots }
-local HEAD = '<c3ddddddddd'
+local HEAD = '<c3dddddddddd'
 
 local function empty_key(limit)
   return {
@@ -13,7 +13,7 @@ end
 -- Returns nothing for a value that is not ours.
 local function decode(value, algorithm)
   if #value < HEAD_BYTES then return end
-  local magic, written, skew, last_turn, last_cost, count, period, size, a, b = unpack_bytes(HEAD, value)
+  local magic, written, skew, last_turn, last_cost, count, period, size, _, a, b = unpack_bytes(HEAD, value)
   local list_bytes = algorithm.entry_bytes > 0 and b * algorithm.entry_bytes or 0
   local is_ours = magic == MAGIC and written > 0 and written < CENTURY * 2 and skew >= 0 and skew < CENTURY
     and last_turn >= 0 and last_turn < 1e30 and last_cost >= 0 and last_cost < 1e30
@@ -54,7 +54,7 @@ local function store(index, key)
   -- A turn that has come is left out, so that the key can take the short way again.
   if key.last_turn <= key.now then key.last_turn, key.last_cost = 0, 0 end
   local head = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.last_cost,
-    key.count, key.period, key.size, key.a, key.b)
+    key.count, key.period, key.size, 0, key.a, key.b)
   keep(index, head .. key.list, life)
 end
 
