@@ -8,14 +8,15 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Wake, Waker, ready};
 
-use http::{Request, Response};
+use http::request::Parts;
+use http::{Request, Response, StatusCode};
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::requests::{Recorded, Requests};
-use super::traffic::Traffic;
+use super::traffic::{self, Traffic};
 use super::{Failure, progress};
 use crate::cli::columns::CustomValues;
 use crate::service::ResponseFuture;
@@ -37,34 +38,46 @@ pub(super) struct Decision {
 #[derive(Clone)]
 struct App {
     clock: Clock,
-    was_called: Rc<Cell<bool>>,
+    /// The request it was last called with, until the engine has seen that.
+    called_with: Rc<Cell<Option<Parts>>>,
 }
 
 impl Service<Request<Recorded>> for App {
     type Response = Response<String>;
     type Error = Infallible;
-    type Future = Pin<Box<dyn Future<Output = Result<Response<String>, Infallible>>>>;
+    type Future = Handling;
 
     fn poll_ready(&mut self, _cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<Recorded>) -> Self::Future {
-        self.was_called.set(true);
-        let Recorded { status, duration, .. } = request.into_body();
+    fn call(&mut self, request: Request<Recorded>) -> Handling {
+        let (head, Recorded { status, duration }) = request.into_parts();
+        self.called_with.set(Some(head));
         let end = (duration > 0).then(|| self.clock.after(duration));
-        Box::pin(async move {
-            if let Some(end) = end {
-                end.reached().await;
-            }
-            let mut response = Response::new(String::new());
-            *response.status_mut() = status;
-            Ok(response)
-        })
+        Handling { status, end: end.map(|end| Box::pin(async move { end.reached().await }) as _) }
     }
 }
 
-type Running = Pin<Box<ResponseFuture<App, Recorded>>>;
+struct Handling {
+    status: StatusCode,
+    end: Option<Pin<Box<dyn Future<Output = ()>>>>,
+}
+
+impl Future for Handling {
+    type Output = Result<Response<String>, Infallible>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if let Some(end) = &mut self.end {
+            ready!(end.as_mut().poll(cx));
+        }
+        let mut response = Response::new(String::new());
+        *response.status_mut() = self.status;
+        Poll::Ready(Ok(response))
+    }
+}
+
+type Running = ResponseFuture<App, Recorded>;
 
 struct Alarm {
     request: usize,
@@ -79,7 +92,8 @@ impl Wake for Alarm {
 
 struct Engine {
     clock: ManualClock,
-    was_called: Rc<Cell<bool>>,
+    called_with: Rc<Cell<Option<Parts>>>,
+    spare: Option<Parts>,
     events: Arc<Mutex<Vec<Event>>>,
     woken: Arc<Mutex<VecDeque<usize>>>,
     running: HashMap<usize, Running>,
@@ -97,7 +111,8 @@ pub(super) fn replay(
 ) -> Result<Snapshot, Failure> {
     let mut engine = Engine {
         clock: ManualClock::new(),
-        was_called: Rc::default(),
+        called_with: Rc::default(),
+        spare: None,
         events: Arc::default(),
         woken: Arc::default(),
         running: HashMap::new(),
@@ -113,37 +128,34 @@ pub(super) fn replay(
         .build()?;
     let mut service = layer.layer(App {
         clock: engine.clock.clone().into(),
-        was_called: Rc::clone(&engine.was_called),
+        called_with: Rc::clone(&engine.called_with),
     });
 
     let progress = progress("replaying".to_owned(), Some(traffic.len() as u64));
-    std::thread::scope(|scope| {
-        let (sender, batches) = std::sync::mpsc::sync_channel(4);
-        scope.spawn(move || requests.send(traffic, &sender));
-        batches.into_iter().flatten().enumerate().try_for_each(|(number, request)| {
-            if number % 4096 == 0 {
-                progress.set_position(number as u64);
-            }
-            engine.arrive(&request, gauges);
-            engine.poll(number, Box::pin(service.call(request)));
-            engine.report(&mut report)
-        })
-    })?;
+    for (number, recorded) in traffic.iter().enumerate() {
+        if number % 4096 == 0 {
+            progress.set_position(number as u64);
+        }
+        let request = requests.build(&recorded, engine.spare.take());
+        engine.arrive(&recorded, request.extensions().get(), gauges);
+        engine.poll(number, service.call(request));
+        engine.report(&mut report)?;
+    }
     engine.run_until(FOREVER);
     engine.report(&mut report)?;
     Ok(layer.snapshot())
 }
 
 impl Engine {
-    fn arrive(&mut self, request: &Request<Recorded>, gauges: &BTreeMap<String, Gauge>) {
-        let Recorded { log, line, arrived, .. } = *request.body();
+    fn arrive(
+        &mut self,
+        &traffic::Request { log, line, time: arrived, .. }: &traffic::Request<'_>,
+        values: Option<&CustomValues>,
+        gauges: &BTreeMap<String, Gauge>,
+    ) {
         self.run_until(arrived);
         for gauge in gauges.values() {
-            if let Some(reading) = request
-                .extensions()
-                .get::<CustomValues>()
-                .and_then(|values| values.get(gauge.name()))
-            {
+            if let Some(reading) = values.and_then(|values| values.get(gauge.name())) {
                 gauge.set(reading.replace(',', ".").parse().unwrap_or(f64::NAN));
                 // That may have made room for those who wait.
                 self.run_until(arrived);
@@ -178,10 +190,12 @@ impl Engine {
     }
 
     fn poll(&mut self, number: usize, mut future: Running) {
-        let waker =
-            Waker::from(Arc::new(Alarm { request: number, woken: Arc::clone(&self.woken) }));
-        let is_done = future.as_mut().poll(&mut Context::from_waker(&waker)).is_ready();
-        let was_called = self.was_called.take();
+        let mut is_ready =
+            |waker: &Waker| Pin::new(&mut future).poll(&mut Context::from_waker(waker)).is_ready();
+        // Most are done at once, and need no alarm.
+        let alarm = || Arc::new(Alarm { request: number, woken: Arc::clone(&self.woken) }).into();
+        let is_done = is_ready(Waker::noop()) || is_ready(&alarm());
+        let was_called = self.called_with.take().map(|head| self.spare = Some(head)).is_some();
         if let Some((decision, is_decided @ false)) =
             number.checked_sub(self.reported).and_then(|index| self.unreported.get_mut(index))
         {

@@ -2,8 +2,8 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::sync::mpsc::SyncSender;
 
+use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
@@ -12,11 +12,8 @@ use crate::Policy;
 use crate::cli::columns::CustomValues;
 use crate::time::Nanos;
 
-/// Where a request stands in the logs and what the app did, carried as the request's body.
+/// What the app did, carried as the request's body.
 pub(super) struct Recorded {
-    pub log: u16,
-    pub line: u32,
-    pub arrived: Nanos,
     pub status: StatusCode,
     pub duration: Nanos,
 }
@@ -52,34 +49,26 @@ impl Requests {
         }
     }
 
-    /// Builds them all, in batches, until nobody is listening.
-    pub(super) fn send(&self, traffic: &Traffic, batches: &SyncSender<Vec<Request<Recorded>>>) {
-        let mut requests = traffic.iter().map(|recorded| self.build(&recorded)).peekable();
-        while requests.peek().is_some()
-            && batches.send(requests.by_ref().take(512).collect()).is_ok()
-        {}
-    }
-
-    fn build(&self, recorded: &traffic::Request<'_>) -> Request<Recorded> {
+    /// Reuses the allocations of a `spare` head.
+    pub(super) fn build(
+        &self,
+        recorded: &traffic::Request<'_>,
+        spare: Option<Parts>,
+    ) -> Request<Recorded> {
         let status =
             recorded.status.and_then(|status| status.try_into().ok()).unwrap_or(StatusCode::OK);
-        let mut request = Request::new(Recorded {
-            log: recorded.log,
-            line: recorded.line,
-            arrived: recorded.time,
-            status,
-            duration: recorded.duration.unwrap_or(0),
-        });
-        if !recorded.method.is_empty() {
-            *request.method_mut() =
-                Method::from_bytes(&recorded.method.to_ascii_uppercase()).unwrap_or_default();
-        }
-        if !recorded.path.is_empty() {
-            *request.uri_mut() = uri(recorded.path);
-        }
-        request
-            .extensions_mut()
-            .insert(SocketAddr::new(recorded.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0));
+        let body = Recorded { status, duration: recorded.duration.unwrap_or(0) };
+        let mut request = match spare {
+            Some(head) => Request::from_parts(head, body),
+            None => Request::new(body),
+        };
+        request.headers_mut().clear();
+        request.extensions_mut().remove::<CustomValues>();
+        *request.method_mut() = method(recorded.method);
+        *request.uri_mut() =
+            if recorded.path.is_empty() { Uri::default() } else { uri(recorded.path) };
+        let peer = SocketAddr::new(recorded.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0);
+        *request.extensions_mut().get_or_insert(peer) = peer;
         if let Some(((header, hops), address)) = self.hops.as_ref().zip(recorded.address) {
             let entry = format!("{}{address},", if header == "forwarded" { "for=" } else { "" });
             request.headers_mut().insert(header, header_value(entry.repeat(*hops).as_bytes()));
@@ -91,7 +80,6 @@ impl Requests {
                 }
                 Use::Custom(name) => {
                     let value = String::from_utf8_lossy(value).into_owned();
-
                     request
                         .extensions_mut()
                         .get_or_insert_default::<CustomValues>()
@@ -103,6 +91,12 @@ impl Requests {
         }
         request
     }
+}
+
+fn method(name: &[u8]) -> Method {
+    let name =
+        if name.iter().any(u8::is_ascii_lowercase) { &name.to_ascii_uppercase() } else { name };
+    Method::from_bytes(name).unwrap_or_default()
 }
 
 /// A log may hold bytes that a request could not, so those are escaped.

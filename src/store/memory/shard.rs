@@ -15,6 +15,8 @@ use crate::time::{Nanos, SECOND};
 
 /// How many keys a newcomer looks at, to reclaim or to forget.
 const SAMPLE: usize = 8;
+/// How many slots it looks at to reclaim, so that a table left empty by a flood is not searched whole.
+const NEARBY: usize = 64;
 /// How far it looks for a key that has no waiters or slots.
 const LONGEST_SEARCH: usize = 1024;
 /// A recovered key stays this long, so that a regular client keeps its slot and needs no lock.
@@ -144,7 +146,7 @@ impl<'a> Locked<'a> {
         successor: impl Fn(&Algorithm) -> Option<Algorithm>,
     ) {
         let from = std::mem::replace(&mut self.state.algorithm, to);
-        for place in self.table.around(Fingerprint::new(0)) {
+        for place in self.table.around(Fingerprint::new(0), usize::MAX) {
             let slot = place.lock();
             if let hash_map::Entry::Occupied(mut entry) = self.state.entries.entry(slot.key) {
                 entry.get_mut().convert(self.now, &successor);
@@ -167,8 +169,11 @@ impl<'a> Locked<'a> {
     /// Samples beside the newcomer's own slot, which keeps the table evenly filled.
     fn make_room(&mut self, newcomer: Fingerprint) -> Option<()> {
         let long_ago = word_for(&self.state.algorithm, self.now.saturating_sub(LINGER));
-        while let Some(idle) =
-            self.table.around(newcomer).take(SAMPLE).find(|place| place.slot.word() < long_ago)
+        while let Some(idle) = self
+            .table
+            .around(newcomer, NEARBY)
+            .take(SAMPLE)
+            .find(|place| place.slot.word() < long_ago)
         {
             if self.remove(idle) {
                 self.census.keys.0.fetch_sub(1, Relaxed);
@@ -208,7 +213,7 @@ impl<'a> Locked<'a> {
 
     fn forget_one(&mut self, newcomer: Fingerprint) -> Option<()> {
         loop {
-            let nearby = self.table.around(newcomer).take(LONGEST_SEARCH);
+            let nearby = self.table.around(newcomer, usize::MAX).take(LONGEST_SEARCH);
             let sample =
                 nearby.filter_map(|place| Some((self.weight(place.slot)?, place))).take(SAMPLE);
             let (_, soonest) = sample.min_by_key(|(weight, place)| (*weight, place.slot.word()))?;

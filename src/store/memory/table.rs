@@ -133,7 +133,8 @@ impl<'a> Level<'a> {
 
     /// Once round, starting at `first`.
     fn indices(self, first: usize) -> impl Iterator<Item = usize> {
-        (first..self.slots()).chain(0..first)
+        let slots = self.slots();
+        (first..first + slots).map(move |index| if index < slots { index } else { index - slots })
     }
 
     fn key(self, index: usize) -> &'a AtomicU64 {
@@ -219,10 +220,11 @@ impl Table {
         }
     }
 
-    /// Under the lock. Every key, starting where `key` belongs.
-    pub(super) fn around(&self, key: Fingerprint) -> impl Iterator<Item = Place<'_>> {
+    /// Under the lock. The keys in so many `slots`, starting where `key` belongs.
+    pub(super) fn around(&self, key: Fingerprint, slots: usize) -> impl Iterator<Item = Place<'_>> {
         let level = self.current();
-        level.indices(level.first_slot_for(key)).filter_map(move |index| level.place(index))
+        let indices = level.indices(level.first_slot_for(key)).take(slots);
+        indices.filter_map(move |index| level.place(index))
     }
 
     /// Under the lock, for a key that is absent. `None` if the table is full.
