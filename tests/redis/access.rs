@@ -93,3 +93,28 @@ async fn tls_checks_both_sides() {
     );
     assert!(with_identity.ping().await.unwrap_err().to_string().contains("certificate"));
 }
+
+#[tokio::test]
+async fn a_sentinel_has_a_login_of_its_own() {
+    let master = Server::with("requirepass of-master");
+    let sentinel = Server::with(&format!(
+        "sentinel monitor main 127.0.0.1 {} 1\nuser default off\n\
+         user sluice on >of-sentinel +sentinel|get-master-addr-by-name",
+        master.port
+    ));
+    let anonymous = store(&format!("redis+sentinel://:of-master@127.0.0.1:{}/main", sentinel.port));
+    let logged_in = anonymous.clone().sentinel_login("sluice", "of-sentinel");
+    assert_eq!(passing(&limiter(rule(daily(3)), logged_in), "a", 5).await, 3);
+    let message = anonymous.ping().await.unwrap_err().to_string();
+    assert!(message.contains("Sentinel") && message.contains("sentinel_login"), "{message}");
+}
+
+#[tokio::test]
+async fn a_unix_socket() {
+    let folder = tempfile::tempdir().unwrap();
+    let socket = folder.path().join("redis.sock");
+    let server = Server::with(&format!("unixsocket {}", socket.display()));
+    server.run::<()>("PING");
+    let store = store(&format!("unix://{}", socket.display()));
+    assert_eq!(passing(&limiter(rule(daily(3)), store), "a", 5).await, 3);
+}

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-use tokio::task::{JoinSet, block_in_place};
+use futures_util::FutureExt;
+use tokio::task::{JoinSet, block_in_place, unconstrained};
 use tower_sluice::{Limit, OnStoreError, Rate, Reason, RedisStore};
 
 use crate::deployments::{Cluster, Watched, id};
@@ -115,6 +116,41 @@ async fn killed_frozen_full_and_flushed() {
     server.run::<()>("SCRIPT FLUSH");
     assert_eq!(passing(&patient, "a", 9).await, 5);
     load.recovers().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn busy_with_another_script_and_unable_to_save() {
+    let folder = tempfile::tempdir().unwrap();
+    let server = Server::with(&format!("lua-time-limit 10\ndir {}", folder.path().display()));
+    let mut load = Load::start(&server.url()).await;
+
+    let mut connection = server.connect();
+    let endless = redis::cmd("EVAL").arg("while true do end").arg(0).get_packed_command();
+    connection.send_packed_command(&endless).unwrap();
+    load.is_denied().await;
+    server.run::<()>("SCRIPT KILL");
+    load.recovers().await;
+
+    // A folder where the dump belongs makes saving fail, and Redis answers writes with MISCONF.
+    std::fs::create_dir(folder.path().join("dump.rdb")).unwrap();
+    redis::cmd("CONFIG").arg(&["SET", "save", "3600 1"]).exec(&mut server.connect()).unwrap();
+    server.run::<()>("BGSAVE");
+    load.is_denied().await;
+    server.run::<()>("CONFIG SET stop-writes-on-bgsave-error no");
+    load.recovers().await;
+}
+
+#[tokio::test]
+async fn calls_do_not_pile_up_without_bound_while_redis_hangs() {
+    let server = Server::start();
+    let limiter = limiter(rule(daily(1)), store(&server.url()).deadline(Duration::from_secs(600)));
+    limiter.usage(()).await.unwrap();
+    server.signal("STOP");
+    // Each caller leaves at once, and its call stays in the queue.
+    let answers =
+        (0..70_000).filter_map(|key| unconstrained(limiter.try_acquire(key, 1)).now_or_never());
+    let reasons: Vec<_> = answers.map(|answer| answer.unwrap_err().reason()).collect();
+    assert_eq!(reasons, [Reason::StoreDown; 70_000 - 65_536]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

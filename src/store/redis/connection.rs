@@ -138,9 +138,13 @@ fn server_failure(error: ServerError) -> Option<Error> {
     }
 }
 
+fn password_wanted() -> Error {
+    Error::new("Redis wants a password, and the URL has none")
+}
+
 pub(super) fn explain(error: RedisError) -> Error {
     match error.code() {
-        Some("NOAUTH") => Error::new("Redis wants a password, and the URL has none"),
+        Some("NOAUTH") => password_wanted(),
         code if code == Some("WRONGPASS") || error.kind() == ErrorKind::AuthenticationFailed => {
             Error::new("Redis refused the user name or password")
         }
@@ -166,6 +170,11 @@ pub(super) async fn connect(
             Ok(None) => {
                 failure = Error::new(format!(
                     "the Sentinel at {sentinel} knows no master named {master:?}"
+                ))
+            }
+            Err(error) if error == password_wanted() => {
+                failure = Error::new(format!(
+                    "the Sentinel at {sentinel} wants a password: set `sentinel_login`"
                 ))
             }
             Err(error) => failure = Error::new(format!("the Sentinel at {sentinel}: {error}")),
