@@ -9,18 +9,18 @@ tests:
       - { series: 'sluice_requests_total{rule="calm",outcome="pass"}', values: 0+95x40 }
       - { series: 'sluice_requests_total{rule="calm",outcome="reject"}', values: 0+5x40 }
       - { series: 'sluice_requests_total{rule="trial",outcome="shadow_reject"}', values: 0+100x40 }
-      - { series: 'sluice_failures_total{layer="hot"}', values: 0+10x40 }
+      - { series: 'sluice_response_failures_total{layer="hot"}', values: 0+10x40 }
       - { series: 'sluice_response_seconds_count{layer="hot"}', values: 0+100x40 }
-      - { series: 'sluice_failures_total{layer="calm"}', values: 0+1x40 }
+      - { series: 'sluice_response_failures_total{layer="calm"}', values: 0+1x40 }
       - { series: 'sluice_response_seconds_count{layer="calm"}', values: 0+100x40 }
-      - { series: 'sluice_failures_total{layer="idle"}', values: 0+0x40 }
+      - { series: 'sluice_response_failures_total{layer="idle"}', values: 0+0x40 }
       - { series: 'sluice_response_seconds_count{layer="idle"}', values: 0+0x40 }
       - { series: 'sluice_waiting{rule="hot"}', values: 2000+0x40 }
       - { series: 'sluice_waiting{rule="spike"}', values: 0+0x24 5000+0x6 }
       - { series: 'sluice_shed_share{rule="hot"}', values: 0.4+0x40 }
       - { series: 'sluice_shed_share{rule="calm"}', values: 0+0x40 }
-      - { series: 'sluice_fallbacks_total{instance="hot"}', values: 0+50x40 }
-      - { series: 'sluice_fallbacks_total{instance="recovered"}', values: 0+25x10 250+0x30 }
+      - { series: 'sluice_store_fallbacks_total{instance="hot"}', values: 0+50x40 }
+      - { series: 'sluice_store_fallbacks_total{instance="recovered"}', values: 0+25x10 250+0x30 }
       - { series: 'sluice_keys_forgotten_total{rule="hot"}', values: 0+9x40 }
       - { series: 'sluice_keys_forgotten_total{rule="calm"}', values: 7+0x40 }
       - { series: 'sluice_failed_reloads_total{instance="hot"}', values: 0+0x20 1+0x20 }

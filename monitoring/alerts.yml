@@ -13,7 +13,7 @@ groups:
 
       - alert: SluiceServiceFailing
         expr: |
-          sum by (job, layer) (rate(sluice_failures_total[5m]))
+          sum by (job, layer) (rate(sluice_response_failures_total[5m]))
             / sum by (job, layer) (rate(sluice_response_seconds_count[5m])) > 0.05
         for: 5m
         labels: { severity: critical }
@@ -35,7 +35,7 @@ groups:
           summary: "The gauge of rule {{ $labels.rule }} has been above its threshold for 10 minutes."
 
       - alert: SluiceStoreDown
-        expr: sum by (job, instance) (rate(sluice_fallbacks_total[1m])) > 0
+        expr: sum by (job, instance) (rate(sluice_store_fallbacks_total[1m])) > 0
         for: 2m
         labels: { severity: critical }
         annotations:

@@ -54,10 +54,10 @@ impl<T> Builder<T> {
         self
     }
 
-    /// Keeps each rule's `keys` most-refused keys for the [`Snapshot`](crate::Snapshot), up to 100.
+    /// Keeps each rule's `keys` most often refused keys for the [`Snapshot`](crate::Snapshot), up to 100.
     /// A refusal then takes a lock. Default: 0.
-    pub fn most_refused(mut self, keys: usize) -> Self {
-        self.options.most_refused = keys;
+    pub fn most_rejected(mut self, keys: usize) -> Self {
+        self.options.most_rejected = keys;
         self
     }
 
@@ -70,9 +70,8 @@ impl<T> Builder<T> {
     /// Publishes the counts to the `metrics` crate's recorder every second, from a thread of its own,
     /// and times responses. Default: off.
     ///
-    /// `layer` labels the metrics that belong to no rule. Give rules names that are unique in the
-    /// process. The recorder may be installed later: counters and gauges then show all there has been,
-    /// and histograms begin there.
+    /// `layer` labels all its metrics, so give each layer and limiter its own. The recorder may be
+    /// installed later: counters and gauges then show all there has been, and histograms begin there.
     #[cfg(feature = "metrics")]
     pub fn metrics(mut self, layer: impl Into<String>) -> Self {
         self.options.metrics = Some(layer.into());
@@ -80,9 +79,9 @@ impl<T> Builder<T> {
     }
 
     fn check_options(&self) -> Result<(), Error> {
-        match self.options.most_refused {
+        match self.options.most_rejected {
             0..=100 => Ok(()),
-            keys => Err(Error::expected("most_refused", keys, "at most 100")),
+            keys => Err(Error::expected("most_rejected", keys, "at most 100")),
         }
     }
 }

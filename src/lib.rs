@@ -35,7 +35,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `axum`, `tonic` | the peer's address and the route from their requests. **A key by address needs one of them.** |
+//! | `axum`, `tonic` | the peer's address and the route from their requests. **A key by address needs one of them**, or a `SocketAddr` in the request's extensions. |
 //! | `redis` | `RedisStore` |
 //! | `toml` | `PolicyReader` |
 //! | `metrics` | `Builder::metrics` |
@@ -53,6 +53,7 @@ mod error;
 mod intern;
 mod sync;
 mod time;
+mod timings;
 
 mod algorithm;
 mod clock;
@@ -105,7 +106,7 @@ pub use limit::{Breaker, Gauge, Limit, Plan, Rate};
 #[cfg(feature = "stream")]
 pub use limiter::Paced;
 pub use limiter::{Limiter, Permit, Refusal, Reservation, Usage};
-pub use monitor::{Event, Outcome, RuleSnapshot, Snapshot, StoreSnapshot, Timings};
+pub use monitor::{Event, GaugeSnapshot, KeySnapshot, Outcome, RuleSnapshot, Snapshot};
 pub use policy::{
     Cost, Headers, Key, OnMissingKey, PlanSource, Policy, PolicyBuilder, RequestHead, Rule,
 };
@@ -113,7 +114,8 @@ pub use policy::{
 pub use retry::RetryPolicy;
 #[cfg(feature = "redis")]
 pub use store::RedisStore;
-pub use store::{Alternative, AsKey, KeyWriter, OnStoreError, Reason, Store};
+pub use store::{Alternative, AsKey, KeyWriter, OnStoreError, Reason, Store, StoreSnapshot};
+pub use timings::Timings;
 
 /// The types that a layer makes, which few programs need to name.
 pub mod service {

@@ -22,7 +22,7 @@ fn per_passing_request(headers: Headers) -> u64 {
         .headers(headers);
     let layer = RateLimitLayer::builder(policy.build().unwrap())
         .time_responses(true)
-        .most_refused(5)
+        .most_rejected(5)
         .on_event(|_| {})
         .build()
         .unwrap();

@@ -106,7 +106,7 @@ async fn memory_stays_flat_the_limit_holds_and_nothing_leaks() {
     assert!((25 * seconds..=50 + 50 * (started.elapsed().as_secs() + 1)).contains(&under_ceiling));
     assert!(memory[memory.len() - 1] < memory[memory.len() / 2] * 1.1);
     assert!(
-        server.metric("sluice_fallbacks_total").await > 0.0
+        server.metric("sluice_store_fallbacks_total").await > 0.0
             && server.metric("sluice_cancelled_total").await > 0.0
     );
 

@@ -117,7 +117,7 @@ pub fn details() {
 
     let watched = ours(Headers::None)
         .metrics("bench")
-        .most_refused(10)
+        .most_rejected(10)
         .on_event(|event| _ = black_box(event));
     compare(
         "monitoring off, against all of it on",

@@ -22,7 +22,7 @@ use tower_sluice::RateLimitLayer;
 pub fn routes(limited: Router, layer: RateLimitLayer) -> Router {
     let page = Router::new().route("/demo", get(Html(include_str!("demo.html"))));
     page.route("/demo/fire", post(fire).with_state(limited))
-        .route("/demo/refused", get(most_refused).with_state(layer))
+        .route("/demo/refused", get(most_rejected).with_state(layer))
 }
 
 #[derive(Deserialize)]
@@ -72,13 +72,13 @@ async fn fire(
     Ok(Body::from_stream((0..volley.requests).map(one).collect::<FuturesUnordered<_>>().boxed()))
 }
 
-async fn most_refused(State(layer): State<RateLimitLayer>) -> Json<Vec<Value>> {
+async fn most_rejected(State(layer): State<RateLimitLayer>) -> Json<Vec<Value>> {
     let rules = layer.snapshot().rules;
     Json(
         rules
             .iter()
             .flat_map(|rule| {
-                rule.most_refused.iter().map(|(key, count)| json!([rule.name, key, count]))
+                rule.most_rejected.iter().map(|top| json!([rule.name, top.key, top.rejected]))
             })
             .collect(),
     )

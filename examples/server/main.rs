@@ -60,7 +60,7 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
         .transpose()?
         .map_or_else(Store::memory, Store::from);
     let layer =
-        RateLimitLayer::builder(policy).store(store).metrics("server").most_refused(5).build()?;
+        RateLimitLayer::builder(policy).store(store).metrics("server").most_rejected(5).build()?;
     let _follower =
         arguments.policy.as_ref().map(|path| reader.follow(path, &layer)).transpose()?;
 

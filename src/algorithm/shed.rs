@@ -6,10 +6,10 @@
 /// One whole credit.
 const WHOLE: u64 = 1 << 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Ramp {
-    pub from: u64,
-    pub to: u64,
+    pub from: f64,
+    pub to: f64,
 }
 
 #[derive(Debug, Default)]
@@ -17,11 +17,11 @@ pub(crate) struct Credit(u64);
 
 impl Ramp {
     pub(crate) fn admits_all(&self, reading: f64) -> bool {
-        reading <= self.from as f64
+        reading <= self.from
     }
 
     pub(crate) fn share_admitted(&self, reading: f64) -> f64 {
-        ((self.to as f64 - reading) / (self.to - self.from) as f64).clamp(0.0, 1.0)
+        ((self.to - reading) / (self.to - self.from)).clamp(0.0, 1.0)
     }
 
     pub(crate) fn admits_next(&self, reading: f64, credit: &mut Credit) -> bool {

@@ -11,15 +11,13 @@ use std::io::Read as _;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::RequestHead;
-
 pub use follow::Follower;
 pub(crate) use policy::read;
 #[cfg(feature = "cli")]
 pub(crate) use {policy::Draft, rule::kind_and_name};
 
 use crate::policy::KeyKind;
-use crate::{Cost, Error, Gauge, Key, PlanSource, Policy};
+use crate::{Cost, Error, Gauge, Key, PlanSource, Policy, RequestHead};
 
 const LARGEST_FILE: usize = 4 << 20;
 

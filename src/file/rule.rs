@@ -148,8 +148,8 @@ fn limit(table: Table<'_>, names: &dyn Names) -> Result<Limit, Fault> {
             let gauge = shed.require("gauge")?;
             Limit::shed(
                 &registered(gauge, gauge.text()?, |name| names.gauge(name))?,
-                shed.require("from")?.number()?,
-                shed.require("to")?.number()?,
+                shed.require("from")?.decimal()?,
+                shed.require("to")?.decimal()?,
             )
         }
         _ => Limit::breaker(breaker(item)?),
@@ -175,7 +175,7 @@ fn breaker(item: Item<'_>) -> Result<Breaker, Fault> {
         return Ok(breaker);
     }
     let table = item.table(BREAKER_WORDS)?;
-    breaker = table.apply(breaker, "failure_share", Item::share, Breaker::failure_share)?;
+    breaker = table.apply(breaker, "failure_share", Item::decimal, Breaker::failure_share)?;
     breaker = table.apply(breaker, "min_calls", Item::number, Breaker::min_calls)?;
     breaker = table.apply(breaker, "window", Item::duration, Breaker::window)?;
     breaker = table.apply(breaker, "open_for", Item::duration, Breaker::open_for)?;

@@ -106,11 +106,11 @@ impl<'a> Item<'a> {
         number.try_into().map_err(|_| self.expected("a smaller number"))
     }
 
-    pub(super) fn share(self) -> Result<f64, Fault> {
+    pub(super) fn decimal(self) -> Result<f64, Fault> {
         let float = self.value.get_ref().as_float().and_then(|number| number.as_str().parse().ok());
         float
-            .or_else(|| self.number::<u32>().ok().map(f64::from))
-            .ok_or_else(|| self.expected("a number such as 0.5"))
+            .or_else(|| self.number::<u64>().ok().map(|whole| whole as f64))
+            .ok_or_else(|| self.expected("a number that is not negative, such as 0.5 or 20"))
     }
 
     pub(super) fn duration(self) -> Result<Duration, Fault> {

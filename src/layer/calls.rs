@@ -23,8 +23,8 @@ pub struct Calls<Request> {
 }
 
 impl<Request> RateLimitLayer<Calls<Request>> {
-    /// Limits any tower service. Each call waits as in [`Limiter::acquire`], so give the limiter's
-    /// rule a `max_wait` to refuse instead.
+    /// Limits any tower service. Each call waits as in [`Limiter::acquire`]. To refuse at once
+    /// instead, give the limiter's rule a `max_wait` of zero.
     ///
     /// Slots are held until the call's future ends, and a breaker counts its errors as failures.
     pub fn for_calls<K: AsKey>(
@@ -40,7 +40,7 @@ impl<Request> RateLimitLayer<Calls<Request>> {
 }
 
 /// The error of a service limited by [`for_calls`](RateLimitLayer::for_calls).
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum CallError<E> {
     /// The call was not made.
@@ -132,7 +132,7 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
                 }
                 StateProjection::Waiting { waiting } => {
                     let Waiter { mut passage, mut service, request, rest: (mut caller, site) } =
-                        *ready!(waiting.poll(cx)).map_err(CallError::Inner)?;
+                        ready!(waiting.poll(cx)).map_err(CallError::Inner)?;
                     State::start(caller.conclude(&mut passage), &site, &mut service, request)
                 }
             };

@@ -69,7 +69,7 @@ where
                 }
                 StateProjection::Waiting { waiting } => {
                     let waiter = ready!(waiting.poll(cx))?;
-                    State::end_wait(state.as_mut(), *waiter);
+                    State::end_wait(state.as_mut(), waiter);
                 }
             }
         }

@@ -72,6 +72,8 @@ impl RateLimitLayer {
     /// Puts a new policy in force for this layer and its clones, atomically.
     ///
     /// A rule whose name, key and algorithm are unchanged keeps its counts, and reserved turns stand.
+    /// Adding or removing `warm_up`, or in Redis `local` or `shards`, begins them anew.
+    ///
     /// New numbers are applied to every key before this returns, so with millions of keys call it off
     /// the runtime's threads. It fails, leaving the old policy, if the store cannot honour the new one.
     pub fn reload(&self, policy: Policy) -> Result<(), Error> {

@@ -24,6 +24,23 @@ pub struct RateLimit<S, Mode = Http> {
     pub(super) mode: Mode,
 }
 
+impl<S, Mode> RateLimit<S, Mode> {
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service, to change.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// The inner service, without its limits.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+}
+
 impl<S, RequestBody, B> Service<Request<RequestBody>> for RateLimit<S>
 where
     S: Service<Request<RequestBody>, Response = Response<B>> + Clone,

@@ -47,7 +47,7 @@ impl<S: Service<Request>, Request, Rest> Waiting<S, Request, Rest> {
     pub(super) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Box<Waiter<S, Request, Rest>>, S::Error>> {
+    ) -> Poll<Result<Waiter<S, Request, Rest>, S::Error>> {
         let waiter = self.waiter.as_mut().expect(POLLED_AGAIN);
         if let Some(underway) = &mut self.underway {
             waiter.passage = ready!(underway.as_mut().poll(cx));
@@ -56,7 +56,7 @@ impl<S: Service<Request>, Request, Rest> Waiting<S, Request, Rest> {
         if !waiter.passage.is_refused() {
             ready!(waiter.service.poll_ready(cx))?;
         }
-        Poll::Ready(Ok(self.waiter.take().expect(POLLED_AGAIN)))
+        Poll::Ready(Ok(*self.waiter.take().expect(POLLED_AGAIN)))
     }
 }
 

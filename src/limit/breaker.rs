@@ -9,7 +9,7 @@ use crate::time::{SECOND, nanos};
 ///
 /// Failures are the inner service's errors and panics, 5xx responses and gRPC's server-side
 /// statuses. Refusals by this crate and cancelled requests are neither failures nor successes.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct Breaker(Thresholds);
 
 impl Default for Breaker {

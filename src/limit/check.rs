@@ -20,13 +20,8 @@ impl Limit {
         match self.kind {
             Kind::Rated(family, rate) => self.rated(family, rate, self.burst),
             Kind::Concurrency(slots) => concurrency(slots),
-            Kind::Breaker(breaker) => breaker.checked().map(Algorithm::Breaker),
-            Kind::Shed { from, to, .. } if from < to => Ok(Algorithm::Shed(Ramp { from, to })),
-            Kind::Shed { from, to, .. } => Err(Error::expected(
-                "from",
-                from,
-                format_args!("a number below `to`, which is {to}"),
-            )),
+            Kind::Breaker(ref breaker) => breaker.checked().map(Algorithm::Breaker),
+            Kind::Shed { from, to, .. } => ramp(from, to).map(Algorithm::Shed),
         }
     }
 
@@ -161,4 +156,15 @@ fn concurrency(slots: u64) -> Result<Algorithm, Error> {
         return Err(Error::expected("concurrency", slots, "less than 2^32"));
     }
     Ok(Algorithm::Concurrency(slots))
+}
+
+fn ramp(from: f64, to: f64) -> Result<Ramp, Error> {
+    if !to.is_finite() {
+        Err(Error::expected("to", to, "a finite number"))
+    } else if (0.0..to).contains(&from) {
+        Ok(Ramp { from, to })
+    } else {
+        let expected = format_args!("a number below `to`, which is {to}, and not negative");
+        Err(Error::expected("from", format_args!("{from}"), expected))
+    }
 }

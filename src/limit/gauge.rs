@@ -41,7 +41,7 @@ impl Gauge {
         }))
     }
 
-    /// How long after a feeding the gauge is ignored. Default: 30 s.
+    /// How long after a feeding the gauge is ignored, in all its clones. Default: 30 s.
     #[must_use]
     pub fn stale_after(self, time: Duration) -> Self {
         lock(&self.0.state).stale_after = nanos(time);

@@ -35,7 +35,7 @@ pub struct Limit {
 enum Kind {
     Rated(Family, Rate),
     Concurrency(u64),
-    Shed { gauge: Gauge, from: u64, to: u64 },
+    Shed { gauge: Gauge, from: f64, to: f64 },
     Breaker(Breaker),
 }
 
@@ -84,8 +84,8 @@ impl Limit {
 
     /// Admits everything while `gauge` is at most `from`, nothing from `to` up, and an evenly spread
     /// falling share between.
-    pub fn shed(gauge: &Gauge, from: u64, to: u64) -> Self {
-        Self::of(Kind::Shed { gauge: gauge.clone(), from, to })
+    pub fn shed(gauge: &Gauge, from: impl Into<f64>, to: impl Into<f64>) -> Self {
+        Self::of(Kind::Shed { gauge: gauge.clone(), from: from.into(), to: to.into() })
     }
 
     /// Refuses for a while once too many calls have failed.

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use super::site::Options;
 use crate::algorithm::Algorithm;
-use crate::monitor::{Distribution, Event, Outcome, RuleSnapshot, RuleTally, Timings};
+use crate::monitor::{Event, GaugeSnapshot, Outcome, RuleSnapshot, RuleTally};
 use crate::store::{Counts, KeyId, KeyWriter, Memory, Settings, WordDecision};
 use crate::time::Nanos;
+use crate::timings::{Distribution, Timings};
 use crate::{Clock, Reason};
 
 /// What a site's gates share.
@@ -38,14 +38,14 @@ impl Gate {
         hall: &Arc<Hall>,
         namesake: Option<&Self>,
     ) -> Self {
-        let Options { store, clock, most_refused, .. } = &hall.options;
+        let Options { store, clock, most_rejected, .. } = &hall.options;
         let same_counts = namesake.filter(|old| old.settings.counts_the_same_as(&settings));
         let counts =
             store.open(&settings, clock, same_counts.map(|old| (&old.counts, &old.settings)));
         // What a shadow rule would have refused must not show as refused once it is enforced.
         let same_tally = namesake.filter(|old| old.settings.shadow == settings.shadow);
         let tally = same_tally
-            .map_or_else(|| Arc::new(RuleTally::new(*most_refused)), |old| Arc::clone(&old.tally));
+            .map_or_else(|| Arc::new(RuleTally::new(*most_rejected)), |old| Arc::clone(&old.tally));
         let algorithm = &settings.algorithm;
         let is_plain = !settings.shadow && !settings.settles && algorithm.capacity() > 0;
         let largest_fit = if algorithm.takes_any_cost() { u64::MAX } else { algorithm.capacity() };
@@ -103,7 +103,7 @@ impl Gate {
     pub(super) fn is_watched(&self) -> bool {
         let options = &self.hall.options;
         options.observer.is_some()
-            || options.most_refused > 0
+            || options.most_rejected > 0
             || tracing::enabled!(tracing::Level::DEBUG)
     }
 
@@ -123,11 +123,11 @@ impl Gate {
         if !self.is_watched() {
             return;
         }
-        let event = Event { rule, key: label(), shadow, reason, wait: Duration::from_nanos(wait) };
+        let event = Event { rule, key: label(), shadow, reason, wait };
         if let Some(reason) = reason {
             self.tally.count_refused_key(key, &event.key);
             // `?` quotes and escapes the key, which a client may have written.
-            tracing::debug!(rule, key = ?event.key, ?reason, wait = ?event.wait, shadow, "refused");
+            tracing::debug!(rule, key = ?event.key, ?reason, wait = ?event.wait(), shadow, "refused");
         }
         if let Some(observer) = &self.hall.options.observer {
             observer(&event);
@@ -154,14 +154,14 @@ impl Gate {
                 .settings
                 .limit
                 .gauge()
-                .map(|gauge| (gauge.name().to_owned(), gauge.value())),
+                .map(|gauge| GaugeSnapshot { name: gauge.name().to_owned(), value: gauge.value() }),
             shed_share: if let Counts::Shed(shedder) = &self.counts {
                 shedder.share_shed()
             } else {
                 0.0
             },
-            fallbacks: tally.fallbacks.load(Relaxed),
-            most_refused: tally.most_refused(),
+            store_fallbacks: tally.store_fallbacks.load(Relaxed),
+            most_rejected: tally.most_rejected(),
         }
     }
 }

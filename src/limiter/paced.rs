@@ -21,20 +21,19 @@ pin_project_lite::pin_project! {
 }
 
 impl Limiter {
-    /// Paces a stream, such as a consumer's messages. `key_and_cost` is asked once per item.
+    /// Paces a stream, such as a consumer's messages. `key` and `cost` are asked once per item.
     ///
     /// It reads one item at a time and keeps their order. A refused item comes with its refusal, so
     /// none is lost; keep the permit while working on an item under a concurrency limit.
     pub fn pace<S: Stream, K: AsKey + 'static>(
         &self,
         stream: S,
-        mut key_and_cost: impl FnMut(&S::Item) -> (K, u64) + Send + 'static,
+        mut key: impl FnMut(&S::Item) -> K + Send + 'static,
+        mut cost: impl FnMut(&S::Item) -> u64 + Send + 'static,
     ) -> Paced<S> {
         let limiter = self.clone();
-        let acquire = move |item: &S::Item| -> Turn {
-            let (key, cost) = key_and_cost(item);
-            Box::pin(limiter.acquire(key, cost))
-        };
+        let acquire =
+            move |item: &S::Item| -> Turn { Box::pin(limiter.acquire(key(item), cost(item))) };
         Paced { stream, acquire: Box::new(acquire), waiting: None }
     }
 }

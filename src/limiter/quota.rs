@@ -86,8 +86,8 @@ impl Usage {
         self.remaining
     }
 
-    /// How long until a request of cost 1 passes without waiting.
-    pub fn wait(&self) -> Duration {
-        Duration::from_nanos(self.wait)
+    /// How long until a request of cost 1 passes without waiting. `None` if none ever will.
+    pub fn wait(&self) -> Option<Duration> {
+        (self.capacity > 0).then(|| Duration::from_nanos(self.wait))
     }
 }

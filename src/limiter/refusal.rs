@@ -87,10 +87,7 @@ impl Refusal {
     /// The shortest time after which it would pass all its limits without waiting, absent other
     /// traffic; 1 s where that cannot be known. `None` if no wait will help.
     pub fn retry_after(&self) -> Option<Duration> {
-        use Reason::{MissingKey, MissingPeerAddress, NeedsAsync, NeverFits};
-        let is_hopeless =
-            matches!(self.reason, NeverFits | MissingKey | MissingPeerAddress | NeedsAsync);
-        (!is_hopeless).then(|| Duration::from_nanos(self.wait))
+        self.reason.passes_with_time().then(|| Duration::from_nanos(self.wait))
     }
 }
 

@@ -87,7 +87,7 @@ impl Passage<'static> {
             if self.is_refused {
                 self.steps[*index].outlook = Some(rule.peek_without_redis(ask));
             } else if self.next == *index {
-                step.gate.tally.fallbacks.fetch_add(1, Relaxed);
+                step.gate.tally.store_fallbacks.fetch_add(1, Relaxed);
                 self.accept(rule.take_without_redis(ask));
             }
         }

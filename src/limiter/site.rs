@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 
 use super::gate::{Gate, Hall};
-use crate::monitor::{CallTally, Event, Snapshot, Timings};
+use crate::monitor::{CallTally, Event, Snapshot};
 use crate::store::Settings;
 use crate::sync::lock;
-use crate::{Clock, Error, Store};
+use crate::{Clock, Error, Store, Timings};
 
 pub(crate) type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 
@@ -22,7 +22,7 @@ pub(crate) struct Options {
     pub clock: Clock,
     pub max_waiters: usize,
     pub observer: Option<Observer>,
-    pub most_refused: usize,
+    pub most_rejected: usize,
     pub time_responses: bool,
     #[cfg(feature = "metrics")]
     pub metrics: Option<String>,
@@ -35,7 +35,7 @@ impl Default for Options {
             clock: Clock::default(),
             max_waiters: 10_000,
             observer: None,
-            most_refused: 0,
+            most_rejected: 0,
             time_responses: false,
             #[cfg(feature = "metrics")]
             metrics: None,

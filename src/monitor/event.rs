@@ -1,6 +1,8 @@
+use std::fmt;
 use std::time::Duration;
 
 use crate::Reason;
+use crate::time::Nanos;
 
 /// What a rule did with a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -25,6 +27,12 @@ impl Outcome {
     }
 }
 
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
 /// A refusal, or a delay that has ended, as told to [`Builder::on_event`](crate::Builder::on_event).
 #[derive(Clone, Debug)]
 pub struct Event {
@@ -32,7 +40,7 @@ pub struct Event {
     pub(crate) key: String,
     pub(crate) shadow: bool,
     pub(crate) reason: Option<Reason>,
-    pub(crate) wait: Duration,
+    pub(crate) wait: Nanos,
 }
 
 impl Event {
@@ -59,9 +67,9 @@ impl Event {
         self.reason
     }
 
-    /// How long it waited, or if refused, how long it would have had to.
-    pub fn wait(&self) -> Duration {
-        self.wait
+    /// How long it waited, or if refused, how long it would have had to. `None` if no wait would help.
+    pub fn wait(&self) -> Option<Duration> {
+        self.reason.is_none_or(Reason::passes_with_time).then(|| Duration::from_nanos(self.wait))
     }
 
     /// Whether the rule only reports what it would have done.

@@ -11,19 +11,53 @@ use metrics::{
     Label, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
 };
 
-use super::{Distribution, Outcome, RuleSnapshot, Snapshot, Timings};
+use super::{Outcome, RuleSnapshot, Snapshot};
 use crate::sync::lock;
+use crate::timings::{Distribution, Timings};
 
 const EVERY: Duration = Duration::from_secs(1);
 
 pub(crate) struct Publisher {
-    layer: String,
-    published: Mutex<Snapshot>,
+    layer: Label,
+    published: Mutex<Published>,
+}
+
+#[derive(Default)]
+struct Published {
+    snapshot: Option<Snapshot>,
+    counters: Counters,
+}
+
+/// A rule's counts begin anew when a reload brings it back, and a counter must never fall.
+#[derive(Default)]
+struct Counters(HashMap<(&'static str, Vec<Label>), Counter>);
+
+#[derive(Default)]
+struct Counter {
+    total: u64,
+    /// 0 unless its count was in the last snapshot.
+    last_count: u64,
+    count: u64,
+}
+
+impl Counters {
+    fn begin_round(&mut self) {
+        for counter in self.0.values_mut() {
+            counter.last_count = std::mem::take(&mut counter.count);
+        }
+    }
+
+    fn set(&mut self, name: &'static str, labels: &[Label], count: u64) {
+        let counter = self.0.entry((name, labels.to_vec())).or_default();
+        counter.total += count.checked_sub(counter.last_count).unwrap_or(count);
+        counter.count = count;
+        counter!(name, labels.iter()).absolute(counter.total);
+    }
 }
 
 impl Publisher {
     pub(crate) fn new(layer: String) -> Self {
-        Self { layer, published: Mutex::default() }
+        Self { layer: Label::new("layer", layer), published: Mutex::default() }
     }
 
     /// Calls `publish` every second, for as long as anyone else holds `owner`.
@@ -43,62 +77,69 @@ impl Publisher {
 
     /// Takes the snapshot under the lock, so that an older one never follows a newer.
     pub(crate) fn publish(&self, snapshot: impl FnOnce() -> Snapshot) {
-        let mut published = lock(&self.published);
-        let now = snapshot();
+        let Published { snapshot: last, counters } = &mut *lock(&self.published);
+        let before = last.take();
+        let (before, now) = (before.as_ref(), last.insert(snapshot()));
         describe();
-        let layer = [Label::new("layer", self.layer.clone())];
+        counters.begin_round();
+        let layer = std::slice::from_ref(&self.layer);
         gauge!("sluice_in_progress", layer.iter()).set(now.in_progress as f64);
-        counter!("sluice_failures_total", layer.iter()).absolute(now.failures);
-        counter!("sluice_failed_reloads_total", layer.iter()).absolute(now.failed_reloads);
-        record(
-            "sluice_response_seconds",
-            &layer,
-            &now.response_times,
-            Some(&published.response_times),
-        );
+        counters.set("sluice_response_failures_total", layer, now.failures);
+        counters.set("sluice_failed_reloads_total", layer, now.failed_reloads);
+        let times_before = before.map(|before| &before.response_times);
+        record("sluice_response_seconds", layer, &now.response_times, times_before);
         if let Some(store) = &now.store {
-            gauge!("sluice_store_down", layer.iter()).set(u8::from(store.is_down));
-            counter!("sluice_store_errors_total", layer.iter()).absolute(store.errors);
-            let before = published.store.as_ref().map(|store| &store.round_trips);
-            record("sluice_store_seconds", &layer, &store.round_trips, before);
+            gauge!("sluice_store_down", layer.iter()).set(u8::from(store.down));
+            counters.set("sluice_store_errors_total", layer, store.errors);
+            let before = before.and_then(|before| Some(&before.store.as_ref()?.round_trips));
+            record("sluice_store_seconds", layer, &store.round_trips, before);
         }
-        let mut before: HashMap<_, _> =
-            published.rules.iter().map(|rule| (rule.name.as_str(), rule)).collect();
+        let rules_before = before.iter().flat_map(|before| &before.rules);
+        let mut before: HashMap<_, _> = rules_before.map(|rule| (&rule.name, rule)).collect();
         for rule in &now.rules {
-            publish_rule(rule, before.remove(rule.name.as_str()));
+            self.publish_rule(rule, before.remove(&rule.name), counters);
         }
         for removed in before.into_values() {
-            let labels = [Label::new("rule", removed.name.clone())];
+            let labels = self.labels(removed);
             set_rule_gauges(&labels, [0; 3]);
             if removed.gauge.is_some() {
                 gauge!("sluice_shed_share", labels.iter()).set(0);
             }
         }
-        *published = now;
     }
-}
 
-fn publish_rule(rule: &RuleSnapshot, before: Option<&RuleSnapshot>) {
-    let labels = [Label::new("rule", rule.name.clone())];
-    let prefix = if rule.shadow { "shadow_" } else { "" };
-    for (outcome, total) in [
-        (Outcome::Pass, rule.passed),
-        (Outcome::Delay, rule.delayed),
-        (Outcome::Reject, rule.rejected),
-    ] {
-        let outcome = format!("{prefix}{}", outcome.as_str());
-        counter!("sluice_requests_total", "rule" => rule.name.clone(), "outcome" => outcome)
-            .absolute(total);
+    fn labels(&self, rule: &RuleSnapshot) -> [Label; 2] {
+        [Label::new("rule", rule.name.clone()), self.layer.clone()]
     }
-    counter!("sluice_cancelled_total", labels.iter()).absolute(rule.cancelled);
-    counter!("sluice_keys_forgotten_total", labels.iter()).absolute(rule.keys_forgotten);
-    counter!("sluice_fallbacks_total", labels.iter()).absolute(rule.fallbacks);
-    set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
-    let before = before.filter(|before| before.shadow == rule.shadow);
-    record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
-    if let Some((name, reading)) = &rule.gauge {
-        gauge!("sluice_load", "gauge" => name.clone()).set(*reading);
-        gauge!("sluice_shed_share", labels.iter()).set(rule.shed_share);
+
+    fn publish_rule(
+        &self,
+        rule: &RuleSnapshot,
+        before: Option<&RuleSnapshot>,
+        counters: &mut Counters,
+    ) {
+        let labels = self.labels(rule);
+        let prefix = if rule.shadow { "shadow_" } else { "" };
+        for (outcome, count) in [
+            (Outcome::Pass, rule.passed),
+            (Outcome::Delay, rule.delayed),
+            (Outcome::Reject, rule.rejected),
+        ] {
+            let [name, layer] = labels.clone();
+            let outcome = Label::new("outcome", format!("{prefix}{outcome}"));
+            counters.set("sluice_requests_total", &[name, outcome, layer], count);
+        }
+        counters.set("sluice_cancelled_total", &labels, rule.cancelled);
+        counters.set("sluice_keys_forgotten_total", &labels, rule.keys_forgotten);
+        counters.set("sluice_store_fallbacks_total", &labels, rule.store_fallbacks);
+        set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
+        let before = before.filter(|before| before.shadow == rule.shadow);
+        record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
+        if let Some(load) = &rule.gauge {
+            let own = [Label::new("gauge", load.name.clone()), self.layer.clone()];
+            gauge!("sluice_load", own.iter()).set(load.value);
+            gauge!("sluice_shed_share", labels.iter()).set(rule.shed_share);
+        }
     }
 }
 
@@ -132,9 +173,9 @@ fn describe() {
         "sluice_keys_forgotten_total",
         "Keys forgotten at max_keys before they had recovered."
     );
-    describe_counter!("sluice_fallbacks_total", "Decisions made by on_store_error.");
+    describe_counter!("sluice_store_fallbacks_total", "Decisions made by on_store_error.");
     describe_counter!(
-        "sluice_failures_total",
+        "sluice_response_failures_total",
         "Errors and server-side statuses of the inner service."
     );
     describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");

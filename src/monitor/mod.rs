@@ -1,7 +1,6 @@
 //! What the limiter counts about itself, and the ways to see it.
 
 mod event;
-mod histogram;
 #[cfg(feature = "metrics")]
 pub(crate) mod metrics;
 mod snapshot;
@@ -9,6 +8,5 @@ mod tally;
 mod top_keys;
 
 pub use event::{Event, Outcome};
-pub(crate) use histogram::{Distribution, Histogram};
-pub use snapshot::{RuleSnapshot, Snapshot, StoreSnapshot, Timings};
+pub use snapshot::{GaugeSnapshot, KeySnapshot, RuleSnapshot, Snapshot};
 pub(crate) use tally::{CallTally, InProgress, RuleTally};

@@ -1,9 +1,7 @@
-use std::time::Duration;
-
-use super::Distribution;
+use crate::{StoreSnapshot, Timings};
 
 /// What a layer or limiter has counted since it was built.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// Each rule in force, in the order that requests pass them.
@@ -57,47 +55,33 @@ pub struct RuleSnapshot {
     pub keys_forgotten: u64,
     /// Keys whose breaker is open or probing.
     pub open_breakers: usize,
-    /// The name and last reading of a shedding rule's gauge.
-    pub gauge: Option<(String, f64)>,
+    /// A shedding rule's gauge.
+    pub gauge: Option<GaugeSnapshot>,
     /// The share of requests that a shedding rule turns away or slows now, from 0 to 1.
     pub shed_share: f64,
     /// Decisions made by `on_store_error`, because Redis was out of reach.
-    pub fallbacks: u64,
-    /// [Readable keys](crate::Event::key) and a lower bound on their refusals, most first. Empty
-    /// without [`most_refused`](crate::Builder::most_refused).
-    pub most_refused: Vec<(String, u64)>,
+    pub store_fallbacks: u64,
+    /// The keys refused most, in that order. Empty without
+    /// [`most_rejected`](crate::Builder::most_rejected).
+    pub most_rejected: Vec<KeySnapshot>,
 }
 
-/// How the calls to Redis have gone.
+/// The gauge that a rule sheds on.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct StoreSnapshot {
-    /// Whether a server is being treated as down now.
-    pub is_down: bool,
-    /// Round trips that failed or ran past the deadline.
-    pub errors: u64,
-    /// Round trips that succeeded. One may carry many decisions.
-    pub round_trips: Timings,
+pub struct GaugeSnapshot {
+    /// The gauge's name.
+    pub name: String,
+    /// Its last reading.
+    pub value: f64,
 }
 
-/// A summary of lengths of time.
-#[derive(Clone, Debug, Default)]
-pub struct Timings(pub(crate) Distribution);
-
-impl Timings {
-    /// How many were measured.
-    pub fn count(&self) -> u64 {
-        self.0.buckets.iter().map(|(count, _)| count).sum()
-    }
-
-    /// Their mean, to the microsecond; zero if there were none.
-    pub fn mean(&self) -> Duration {
-        let sum = self.0.buckets.iter().fold(0, |all: u64, (_, sum)| all.saturating_add(*sum));
-        Duration::from_micros(sum / self.count().max(1))
-    }
-
-    /// The longest of them.
-    pub fn longest(&self) -> Duration {
-        Duration::from_nanos(self.0.longest)
-    }
+/// A key that is often refused.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KeySnapshot {
+    /// The key, as an [event](crate::Event::key) shows it.
+    pub key: String,
+    /// At least this many of its requests were refused.
+    pub rejected: u64,
 }

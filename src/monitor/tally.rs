@@ -6,11 +6,12 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, Mutex};
 
 use super::top_keys::TopKeys;
-use super::{Distribution, Histogram, Outcome};
+use super::{KeySnapshot, Outcome};
 use crate::Clock;
 use crate::store::KeyId;
 use crate::sync::{Padded, lock};
 use crate::time::Nanos;
+use crate::timings::{Distribution, Histogram};
 
 /// One value per thread, as long as threads are at most twice the cores.
 struct Striped<T>(Box<[T]>);
@@ -42,19 +43,19 @@ pub(crate) struct RuleTally {
     pub waiting: AtomicUsize,
     pub waits: Histogram,
     /// Decisions made without Redis, because it was out of reach.
-    pub fallbacks: AtomicU64,
-    most_refused: Option<Mutex<TopKeys>>,
+    pub store_fallbacks: AtomicU64,
+    most_rejected: Option<Mutex<TopKeys>>,
 }
 
 impl RuleTally {
-    pub(crate) fn new(most_refused: usize) -> Self {
+    pub(crate) fn new(most_rejected: usize) -> Self {
         Self {
             outcomes: Striped::new(Padded::default),
             cancelled: 0.into(),
             waiting: 0.into(),
             waits: Histogram::default(),
-            fallbacks: 0.into(),
-            most_refused: (most_refused > 0).then(|| Mutex::new(TopKeys::new(most_refused))),
+            store_fallbacks: 0.into(),
+            most_rejected: (most_rejected > 0).then(|| Mutex::new(TopKeys::new(most_rejected))),
         }
     }
 
@@ -68,13 +69,14 @@ impl RuleTally {
     }
 
     pub(crate) fn count_refused_key(&self, key: KeyId, label: &str) {
-        if let Some(most_refused) = &self.most_refused {
-            lock(most_refused).count(key, label);
+        if let Some(most_rejected) = &self.most_rejected {
+            lock(most_rejected).count(key, label);
         }
     }
 
-    pub(crate) fn most_refused(&self) -> Vec<(String, u64)> {
-        self.most_refused.as_ref().map(|keys| lock(keys).list()).unwrap_or_default()
+    pub(crate) fn most_rejected(&self) -> Vec<KeySnapshot> {
+        let keys = self.most_rejected.iter().flat_map(|keys| lock(keys).list());
+        keys.map(|(key, rejected)| KeySnapshot { key, rejected }).collect()
     }
 }
 

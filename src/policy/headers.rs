@@ -18,7 +18,7 @@ pub enum Headers {
     Legacy,
     /// Both kinds.
     Both,
-    /// None, which spares a passing request its only allocations.
+    /// None, which spares each response their allocations.
     None,
 }
 

@@ -86,7 +86,7 @@ fn write_first(
 ) -> Result<(), Missing> {
     let (mut number, mut gravest) = (0, Missing::Absent);
     for key in alternatives {
-        let mut attempt = writer.clone();
+        let mut attempt = writer.fork();
         // An address has a tag of its own, so it needs no number.
         if !matches!(key.0, KeyKind::Ip) {
             attempt.alternative(number);

@@ -2,10 +2,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::RequestHead;
-
 use super::{Cost, Key, OnMissingKey, PlanSource};
-use crate::{Limit, OnStoreError, Plan};
+use crate::{Limit, OnStoreError, Plan, RequestHead};
 
 /// A user's closure over the request's head.
 pub(crate) struct Callback<T>(pub Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>);
@@ -125,14 +123,15 @@ impl Rule {
         self
     }
 
-    /// Delays a request whose turn is at most this long after its arrival. Default: no waiting.
+    /// Delays a request whose turn is at most this long after its arrival. Default: a layer
+    /// refuses at once, and [`Limiter::acquire`](crate::Limiter::acquire) waits as long as it takes.
     pub fn max_wait(mut self, time: Duration) -> Self {
         self.max_wait = Some(time);
         self
     }
 
-    /// Delays up to this many requests per key in this process. Default: no waiting, or 100,000
-    /// with [`max_wait`](Self::max_wait).
+    /// Delays up to this many requests per key in this process. Default: 100,000 wherever
+    /// [`max_wait`](Self::max_wait) lets them wait.
     pub fn max_queue(mut self, waiters: usize) -> Self {
         self.max_queue = Some(waiters);
         self
@@ -171,7 +170,7 @@ impl Rule {
         self
     }
 
-    /// The most keys held in memory. Past it, those closest to recovery are forgotten. Default:
+    /// The most keys held in memory. Past it, the least used are forgotten. Default:
     /// 1,000,000, which is 31 MB for a bucket.
     pub fn max_keys(mut self, keys: usize) -> Self {
         self.max_keys = Some(keys);

@@ -86,7 +86,7 @@ impl Policy {
             }
         });
         gate.label(|writer| {
-            let empty = writer.clone();
+            let empty = writer.fork();
             if rule.key.write(request, route, writer).is_err() {
                 *writer = empty;
                 writer.missing();

@@ -45,6 +45,13 @@ impl fmt::Display for Reason {
 }
 
 impl Reason {
+    pub(crate) fn passes_with_time(self) -> bool {
+        !matches!(
+            self,
+            Self::NeverFits | Self::MissingKey | Self::MissingPeerAddress | Self::NeedsAsync
+        )
+    }
+
     pub(crate) fn text(self) -> &'static str {
         match self {
             Self::OverLimit => "over the limit",

@@ -41,7 +41,6 @@ pub trait AsKey {
 }
 
 /// Receives the parts of a key. See [`AsKey`].
-#[derive(Clone)]
 pub struct KeyWriter {
     sink: Sink,
     ipv6_prefix: u8,
@@ -83,6 +82,11 @@ impl KeyWriter {
     #[cfg(feature = "redis")]
     pub(crate) fn digest(ipv6_prefix: u8) -> Self {
         Self { sink: Sink::Digest(Sha256::new()), ipv6_prefix, shows_text: false }
+    }
+
+    /// A copy, to try an alternative on.
+    pub(crate) fn fork(&self) -> Self {
+        Self { sink: self.sink.clone(), ..*self }
     }
 
     /// The key as operators see it.
@@ -289,7 +293,7 @@ macro_rules! as_key {
     )*};
 }
 
-as_key!(text: str, String, [u8], Vec<u8>);
+as_key!(text: str, String, [u8], Vec<u8>, bytes::Bytes, http::HeaderValue);
 as_key!(numbers: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, isize);
 as_key!(pointers: &K, Box<K>, Arc<K>);
 as_key!(tuples: (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));

@@ -23,7 +23,7 @@ pub(crate) use settings::{DEFAULT_MAX_KEYS, MOST_WAITERS_PER_KEY, Settings};
 #[cfg(feature = "redis")]
 pub use self::redis::RedisStore;
 use crate::algorithm::Algorithm;
-use crate::{Clock, Error, StoreSnapshot};
+use crate::{Clock, Error, Timings};
 use shedder::Shedder;
 
 /// Where the counts live: in this process's memory (the default), or in Redis.
@@ -93,6 +93,18 @@ impl Store {
             _ => Memory::new(settings, clock.clone()),
         })
     }
+}
+
+/// How the calls to Redis have gone.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreSnapshot {
+    /// Whether a server is being treated as down now.
+    pub down: bool,
+    /// Round trips that failed or ran past the deadline.
+    pub errors: u64,
+    /// Round trips that succeeded. One may carry many decisions.
+    pub round_trips: Timings,
 }
 
 /// One rule's counts in its store.

@@ -85,7 +85,7 @@ impl Shedder {
 
     pub(super) fn peek(&self, ask: &Ask) -> Outlook {
         let state = lock(&self.state);
-        let is_shut = state.reading >= self.ramp.to as f64 && self.clock.now() < state.stale_at;
+        let is_shut = state.reading >= self.ramp.to && self.clock.now() < state.stale_at;
         let wait = if is_shut { UNKNOWN_WAIT } else { 0 };
         Outlook::of(wait, self.may_wait(&state, ask), Reason::Shed, Level::default())
     }
@@ -115,7 +115,7 @@ impl Shedder {
         let has_risen = reading > state.reading;
         state.reading = reading;
         self.admits_all.store(self.ramp.admits_all(reading), Ordering::Relaxed);
-        if !has_risen && reading < self.ramp.to as f64 {
+        if !has_risen && reading < self.ramp.to {
             for _ in 0..state.waiters.len() {
                 if self.ramp.admits_next(reading, &mut state.credit) {
                     state.wake_oldest();

@@ -99,7 +99,7 @@ fn access_logs_are_sorted_and_bad_lines_shown() {
     );
     let report = summary(POLICY, log);
     assert_eq!(
-        report["rules"][0]["clients_hit_most"],
+        report["rules"][0]["most_rejected"],
         json!([{ "key": "192.0.2.1", "rejected": 1, "delayed": 1 }])
     );
     assert_eq!(

@@ -118,7 +118,7 @@ async fn the_server_s_metrics_equal_what_clients_saw() {
         };
         let outcome = async |outcome| {
             server
-                .metric(&format!(r#"sluice_requests_total{{rule="{rule}",outcome="{outcome}"}}"#))
+                .metric(&format!(r#"sluice_requests_total{{rule="{rule}",outcome="{outcome}","#))
                 .await
         };
         assert_eq!(
@@ -127,11 +127,11 @@ async fn the_server_s_metrics_equal_what_clients_saw() {
         );
         assert_eq!(
             outcome("delay").await,
-            server.metric(&format!(r#"sluice_wait_seconds_count{{rule="{rule}"}}"#)).await
+            server.metric(&format!(r#"sluice_wait_seconds_count{{rule="{rule}","#)).await
         );
     }
     assert_eq!(
-        server.metric("sluice_failures_total").await,
+        server.metric("sluice_response_failures_total").await,
         seen.iter().filter(|(_, status)| *status == 500).count() as f64
     );
     assert_eq!(

@@ -110,7 +110,11 @@ fn any_rule_s_key_can_be_looked_up_and_reset() {
     );
     assert_eq!(now(limiter.usage(("a", "/"))).unwrap().remaining(), 0);
     assert_eq!(
-        now(limiter.usage((std::net::Ipv4Addr::new(192, 0, 2, 1), "/"))).unwrap().wait().as_secs(),
+        now(limiter.usage((std::net::Ipv4Addr::new(192, 0, 2, 1), "/")))
+            .unwrap()
+            .wait()
+            .unwrap()
+            .as_secs(),
         3600
     );
     assert_eq!(now(limiter.usage(("b", "/"))).unwrap().remaining(), 1);

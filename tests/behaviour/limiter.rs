@@ -55,8 +55,11 @@ fn a_breaker_around_a_client_counts_its_errors() {
 async fn a_paced_stream_keeps_every_item_in_order() {
     use futures_util::StreamExt;
     let started = Instant::now();
-    let paced = on_tokio(manual(bucket(2)))
-        .pace(futures_util::stream::iter([2, 1, 9, 2]), |cost| ((), *cost));
+    let paced = on_tokio(manual(bucket(2))).pace(
+        futures_util::stream::iter([2, 1, 9, 2]),
+        |_| (),
+        |cost| *cost,
+    );
     let items: Vec<_> = paced
         .map(|(cost, permit)| (cost, permit.is_ok(), started.elapsed().as_millis()))
         .collect()

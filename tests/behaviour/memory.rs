@@ -93,7 +93,7 @@ fn keys_with_waiters_or_slots_stay() {
     let _waiter = (waited.try_acquire_sync("busy", 1000), now(waited.reserve("busy", 1)));
     (0..500)
         .for_each(|key| drop((waited.try_acquire_sync(key, 1000), now(waited.reserve(key, 900)))));
-    assert_eq!(now(waited.usage("busy")).unwrap().wait(), ms(2));
+    assert_eq!(now(waited.usage("busy")).unwrap().wait(), Some(ms(2)));
 
     let (slots, _) = limiter(manual(Limit::concurrency(1)).max_keys(2));
     let mut held =

@@ -69,14 +69,17 @@ fn events_show_addresses_and_hide_secrets() {
 }
 
 #[test]
-fn the_most_refused_key_survives_a_flood_of_others() {
-    let app = App::with(policy([per_ip(bucket(0))]), |layer| layer.most_refused(2));
+fn the_most_rejected_key_survives_a_flood_of_others() {
+    let app = App::with(policy([per_ip(bucket(0))]), |layer| layer.most_rejected(2));
     for other in 0..3000 {
         app.status(from(&format!("10.0.{}.{}", other / 250, other % 250)));
         app.passing(usize::from(other % 5 == 0), || get("/"));
     }
-    let most_refused = &app.layer.snapshot().rules[0].most_refused;
-    assert_eq!((most_refused.len(), &most_refused[0]), (2, &("192.0.2.1".to_owned(), 600)));
+    let most_rejected = &app.layer.snapshot().rules[0].most_rejected;
+    assert_eq!(
+        (most_rejected.len(), &*most_rejected[0].key, most_rejected[0].rejected),
+        (2, "192.0.2.1", 600)
+    );
 }
 
 #[test]
@@ -100,10 +103,42 @@ fn a_recorder_installed_late_still_gets_the_totals() {
     metrics::with_local_recorder(&recorder, || app.layer.publish_metrics());
     let page = recorder.handle().render();
     for sample in [
-        r#"{rule="per-ip",outcome="pass"} 2"#,
-        r#"{rule="per-ip",outcome="reject"} 3"#,
-        r#"{rule="once",outcome="shadow_reject"} 1"#,
+        r#"{rule="per-ip",outcome="pass",layer="api"} 2"#,
+        r#"{rule="per-ip",outcome="reject",layer="api"} 3"#,
+        r#"{rule="once",outcome="shadow_reject",layer="api"} 1"#,
     ] {
         assert!(page.contains(&format!("sluice_requests_total{sample}\n")), "{page}");
     }
+}
+
+#[cfg(feature = "metrics")]
+#[test]
+fn counters_keep_layers_apart_and_go_on_when_a_rule_comes_back() {
+    let rules = || policy([per_ip(bucket(9))]);
+    let [first, second] =
+        ["first", "second"].map(|name| App::with(rules(), |layer| layer.metrics(name)));
+    first.volley(5);
+    second.volley(3);
+    for policy in [policy([]), rules()] {
+        first.layer.publish_metrics();
+        first.layer.reload(policy.build().unwrap()).unwrap();
+    }
+    first.volley(2);
+    let recorder = metrics_exporter_prometheus::PrometheusBuilder::new().build_recorder();
+    for (app, sample) in [(first, r#"layer="first"} 7"#), (second, r#"layer="second"} 3"#)] {
+        metrics::with_local_recorder(&recorder, || app.layer.publish_metrics());
+        let page = recorder.handle().render();
+        assert!(page.contains(&format!("outcome=\"pass\",{sample}\n")), "{page}");
+    }
+}
+
+#[test]
+fn a_wait_that_would_not_help_is_none() {
+    let (sender, waits) = std::sync::mpsc::channel();
+    let app = App::with(policy([per_ip(bucket(0))]), |layer| {
+        layer.on_event(move |event| sender.send(event.wait()).unwrap())
+    });
+    app.volley(1);
+    let usage = now(app.layer.limiter("per-ip").unwrap().usage(())).unwrap();
+    assert_eq!((waits.try_recv(), usage.wait()), (Ok(None), None));
 }

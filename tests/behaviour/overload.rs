@@ -6,7 +6,7 @@ use tower_sluice::{Breaker, Gauge, Key, Limit, Rule};
 
 use crate::harness::*;
 
-fn shed(name: &str, gauge: &Gauge, from: u64, to: u64) -> Rule {
+fn shed(name: &str, gauge: &Gauge, from: u32, to: u32) -> Rule {
     Rule::new(name, Key::global(), Limit::shed(gauge, from, to))
 }
 
@@ -214,4 +214,12 @@ fn our_own_refusals_are_no_failures() {
         assert_eq!(now(service.clone().oneshot(get("/").body(()).unwrap())).unwrap().status(), 503)
     });
     assert_eq!((outer.status(get("/")), outer.layer.snapshot().failures), (200, 0));
+}
+
+#[test]
+fn thresholds_may_be_fractions() {
+    let cpu = Gauge::new("cpu");
+    let (limiter, _) = limiter(manual(Limit::shed(&cpu, 0.5, 1)));
+    cpu.set(0.875);
+    assert_eq!((0..100).filter(|_| limiter.try_acquire_sync((), 1).is_ok()).count(), 25);
 }

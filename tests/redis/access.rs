@@ -69,7 +69,7 @@ async fn a_refused_password_is_logged_as_that() {
         app.log()
     );
     assert_eq!(
-        (app.metric("sluice_store_down").await, app.metric("sluice_fallbacks_total").await),
+        (app.metric("sluice_store_down").await, app.metric("sluice_store_fallbacks_total").await),
         (1.0, 10.0)
     );
 }

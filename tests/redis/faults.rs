@@ -209,7 +209,10 @@ async fn a_slot_moves() {
     to.run::<()>("SCRIPT FLUSH");
     assert_eq!(passing(&limiter, "a", 2).await, 2);
     [to, from].iter().for_each(|node| node.run(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to))));
-    assert_eq!((passing(&limiter, "a", 9).await, limiter.snapshot().rules[0].fallbacks), (4, 0));
+    assert_eq!(
+        (passing(&limiter, "a", 9).await, limiter.snapshot().rules[0].store_fallbacks),
+        (4, 0)
+    );
     load.recovers().await;
 }
 

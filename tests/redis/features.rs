@@ -19,8 +19,7 @@ async fn remaining(limiter: &Limiter, key: &str) -> u64 {
 async fn calls_travel_together_and_refusals_are_remembered() {
     let server = Server::start();
     let limiter = limiter(rule(daily(300)), store(&server.url()));
-    // So many leave in two halves.
-    assert_eq!((passing(&limiter, "a", 500).await, round_trips(&limiter)), (300, 2));
+    assert_eq!((passing(&limiter, "a", 500).await, round_trips(&limiter)), (300, 1));
     for _ in 0..200 {
         assert!(
             limiter.try_acquire("a", 1).await.unwrap_err().retry_after().unwrap()
@@ -44,7 +43,7 @@ async fn a_queue_is_bounded_and_unwinds() {
         reservations.iter().map(|turn| turn.wait().unwrap().as_secs() / 3600).collect::<Vec<_>>(),
         [0, 1, 2, 3, 4, 5]
     );
-    let hours = async || limiter.usage("a").await.unwrap().wait().as_secs().div_ceil(3600);
+    let hours = async || limiter.usage("a").await.unwrap().wait().unwrap().as_secs().div_ceil(3600);
     drop(reservations.pop());
     assert_eq!(hours().await, 5);
     drop(reservations.split_off(3));
@@ -196,4 +195,17 @@ fn the_pipeline_example_runs_on_a_stream() {
         "{table}{}",
         String::from_utf8_lossy(&output.stderr)
     );
+}
+
+#[tokio::test]
+async fn a_crowd_of_waiters_that_leaves_at_once_leaves_no_queue() {
+    let server = Server::start();
+    let limiter = limiter(rule(daily(1)), store(&server.url()));
+    limiter.acquire("a", 1).await.unwrap();
+    drop(
+        futures_util::future::try_join_all((0..600).map(|_| limiter.reserve("a", 1)))
+            .await
+            .unwrap(),
+    );
+    assert!(limiter.usage("a").await.unwrap().wait().unwrap() <= Duration::from_secs(86_400));
 }

@@ -45,7 +45,7 @@ async fn hammer(url: &str, policy: &str, tasks: usize) {
         })
     };
     join_all((0..tasks).map(task)).await.into_iter().for_each(Result::unwrap);
-    assert!(layer.snapshot().rules.iter().all(|rule| rule.fallbacks == 0));
+    assert!(layer.snapshot().rules.iter().all(|rule| rule.store_fallbacks == 0));
 }
 
 /// How many passed in all, and how many of them were user 0's.

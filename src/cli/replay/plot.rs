@@ -7,7 +7,7 @@ use super::engine::Decision;
 use super::timestamp;
 use crate::cli::grouped;
 use crate::limit::units::Span;
-use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, nanos};
+use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 use crate::{Outcome, Policy};
 
 const MOST_BINS: u64 = 150;
@@ -80,7 +80,7 @@ impl Timeline {
                 count(
                     admitted,
                     (decision.arrived + decision.wait)
-                        .saturating_add(event.map_or(0, |event| nanos(event.wait))),
+                        .saturating_add(event.map_or(0, |event| event.wait)),
                 );
             }
         }

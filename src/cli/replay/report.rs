@@ -10,7 +10,7 @@ use super::plot::Timeline;
 use super::timestamp;
 use super::traffic::{Traffic, Unreadable};
 use crate::cli::grouped;
-use crate::time::{Nanos, SECOND, nanos};
+use crate::time::{Nanos, SECOND};
 use crate::{Outcome, Policy, RuleSnapshot, Snapshot};
 
 const MOST_CLIENTS: usize = 10;
@@ -68,8 +68,7 @@ pub(super) struct Report<'a> {
     busiest_second_admitted: Second,
     rules: Vec<RuleReport>,
     missing_data: Vec<Gap>,
-    /// Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
-    times_look_like_days: bool,
+    warnings: Vec<&'static str>,
     unreadable_lines: u64,
     first_unreadable: &'a [Unreadable],
 }
@@ -88,8 +87,8 @@ struct RuleReport {
     delayed: u64,
     rejected: u64,
     wait_seconds: Option<Waits>,
-    clients_rejected: usize,
-    clients_hit_most: Vec<Client>,
+    keys_rejected: usize,
+    most_rejected: Vec<Client>,
 }
 
 #[derive(Serialize)]
@@ -130,7 +129,7 @@ impl Tally {
                 *rejected = rejected.saturating_add(1);
             } else {
                 *delayed = delayed.saturating_add(1);
-                rule.waits.push(nanos(event.wait));
+                rule.waits.push(event.wait);
             }
         }
         self.timeline.add(decision);
@@ -160,8 +159,7 @@ impl Tally {
                 })
                 .collect(),
             missing_data,
-            times_look_like_days: traffic.span().0 > 36_500 * SECOND
-                && traffic.span().1 < 55_000 * SECOND,
+            warnings: warnings(traffic),
             unreadable_lines: traffic.unreadable,
             first_unreadable: &traffic.examples,
         }
@@ -179,7 +177,7 @@ impl RuleTally {
             .into_iter()
             .map(|(key, (rejected, delayed))| Client { key, rejected, delayed })
             .collect();
-        let clients_rejected = clients.iter().filter(|client| client.rejected > 0).count();
+        let keys_rejected = clients.iter().filter(|client| client.rejected > 0).count();
         clients.sort_unstable_by(|a, b| {
             (b.rejected, b.delayed, &a.key).cmp(&(a.rejected, a.delayed, &b.key))
         });
@@ -197,8 +195,8 @@ impl RuleTally {
             delayed,
             rejected,
             wait_seconds,
-            clients_rejected,
-            clients_hit_most: clients,
+            keys_rejected,
+            most_rejected: clients,
         }
     }
 }
@@ -227,17 +225,17 @@ impl Report<'_> {
                 String::new(),
                 format!("rule {}{}", rule.name, if rule.shadow { " (shadow)" } else { "" }),
             ]);
-            let from = match rule.clients_rejected {
+            let from = match rule.keys_rejected {
                 0 => String::new(),
                 1 => " from 1 client".to_owned(),
                 clients => format!(" from {} clients", grouped(clients as u64)),
             };
             lines.push(format!("  {}{from}", outcomes(rule.passed, rule.delayed, rule.rejected)));
             lines.extend(rule.wait_seconds.iter().map(|Waits { median, p99, longest }| format!("  waits: median {median:.3} s, 99th percentile {p99:.3} s, longest {longest:.3} s")));
-            if !rule.clients_hit_most.is_empty() {
+            if !rule.most_rejected.is_empty() {
                 lines.push(format!("  {:>10} {:>10}  clients hit most", "refused", "waited"));
             }
-            lines.extend(rule.clients_hit_most.iter().map(|client| {
+            lines.extend(rule.most_rejected.iter().map(|client| {
                 format!(
                     "  {:>10} {:>10}  {}",
                     grouped(client.rejected.into()),
@@ -262,9 +260,7 @@ impl Report<'_> {
             )
         };
         let mut lines: Vec<_> = self.missing_data.iter().map(gap).collect();
-        if self.times_look_like_days {
-            lines.push("the times were read as seconds; if they are a spreadsheet's days, save them as dates".to_owned());
-        }
+        lines.extend(self.warnings.iter().map(|warning| (*warning).to_owned()));
         if self.unreadable_lines > 0 {
             lines.push(format!(
                 "{} unreadable {} skipped:",
@@ -279,6 +275,14 @@ impl Report<'_> {
         }
         lines
     }
+}
+
+fn warnings(traffic: &Traffic) -> Vec<&'static str> {
+    // Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
+    let looks_like_days = traffic.span().0 > 36_500 * SECOND && traffic.span().1 < 55_000 * SECOND;
+    let advice =
+        "the times were read as seconds; if they are a spreadsheet's days, save them as dates";
+    looks_like_days.then_some(advice).into_iter().collect()
 }
 
 fn outcomes(passed: u64, delayed: u64, rejected: u64) -> String {

@@ -63,7 +63,10 @@ impl Requests {
             None => Request::new(body),
         };
         request.headers_mut().clear();
-        request.extensions_mut().remove::<CustomValues>();
+        // Only the peer's address may stay: the layer would take a ticket for that of an outer layer.
+        if request.extensions().len() > 1 {
+            request.extensions_mut().clear();
+        }
         *request.method_mut() = method(recorded.method);
         *request.uri_mut() =
             if recorded.path.is_empty() { Uri::default() } else { uri(recorded.path) };
@@ -116,4 +119,21 @@ fn uri(path: &[u8]) -> Uri {
 fn header_value(value: &[u8]) -> HeaderValue {
     let escaped = |_| HeaderValue::try_from(percent_encode(value, CONTROLS).to_string());
     HeaderValue::from_bytes(value).or_else(escaped).unwrap_or(HeaderValue::from_static(""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reused_head_keeps_nothing_of_its_last_request() {
+        let last = Request::put("/a").header("x-a", "1").extension("a ticket");
+        let (head, ()) =
+            last.extension(SocketAddr::from(([192, 0, 2, 1], 1))).body(()).unwrap().into_parts();
+        let requests = Requests { columns: Vec::new(), hops: None };
+        let next = requests.build(&traffic::Request::default(), Some(head));
+        assert_eq!((next.method(), next.uri().path()), (&Method::GET, "/"));
+        assert_eq!((next.headers().len(), next.extensions().len()), (0, 1));
+        assert!(next.extensions().get::<SocketAddr>().unwrap().ip().is_unspecified());
+    }
 }

@@ -1,7 +1,7 @@
 //! The queue of calls for one server, its deadline and its breaker.
 //!
 //! One batch is in flight at a time. A call that finds the lane idle leaves at once, and those that
-//! come meanwhile leave together next, so batching adds no delay and grows with the load.
+//! come meanwhile leave together next, so batching needs no timer and grows with the load.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -21,11 +21,10 @@ use super::link::{Link, Servers};
 use crate::Error;
 use crate::algorithm::breaker::{Circuit, Thresholds};
 use crate::sync::lock;
-use crate::time::{Nanos, SECOND};
+use crate::time::{FOREVER, Nanos, SECOND};
 
 /// With [`super::LONGEST_ROW`], this keeps a batch's keys within what Lua can unpack.
 const LARGEST_BATCH: usize = 1024;
-/// A longer queue leaves in halves, which then take turns at Redis and in this process.
 const UNSPLIT_BATCH: usize = 256;
 const LONGEST_QUEUE: usize = 65_536;
 const BREAKER: Thresholds = Thresholds {
@@ -51,6 +50,8 @@ struct State {
     /// That task's runtime.
     driven_by: Option<runtime::Id>,
     circuit: Circuit,
+    /// How long the last one took.
+    round_trip: Nanos,
     /// The last failure and its time, until recovery has been logged.
     outage: Option<(Error, Nanos)>,
 }
@@ -62,6 +63,7 @@ impl Lane {
             connection: Some(Connection::default()),
             driven_by: None,
             circuit: Circuit::default(),
+            round_trip: FOREVER,
             outage: None,
         };
         Arc::new(Self { address, state: Mutex::new(state) })
@@ -71,7 +73,7 @@ impl Lane {
         !lock(&self.state).circuit.is_closed()
     }
 
-    /// Returns the runtime that will send it.
+    /// Returns the runtime that will send it, if it is sure to leave with the next batch.
     pub(super) fn carry(
         self: &Arc<Self>,
         link: &Arc<Link>,
@@ -87,12 +89,14 @@ impl Lane {
             return None;
         }
         state.queue.push_back(call);
-        let Some(connection) = state.connection.take() else { return state.driven_by };
+        let Some(connection) = state.connection.take() else {
+            return state.driven_by.filter(|_| state.queue.len() <= UNSPLIT_BATCH);
+        };
         let runtime = link.runtime();
         state.driven_by = runtime.as_ref().map(Handle::id);
         drop(state);
         let (lane, link) = (Arc::clone(self), Arc::clone(link));
-        let driver = Driver { lane, link, connection: Some(connection) };
+        let driver = Driver { lane, link, connection: Some(connection), last_batch_size: 0 };
         let runtime = runtime?;
         runtime.spawn(driver.run());
         Some(runtime.id())
@@ -104,7 +108,8 @@ impl Lane {
         let mut state = lock(&self.state);
         state.circuit.record(&BREAKER, now, round, result.is_err());
         let Err(error) = result else {
-            link.round_trips.record(now.saturating_sub(started));
+            state.round_trip = now.saturating_sub(started);
+            link.round_trips.record(state.round_trip);
             if state.outage.take_if(|(_, at)| now.saturating_sub(*at) >= BREAKER.open_for).is_some()
             {
                 tracing::info!(%server, "Redis is back");
@@ -126,6 +131,16 @@ impl Lane {
 }
 
 impl State {
+    /// Where round trips are cheap, a crowd of callers is split in two, so that the halves take turns at
+    /// Redis and in this process. Those of the last batch count as on their way back.
+    fn next_batch_size(&self, last: usize, deadline: Nanos) -> usize {
+        let half = (self.queue.len() + last).div_ceil(2).max(UNSPLIT_BATCH);
+        // Turns that are given back together must travel together.
+        let splits = self.round_trip < deadline / 10
+            && self.queue.get(half).is_some_and(|call| call.reply.is_some());
+        if splits { half } else { self.queue.len() }.min(LARGEST_BATCH)
+    }
+
     fn cause(&self) -> Error {
         self.outage.as_ref().map_or_else(
             || Error::new("too many calls are waiting for Redis"),
@@ -139,6 +154,7 @@ struct Driver {
     lane: Arc<Lane>,
     link: Arc<Link>,
     connection: Option<Connection>,
+    last_batch_size: usize,
 }
 
 impl Driver {
@@ -172,15 +188,15 @@ impl Driver {
             state.connection = self.connection.take();
             return None;
         }
-        let waiting = state.queue.len();
-        let count = waiting.div_ceil(2).clamp(UNSPLIT_BATCH, LARGEST_BATCH).min(waiting);
+        let count = state.next_batch_size(self.last_batch_size, self.link.config.deadline);
+        self.last_batch_size = count;
         let admitted =
             state.circuit.admit(&BREAKER, self.link.clock.now()).map_err(|_| state.cause());
         Some((state.queue.drain(..count).collect(), admitted))
     }
 
     async fn send(&mut self, mut calls: Calls, round: u64, out: &mut Outbox) {
-        let Self { lane, link, connection } = self;
+        let Self { lane, link, connection, .. } = self;
         calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
         if calls.is_empty() {
             return lock(&lane.state).circuit.cancel(round);

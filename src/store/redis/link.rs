@@ -18,8 +18,8 @@ use super::config::{Config, Topology};
 use super::lane::Lane;
 use super::refusals::Refusals;
 use super::wire::{SCRIPT, Script};
-use crate::monitor::{Distribution, Histogram};
 use crate::sync::lock;
+use crate::timings::{Distribution, Histogram};
 use crate::{Clock, Error, StoreSnapshot, Timings};
 
 pub(super) struct Link {
@@ -44,9 +44,9 @@ pub(super) enum Servers {
 /// A reply on its way.
 pub(crate) struct Pending {
     reply: oneshot::Receiver<Reply>,
-    /// The lane keeps the deadline. If it runs on another runtime, which may stand still, the caller
-    /// has one of its own.
-    deadline: Option<Pin<Box<Sleep>>>,
+    /// The lane keeps the deadline of its next batch. A caller further back has one of its own, and so
+    /// has one on another runtime than the lane's, which may stand still.
+    pub(super) deadline: Option<Pin<Box<Sleep>>>,
 }
 
 impl Future for Pending {
@@ -60,7 +60,7 @@ impl Future for Pending {
             (Poll::Pending, None) => return Poll::Pending,
             (Poll::Pending, Some(deadline)) => ready!(deadline.as_mut().poll(cx)),
         }
-        let cause = "the tokio runtime that carries calls to Redis is not running";
+        let cause = "no answer in time: the queue to Redis is long, or its runtime is not running";
         Poll::Ready(Reply::Unreachable(Error::new(cause)))
     }
 }
@@ -118,14 +118,14 @@ impl Link {
         call.reply = Some(sender);
         let carrier = self.send(call);
         // In a cluster the call may be sent on to any lane.
-        let is_carried_elsewhere =
+        let needs_own_deadline =
             Handle::try_current().is_ok_and(|here| self.is_cluster() || carrier != Some(here.id()));
-        let deadline = is_carried_elsewhere
+        let deadline = needs_own_deadline
             .then(|| Box::pin(sleep(Duration::from_nanos(self.config.deadline) + LANE_GOES_FIRST)));
         Pending { reply, deadline }
     }
 
-    /// Returns the runtime that carries it.
+    /// Returns what [`Lane::carry`] does.
     pub(super) fn send(self: &Arc<Self>, call: Box<Call>) -> Option<runtime::Id> {
         match &self.servers {
             Servers::One(lane) => lane.carry(self, call),
@@ -148,12 +148,12 @@ impl Link {
     }
 
     pub(super) fn snapshot(&self) -> StoreSnapshot {
-        let is_down = match &self.servers {
+        let down = match &self.servers {
             Servers::One(lane) => lane.is_down(),
             Servers::Cluster(cluster) => cluster.is_any_down(),
         };
         StoreSnapshot {
-            is_down,
+            down,
             errors: self.errors.load(Relaxed),
             round_trips: Timings(Distribution::of([&self.round_trips])),
         }

@@ -57,6 +57,8 @@ pub struct RedisStore {
 }
 
 impl RedisStore {
+    /// A store for the servers at `url`. It does not connect yet.
+    ///
     /// | Servers | URL |
     /// |---|---|
     /// | one | `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]`, or `unix:///PATH` |
@@ -74,17 +76,18 @@ impl RedisStore {
     }
 
     /// How long a call may take before `on_store_error` decides. A call may wait for one other round
-    /// trip, so allow at least three. Default: 100 ms.
+    /// trip, so allow at least three. From 1 ms to 1 h. Default: 100 ms.
     pub fn deadline(self, time: Duration) -> Self {
         self.with(|config| config.deadline = nanos(time))
     }
 
-    /// How many instances share the limits. During an outage each allows this share. Default: 1.
+    /// How many instances share the limits. During an outage each allows 1 / `instances` of
+    /// every limit. Default: 1.
     pub fn instances(self, instances: u32) -> Self {
         self.with(|config| config.instances = instances.into())
     }
 
-    /// How long a crashed instance keeps its concurrency slots. Default: 10 s.
+    /// How long a crashed instance keeps its concurrency slots, from 100 ms to 1 h. Default: 10 s.
     pub fn lease(self, time: Duration) -> Self {
         self.with(|config| config.lease = nanos(time))
     }

@@ -14,6 +14,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 
 use super::wire::Script;
+use crate::store::Ask;
 use crate::{
     Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Rate, RedisStore, Refusal, Rule,
 };
@@ -169,7 +170,7 @@ async fn the_traces_pass_through_the_lua() {
             .build()
             .unwrap();
         traces::check(name, &layer.limiter(name).unwrap(), &clock).await;
-        assert_eq!(layer.snapshot().rules[0].fallbacks, 0);
+        assert_eq!(layer.snapshot().rules[0].store_fallbacks, 0);
     }
 }
 
@@ -183,7 +184,7 @@ async fn a_step_back_of_the_server_s_clock_neither_locks_nor_refills() {
         let [before, after] =
             [&ahead, &behind].map(|clock| shared(&server, rule(limit.clone()), clock));
         while before.try_acquire((), 1).await.is_ok() {}
-        let wait = before.usage(()).await.unwrap().wait();
+        let wait = before.usage(()).await.unwrap().wait().unwrap();
         assert_eq!(after.try_acquire((), 1).await.unwrap_err().retry_after(), Some(wait));
         behind.advance(wait);
         after.try_acquire((), 1).await.unwrap();
@@ -270,6 +271,16 @@ async fn a_key_written_in_place_outlives_its_recovery() {
         assert!((whole_tokens_missing * 1000..72_000).contains(&life), "{life}");
     }
     assert!(server.run::<String>("INFO commandstats").contains("cmdstat_setrange"));
+}
+
+#[tokio::test]
+async fn a_caller_that_may_miss_the_next_batch_keeps_its_own_deadline() {
+    let (server, settings) =
+        (Server::start(), rule(Limit::concurrency(1)).checked().unwrap().settings);
+    let rule = super::Rule::new(&store(&server, &clock()), &settings, &clock().into(), None);
+    let ask = Ask { key: 0, cost: 1, plan: None, patience: 0 };
+    let mut calls = std::iter::repeat_with(|| rule.peek([(&rule, &ask)].into_iter())).take(300);
+    assert_eq!(calls.position(|call| call.deadline.is_some()), Some(256));
 }
 
 fn value(numbers: &[f64]) -> Vec<u8> {

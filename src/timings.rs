@@ -1,5 +1,8 @@
+//! Histograms of lengths of time.
+
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crate::time::Nanos;
 
@@ -67,5 +70,27 @@ impl Distribution {
             whole.longest = whole.longest.max(part.longest.load(Relaxed));
         }
         whole
+    }
+}
+
+/// A summary of lengths of time.
+#[derive(Clone, Debug, Default)]
+pub struct Timings(pub(crate) Distribution);
+
+impl Timings {
+    /// How many were measured.
+    pub fn count(&self) -> u64 {
+        self.0.buckets.iter().map(|(count, _)| count).sum()
+    }
+
+    /// Their mean, to the microsecond; zero if there were none.
+    pub fn mean(&self) -> Duration {
+        let sum = self.0.buckets.iter().fold(0, |all: u64, (_, sum)| all.saturating_add(*sum));
+        Duration::from_micros(sum / self.count().max(1))
+    }
+
+    /// The longest of them.
+    pub fn longest(&self) -> Duration {
+        Duration::from_nanos(self.0.longest)
     }
 }
