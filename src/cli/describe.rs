@@ -51,7 +51,11 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         match plan.as_ref().map(|plan| (plan.rate(), plan.capacity())) {
             None => format!("Plan {name} is unlimited"),
             Some((Some((count, period)), _)) => {
-                format!("Plan {name} gets {count} per {}", Span(period))
+                let rate = settings.limit.rate().map(|own| own.with_count(count, period));
+                format!(
+                    "Plan {name} gets {}",
+                    rate.map(|rate| rate.to_string()).unwrap_or_default()
+                )
             }
             Some((None, slots)) => format!("Plan {name} gets {slots} at once"),
         }

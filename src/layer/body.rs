@@ -6,7 +6,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::call::Progress;
+use super::underway::Underway;
 use crate::policy::grpc;
 
 pin_project! {
@@ -21,7 +21,7 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, progress: Option<Progress> },
+        Inner { #[pin] body: B, underway: Option<Underway> },
         Own { bytes: Bytes },
     }
 }
@@ -29,14 +29,14 @@ pin_project! {
 impl<B: Body> ResponseBody<B> {
     #[inline]
     pub(super) fn new(body: B) -> Self {
-        Self { kind: Kind::Inner { body, progress: None } }
+        Self { kind: Kind::Inner { body, underway: None } }
     }
 
     /// Keeps the call in progress until the body ends.
     #[inline]
-    pub(super) fn hold(&mut self, call: Option<Progress>) {
-        if let Kind::Inner { progress, .. } = &mut self.kind {
-            *progress = call;
+    pub(super) fn hold(&mut self, call: Option<Underway>) {
+        if let Kind::Inner { underway, .. } = &mut self.kind {
+            *underway = call;
         }
     }
 
@@ -73,7 +73,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
             KindProjection::Own { bytes } => Poll::Ready(
                 (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes).into()))),
             ),
-            KindProjection::Inner { mut body, progress } => {
+            KindProjection::Inner { mut body, underway } => {
                 let frame = ready!(body.as_mut().poll_frame(cx));
                 let failed_at_end = match &frame {
                     None => Some(false),
@@ -84,9 +84,9 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
                     },
                 };
                 if let Some(failed) = failed_at_end
-                    && let Some(mut progress) = progress.take()
+                    && let Some(mut underway) = underway.take()
                 {
-                    progress.report(failed);
+                    underway.report(failed);
                 }
                 Poll::Ready(frame)
             }

@@ -7,6 +7,7 @@ mod future;
 mod service;
 mod shared;
 mod ticket;
+mod underway;
 mod waiting;
 
 use std::fmt;

@@ -8,6 +8,7 @@ use tower_service::Service;
 use super::call::Call;
 use super::future::{Arrival, ResponseFuture, State};
 use super::shared::Active;
+use super::underway::Underway;
 use super::waiting::{Waiting, release_readiness};
 use super::{Http, ResponseBody};
 use crate::Permit;
@@ -54,16 +55,16 @@ where
         self.inner.poll_ready(cx)
     }
 
-    #[inline(never)]
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
         let shared = &self.mode.0;
         let active = shared.active.load();
         let Some(decision) = shared.pass_plainly(&active, &(&request).into()) else {
             return self.pass_gates(&active, request);
         };
-        let (progress, is_head) = (shared.start(Permit::empty()), request.method() == Method::HEAD);
+        let underway = Underway::start(&shared.site, Permit::empty());
+        let is_head = request.method() == Method::HEAD;
         let future = self.inner.call(request);
-        let call = Call::new(progress, is_head, active.announce_plainly(&decision), &active);
+        let call = Call::new(underway, is_head, active.announce_plainly(&decision), &active);
         ResponseFuture { state: State::Called { future, call } }
     }
 }

@@ -21,7 +21,7 @@ pub(crate) enum PlanKind {
 }
 
 impl Plan {
-    /// One of the rule's [`plans`](crate::Rule::plans).
+    /// One of the rule's [`plans`](crate::Rule::plans), by a literal or a `String`.
     pub fn named(name: impl Into<Cow<'static, str>>) -> Self {
         Self::of(PlanKind::Named(name.into()))
     }

@@ -64,6 +64,15 @@ impl Rate {
         Self { count: Decimal::whole(count), period }
     }
 
+    /// A plan's rate, from its [checked](Self::checked) numbers. A month stays a month.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_count(self, count: u64, period: Nanos) -> Self {
+        Self::per(
+            count,
+            if self.period == Period::Month { Period::Month } else { Period::Fixed(period) },
+        )
+    }
+
     /// A whole count and its period. A month is given its longest length.
     pub(super) fn checked(&self) -> Result<(u64, Nanos), Error> {
         let period = match self.period {

@@ -33,7 +33,7 @@ pub(crate) type KeyId = u128;
 /// }
 /// ```
 #[diagnostic::on_unimplemented(
-    note = "implement `AsKey` for it, or use one of its fields: text, an integer or an address"
+    note = "implement `tower_sluice::AsKey` for it by calling `write_key` on its fields, or use one of them: text, an integer or an address"
 )]
 pub trait AsKey {
     /// Writes the value's parts, by calling `write_key` on each.

@@ -161,7 +161,9 @@ fn durations_statuses_and_gauges_drive_their_rules() {
 #[test]
 fn it_says_which_rules_the_log_lacks_the_data_for() {
     let report = summary(
-        &format!("{POLICY}\n[[rule]]\nname = 'keys'\nkey = 'bearer'\nrate = '0/s'"),
+        &format!(
+            "{POLICY}\n[[rule]]\nname = 'keys'\nkey = 'bearer'\nrate = '0/s'\ncost = 'header:n'"
+        ),
         "time,ip\n0,192.0.2.1",
     );
     assert_eq!(

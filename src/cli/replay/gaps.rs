@@ -1,5 +1,7 @@
 //! What a policy needs of a log, and what the log lacks.
 
+use std::collections::HashSet;
+
 use serde::Serialize;
 
 use super::traffic::{Traffic, Wanted};
@@ -104,6 +106,10 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
             note("the true cost that the handler settles".to_owned(), false);
         }
     }
+    // A rule that was left out has not run on any default.
+    let left_out: HashSet<_> =
+        gaps.iter().filter(|gap| gap.is_left_out).map(|gap| gap.rule.clone()).collect();
+    gaps.retain(|gap| gap.is_left_out || !left_out.contains(&gap.rule));
     gaps
 }
 

@@ -2,7 +2,7 @@
 -- limit's own numbers and no waiter. It needs no table for the key, and none of the other algorithms.
 -- The arithmetic is that of bucket.lua.
 
--- Setting a key's expiry costs Redis twice what writing in place does. So a key is kept for twice
+-- Writing in place is cheaper for Redis than setting a key anew. So a key is kept for twice
 -- the time it needs to recover, or LINGER more at most, and most takes leave the expiry as it is.
 local LINGER = 10000000
 
