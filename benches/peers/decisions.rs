@@ -36,8 +36,14 @@ impl<K: Sync> Load<K> {
         Self { orders: (0..threads).map(order).collect() }
     }
 
-    fn run(&self, round: usize, should_pass: bool, passes: &(impl Fn(&K) -> bool + Sync)) -> f64 {
-        let start = Barrier::new(self.orders.len());
+    fn run(
+        &self,
+        threads: usize,
+        round: usize,
+        should_pass: bool,
+        passes: &(impl Fn(&K) -> bool + Sync),
+    ) -> f64 {
+        let start = Barrier::new(threads);
         let work = |order: &Vec<K>| {
             let keys = &order[round * CALLS % order.len()..][..CALLS];
             start.wait();
@@ -50,10 +56,10 @@ impl<K: Sync> Load<K> {
         };
         std::thread::scope(|scope| {
             // The first is this thread, or the two sides could land on cores of different speeds.
-            let threads: Vec<_> =
-                self.orders[1..].iter().map(|order| scope.spawn(|| work(order))).collect();
+            let others: Vec<_> =
+                self.orders[1..threads].iter().map(|order| scope.spawn(|| work(order))).collect();
             let own = work(&self.orders[0]);
-            threads.into_iter().map(|thread| thread.join().unwrap()).fold(own, f64::max)
+            others.into_iter().map(|thread| thread.join().unwrap()).fold(own, f64::max)
         })
     }
 }
@@ -64,10 +70,10 @@ where
     S: BuildHasher + Clone + Default + Send + Sync,
 {
     let mut ratios = Vec::new();
-    for (keys, threads) in
-        [1, 10_000, 1_000_000].into_iter().flat_map(|keys| [(keys, 1), (keys, 2)])
-    {
-        let load = Load::new(threads, keys, key);
+    for keys in [1, 10_000, 1_000_000] {
+        let load = Load::new(2, keys, key);
+        // Their rounds take five times as long.
+        let rounds = if keys > CALLS { rounds.div_ceil(2) } else { rounds };
         for should_pass in [true, false] {
             let (rate, quota) = match should_pass {
                 true => (
@@ -83,17 +89,16 @@ where
                 |key: &K| theirs.check_key(key).is_ok(),
             );
             (0..keys).map(key).for_each(|key| assert!(ours(&key) && theirs(&key)));
-            let name = format!(
-                "{threads} threads, {keys} {kind}, {}",
-                if should_pass { "pass" } else { "refuse" }
-            );
-            let (mut our_rounds, mut their_rounds) = (0.., 0..);
-            ratios.push(compare(
-                &name,
-                rounds,
-                || load.run(our_rounds.next().unwrap(), should_pass, &ours),
-                || load.run(their_rounds.next().unwrap(), should_pass, &theirs),
-            ));
+            let outcome = if should_pass { "pass" } else { "refuse" };
+            for threads in [1, 2] {
+                let (mut our_rounds, mut their_rounds) = (0.., 0..);
+                ratios.push(compare(
+                    &format!("{threads} threads, {keys} {kind}, {outcome}"),
+                    rounds,
+                    || load.run(threads, our_rounds.next().unwrap(), should_pass, &ours),
+                    || load.run(threads, their_rounds.next().unwrap(), should_pass, &theirs),
+                ));
+            }
         }
     }
     ratios
@@ -110,12 +115,12 @@ fn grid<S: BuildHasher + Clone + Default + Send + Sync>(rounds: usize) -> (f64, 
 
 /// `RateLimiter::keyed` is a DashMap with the standard hasher.
 pub fn headline(is_quick: bool) -> Vec<(&'static str, f64)> {
-    let (geomean, worst) = grid::<std::hash::RandomState>(if is_quick { 7 } else { 15 });
+    let (geomean, worst) = grid::<std::hash::RandomState>(if is_quick { 9 } else { 21 });
     vec![("decision_geomean", geomean), ("decision_worst", worst)]
 }
 
 pub fn against_fast_hasher() {
-    let (geomean, worst) = grid::<foldhash::fast::RandomState>(7);
+    let (geomean, worst) = grid::<foldhash::fast::RandomState>(9);
     println!("against governor with foldhash: geometric mean {geomean:.2}x, worst {worst:.2}x");
 }
 
@@ -135,7 +140,7 @@ pub fn other_algorithms() {
     ] {
         let limiter = Limiter::new(limit).unwrap();
         let rounds = (0..9)
-            .map(|round| load.run(round, true, &|key| limiter.try_acquire_sync(key, 1).is_ok()));
+            .map(|round| load.run(1, round, true, &|key| limiter.try_acquire_sync(key, 1).is_ok()));
         println!("{name:<46} {:>9.1} ns", median(rounds.collect()));
     }
 }

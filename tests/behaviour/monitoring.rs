@@ -142,3 +142,15 @@ fn a_wait_that_would_not_help_is_none() {
     let usage = now(app.layer.limiter("per-ip").unwrap().usage(())).unwrap();
     assert_eq!((waits.try_recv(), usage.wait()), (Ok(None), None));
 }
+
+#[test]
+fn no_count_is_lost_among_more_threads_than_stripes() {
+    let (limiter, _) = limiter(manual(bucket(100_000)));
+    std::thread::scope(|scope| {
+        for _ in 0..300 {
+            scope.spawn(|| (0..500).for_each(|_| drop(limiter.try_acquire_sync((), 1))));
+        }
+    });
+    let rule = &limiter.snapshot().rules[0];
+    assert_eq!((rule.passed, rule.rejected), (100_000, 50_000));
+}
