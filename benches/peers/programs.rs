@@ -79,9 +79,13 @@ pub fn replay() {
 pub fn server_under_wrk() {
     assert!(Command::new("wrk").arg("--version").output().is_ok(), "this section needs wrk");
     let build = ["build", "--profile", "bench", "--example", "server", "--all-features"];
-    assert!(
-        Command::new(env!("CARGO")).args(build).stderr(Stdio::null()).status().unwrap().success()
-    );
+    // Build scripts watch these, which cargo has set for us, and would run again.
+    let is_ours = |name: &str| name.starts_with("CARGO_PKG") || name.starts_with("CARGO_MANIFEST");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| !is_ours(&name.to_string_lossy())));
+    assert!(cargo.args(build).stderr(Stdio::null()).status().unwrap().success());
     let program = std::path::Path::new(env!("CARGO_BIN_EXE_sluice"))
         .with_file_name("examples")
         .join("server");
