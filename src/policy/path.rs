@@ -47,9 +47,13 @@ pub(super) fn for_each_reading(
         if is_plain { 0 } else { path.bytes().fold(0, |all, byte| all | liberties_for(byte)) };
     for reading in (0..=relevant).filter(|liberties| liberties & !relevant == 0).map(Reading) {
         segments = reading.segments(path);
-        // To a router, `/files//` has something after `/files/`.
-        if !is_plain && segments.last().is_some_and(|last| last.is_empty()) {
-            visit(&segments);
+        // To a router, `/files//` has something after `/files/`: an empty parameter, with or without
+        // the pattern's own trailing slash after it.
+        for _ in 0..2 {
+            if !is_plain && segments.last().is_some_and(|last| last.is_empty()) {
+                visit(&segments);
+                segments.pop();
+            }
         }
         while segments.last().is_some_and(|last| last.is_empty()) {
             segments.pop();

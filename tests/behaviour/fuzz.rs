@@ -28,6 +28,15 @@ const PATH_PIECES: &[&str] = &[
     "{x}", "{*x}", "{", "}", "*",
 ];
 
+/// Every way to put up to six slashes and letters together, which chance is slow to find.
+fn short_paths() -> impl Iterator<Item = String> {
+    let spell = |length: u32, number: usize| {
+        (0..length).map(|place| ['/', 'a', 'b'][number / 3_usize.pow(place) % 3]).collect()
+    };
+    (0..=6)
+        .flat_map(move |length| (0..3_usize.pow(length)).map(move |number| spell(length, number)))
+}
+
 #[test]
 fn nothing_a_client_writes_hides_the_proxy_s_entry() {
     let pieces = ["for=", "\"", "\\", ",", ";", " ", "[", "]", ":", "1.1.1.1", "::1", "80", "by="];
@@ -59,8 +68,18 @@ fn rules_take_whatever_axum_routes_and_exemptions_nothing_else() {
     use tower::ServiceExt;
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     for pattern in [
-        "/", "/a", "/a/", "/a/b", "/a/{x}", "/{x}/b", "/a/{x}/", "/a/{*x}", "/{*x}", "/a{x}",
+        "/",
+        "/a",
+        "/a/",
+        "/a/b",
+        "/a/{x}",
+        "/{x}/b",
+        "/a/{x}/",
+        "/a/{*x}",
+        "/{*x}",
+        "/a{x}",
         "/{x}/{y}",
+        "/{x}/{y}/",
     ] {
         let router = axum::Router::new().route(pattern, axum::routing::any(""));
         let (covered, exempt) = (
@@ -68,6 +87,7 @@ fn rules_take_whatever_axum_routes_and_exemptions_nothing_else() {
             App::of(policy([per_ip(bucket(0))]).exempt(pattern)),
         );
         for path in texts(PATH_PIECES)
+            .chain(short_paths())
             .map(|text| format!("/{text}"))
             .filter(|path| path.parse::<http::Uri>().is_ok())
         {

@@ -156,3 +156,11 @@ fn huge_paths_and_headers_take_linear_work() {
         ));
     }
 }
+
+#[test]
+fn an_empty_parameter_before_a_trailing_slash_escapes_no_rule() {
+    for (pattern, path) in [("/a/{x}/", "/a//"), ("/{x}/{y}/", "///"), ("/a/{x}/b/", "/a//b/")] {
+        let app = App::new([per_ip(bucket(0)).route(pattern)]);
+        assert_eq!(app.status(get(path)), 429, "{path} escapes {pattern}");
+    }
+}

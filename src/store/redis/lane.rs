@@ -50,7 +50,7 @@ struct State {
     /// That task's runtime.
     driven_by: Option<runtime::Id>,
     circuit: Circuit,
-    /// How long the last one took.
+    /// How long the last successful one took.
     round_trip: Nanos,
     /// The last failure and its time, until recovery has been logged.
     outage: Option<(Error, Nanos)>,
