@@ -6,11 +6,13 @@ use std::net::SocketAddr;
 use futures_util::FutureExt;
 use http::{Request, Response};
 use tower::{Layer, Service, service_fn};
-use tower_sluice::{Headers, Key, Limit, Limiter, Policy, Rate, RateLimitLayer, Rule};
+use tower_sluice::{
+    Headers, Key, Limit, Limiter, Policy, PolicyBuilder, Rate, RateLimitLayer, Rule,
+};
 
-fn per_passing_request(headers: Headers) -> u64 {
+fn several_rules() -> PolicyBuilder {
     let limit = || Limit::token_bucket(Rate::per_second(1000));
-    let policy = Policy::builder()
+    Policy::builder()
         .rule(Rule::new("per-ip", Key::ip(), limit()))
         .rule(
             Rule::new("per-key", Key::bearer().or(Key::ip()).and(Key::route()), limit())
@@ -19,8 +21,19 @@ fn per_passing_request(headers: Headers) -> u64 {
         )
         .rule(Rule::new("all", Key::global(), Limit::fixed_window(Rate::per_hour(1000))))
         .trusted_proxies(["10.0.0.0/8"])
-        .headers(headers);
-    let layer = RateLimitLayer::builder(policy.build().unwrap())
+}
+
+/// Takes the short way.
+fn one_bucket() -> PolicyBuilder {
+    Policy::builder().rule(Rule::new(
+        "per-ip",
+        Key::ip(),
+        Limit::token_bucket(Rate::per_hour(1000)),
+    ))
+}
+
+fn per_passing_request(policy: PolicyBuilder, headers: Headers) -> u64 {
+    let layer = RateLimitLayer::builder(policy.headers(headers).build().unwrap())
         .time_responses(true)
         .most_rejected(5)
         .on_event(|_| {})
@@ -44,8 +57,10 @@ fn per_passing_request(headers: Headers) -> u64 {
 
 #[test]
 fn a_passing_request_allocates_only_for_its_headers() {
-    assert_eq!(per_passing_request(Headers::None), 0);
-    assert!(per_passing_request(Headers::Ietf) <= 4);
+    for policy in [several_rules, one_bucket] {
+        assert_eq!(per_passing_request(policy(), Headers::None), 0);
+        assert!(per_passing_request(policy(), Headers::Ietf) <= 4);
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ pub(super) const POLLED_AGAIN: &str = "a future is not polled after it has finis
 /// Boxed, so that requests which pass at once do not carry its size. `Rest` is whatever else its
 /// layer needs to admit it.
 pub(super) struct Waiting<S, Request, Rest> {
-    underway: Option<Pin<Box<dyn Future<Output = Passage<'static>> + Send + Sync>>>,
+    passing: Option<Pin<Box<dyn Future<Output = Passage<'static>> + Send + Sync>>>,
     waiter: Option<Box<Waiter<S, Request, Rest>>>,
 }
 
@@ -35,11 +35,11 @@ impl<S: Service<Request>, Request, Rest> Waiting<S, Request, Rest> {
     {
         release_readiness(inner);
         let waiter = Waiter { passage: Passage::default(), service: inner.clone(), request, rest };
-        let underway = Box::pin(async move {
+        let passing = Box::pin(async move {
             passage.finish().await;
             passage
         });
-        Self { underway: Some(underway), waiter: Some(Box::new(waiter)) }
+        Self { passing: Some(passing), waiter: Some(Box::new(waiter)) }
     }
 
     /// Ends once it is refused, or has passed and its service is ready. The passage stays open until
@@ -49,9 +49,9 @@ impl<S: Service<Request>, Request, Rest> Waiting<S, Request, Rest> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Waiter<S, Request, Rest>, S::Error>> {
         let waiter = self.waiter.as_mut().expect(POLLED_AGAIN);
-        if let Some(underway) = &mut self.underway {
-            waiter.passage = ready!(underway.as_mut().poll(cx));
-            self.underway = None;
+        if let Some(passing) = &mut self.passing {
+            waiter.passage = ready!(passing.as_mut().poll(cx));
+            self.passing = None;
         }
         if !waiter.passage.is_refused() {
             ready!(waiter.service.poll_ready(cx))?;

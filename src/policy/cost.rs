@@ -42,6 +42,7 @@ impl Cost {
         Self(CostKind::Custom(Callback(Arc::new(cost))))
     }
 
+    #[inline]
     pub(crate) fn fixed(&self) -> Option<u64> {
         match self.0 {
             CostKind::Fixed(cost) => Some(cost),
@@ -58,7 +59,7 @@ impl Cost {
 
     #[inline(always)]
     pub(super) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
-        if let CostKind::Fixed(cost) = self.0 { cost } else { self.read(request, default) }
+        self.fixed().unwrap_or_else(|| self.read(request, default))
     }
 
     fn read(&self, request: &RequestHead<'_>, default: u64) -> u64 {

@@ -28,8 +28,8 @@ pub(super) fn for_each_reading(
     is_plain: bool,
     mut visit: impl FnMut(&[Cow<'_, [u8]>]),
 ) {
-    let mut segments = Segments::new();
     if is_plain && !path.contains('%') {
+        let mut segments = Segments::new();
         let path = path.strip_prefix('/').unwrap_or(path).trim_end_matches('/');
         for segment in path.as_bytes().split(|byte| *byte == b'/').filter(|_| !path.is_empty()) {
             segments.push(segment.into());
@@ -46,7 +46,7 @@ pub(super) fn for_each_reading(
     let relevant =
         if is_plain { 0 } else { path.bytes().fold(0, |all, byte| all | liberties_for(byte)) };
     for reading in (0..=relevant).filter(|liberties| liberties & !relevant == 0).map(Reading) {
-        segments = reading.segments(path);
+        let mut segments = reading.segments(path);
         // To a router, `/files//` has something after `/files/`: an empty parameter, with or without
         // the pattern's own trailing slash after it.
         for _ in 0..2 {
