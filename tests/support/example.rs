@@ -1,7 +1,7 @@
 //! Runs the examples as the programs they are, and talks to them over real sockets.
 
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
 
 use bytes::Bytes;
@@ -27,8 +27,12 @@ pub struct Example {
 
 impl Example {
     pub fn start(name: &str, arguments: &[&str]) -> Self {
+        Self::run(&program(name), arguments)
+    }
+
+    pub fn run(program: &Path, arguments: &[&str]) -> Self {
         let log = tempfile::NamedTempFile::new().unwrap();
-        let mut process = Command::new(program(name))
+        let mut process = Command::new(program)
             .args(arguments)
             .stdout(Stdio::piped())
             .stderr(log.reopen().unwrap())
@@ -43,7 +47,7 @@ impl Example {
             _output: output,
             log,
         };
-        assert!(example.url.starts_with("http"), "{name} did not start: {}", example.log());
+        assert!(example.url.starts_with("http"), "{program:?} did not start: {}", example.log());
         example
     }
 

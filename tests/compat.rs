@@ -1,0 +1,134 @@
+//! A released server and today's share one Redis, as they do during a rolling deploy.
+//! `scripts/compat` builds the released one, and names it in `RELEASED_SERVER`.
+
+#[path = "support"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod support {
+    pub mod example;
+    pub mod redis;
+}
+
+use std::path::PathBuf;
+
+use http::Request;
+use support::example::{Example, eventually, send};
+use support::redis::Server;
+
+/// Each rule's name, its limit, and how many requests it passes at once.
+const LIMITS: [(&str, &str, usize); 11] = [
+    ("token-bucket", "rate = '6/d'", 6),
+    ("pay-later", "rate = '6/d'\npay_later = true", 7),
+    ("plan", "rate = '1/d'\nplan = 'header:x-plan'\nplans = { pro = { rate = '6/d' } }", 6),
+    ("shards", "rate = '6/d'\nshards = 2", 6),
+    ("warm-up", "rate = '6/d'\nwarm_up = '1d'", 1),
+    ("leaky-bucket", "algorithm = 'leaky-bucket'\nrate = '6/d'", 1),
+    ("fixed-window", "algorithm = 'fixed-window'\nrate = '6/d'", 6),
+    ("aligned", "algorithm = 'fixed-window'\nrate = '6/year'\naligned = true", 6),
+    ("month", "algorithm = 'fixed-window'\nrate = '6/month'", 6),
+    ("sliding-window", "algorithm = 'sliding-window'\nrate = '6/d'", 6),
+    ("sliding-log", "algorithm = 'sliding-log'\nrate = '6/d'", 6),
+];
+
+struct Deployment {
+    /// The released server, then today's.
+    servers: [Example; 2],
+    _parts: (Server, tempfile::NamedTempFile),
+}
+
+impl Deployment {
+    async fn start() -> Self {
+        let rule = |name: &str, route: &str, limit: &str| {
+            format!(
+                "[[rule]]\nname = '{name}'\nroute = '{route}'\nkey = ['ip', 'bearer']\n\
+                 on_store_error = 'deny'\n{limit}\n"
+            )
+        };
+        let mut rules =
+            LIMITS.map(|(name, limit, _)| rule(name, &format!("/{name}"), limit)).concat();
+        rules += &rule("slots", "/stream/{ms}", "concurrency = 4");
+        rules += &rule("waiting", "/waiting", "rate = '1/h'\nmax_wait = '90min'");
+        let (redis, policy) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
+        std::fs::write(&policy, rules).unwrap();
+
+        let released = std::env::var("RELEASED_SERVER").expect("scripts/compat runs this test");
+        let (url, path) = (redis.url(), policy.path().to_str().unwrap());
+        let arguments = ["--listen", "127.0.0.1:0", "--redis", &url, "--policy", path];
+        let servers = [PathBuf::from(released), support::example::program("server")]
+            .map(|program| Example::run(&program, &arguments));
+        for server in &servers {
+            let connects = async || get(server, "/stream/0", "probe").await.status() == 200;
+            eventually("a connection to Redis", connects).await;
+        }
+        Self { servers, _parts: (redis, policy) }
+    }
+
+    /// Both orders of the two servers, each with a client of its own.
+    fn orders(&self) -> [([&Example; 2], &str); 2] {
+        let [released, today] = &self.servers;
+        [([released, today], "released-first"), ([today, released], "today-first")]
+    }
+}
+
+async fn get(server: &Example, path: &str, token: &str) -> http::Response<hyper::body::Incoming> {
+    let request = Request::get(format!("{}{path}", server.url))
+        .header("authorization", format!("Bearer {token}"))
+        .header("x-plan", "pro");
+    send(request.body(String::new()).unwrap()).await
+}
+
+fn retry_after<B>(response: &http::Response<B>) -> u64 {
+    assert_eq!(response.status(), 429);
+    response.headers()["retry-after"].to_str().unwrap().parse().unwrap()
+}
+
+#[tokio::test]
+async fn both_count_against_one_limit_and_tell_one_retry_time() {
+    let deployment = Deployment::start().await;
+    for (servers, token) in deployment.orders() {
+        for (name, _, limit) in LIMITS {
+            let (path, mut passed) = (format!("/{name}"), 0);
+            for server in servers.iter().cycle().take(20) {
+                passed += usize::from(get(server, &path, token).await.status() == 200);
+            }
+            assert_eq!(passed, limit, "{name}, {token}");
+            let first = retry_after(&get(servers[0], &path, token).await);
+            let second = retry_after(&get(servers[1], &path, token).await);
+            assert!(first.abs_diff(second) <= 2, "{name}, {token}: {first} and {second}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn each_honours_the_slots_that_the_other_holds_and_frees() {
+    let deployment = Deployment::start().await;
+    for (servers, token) in deployment.orders() {
+        let mut held = Vec::new();
+        for server in servers.iter().cycle().take(4) {
+            held.push(get(server, "/stream/600000", token).await);
+        }
+        assert!(held.iter().all(|response| response.status() == 200));
+        for server in servers {
+            assert_eq!(get(server, "/stream/0", token).await.status(), 429);
+        }
+        drop(held.remove(0));
+        let is_free = async || get(servers[1], "/stream/0", token).await.status() == 200;
+        eventually("the slot to be free", is_free).await;
+    }
+}
+
+#[tokio::test]
+async fn neither_overtakes_a_turn_that_the_other_reserved() {
+    let deployment = Deployment::start().await;
+    for ([first, second], token) in deployment.orders() {
+        assert_eq!(get(first, "/waiting", token).await.status(), 200);
+        let behind = async {
+            let is_waiting = async || first.metric("sluice_waiting").await == 1.0;
+            eventually("the turn to be reserved", is_waiting).await;
+            get(second, "/waiting", token).await
+        };
+        tokio::select! {
+            _ = get(first, "/waiting", token) => panic!("it was to wait for an hour"),
+            refusal = behind => assert!((7100..=7200).contains(&retry_after(&refusal))),
+        }
+    }
+}
