@@ -9,6 +9,8 @@ mod decisions;
 mod layers;
 #[path = "peers/measure.rs"]
 mod measure;
+#[path = "peers/memory.rs"]
+mod memory;
 #[path = "peers/programs.rs"]
 mod programs;
 #[path = "peers/scale.rs"]
@@ -24,13 +26,14 @@ type Section = fn(bool) -> Vec<(&'static str, f64)>;
 
 const HEADLINES: [(&str, Section); 4] = [
     ("decisions", decisions::headline),
-    ("memory", scale::memory),
+    ("memory", memory::headline),
     ("layers", layers::headline),
     ("redis", shared::headline),
 ];
-const DETAILS: [(&str, fn()); 8] = [
+const DETAILS: [(&str, fn()); 9] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
+    ("check", programs::check),
     ("stalls", scale::slowest_call),
     ("waiters", scale::waiters_apart),
     ("requests", layers::details),
@@ -41,10 +44,10 @@ const DETAILS: [(&str, fn()); 8] = [
 
 fn main() {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    if let [flag, side, kind, keys] = &arguments[..]
+    if let [flag, case] = &arguments[..]
         && flag == "--fill"
     {
-        return scale::fill(side, kind, keys.parse().unwrap());
+        return memory::fill(case);
     }
     if arguments == ["--waiters"] {
         return scale::waiters();

@@ -9,7 +9,7 @@ use std::time::Duration;
 use governor::{Quota, RateLimiter};
 use tower_sluice::{AsKey, Breaker, Gauge, Limit, Limiter, Rate};
 
-use crate::measure::{compare, median, time_each};
+use crate::measure::{compare, geometric_mean, lowest, time_each};
 
 const CALLS: usize = 200_000;
 
@@ -109,8 +109,7 @@ fn grid<S: BuildHasher + Clone + Default + Send + Sync>(rounds: usize) -> (f64, 
     let ratios =
         [cases::<_, S>("addresses", address, rounds), cases::<_, S>("strings", token, rounds)]
             .concat();
-    let geomean = (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp();
-    (geomean, ratios.into_iter().fold(f64::MAX, f64::min))
+    (geometric_mean(&ratios), lowest(&ratios))
 }
 
 /// `RateLimiter::keyed` is a DashMap with the standard hasher.
@@ -124,11 +123,15 @@ pub fn against_fast_hasher() {
     println!("against governor with foldhash: geometric mean {geomean:.2}x, worst {worst:.2}x");
 }
 
+/// Each ratio is how many of a token bucket's decisions take as long as one of the other algorithm's.
 pub fn other_algorithms() {
     let (fast, plenty) = (Rate::per_second(1_000_000_000), Rate::per_second(100_000));
-    let load = Load::new(1, 10_000, address);
+    let load = &Load::new(1, 10_000, address);
+    let side = |limit| {
+        let limiter = Limiter::new(limit).unwrap();
+        move || load.run(1, 0, true, &|key| limiter.try_acquire_sync(key, 1).is_ok())
+    };
     for (name, limit) in [
-        ("token bucket", Limit::token_bucket(fast)),
         ("leaky bucket", Limit::leaky_bucket(fast)),
         ("warm-up", Limit::token_bucket(fast).warm_up(Duration::from_secs(1))),
         ("fixed window", Limit::fixed_window(plenty)),
@@ -138,9 +141,11 @@ pub fn other_algorithms() {
         ("breaker, with release", Limit::breaker(Breaker::new())),
         ("shed", Limit::shed(&Gauge::new("load"), 1, 2)),
     ] {
-        let limiter = Limiter::new(limit).unwrap();
-        let rounds = (0..9)
-            .map(|round| load.run(1, round, true, &|key| limiter.try_acquire_sync(key, 1).is_ok()));
-        println!("{name:<46} {:>9.1} ns", median(rounds.collect()));
+        compare(
+            &format!("token bucket against {name}"),
+            15,
+            side(Limit::token_bucket(fast)),
+            side(limit),
+        );
     }
 }

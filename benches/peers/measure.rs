@@ -7,6 +7,14 @@ pub fn median(mut values: Vec<f64>) -> f64 {
     values[values.len() / 2]
 }
 
+pub fn geometric_mean(ratios: &[f64]) -> f64 {
+    (ratios.iter().map(|ratio| ratio.ln()).sum::<f64>() / ratios.len() as f64).exp()
+}
+
+pub fn lowest(ratios: &[f64]) -> f64 {
+    ratios.iter().copied().fold(f64::MAX, f64::min)
+}
+
 /// Nanoseconds for each of `count` operations that `work` does.
 pub fn time_each(count: usize, work: impl FnOnce()) -> f64 {
     let started = Instant::now();

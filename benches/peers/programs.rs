@@ -1,11 +1,11 @@
-//! Whole programs: `sluice replay`, and the example server under `wrk`.
+//! Whole programs: `sluice check` and `replay`, and the example server under `wrk`.
 
 use std::io::{BufRead, BufReader, BufWriter, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use crate::decisions::address;
-use crate::measure::{compare, memory_of};
+use crate::measure::{compare, memory_of, time_each};
 
 const BY_ADDRESS: &str = r#"
 [[rule]]
@@ -22,6 +22,47 @@ key = "ip"
 rate = "1/5s"
 max_wait = "10s"
 "#;
+
+/// Each ratio is how much longer ten times the policy takes.
+pub fn check() {
+    fn each(count: usize, line: impl Fn(usize) -> String) -> String {
+        (0..count).map(line).collect()
+    }
+    const RULE: &str = "[[rule]]\nname = 'a'\nrate = '9/s'\n";
+    let rules = |count| {
+        each(count, |number| {
+            let key = ["ip", "bearer"][number % 2];
+            format!(
+                "[[rule]]\nname = 'r{number}'\nkey = '{key}'\nrate = '9/s'\nroute = '/r{number}'\n"
+            )
+        })
+    };
+    let routes = |count: usize| {
+        let routes = each(5 * count, |number| format!("'/r{number}-{{id}}',\n"));
+        format!("{RULE}key = 'ip'\nroute = [{routes}]")
+    };
+    let plans = |count: usize| {
+        let plans =
+            each(5 * count, |number| format!("plans.p{number} = {{ rate = '{number}/s' }}\n"));
+        format!("{RULE}key = 'manual'\n{plans}")
+    };
+    let checking = |text: String| {
+        let policy = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&policy, text).unwrap();
+        move || {
+            let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"));
+            sluice.arg("check").arg(policy.path()).stdout(Stdio::null());
+            time_each(1, || assert!(sluice.status().unwrap().success()))
+        }
+    };
+    for (name, small, large) in [
+        ("1,000 rules against 10,000", rules(1000), rules(10_000)),
+        ("5,000 routes against 50,000", routes(1000), routes(10_000)),
+        ("5,000 plans against 50,000", plans(1000), plans(10_000)),
+    ] {
+        compare(name, 3, checking(small), checking(large));
+    }
+}
 
 pub fn replay() {
     const LINES: usize = 10_000_000;
@@ -89,8 +130,8 @@ pub fn server_under_wrk() {
     let program = std::path::Path::new(env!("CARGO_BIN_EXE_sluice"))
         .with_file_name("examples")
         .join("server");
-    let mut policy = tempfile::NamedTempFile::new().unwrap();
-    writeln!(policy, "[[rule]]\nname = 'per-ip'\nkey = 'ip'\nrate = '10000000/s'").unwrap();
+    let policy = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/server/twenty-rules.toml");
+    let clients = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/clients.lua");
 
     let per_request = |flags: &[&str]| {
         let mut server = Command::new(&program)
@@ -104,7 +145,14 @@ pub fn server_under_wrk() {
         let mut lines = BufReader::new(server.stdout.take().unwrap()).lines();
         let greeting = lines.next().unwrap().unwrap();
         let output = Command::new("wrk")
-            .args(["-t1", "-c32", "-d2s", greeting.split_whitespace().last().unwrap()])
+            .args([
+                "-t1",
+                "-c32",
+                "-d2s",
+                "-s",
+                clients,
+                greeting.split_whitespace().last().unwrap(),
+            ])
             .output();
         server.kill().unwrap();
         server.wait().unwrap();
@@ -121,9 +169,9 @@ pub fn server_under_wrk() {
             .unwrap()
     };
     compare(
-        "with the layer, against without",
+        "twenty rules, against no layer",
         5,
-        || per_request(&["--policy", policy.path().to_str().unwrap()]),
+        || per_request(&["--policy", policy]),
         || per_request(&["--no-layer"]),
     );
 }

@@ -1,82 +1,16 @@
-//! Many keys and many waiters: memory, and the slowest moments.
+//! Many keys and many waiters: the slowest moments.
 
 use std::num::NonZeroU32;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 use governor::{Quota, RateLimiter};
-use tower_sluice::{AsKey, Key, Limit, Limiter, Rate, Rule};
+use tower_sluice::{Limit, Limiter, Rate};
 
-use crate::decisions::{address, token};
+use crate::decisions::address;
 use crate::measure::{median, memory_of, time_each};
 
 const MILLION: usize = 1_000_000;
-
-/// Runs in a process of its own, whose growth is then all the keys'. Prints bytes and nanoseconds per key.
-pub fn fill(side: &str, kind: &str, keys: usize) {
-    fn run<K: AsKey + std::hash::Hash + Eq + Clone>(side: &str, key: fn(usize) -> K, keys: usize) {
-        let rate = Rate::per_hour(10);
-        let limit = match side {
-            "fixed-window" => Limit::fixed_window(rate),
-            _ => Limit::token_bucket(rate),
-        };
-        let ours =
-            Limiter::builder(Rule::new("fill", Key::manual(), limit).max_keys(keys.max(MILLION)))
-                .build()
-                .unwrap();
-        let theirs = RateLimiter::keyed(Quota::per_hour(NonZeroU32::MIN));
-        let before = memory_of(std::process::id());
-        let passes = |key: K| {
-            if side == "governor" {
-                theirs.check_key(&key).is_ok()
-            } else {
-                ours.try_acquire_sync(key, 1).is_ok()
-            }
-        };
-        let time = time_each(keys, || assert!((0..keys).map(key).all(passes)));
-        assert_eq!(ours.snapshot().rules[0].keys + theirs.len(), keys);
-        println!("{} {time}", (memory_of(std::process::id()) - before) as f64 / keys as f64);
-    }
-    if kind == "addresses" { run(side, address, keys) } else { run(side, token, keys) }
-}
-
-pub fn memory(is_quick: bool) -> Vec<(&'static str, f64)> {
-    let bytes_per_key = |side: &str, kind: &str, keys: usize| {
-        let output = Command::new(std::env::current_exe().unwrap())
-            .args(["--fill", side, kind, &keys.to_string()])
-            .output()
-            .unwrap();
-        let figures: Vec<f64> = String::from_utf8(output.stdout)
-            .unwrap()
-            .split_whitespace()
-            .map(|figure| figure.parse().unwrap())
-            .collect();
-        println!(
-            "{:<46} {:>9.1} bytes a key, {:.0} ns to add one",
-            format!("{side}, {keys} {kind}"),
-            figures[0],
-            figures[1]
-        );
-        figures[0]
-    };
-    let ours = bytes_per_key("token-bucket", "addresses", MILLION).max(bytes_per_key(
-        "token-bucket",
-        "strings",
-        MILLION,
-    ));
-    if !is_quick {
-        for (side, kind, keys) in [
-            ("governor", "addresses", MILLION),
-            ("governor", "strings", MILLION),
-            ("fixed-window", "addresses", MILLION),
-            ("token-bucket", "addresses", 10 * MILLION),
-            ("governor", "addresses", 10 * MILLION),
-        ] {
-            bytes_per_key(side, kind, keys);
-        }
-    }
-    vec![("bytes_per_key", ours)]
-}
 
 pub fn slowest_call() {
     fn slowest(numbers: std::ops::Range<usize>, passes: impl Fn(usize) -> bool) -> f64 {
