@@ -6,12 +6,21 @@ use std::sync::Arc;
 use bytes::Bytes;
 use http::Response;
 
-use crate::layer::{Http, Shared};
-use crate::limiter::{Options, Site};
-use crate::policy::answer::Rewrite;
-use crate::{
-    Clock, Error, Event, Key, Limit, Limiter, Policy, RateLimitLayer, Refusal, Rule, Store,
-};
+use crate::clock::Clock;
+use crate::config::key::Key;
+use crate::config::key_writer::DEFAULT_IPV6_PREFIX;
+use crate::config::limit::Limit;
+use crate::config::policy::Policy;
+use crate::config::rule::Rule;
+use crate::engine::refusal::Refusal;
+use crate::engine::runtime::{Engine, Options};
+use crate::error::Error;
+use crate::http::layer::{Http, RateLimitLayer};
+use crate::http::refusal::Rewrite;
+use crate::http::state::Shared;
+use crate::limiter::handle::Limiter;
+use crate::monitor::event::Event;
+use crate::store::rule_store::Store;
 
 /// The settings that outlive a reload: `Builder<Policy>` builds a [`RateLimitLayer`], and
 /// `Builder<Rule>` a [`Limiter`].
@@ -109,12 +118,13 @@ impl Builder<Policy> {
         self.check_options()?;
         self.options.store.check(self.limits.settings())?;
         let layer = self.assemble();
-        layer.mode.0.site.start()?;
+        layer.mode.0.engine.start()?;
         Ok(layer)
     }
 
     pub(crate) fn assemble(self) -> RateLimitLayer {
-        let shared = Shared::new(Site::new(self.options), self.limits, self.rewrite, self.tickets);
+        let shared =
+            Shared::new(Engine::new(self.options), self.limits, self.rewrite, self.tickets);
         RateLimitLayer { mode: Http(Arc::new(shared)) }
     }
 }
@@ -133,13 +143,11 @@ impl Builder<Rule> {
             return Err(error.in_rule(rule.settings.name));
         }
         self.options.store.check([&rule.settings])?;
-        let site = Site::new(self.options);
+        let engine = Engine::new(self.options);
         let gate =
-            site.install([&rule.settings], crate::store::DEFAULT_IPV6_PREFIX, |mut gates| {
-                gates.remove(0)
-            });
-        site.start()?;
-        Ok(Limiter::own(site, gate))
+            engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut gates| gates.remove(0));
+        engine.start()?;
+        Ok(Limiter::own(engine, gate))
     }
 }
 

@@ -53,27 +53,24 @@ mod error;
 mod intern;
 mod sync;
 mod time;
-mod timings;
 
 mod algorithm;
 mod clock;
 
-mod limit;
-
-mod store;
+mod config;
 
 mod monitor;
 
+mod store;
+
+mod engine;
+
+mod http;
+
 mod limiter;
-
-mod policy;
-
-mod layer;
 
 mod builder;
 
-#[cfg(feature = "toml")]
-mod file;
 #[cfg(feature = "retry")]
 mod retry;
 
@@ -96,28 +93,52 @@ pub mod cli;
 ))]
 pub mod guide;
 
+#[cfg(feature = "toml")]
+pub use self::http::follow::Follower;
+pub use self::http::headers::Headers;
+pub use self::http::layer::RateLimitLayer;
+pub use self::http::ticket::{KeptSlots, Ticket};
 pub use builder::Builder;
 pub use clock::{Clock, ManualClock};
-pub use error::Error;
+pub use config::breaker::Breaker;
+pub use config::cost::{Cost, PlanSource};
+pub use config::gauge::Gauge;
+pub use config::key::{Key, OnMissingKey};
+pub use config::key_writer::{Alternative, AsKey, KeyWriter};
+pub use config::limit::Limit;
+pub use config::plan::Plan;
+pub use config::policy::Policy;
+pub use config::policy_builder::PolicyBuilder;
+pub use config::rate::Rate;
+pub use config::request::RequestHead;
+pub use config::rule::Rule;
+pub use config::settings::OnStoreError;
 #[cfg(feature = "toml")]
-pub use file::{Follower, PolicyReader};
-pub use layer::{CallError, KeptSlots, RateLimitLayer, Ticket};
-pub use limit::{Breaker, Gauge, Limit, Plan, Rate};
+pub use config::toml::reader::PolicyReader;
+pub use engine::permit::Permit;
+pub use engine::quota::Usage;
+pub use engine::refusal::Refusal;
+pub use error::Error;
+pub use limiter::calls::CallError;
+pub use limiter::handle::Limiter;
 #[cfg(feature = "stream")]
-pub use limiter::Paced;
-pub use limiter::{Limiter, Permit, Refusal, Reservation, Usage};
-pub use monitor::{Event, GaugeSnapshot, KeySnapshot, Outcome, RuleSnapshot, Snapshot};
-pub use policy::{
-    Cost, Headers, Key, OnMissingKey, PlanSource, Policy, PolicyBuilder, RequestHead, Rule,
-};
+pub use limiter::paced::Paced;
+pub use limiter::reservation::Reservation;
+pub use monitor::event::{Event, Outcome};
+pub use monitor::snapshot::{GaugeSnapshot, KeySnapshot, RuleSnapshot, Snapshot, StoreSnapshot};
+pub use monitor::timings::Timings;
 #[cfg(feature = "retry")]
 pub use retry::RetryPolicy;
+pub use store::check::Reason;
 #[cfg(feature = "redis")]
-pub use store::RedisStore;
-pub use store::{Alternative, AsKey, KeyWriter, OnStoreError, Reason, Store, StoreSnapshot};
-pub use timings::Timings;
+pub use store::redis::RedisStore;
+pub use store::rule_store::Store;
 
 /// The types that a layer makes, which few programs need to name.
 pub mod service {
-    pub use crate::layer::{CallFuture, Calls, Http, RateLimit, ResponseBody, ResponseFuture};
+    pub use crate::http::body::ResponseBody;
+    pub use crate::http::future::ResponseFuture;
+    pub use crate::http::layer::Http;
+    pub use crate::http::service::RateLimit;
+    pub use crate::limiter::calls::{CallFuture, Calls};
 }

@@ -1,4 +1,4 @@
-//! For clients: a `tower::retry` policy that backs off as the server asks.
+//! For clients: a `tower::retry` policy that backs off as the server checks.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -8,9 +8,9 @@ use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep};
 use tower::retry::budget::{Budget, TpsBudget};
 
-use crate::Clock;
-use crate::policy::answer::RETRY_AFTER_MS;
-use crate::policy::whole_number;
+use crate::clock::Clock;
+use crate::config::cost::whole_number;
+use crate::http::refusal::RETRY_AFTER_MS;
 
 /// Retries HTTP requests after `retry-after-ms` or `Retry-After`, or else with exponential back-off,
 /// both with jitter. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.

@@ -17,13 +17,13 @@
 //!
 //! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
 
-use super::{Algorithm, Charge, Level, Meter};
+use super::{Algorithm, Booking, Level, Meter};
 use crate::time::{Nanos, saturate, scale_up};
 
 type Ticks = u64;
 
 /// Leaves room above a full bucket for the date and for debt.
-const LARGEST_CAPACITY: Ticks = 1 << 61;
+const MAX_CAPACITY: Ticks = 1 << 61;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Bucket {
@@ -41,7 +41,7 @@ pub(crate) struct Bucket {
 impl Bucket {
     /// `count` is at most one per nanosecond of `period`.
     pub(crate) fn new(count: u64, period: Nanos, burst: u64, pay_later: bool) -> Self {
-        let token = (period / count.max(1)).min(LARGEST_CAPACITY / burst.max(1)).max(1);
+        let token = (period / count.max(1)).min(MAX_CAPACITY / burst.max(1)).max(1);
         let lost_per_period = period.saturating_sub(token * count.max(1));
         let lag = saturate((u128::from(lost_per_period) << 64) / u128::from(period));
         Self { count, period, burst, pay_later, initial: burst, token, lag }
@@ -129,12 +129,12 @@ impl Meter for BucketMeter {
         self.bucket.turn(self.full_at, now, cost)
     }
 
-    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Charge {
+    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
         self.full_at = self.bucket.take(self.full_at, turn, cost);
-        Charge { turn, expires: 0 }
+        Booking { turn, expires: 0 }
     }
 
-    fn refund(&mut self, now: Nanos, charge: Charge, amount: u64) {
+    fn refund(&mut self, now: Nanos, charge: Booking, amount: u64) {
         let mut surplus = self.bucket.worth(amount);
         if self.bucket.is_leaky() {
             // Time that has drained may have been followed by another request, and cannot be reused.

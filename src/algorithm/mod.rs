@@ -7,12 +7,13 @@ pub(crate) mod shed;
 pub(crate) mod warm_up;
 pub(crate) mod window;
 
-use crate::time::Nanos;
 use breaker::Thresholds;
 use bucket::{Bucket, BucketMeter};
 use shed::Ramp;
 use warm_up::{WarmUp, WarmUpMeter};
 use window::{Window, WindowMeter};
+
+use crate::time::Nanos;
 
 /// A limit with checked numbers.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,10 +37,10 @@ pub(crate) trait Meter: Send {
     fn turn(&self, now: Nanos, cost: u64) -> Nanos;
 
     /// Charges `cost` at `turn`, whether or not it fits.
-    fn take(&mut self, now: Nanos, turn: Nanos, cost: u64) -> Charge;
+    fn take(&mut self, now: Nanos, turn: Nanos, cost: u64) -> Booking;
 
     /// Returns `amount` of an earlier charge, never filling above the capacity.
-    fn refund(&mut self, now: Nanos, charge: Charge, amount: u64);
+    fn refund(&mut self, now: Nanos, charge: Booking, amount: u64);
 
     fn level(&self, at: Nanos) -> Level;
 
@@ -59,7 +60,7 @@ pub(crate) trait Meter: Send {
 
 /// Where a cost was booked, so that a refund finds it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Charge {
+pub(crate) struct Booking {
     pub turn: Nanos,
     /// When the window that holds it ends; unused by buckets.
     pub expires: Nanos,

@@ -10,7 +10,7 @@
 //!
 //! Invariant: the request after one of cost n starts at least n · T later.
 
-use super::{Algorithm, Charge, Level, Meter};
+use super::{Algorithm, Booking, Level, Meter};
 use crate::time::{Nanos, scale_down, scale_up};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,15 +65,15 @@ impl Meter for WarmUpMeter {
         self.free_at.max(now)
     }
 
-    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Charge {
+    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
         self.cool_until(turn);
         let warmer = self.warmth.saturating_add(self.limit.steady_time(cost));
         self.free_at = self.free_at.saturating_add(self.limit.time_between(self.warmth, warmer));
         self.warmth = warmer;
-        Charge { turn, expires: 0 }
+        Booking { turn, expires: 0 }
     }
 
-    fn refund(&mut self, now: Nanos, _charge: Charge, amount: u64) {
+    fn refund(&mut self, now: Nanos, _charge: Booking, amount: u64) {
         if self.free_at > now {
             let colder = self.warmth.saturating_sub(self.limit.steady_time(amount));
             self.free_at =

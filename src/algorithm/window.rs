@@ -16,7 +16,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Algorithm, Charge, Level, Meter, calendar};
+use super::{Algorithm, Booking, Level, Meter, calendar};
 use crate::time::Nanos;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -126,12 +126,12 @@ impl Meter for WindowMeter {
         turn
     }
 
-    fn take(&mut self, now: Nanos, turn: Nanos, cost: u64) -> Charge {
+    fn take(&mut self, now: Nanos, turn: Nanos, cost: u64) -> Booking {
         self.forget_expired(now);
-        Charge { turn, expires: self.book(turn, cost) }
+        Booking { turn, expires: self.book(turn, cost) }
     }
 
-    fn refund(&mut self, _now: Nanos, charge: Charge, amount: u64) {
+    fn refund(&mut self, _now: Nanos, charge: Booking, amount: u64) {
         if let Ok(index) = self.entries.binary_search_by_key(&charge.expires, |entry| entry.expires)
         {
             let entry = &mut self.entries[index];

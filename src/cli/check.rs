@@ -4,15 +4,20 @@ use std::io::Write;
 use std::path::Path;
 
 use super::columns::Columns;
-use super::{Failure, describe, printable};
-use crate::Policy;
-use crate::file::{self, Draft};
-use crate::policy::{CheckedRule, CostKind, KeyKind};
-use crate::store::{MOST_WAITERS_PER_KEY, Settings};
+use super::describe;
+use super::output::{Failure, printable};
+use crate::config::cost::CostKind;
+use crate::config::key::KeyKind;
+use crate::config::policy::Policy;
+use crate::config::rule_check::CheckedRule;
+use crate::config::settings::{MAX_WAITERS_PER_KEY, RuleSettings};
+use crate::config::toml::draft::{Draft, read_draft};
+use crate::config::toml::reader::text_of;
+use crate::config::toml::rule::kind_and_name;
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
-    let text = file::text_of(path)?;
-    let draft = file::read(&text, Some(path), &Columns::default())?;
+    let text = text_of(path)?;
+    let draft = read_draft(&text, Some(path), &Columns::default())?;
     let policy = draft.build()?;
     let rules = &policy.0.rules;
     for rule in rules {
@@ -79,7 +84,7 @@ fn rule_warnings(
     const OVERWRITE: &str = "Make sure that a proxy overwrites it.";
     const METHODS: [&str; 10] =
         ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
-    let Settings { algorithm, max_wait, max_queue, .. } = rule.settings;
+    let RuleSettings { algorithm, max_wait, max_queue, .. } = rule.settings;
     let mut warnings = Vec::new();
     let is_chosen = |leaf: &&KeyKind| {
         matches!(
@@ -135,7 +140,7 @@ fn rule_warnings(
     }
     if algorithm.rate().is_none()
         && max_wait.is_some()
-        && max_queue == MOST_WAITERS_PER_KEY
+        && max_queue == MAX_WAITERS_PER_KEY
         && !rule.key.is_shared()
     {
         warnings.push((
@@ -157,7 +162,7 @@ fn rule_warnings(
     }
     if draft
         .written(rule.settings.name, "when")
-        .is_some_and(|when| file::kind_and_name(when).0 == "header")
+        .is_some_and(|when| kind_and_name(when).0 == "header")
     {
         warnings.push((
             "when",

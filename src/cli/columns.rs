@@ -4,11 +4,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::RequestHead;
-
-use crate::file::{Condition, Named, Names};
-use crate::policy::{KeyKind, whole_number};
-use crate::{Cost, Gauge, Key, Plan, PlanSource};
+use crate::config::cost::{Cost, PlanSource, whole_number};
+use crate::config::gauge::Gauge;
+use crate::config::key::{Key, KeyKind};
+use crate::config::plan::Plan;
+use crate::config::request::RequestHead;
+use crate::config::toml::reader::{Condition, Named, Names};
 
 /// A request's `custom:` columns, as an extension.
 #[derive(Clone, Default)]

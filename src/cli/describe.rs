@@ -2,12 +2,12 @@
 
 use crate::algorithm::Algorithm;
 use crate::algorithm::window::Shape;
-use crate::file::Draft;
-use crate::limit::units::Span;
-use crate::policy::{CheckedRule, KeyKind};
-use crate::store::MOST_WAITERS_PER_KEY;
+use crate::config::key::{Key, KeyKind, OnMissingKey};
+use crate::config::rule_check::CheckedRule;
+use crate::config::settings::{MAX_WAITERS_PER_KEY, OnStoreError};
+use crate::config::toml::draft::Draft;
+use crate::config::units::Span;
 use crate::time::FOREVER;
-use crate::{Key, OnMissingKey, OnStoreError};
 
 pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     let settings = &rule.settings;
@@ -182,7 +182,7 @@ fn waiting(rule: &CheckedRule) -> String {
     };
     let time =
         if max_wait == FOREVER { String::new() } else { format!(" up to {}", Span(max_wait)) };
-    let queue = Some(rule.settings.max_queue).filter(|queue| *queue != MOST_WAITERS_PER_KEY);
+    let queue = Some(rule.settings.max_queue).filter(|queue| *queue != MAX_WAITERS_PER_KEY);
     format!(
         "The rest may wait{time}{}",
         queue.map(|queue| format!(" in a queue of {queue}")).unwrap_or_default()

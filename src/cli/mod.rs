@@ -3,6 +3,7 @@
 mod check;
 mod columns;
 mod describe;
+mod output;
 mod replay;
 mod size;
 
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-type Failure = Box<dyn std::error::Error>;
+use self::output::printable;
 
 /// Checks rate-limit policies, tries them on recorded traffic, and suggests numbers.
 #[derive(Parser)]
@@ -60,21 +61,5 @@ pub fn main() -> ExitCode {
             });
             ExitCode::FAILURE
         }
-    }
-}
-
-/// Escapes what could move a terminal's cursor, change its colours or reorder a line.
-fn printable(text: &str) -> String {
-    let escape = |c: char| {
-        if matches!(c, '"' | '\'' | '\\') { c.to_string() } else { c.escape_debug().to_string() }
-    };
-    text.chars().map(escape).collect()
-}
-
-/// `1234567` as `1,234,567`.
-fn grouped(number: u64) -> String {
-    match number {
-        0..1000 => number.to_string(),
-        _ => format!("{},{:03}", grouped(number / 1000), number % 1000),
     }
 }

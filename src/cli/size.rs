@@ -2,10 +2,11 @@
 
 use std::io::Write;
 
-use super::{Failure, grouped};
-use crate::limit::units::{Span, parse_duration};
+use super::output::{Failure, grouped};
+use crate::config::limit::Limit;
+use crate::config::rate::Rate;
+use crate::config::units::{Span, parse_duration};
 use crate::time::{Nanos, SECOND, scale_up};
-use crate::{Limit, Rate};
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {

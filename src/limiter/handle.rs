@@ -3,13 +3,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{
-    Caller, Gate, Passage, Permit, Progress, Quota, Refusal, Reservation, Site, Usage, Wording,
-};
-use crate::monitor::Outcome;
-use crate::store::{Answer, Ask, KeyId, Outlook, Reason};
+use super::reservation::{Caller, Reservation};
+use crate::config::key_writer::{AsKey, KeyId};
+use crate::config::plan::Plan;
+use crate::engine::acquisition::{Acquisition, Progress};
+use crate::engine::permit::Permit;
+use crate::engine::quota::{Quota, Usage};
+use crate::engine::refusal::{Refusal, Wording};
+use crate::engine::rule::ActiveRule;
+use crate::engine::runtime::Engine;
+use crate::error::Error;
+use crate::monitor::event::Outcome;
+use crate::monitor::snapshot::Snapshot;
+use crate::store::check::{Check, Decision, Reason, Status};
 use crate::time::{FOREVER, Nanos, nanos};
-use crate::{AsKey, Error, Plan, Snapshot};
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
 ///
@@ -26,25 +33,25 @@ use crate::{AsKey, Error, Plan, Snapshot};
 /// ```
 #[derive(Clone)]
 pub struct Limiter {
-    site: Arc<Site>,
+    engine: Arc<Engine>,
     rule: Rule,
     plan: Option<Arc<Plan>>,
 }
 
 #[derive(Clone)]
 enum Rule {
-    Own(Arc<Gate>),
+    Own(Arc<ActiveRule>),
     /// Looked up at each call, so that it follows the layer's reloads.
     OfLayer(&'static str, Wording),
 }
 
 impl Limiter {
-    pub(crate) fn own(site: Arc<Site>, gate: Arc<Gate>) -> Self {
-        Self { site, rule: Rule::Own(gate), plan: None }
+    pub(crate) fn own(engine: Arc<Engine>, gate: Arc<ActiveRule>) -> Self {
+        Self { engine, rule: Rule::Own(gate), plan: None }
     }
 
-    pub(crate) fn of_layer(site: Arc<Site>, rule: &'static str, wording: Wording) -> Self {
-        Self { site, rule: Rule::OfLayer(rule, wording), plan: None }
+    pub(crate) fn of_layer(engine: Arc<Engine>, rule: &'static str, wording: Wording) -> Self {
+        Self { engine, rule: Rule::OfLayer(rule, wording), plan: None }
     }
 
     /// The same counts, judged by a customer's plan.
@@ -104,7 +111,7 @@ impl Limiter {
             match plain.take(writer.finish()) {
                 Some(decision) if decision.wait == 0 => return Ok(Permit::empty()),
                 Some(decision) if !gate.is_watched() => {
-                    gate.tally.count(Outcome::Reject);
+                    gate.counters.count(Outcome::Reject);
                     let rule = gate.settings.name;
                     let quota = Quota::of_bucket(rule, &decision);
                     return Err(Refusal::new(Reason::OverLimit, rule, decision.wait, Some(quota)));
@@ -117,15 +124,15 @@ impl Limiter {
 
     #[inline(never)]
     fn try_in_full(&self, key: &dyn AsKey, cost: u64) -> Result<Permit, Refusal> {
-        let mut passage: Passage<'_> = Passage::default();
-        if let Some((gate, ask)) = self.ask(key, cost, 0) {
-            passage.push(gate, ask);
+        let mut acquisition: Acquisition<'_> = Acquisition::default();
+        if let Some((gate, check)) = self.ask(key, cost, 0) {
+            acquisition.push(gate, check);
         }
-        if passage.advance() == Progress::Remote && !passage.is_refused() {
-            passage.accept(Answer::Refuse(Outlook::refused(Reason::NeedsAsync, 0)));
+        if acquisition.advance() == Progress::Remote && !acquisition.is_refused() {
+            acquisition.accept(Decision::Refuse(Status::refused(Reason::NeedsAsync, 0)));
         }
-        passage
-            .conclude(false, |gate| gate.label(|writer| key.write_key(writer)))
+        acquisition
+            .commit(false, |gate| gate.label(|writer| key.write_key(writer)))
             .map_err(|refusal| refusal.worded(self.wording()))
     }
 
@@ -134,15 +141,15 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
-        let asked = self.ask(&key, 1, 0).map(|(gate, ask)| (gate.into_owned(), ask));
+        let asked = self.ask(&key, 1, 0).map(|(gate, check)| (gate.into_owned(), check));
         async move {
-            let Some((gate, ask)) = asked else { return Ok(Usage::UNLIMITED) };
-            let algorithm = *ask.plan.as_deref().unwrap_or(&gate.settings.algorithm);
-            let outlook = match algorithm.capacity() {
-                0 => Outlook::refused(Reason::NeverFits, FOREVER),
-                _ => gate.counts.look_up(&ask).await?,
+            let Some((gate, check)) = asked else { return Ok(Usage::UNLIMITED) };
+            let algorithm = *check.plan.as_deref().unwrap_or(&gate.settings.algorithm);
+            let status = match algorithm.capacity() {
+                0 => Status::refused(Reason::NeverFits, FOREVER),
+                _ => gate.counts.look_up(&check).await?,
             };
-            Ok(Usage::new(&algorithm, outlook))
+            Ok(Usage::new(&algorithm, status))
         }
     }
 
@@ -152,39 +159,39 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let asked = self.ask(&key, 1, 0).map(|(gate, ask)| (gate.into_owned(), ask));
+        let asked = self.ask(&key, 1, 0).map(|(gate, check)| (gate.into_owned(), check));
         async move {
-            let Some((gate, ask)) = asked else { return Ok(()) };
-            gate.counts.reset(&ask).await
+            let Some((gate, check)) = asked else { return Ok(()) };
+            gate.counts.reset(&check).await
         }
     }
 
     /// What it has counted; for a layer's rule, the whole layer's counts.
     pub fn snapshot(&self) -> Snapshot {
-        self.site.snapshot()
+        self.engine.snapshot()
     }
 
     /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`](crate::Builder::metrics).
     #[cfg(feature = "metrics")]
     pub fn publish_metrics(&self) {
-        self.site.publish_metrics();
+        self.engine.publish_metrics();
     }
 
-    pub(crate) fn site(&self) -> &Arc<Site> {
-        &self.site
+    pub(crate) fn engine(&self) -> &Arc<Engine> {
+        &self.engine
     }
 
     /// Everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
     pub(crate) fn prepare(&self, key: &dyn AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let mut passage = Passage::default();
+        let mut acquisition = Acquisition::default();
         let mut label = String::new();
-        if let Some((gate, ask)) = self.ask(key, cost, max_wait) {
+        if let Some((gate, check)) = self.ask(key, cost, max_wait) {
             if gate.is_watched() {
                 label = gate.label(|writer| key.write_key(writer));
             }
-            passage.push(Cow::Owned(gate.into_owned()), ask);
+            acquisition.push(Cow::Owned(gate.into_owned()), check);
         }
-        Reservation { passage, caller: Caller { label, wording: self.wording() } }
+        Reservation { acquisition, caller: Caller { label, wording: self.wording() } }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
@@ -193,15 +200,15 @@ impl Limiter {
         key: &dyn AsKey,
         cost: u64,
         max_wait: Nanos,
-    ) -> Option<(Cow<'_, Arc<Gate>>, Ask)> {
+    ) -> Option<(Cow<'_, Arc<ActiveRule>>, Check)> {
         let gate = match &self.rule {
             Rule::Own(gate) => Cow::Borrowed(gate),
-            Rule::OfLayer(name, _) => Cow::Owned(self.site.gate(name)?),
+            Rule::OfLayer(name, _) => Cow::Owned(self.engine.gate(name)?),
         };
         let plan = gate.settings.numbers_for(self.plan.as_deref())?;
-        let patience = max_wait.min(gate.settings.max_wait.unwrap_or(FOREVER));
-        let ask = Ask { key: key_id(&gate, key), cost, plan, patience };
-        Some((gate, ask))
+        let max_wait = max_wait.min(gate.settings.max_wait.unwrap_or(FOREVER));
+        let check = Check { key: key_id(&gate, key), cost, plan, max_wait };
+        Some((gate, check))
     }
 
     fn wording(&self) -> Option<Wording> {
@@ -212,7 +219,7 @@ impl Limiter {
     }
 }
 
-fn key_id(gate: &Gate, key: &dyn AsKey) -> KeyId {
+fn key_id(gate: &ActiveRule, key: &dyn AsKey) -> KeyId {
     let mut writer = gate.key_writer();
     key.write_key(&mut writer);
     writer.finish()

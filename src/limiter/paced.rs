@@ -4,7 +4,10 @@ use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 
-use crate::{AsKey, Limiter, Permit, Refusal};
+use super::handle::Limiter;
+use crate::config::key_writer::AsKey;
+use crate::engine::permit::Permit;
+use crate::engine::refusal::Refusal;
 
 type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
 type Acquire<T> = Box<dyn FnMut(&T) -> Turn + Send>;

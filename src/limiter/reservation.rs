@@ -2,25 +2,27 @@ use std::fmt;
 use std::pin::Pin;
 use std::time::Duration;
 
-use super::{Passage, Permit, Progress, Refusal, Wording};
+use crate::engine::acquisition::{Acquisition, Progress};
+use crate::engine::permit::Permit;
+use crate::engine::refusal::{Refusal, Wording};
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
-    pub(crate) passage: Passage<'static>,
+    pub(crate) acquisition: Acquisition<'static>,
     pub(crate) caller: Caller,
 }
 
 /// What the end of a limiter's call needs to know of its beginning.
 pub(crate) struct Caller {
     /// The readable key, if anyone is watching.
-    pub(super) label: String,
-    pub(super) wording: Option<Wording>,
+    pub(crate) label: String,
+    pub(crate) wording: Option<Wording>,
 }
 
 impl Caller {
-    pub(crate) fn conclude(&mut self, passage: &mut Passage<'_>) -> Result<Permit, Refusal> {
-        let concluded = passage.conclude(false, |_| self.label.clone());
+    pub(crate) fn commit(&mut self, acquisition: &mut Acquisition<'_>) -> Result<Permit, Refusal> {
+        let concluded = acquisition.commit(false, |_| self.label.clone());
         concluded.map_err(|refusal| refusal.worded(self.wording.take()))
     }
 }
@@ -29,19 +31,19 @@ impl Reservation {
     /// The wait from when it was reserved. `None` where it waits for a slot or a gauge, and so for
     /// an unknown time.
     pub fn wait(&self) -> Option<Duration> {
-        self.passage.wait().map(Duration::from_nanos)
+        self.acquisition.wait().map(Duration::from_nanos)
     }
 
-    pub(super) async fn confirm(mut self) -> Result<Self, Refusal> {
-        if self.passage.reserve().await == Progress::Refused {
-            self.caller.conclude(&mut self.passage)?;
+    pub(crate) async fn confirm(mut self) -> Result<Self, Refusal> {
+        if self.acquisition.reserve().await == Progress::Refused {
+            self.caller.commit(&mut self.acquisition)?;
         }
         Ok(self)
     }
 
-    pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
-        self.passage.finish().await;
-        self.caller.conclude(&mut self.passage)
+    pub(crate) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
+        self.acquisition.finish().await;
+        self.caller.commit(&mut self.acquisition)
     }
 }
 

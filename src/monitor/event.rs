@@ -1,7 +1,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::Reason;
+use crate::store::check::Reason;
 use crate::time::Nanos;
 
 /// What a rule did with a request.

@@ -11,9 +11,10 @@ use metrics::{
     Label, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
 };
 
-use super::{Outcome, RuleSnapshot, Snapshot};
+use super::event::Outcome;
+use super::snapshot::{RuleSnapshot, Snapshot};
+use super::timings::{Distribution, Timings};
 use crate::sync::lock;
-use crate::timings::{Distribution, Timings};
 
 const EVERY: Duration = Duration::from_secs(1);
 

@@ -1,4 +1,4 @@
-use crate::{StoreSnapshot, Timings};
+use super::timings::Timings;
 
 /// What a layer or limiter has counted since it was built.
 #[derive(Clone, Debug)]
@@ -84,4 +84,16 @@ pub struct KeySnapshot {
     pub key: String,
     /// At least this many of its requests were refused.
     pub rejected: u64,
+}
+
+/// How the calls to Redis have gone.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct StoreSnapshot {
+    /// Whether a server is being treated as down now.
+    pub down: bool,
+    /// Round trips that failed or ran past the deadline.
+    pub errors: u64,
+    /// Round trips that succeeded. One may carry many decisions.
+    pub round_trips: Timings,
 }

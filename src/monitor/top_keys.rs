@@ -3,7 +3,7 @@
 //! A newcomer replaces the key with the lowest count and starts from that count. So a key with more
 //! than 1 / capacity of all refusals is always present, and a flood of one-off keys cannot push it out.
 
-use crate::store::KeyId;
+use crate::config::key_writer::KeyId;
 
 /// Keys tracked for each one reported.
 const SPARE: usize = 8;

@@ -2,8 +2,6 @@
 //! interleaving of its threads with up to three preemptions.
 #![expect(dead_code, clippy::duplicate_mod, reason = "the models use a part of the second copy")]
 
-#[path = "memory/census.rs"]
-mod census;
 #[path = "memory/counts.rs"]
 mod counts;
 #[path = "memory/entry.rs"]
@@ -14,6 +12,8 @@ mod queue;
 mod shard;
 #[path = "memory/slots.rs"]
 mod slots;
+#[path = "memory/stats.rs"]
+mod stats;
 #[path = "memory/table.rs"]
 mod table;
 
@@ -28,12 +28,13 @@ mod sync {
 
 use std::sync::Arc;
 
-use super::{Answer, Ask, Ending, Receipt, Settings, Until};
+use super::check::{Check, Decision, Ending, Receipt, Until};
+use crate::config::settings::RuleSettings;
 use crate::time::{FOREVER, SECOND};
 use crate::{Key, Limit, ManualClock, Rate, Rule};
 use counts::Memory;
 
-fn settings(limit: Limit, max_keys: usize) -> Settings {
+fn settings(limit: Limit, max_keys: usize) -> RuleSettings {
     Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().settings
 }
 
@@ -41,7 +42,7 @@ fn bucket(per_second: u64, burst: u64) -> Limit {
     Limit::token_bucket(Rate::per_second(per_second)).burst(burst)
 }
 
-fn memory(settings: &Settings) -> Arc<Memory> {
+fn memory(settings: &RuleSettings) -> Arc<Memory> {
     Arc::new(Memory::new(
         settings,
         ManualClock::starting_at(std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000))
@@ -50,18 +51,18 @@ fn memory(settings: &Settings) -> Arc<Memory> {
 }
 
 /// All keys belong in the first slot, so each lies behind those before it.
-fn ask(key: u128, cost: u64, patience: u64) -> Ask {
-    Ask { key: key << 2, cost, plan: None, patience }
+fn ask(key: u128, cost: u64, max_wait: u64) -> Check {
+    Check { key: key << 2, cost, plan: None, max_wait }
 }
 
 fn passes(memory: &Memory, key: u128, cost: u64) -> bool {
-    matches!(memory.take(&ask(key, cost, 0)), Answer::Pass(..))
+    matches!(memory.take(&ask(key, cost, 0)), Decision::Pass(..))
 }
 
-fn receipt(answer: &Answer) -> Receipt {
+fn receipt(answer: &Decision) -> Receipt {
     match answer {
-        Answer::Pass(receipt, _) | Answer::Hold(receipt, ..) => *receipt,
-        Answer::Refuse(_) => panic!("refused"),
+        Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) => *receipt,
+        Decision::Refuse(_) => panic!("refused"),
     }
 }
 
@@ -144,7 +145,7 @@ fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
         let receipts = [receipt(&memory.take(&ask(1, 1, FOREVER))), racer.join().unwrap()];
         assert_eq!(receipts[0].charge.turn.abs_diff(receipts[1].charge.turn), SECOND);
         let leavers = receipts.map(|receipt| {
-            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack))
+            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
         });
         leavers.into_iter().for_each(|leaver| leaver.join().unwrap());
         assert_eq!(memory.peek(&ask(1, 1, 0)).wait, SECOND);
@@ -157,15 +158,15 @@ fn a_slot_handed_to_a_waiter_who_is_leaving_goes_to_the_next() {
         let memory = memory(&settings(Limit::concurrency(1), 2));
         let [holder, leaver, next] = [(); 3].map(|()| memory.take(&ask(1, 1, FOREVER)));
         let ends = [&holder, &leaver].map(receipt).map(|receipt| {
-            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack))
+            spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
         });
         assert!(!passes(&memory, 1, 1));
         ends.into_iter().for_each(|end| end.join().unwrap());
-        let Answer::Hold(receipt, _, Until::Granted { mut signal, .. }) = next else {
+        let Decision::Wait(receipt, _, Until::Granted { mut signal, .. }) = next else {
             panic!("it was to wait")
         };
         assert!(signal.try_recv().is_ok() && !passes(&memory, 1, 1));
-        memory.end(&ask(1, 1, 0), receipt, Ending::GiveBack);
+        memory.end(&ask(1, 1, 0), receipt, Ending::Refund);
         assert!(passes(&memory, 1, 1));
     });
 }

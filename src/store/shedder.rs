@@ -6,13 +6,14 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
 
-use super::{Answer, Ask, KeyId, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use super::check::{Check, Decision, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
 use crate::algorithm::Level;
 use crate::algorithm::shed::{Credit, Ramp};
-use crate::limit::Reader;
+use crate::clock::Clock;
+use crate::config::gauge::{Gauge, Reader};
+use crate::config::key_writer::KeyId;
 use crate::sync::lock;
 use crate::time::Nanos;
-use crate::{Clock, Gauge};
 
 pub(crate) struct Shedder {
     ramp: Ramp,
@@ -58,8 +59,8 @@ impl Shedder {
         }
     }
 
-    pub(super) fn take(&self, ask: &Ask) -> Answer {
-        let pass = Answer::Pass(Receipt::default(), Level::default());
+    pub(super) fn take(&self, check: &Check) -> Decision {
+        let pass = Decision::Pass(Receipt::default(), Level::default());
         if self.admits_all.load(Ordering::Relaxed) {
             return pass;
         }
@@ -72,22 +73,22 @@ impl Shedder {
         if self.ramp.admits_next(state.reading, &mut state.credit) && !state.wake_oldest() {
             return pass;
         }
-        if !self.may_wait(state, ask) {
-            return Answer::Refuse(Outlook::refused(Reason::Shed, UNKNOWN_WAIT));
+        if !self.may_wait(state, check) {
+            return Decision::Refuse(Status::refused(Reason::Shed, UNKNOWN_WAIT));
         }
         let (grant, signal) = oneshot::channel();
         state.last_id += 1;
-        state.waiters.insert(state.last_id, (ask.key, grant));
-        *state.waiting_by_key.entry(ask.key).or_default() += 1;
+        state.waiters.insert(state.last_id, (check.key, grant));
+        *state.waiting_by_key.entry(check.key).or_default() += 1;
         let until = Until::Granted { signal, ask_again: Some(state.stale_at.saturating_sub(now)) };
-        Answer::Hold(Receipt::numbered(state.last_id), Level::default(), until)
+        Decision::Wait(Receipt::numbered(state.last_id), Level::default(), until)
     }
 
-    pub(super) fn peek(&self, ask: &Ask) -> Outlook {
+    pub(super) fn peek(&self, check: &Check) -> Status {
         let state = lock(&self.state);
         let is_shut = state.reading >= self.ramp.to && self.clock.now() < state.stale_at;
         let wait = if is_shut { UNKNOWN_WAIT } else { 0 };
-        Outlook::of(wait, self.may_wait(&state, ask), Reason::Shed, Level::default())
+        Status::of(wait, self.may_wait(&state, check), Reason::Shed, Level::default())
     }
 
     pub(crate) fn share_shed(&self) -> f64 {
@@ -105,9 +106,9 @@ impl Shedder {
         }
     }
 
-    fn may_wait(&self, state: &State, ask: &Ask) -> bool {
-        ask.patience > 0
-            && state.waiting_by_key.get(&ask.key).copied().unwrap_or(0) < self.max_queue
+    fn may_wait(&self, state: &State, check: &Check) -> bool {
+        check.max_wait > 0
+            && state.waiting_by_key.get(&check.key).copied().unwrap_or(0) < self.max_queue
     }
 
     /// A reading that has not risen gives each waiter one more try.

@@ -5,7 +5,8 @@ use memchr::{memchr, memchr_iter};
 
 use super::timestamp;
 use super::traffic::{Request, Traffic};
-use crate::policy::{parse_address, whole_number};
+use crate::config::cost::whole_number;
+use crate::http::forwarded::parse_address;
 use crate::time::{Nanos, SECOND};
 
 pub(super) struct AccessLog {

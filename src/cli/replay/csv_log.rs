@@ -4,10 +4,11 @@ use csv_core::{ReadRecordResult, ReaderBuilder};
 
 use super::timestamp;
 use super::traffic::{Request, Traffic};
-use crate::limit::units::parse_duration;
-use crate::policy::{parse_address, whole_number};
+use crate::config::cost::whole_number;
+use crate::config::units::parse_duration;
+use crate::http::forwarded::parse_address;
 
-const MOST_COLUMNS: usize = 4096;
+const MAX_COLUMNS: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Column {
@@ -51,7 +52,7 @@ impl CsvLog {
                 delimiter,
                 columns: Vec::new(),
                 text: Vec::new(),
-                ends: vec![0; MOST_COLUMNS],
+                ends: vec![0; MAX_COLUMNS],
                 field_count: 0,
             };
             if !matches!(log.split(line), Row::Header) {

@@ -16,13 +16,19 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::requests::{Recorded, Requests};
-use super::traffic::{self, Traffic};
-use super::{Failure, progress};
+use super::traffic;
+use super::traffic::Traffic;
 use crate::cli::columns::CustomValues;
-use crate::service::ResponseFuture;
+use crate::cli::output::{Failure, progress};
+use crate::clock::{Clock, ManualClock};
+use crate::config::gauge::Gauge;
+use crate::config::policy::Policy;
+use crate::http::future::ResponseFuture;
+use crate::http::layer::RateLimitLayer;
+use crate::monitor::event::{Event, Outcome};
+use crate::monitor::snapshot::Snapshot;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos};
-use crate::{Clock, Event, Gauge, ManualClock, Outcome, Policy, RateLimitLayer, Snapshot};
 
 pub(super) struct Decision {
     pub log: u16,

@@ -6,9 +6,11 @@ use serde::Serialize;
 
 use super::traffic::{Traffic, Wanted};
 use crate::algorithm::Algorithm;
-use crate::file::{Draft, kind_and_name};
-use crate::policy::{CheckedRule, KeyKind};
-use crate::{Key, Policy};
+use crate::config::key::{Key, KeyKind};
+use crate::config::policy::Policy;
+use crate::config::rule_check::CheckedRule;
+use crate::config::toml::draft::Draft;
+use crate::config::toml::rule::kind_and_name;
 
 #[derive(Serialize)]
 pub(super) struct Gap {

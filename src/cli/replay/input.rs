@@ -10,14 +10,14 @@ use flate2::bufread::MultiGzDecoder;
 use super::access_log::AccessLog;
 use super::csv_log::{CsvLog, Row};
 use super::traffic::{Request, Traffic};
-use super::{Failure, progress};
+use crate::cli::output::{Failure, progress};
 
 /// Web servers refuse requests far shorter.
 const LONGEST_LINE: usize = 256 << 10;
 /// Past this it is no text, and we stop looking for the line's end.
 const LONGEST_SKIPPED: u64 = 64 << 20;
 /// How many lines a quoted CSV field may span.
-const MOST_JOINED: usize = 16;
+const MAX_JOINED: usize = 16;
 
 pub(super) fn read(path: &Path, traffic: &mut Traffic) -> Result<(), Failure> {
     let name = if path == "-" { "standard input".to_owned() } else { path.display().to_string() };
@@ -157,7 +157,7 @@ fn split_row(
     line: &mut Vec<u8>,
     lines: &mut Lines<impl BufRead>,
 ) -> io::Result<Row> {
-    for joined in 0..MOST_JOINED {
+    for joined in 0..MAX_JOINED {
         let row = csv.split(line);
         if !matches!(row, Row::Unclosed) {
             lines.ahead.drain(..joined);

@@ -14,14 +14,15 @@ mod traffic;
 use std::io::Write;
 use std::path::PathBuf;
 
-use indicatif::{ProgressBar, ProgressStyle};
-
-use super::columns::Columns;
-use super::{Failure, printable};
-use crate::{Headers, file};
 use engine::Decision;
 use report::Tally;
 use traffic::Traffic;
+
+use super::columns::Columns;
+use super::output::{Failure, printable};
+use crate::config::toml::draft::read_draft;
+use crate::config::toml::reader::text_of;
+use crate::http::headers::Headers;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -43,9 +44,9 @@ pub(super) struct Arguments {
 }
 
 pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Failure> {
-    let text = file::text_of(&arguments.policy)?;
+    let text = text_of(&arguments.policy)?;
     let columns = Columns::default();
-    let mut draft = file::read(&text, Some(&arguments.policy), &columns)?;
+    let mut draft = read_draft(&text, Some(&arguments.policy), &columns)?;
     let whole_policy = draft.build()?;
 
     let mut traffic = Traffic::new(gaps::wanted(&whole_policy, &draft));
@@ -101,15 +102,4 @@ fn write_decision(
         micros / 1_000_000,
         micros % 1_000_000
     )
-}
-
-/// Draws on standard error, and only if that is a terminal.
-fn progress(task: String, length: Option<u64>) -> ProgressBar {
-    let template = if length.is_some() { "{msg} {wide_bar} {percent}%" } else { "{msg} {bytes}" };
-    let bar =
-        length.map_or_else(ProgressBar::no_length, ProgressBar::new).with_message(printable(&task));
-    bar.with_style(
-        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar()),
-    )
-    .with_finish(indicatif::ProgressFinish::AndClear)
 }

@@ -5,13 +5,14 @@ use std::fmt::Write as _;
 
 use super::engine::Decision;
 use super::timestamp;
-use crate::cli::grouped;
-use crate::limit::units::Span;
+use crate::cli::output::grouped;
+use crate::config::policy::Policy;
+use crate::config::units::Span;
+use crate::monitor::event::Outcome;
 use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
-use crate::{Outcome, Policy};
 
-const MOST_BINS: u64 = 150;
-const MOST_PANELS: usize = 12;
+const MAX_BINS: u64 = 150;
+const MAX_PANELS: usize = 12;
 const STEPS: [Nanos; 14] = [
     100 * MILLISECOND,
     250 * MILLISECOND,
@@ -45,11 +46,11 @@ pub(super) struct Timeline {
 
 impl Timeline {
     pub(super) fn new(policy: &Policy, (first, last): (Nanos, Nanos)) -> Self {
-        let fits = |bin: &Nanos| (last - first) / bin < MOST_BINS;
+        let fits = |bin: &Nanos| (last - first) / bin < MAX_BINS;
         let bin = STEPS
             .into_iter()
             .find(fits)
-            .unwrap_or(((last - first) / MOST_BINS).next_multiple_of(DAY).max(DAY));
+            .unwrap_or(((last - first) / MAX_BINS).next_multiple_of(DAY).max(DAY));
         let shadows: Vec<_> =
             policy.settings().filter(|rule| rule.shadow).map(|rule| Some(rule.name)).collect();
         let enforced =
@@ -57,7 +58,7 @@ impl Timeline {
         let panels = enforced
             .into_iter()
             .chain(shadows)
-            .take(MOST_PANELS)
+            .take(MAX_PANELS)
             .map(|rule| (rule, Vec::new()))
             .collect();
         Self { start: first - first % bin, bin, offered: Vec::new(), panels }

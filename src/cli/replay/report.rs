@@ -9,11 +9,13 @@ use super::gaps::Gap;
 use super::plot::Timeline;
 use super::timestamp;
 use super::traffic::{Traffic, Unreadable};
-use crate::cli::grouped;
+use crate::cli::output::grouped;
+use crate::config::policy::Policy;
+use crate::monitor::event::Outcome;
+use crate::monitor::snapshot::{RuleSnapshot, Snapshot};
 use crate::time::{Nanos, SECOND};
-use crate::{Outcome, Policy, RuleSnapshot, Snapshot};
 
-const MOST_CLIENTS: usize = 10;
+const MAX_CLIENTS: usize = 10;
 
 /// What is gathered as decisions come in.
 pub(super) struct Tally {
@@ -181,7 +183,7 @@ impl RuleTally {
         clients.sort_unstable_by(|a, b| {
             (b.rejected, b.delayed, &a.key).cmp(&(a.rejected, a.delayed, &b.key))
         });
-        clients.truncate(MOST_CLIENTS);
+        clients.truncate(MAX_CLIENTS);
         let RuleSnapshot { shadow, passed, delayed, rejected, .. } = *rule;
         let wait_seconds = (!self.waits.is_empty()).then(|| Waits {
             median: percentile(50),

@@ -7,9 +7,10 @@ use http::request::Parts;
 use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
-use super::traffic::{self, Traffic};
-use crate::Policy;
+use super::traffic;
+use super::traffic::Traffic;
 use crate::cli::columns::CustomValues;
+use crate::config::policy::Policy;
 use crate::time::Nanos;
 
 /// What the app did, carried as the request's body.

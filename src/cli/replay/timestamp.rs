@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
 
-use crate::limit::units::Decimal;
+use crate::config::units::Decimal;
 use crate::time::{Nanos, SECOND, YEAR};
 
 /// Later than this, a number is more likely milliseconds than a date.

@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
-use super::census::Census;
 use super::shard::Shard;
+use super::stats::TableStats;
 use super::sync::AtomicUsize;
 use super::table::{Fingerprint, Slot};
-use crate::Clock;
 use crate::algorithm::bucket::Bucket;
-use crate::algorithm::{Algorithm, Charge};
-use crate::store::{Answer, Ask, Ending, KeyId, Outlook, Reason, Receipt, Settings, UNKNOWN_WAIT};
+use crate::algorithm::{Algorithm, Booking};
+use crate::clock::Clock;
+use crate::config::key_writer::KeyId;
+use crate::config::settings::RuleSettings;
+use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT};
 use crate::time::Nanos;
 
 pub(crate) struct Memory {
@@ -26,7 +28,7 @@ pub(crate) struct Memory {
 struct Keys {
     shards: Box<[Shard]>,
     generation: AtomicUsize,
-    census: Census,
+    census: TableStats,
 }
 
 /// A decision on a key's word alone.
@@ -41,18 +43,18 @@ pub(crate) struct WordDecision<'a> {
 
 impl WordDecision<'_> {
     #[inline]
-    pub(crate) fn outlook(&self) -> Outlook {
-        Outlook::of(self.wait, false, Reason::OverLimit, self.bucket.level(self.full_at, self.now))
+    pub(crate) fn status(&self) -> Status {
+        Status::of(self.wait, false, Reason::OverLimit, self.bucket.level(self.full_at, self.now))
     }
 }
 
 impl Memory {
-    pub(crate) fn new(settings: &Settings, clock: Clock) -> Self {
-        let Settings { name, algorithm, max_keys, .. } = *settings;
+    pub(crate) fn new(settings: &RuleSettings, clock: Clock) -> Self {
+        let RuleSettings { name, algorithm, max_keys, .. } = *settings;
         // Enough keys in each shard that all fill alike, and few enough that one grows in under 1 ms.
         let shards =
             (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096).next_power_of_two();
-        let census = Census {
+        let census = TableStats {
             rule: name,
             made_at: clock.now(),
             clock,
@@ -68,7 +70,7 @@ impl Memory {
         Self::over(Arc::new(Keys { shards, generation: AtomicUsize::new(0), census }), settings)
     }
 
-    fn over(keys: Arc<Keys>, settings: &Settings) -> Self {
+    fn over(keys: Arc<Keys>, settings: &RuleSettings) -> Self {
         let bucket = match settings.algorithm {
             Algorithm::Bucket(bucket) => Some(bucket),
             _ => None,
@@ -82,7 +84,7 @@ impl Memory {
     }
 
     /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
-    pub(crate) fn carry_over(&self, old: &Settings, new: &Settings) -> Self {
+    pub(crate) fn carry_over(&self, old: &RuleSettings, new: &RuleSettings) -> Self {
         let Keys { shards, generation, census } = &*self.keys;
         census.max_keys.store(new.max_keys, Relaxed);
         if (old.algorithm, &old.plans) != (new.algorithm, &new.plans) {
@@ -144,65 +146,65 @@ impl Memory {
     }
 
     #[inline]
-    pub(crate) fn take(&self, ask: &Ask) -> Answer {
-        self.answer_from_word(ask).unwrap_or_else(|| self.take_locked(ask))
+    pub(crate) fn take(&self, check: &Check) -> Decision {
+        self.answer_from_word(check).unwrap_or_else(|| self.take_locked(check))
     }
 
     #[inline]
-    fn answer_from_word(&self, ask: &Ask) -> Option<Answer> {
-        if ask.plan.is_some() {
+    fn answer_from_word(&self, check: &Check) -> Option<Decision> {
+        if check.plan.is_some() {
             return None;
         }
-        let decision = self.take_from_word(ask.key, ask.cost)?;
+        let decision = self.take_from_word(check.key, check.cost)?;
         match decision.wait {
-            0 => Some(Answer::Pass(
-                Receipt::new(Charge { turn: decision.now, expires: 0 }, 0),
-                decision.outlook().level,
+            0 => Some(Decision::Pass(
+                Receipt::new(Booking { turn: decision.now, expires: 0 }, 0),
+                decision.status().level,
             )),
-            wait => (wait > ask.patience).then(|| Answer::Refuse(decision.outlook())),
+            wait => (wait > check.max_wait).then(|| Decision::Refuse(decision.status())),
         }
     }
 
-    fn take_locked(&self, ask: &Ask) -> Answer {
-        let (key, shard) = self.locate(ask.key);
+    fn take_locked(&self, check: &Check) -> Decision {
+        let (key, shard) = self.locate(check.key);
         let mut shard = shard.lock(&self.keys.census);
         // A plain bucket's newcomer needs a slot and nothing else.
         if self.bucket.is_some()
-            && ask.plan.is_none()
-            && let Some(answer) = shard.place(key).and_then(|_| self.answer_from_word(ask))
+            && check.plan.is_none()
+            && let Some(answer) = shard.place(key).and_then(|_| self.answer_from_word(check))
         {
             return answer;
         }
-        let answer = shard.update(key, ask.plan.as_deref(), |entry, visit| {
-            entry.take(visit, ask, self.max_queue)
+        let answer = shard.update(key, check.plan.as_deref(), |entry, visit| {
+            entry.take(visit, check, self.max_queue)
         });
-        answer.unwrap_or(Answer::Refuse(Outlook::refused(Reason::TooManyKeys, UNKNOWN_WAIT)))
+        answer.unwrap_or(Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT)))
     }
 
-    pub(crate) fn peek(&self, ask: &Ask) -> Outlook {
-        let (key, shard) = self.locate(ask.key);
-        shard.lock(&self.keys.census).inspect(key, ask.plan.as_deref(), |entry, visit| {
-            entry.peek(visit, ask, self.max_queue)
+    pub(crate) fn peek(&self, check: &Check) -> Status {
+        let (key, shard) = self.locate(check.key);
+        shard.lock(&self.keys.census).inspect(key, check.plan.as_deref(), |entry, visit| {
+            entry.peek(visit, check, self.max_queue)
         })
     }
 
-    pub(crate) fn end(&self, ask: &Ask, receipt: Receipt, ending: Ending) {
-        let (key, shard) = self.locate(ask.key);
+    pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
+        let (key, shard) = self.locate(check.key);
         let mut shard = shard.lock(&self.keys.census);
-        let only_returns = matches!(ending, Ending::GiveBack)
-            || matches!(ending, Ending::Settle(actual) if actual <= ask.cost);
+        let only_returns = matches!(ending, Ending::Refund)
+            || matches!(ending, Ending::Settle(actual) if actual <= check.cost);
         if shard.has(key) || !only_returns {
-            shard.update(key, ask.plan.as_deref(), |entry, visit| {
-                entry.end(visit, ask.cost, receipt, ending)
+            shard.update(key, check.plan.as_deref(), |entry, visit| {
+                entry.end(visit, check.cost, receipt, ending)
             });
         }
     }
 
-    pub(crate) fn reset(&self, ask: &Ask) {
-        let (key, shard) = self.locate(ask.key);
+    pub(crate) fn reset(&self, check: &Check) {
+        let (key, shard) = self.locate(check.key);
         let mut shard = shard.lock(&self.keys.census);
         if shard.has(key) {
-            shard.update(key, ask.plan.as_deref(), |entry, _| entry.reset());
+            shard.update(key, check.plan.as_deref(), |entry, _| entry.reset());
         }
     }
 

@@ -6,7 +6,7 @@ use super::table::Slot;
 use crate::algorithm::breaker::Circuit;
 use crate::algorithm::bucket::BucketMeter;
 use crate::algorithm::{Algorithm, Level, Meter};
-use crate::store::{Answer, Ask, Ending, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
 use crate::time::{FOREVER, Nanos, scale_up};
 
 /// One call's view of the world.
@@ -49,50 +49,54 @@ impl Entry {
         }
     }
 
-    pub(super) fn take(&mut self, visit: &Visit, ask: &Ask, max_queue: usize) -> Answer {
+    pub(super) fn take(&mut self, visit: &Visit, check: &Check, max_queue: usize) -> Decision {
         let Visit { now, algorithm, id } = *visit;
         self.convert(now, |_| Some(algorithm));
         match (self, algorithm) {
             (Self::Metered(meter, queue), _) => {
-                let outlook = outlook(&**meter, queue, now, ask, max_queue);
-                if outlook.refusal.is_some() {
-                    return Answer::Refuse(outlook);
+                let status = status(&**meter, queue, now, check, max_queue);
+                if status.refusal.is_some() {
+                    return Decision::Refuse(status);
                 }
-                let turn = now.saturating_add(outlook.wait);
-                let charge = meter.take(now, turn, ask.cost);
-                if outlook.wait == 0 {
-                    return Answer::Pass(Receipt::new(charge, 0), meter.level(now));
+                let turn = now.saturating_add(status.wait);
+                let charge = meter.take(now, turn, check.cost);
+                if status.wait == 0 {
+                    return Decision::Pass(Receipt::new(charge, 0), meter.level(now));
                 }
-                queue.join(id, charge, ask.cost);
-                Answer::Hold(Receipt::new(charge, id), meter.level(turn), Until::Turn(outlook.wait))
+                queue.join(id, charge, check.cost);
+                Decision::Wait(
+                    Receipt::new(charge, id),
+                    meter.level(turn),
+                    Until::Turn(status.wait),
+                )
             }
-            (Self::Slots(slots), _) => slots.take(id, ask, max_queue),
+            (Self::Slots(slots), _) => slots.take(id, check, max_queue),
             (Self::Breaker(circuit), Algorithm::Breaker(limits)) => {
                 match circuit.admit(&limits, now) {
-                    Ok(round) => Answer::Pass(Receipt::numbered(round), Level::default()),
-                    Err(left) => Answer::Refuse(breaker_open(left)),
+                    Ok(round) => Decision::Pass(Receipt::numbered(round), Level::default()),
+                    Err(left) => Decision::Refuse(breaker_open(left)),
                 }
             }
-            (Self::Breaker(_), _) => Answer::Pass(Receipt::default(), Level::default()),
+            (Self::Breaker(_), _) => Decision::Pass(Receipt::default(), Level::default()),
         }
     }
 
-    pub(super) fn peek(&mut self, visit: &Visit, ask: &Ask, max_queue: usize) -> Outlook {
+    pub(super) fn peek(&mut self, visit: &Visit, check: &Check, max_queue: usize) -> Status {
         let Visit { now, algorithm, .. } = *visit;
         match (self, algorithm) {
             (Self::Metered(meter, queue), _) if meter.algorithm() == algorithm => {
-                outlook(&**meter, queue, now, ask, max_queue)
+                status(&**meter, queue, now, check, max_queue)
             }
             (Self::Metered(meter, queue), _) => {
                 let mut converted = meter.duplicate();
                 converted.convert(now, &algorithm);
-                outlook(&*converted, queue, now, ask, max_queue)
+                status(&*converted, queue, now, check, max_queue)
             }
-            (Self::Slots(slots), _) => slots.outlook(algorithm.capacity(), ask, max_queue),
+            (Self::Slots(slots), _) => slots.status(algorithm.capacity(), check, max_queue),
             (Self::Breaker(circuit), Algorithm::Breaker(limits)) => circuit
                 .blocked_for(&limits, now)
-                .map_or(Outlook::clear(Level::default()), breaker_open),
-            (Self::Breaker(_), _) => Outlook::clear(Level::default()),
+                .map_or(Status::clear(Level::default()), breaker_open),
+            (Self::Breaker(_), _) => Status::clear(Level::default()),
         }
     }
 
@@ -189,24 +193,24 @@ impl Entry {
     }
 }
 
-fn outlook(
+fn status(
     meter: &dyn Meter,
     queue: &mut Queue,
     now: Nanos,
-    ask: &Ask,
+    check: &Check,
     max_queue: usize,
-) -> Outlook {
+) -> Status {
     queue.let_go(now);
     // Nobody overtakes a waiter, even if a refund has made room.
-    let wait = meter.turn(now, ask.cost).max(queue.last_turn().unwrap_or(now)) - now;
-    Outlook::of(
+    let wait = meter.turn(now, check.cost).max(queue.last_turn().unwrap_or(now)) - now;
+    Status::of(
         wait,
-        wait <= ask.patience && queue.has_room(max_queue),
+        wait <= check.max_wait && queue.has_room(max_queue),
         Reason::OverLimit,
         meter.level(now),
     )
 }
 
-fn breaker_open(left: Nanos) -> Outlook {
-    Outlook::refused(Reason::BreakerOpen, if left == 0 { UNKNOWN_WAIT } else { left })
+fn breaker_open(left: Nanos) -> Status {
+    Status::refused(Reason::BreakerOpen, if left == 0 { UNKNOWN_WAIT } else { left })
 }

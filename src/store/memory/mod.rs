@@ -5,13 +5,12 @@
 //! without a lock. Anything larger (a window, slots, waiters, another plan's numbers) is an
 //! [`entry::Entry`] beside the table, under the lock of the key's [`shard::Shard`].
 
-mod census;
-mod counts;
+pub(crate) mod counts;
 mod entry;
 mod queue;
 mod shard;
 mod slots;
+mod stats;
 mod table;
 
 use crate::sync;
-pub(crate) use counts::{Memory, WordDecision};

@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
-use crate::algorithm::{Algorithm, Charge, Meter};
-use crate::store::Receipt;
+use crate::algorithm::{Algorithm, Booking, Meter};
+use crate::store::check::Receipt;
 use crate::time::Nanos;
 
 /// Boxed, since most keys have none.
@@ -23,7 +23,7 @@ struct Turns {
 struct Turn {
     id: u64,
     at: Nanos,
-    charge: Charge,
+    charge: Booking,
     cost: u64,
     is_dropped: bool,
 }
@@ -41,7 +41,7 @@ impl Queue {
         all - dropped < max_queue && all < max_queue.saturating_mul(2)
     }
 
-    pub(super) fn join(&mut self, id: u64, charge: Charge, cost: u64) {
+    pub(super) fn join(&mut self, id: u64, charge: Booking, cost: u64) {
         self.0.get_or_insert_default().list.push_back(Turn {
             id,
             at: charge.turn,

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::fast::FixedState;
 
-use super::census::Census;
 use super::entry::{Entry, Visit};
+use super::stats::TableStats;
 use super::sync::{Mutex, MutexGuard, lock};
 use super::table::{Fingerprint, Place, Slot, Table};
 use crate::algorithm::Algorithm;
@@ -55,7 +55,7 @@ impl Shard {
         }
     }
 
-    pub(super) fn lock<'a>(&'a self, census: &'a Census) -> Locked<'a> {
+    pub(super) fn lock<'a>(&'a self, census: &'a TableStats) -> Locked<'a> {
         let mut state = lock(&self.state.0);
         let reading = if state.algorithm.follows_calendar() {
             census.clock.calendar_now()
@@ -70,7 +70,7 @@ impl Shard {
 pub(super) struct Locked<'a> {
     now: Nanos,
     table: &'a Table,
-    census: &'a Census,
+    census: &'a TableStats,
     state: MutexGuard<'a, State>,
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use tokio::sync::oneshot;
 
 use crate::algorithm::Level;
-use crate::store::{Answer, Ask, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use crate::store::check::{Check, Decision, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
 
 pub(super) struct Slots {
     limit: u64,
@@ -37,27 +37,27 @@ impl Slots {
         self.used == 0 && self.waiters.is_empty()
     }
 
-    pub(super) fn outlook(&self, limit: u64, ask: &Ask, max_queue: usize) -> Outlook {
-        let wait = if self.waiters.is_empty() && fits(self.used, ask.cost, limit) {
+    pub(super) fn status(&self, limit: u64, check: &Check, max_queue: usize) -> Status {
+        let wait = if self.waiters.is_empty() && fits(self.used, check.cost, limit) {
             0
         } else {
             UNKNOWN_WAIT
         };
-        let may_wait = ask.patience > 0 && self.waiters.len() < max_queue;
-        Outlook::of(wait, may_wait, Reason::OverLimit, Level::of(limit.saturating_sub(self.used)))
+        let may_wait = check.max_wait > 0 && self.waiters.len() < max_queue;
+        Status::of(wait, may_wait, Reason::OverLimit, Level::of(limit.saturating_sub(self.used)))
     }
 
-    pub(super) fn take(&mut self, id: u64, ask: &Ask, max_queue: usize) -> Answer {
-        let outlook = self.outlook(self.limit, ask, max_queue);
-        if outlook.refusal.is_some() {
-            Answer::Refuse(outlook)
-        } else if outlook.wait == 0 {
-            self.used += ask.cost;
-            Answer::Pass(Receipt::numbered(id), Level::of(self.limit.saturating_sub(self.used)))
+    pub(super) fn take(&mut self, id: u64, check: &Check, max_queue: usize) -> Decision {
+        let status = self.status(self.limit, check, max_queue);
+        if status.refusal.is_some() {
+            Decision::Refuse(status)
+        } else if status.wait == 0 {
+            self.used += check.cost;
+            Decision::Pass(Receipt::numbered(id), Level::of(self.limit.saturating_sub(self.used)))
         } else {
             let (grant, signal) = oneshot::channel();
-            self.waiters.push_back(Waiter { id, cost: ask.cost, grant });
-            Answer::Hold(
+            self.waiters.push_back(Waiter { id, cost: check.cost, grant });
+            Decision::Wait(
                 Receipt::numbered(id),
                 Level::default(),
                 Until::Granted { signal, ask_again: None },

@@ -3,12 +3,13 @@
 use foldhash::HashMap;
 use smallvec::SmallVec;
 
-use super::call::{Call, Operation, Outbox, Outlooks, Reply};
+use super::call::{Call, Operation, Outbox, Reply, Statuses};
 use super::key_name::KeyName;
 use super::link::Link;
-use super::wire::{self, Instruction, Order, Record, Records, Verdict};
-use crate::Error;
+use super::wire;
+use super::wire::{Instruction, Order, Record, Records, Verdict};
 use crate::algorithm::Algorithm;
+use crate::error::Error;
 use crate::time::Nanos;
 
 #[derive(Default)]
@@ -108,7 +109,7 @@ impl Batch {
                     times: calls.len() as u16,
                     row_length: call.row.len() as u8,
                     limit,
-                    cost: target.ask.cost,
+                    cost: target.check.cost,
                     arguments: call.arguments(target),
                 };
                 let next = Instruction { keys: *key..key + 1, order };
@@ -140,7 +141,7 @@ impl Batch {
                     first.operation,
                     Operation::GiveBack(_) | Operation::Settle(..) | Operation::Reset
                 ) {
-                    out.post(first.reply, Reply::Outlooks(Outlooks::default()));
+                    out.post(first.reply, Reply::Statuses(Statuses::default()));
                 } else if let Some(records) = read_row(&mut reply, first.row.len()) {
                     let others = calls.by_ref().take(records[0].times - 1);
                     deliver_row(link, first, others, &records, out);
@@ -182,13 +183,13 @@ fn deliver_row(
                 .for_each(|(call, behind)| call.grant(records, behind, out));
         }
         (operation, Verdict::Allowed | Verdict::Refused) => {
-            let outlooks = first.outlooks(records);
+            let statuses = first.statuses(records);
             if let Operation::Take = operation {
-                link.refusals.remember(&first.row, &outlooks, link.clock.now());
+                link.refusals.remember(&first.row, &statuses, link.clock.now());
             }
             std::iter::once(first)
                 .chain(others)
-                .for_each(|call| out.post(call.reply, Reply::Outlooks(outlooks.clone())));
+                .for_each(|call| out.post(call.reply, Reply::Statuses(statuses.clone())));
         }
     }
 }

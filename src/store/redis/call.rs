@@ -5,11 +5,11 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::Rule;
+use super::rule::RedisRule;
 use super::wire::{Code, Record, Verdict, micros};
-use crate::Error;
 use crate::algorithm::{Algorithm, Level};
-use crate::store::{Answer, Ask, Ending, Outlook, Reason, Receipt, UNKNOWN_WAIT, Until};
+use crate::error::Error;
+use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
 use crate::time::Nanos;
 
 /// Where a grant was counted.
@@ -27,8 +27,8 @@ pub(crate) enum Source {
 
 /// One request at one of a rule's Redis keys.
 pub(super) struct Target {
-    pub rule: Arc<Rule>,
-    pub ask: Ask,
+    pub rule: Arc<RedisRule>,
+    pub check: Check,
     pub shard: u8,
     /// Its number as a waiter or a lease's holder, if it can be either.
     pub id: u64,
@@ -44,14 +44,14 @@ pub(super) enum Operation {
     Renew,
 }
 
-pub(super) type Outlooks = Arc<[Outlook]>;
+pub(super) type Statuses = Arc<[Status]>;
 
 pub(super) struct Call {
     pub operation: Operation,
     pub row: SmallVec<[Target; 1]>,
     pub reply: Option<oneshot::Sender<Reply>>,
     /// Filled in here, and the whole call goes back, so that nothing large is copied.
-    pub answers: SmallVec<[Answer; 1]>,
+    pub answers: SmallVec<[Decision; 1]>,
     pub made_at: Nanos,
     pub redirects: u8,
     /// Its slot is being moved, and the new owner wants to be told that we know.
@@ -62,7 +62,7 @@ pub(crate) enum Reply {
     /// For each gate up to the first that holds the request.
     Answers(Granted),
     /// For every gate, after a look or a refusal.
-    Outlooks(Outlooks),
+    Statuses(Statuses),
     Unreachable(Error),
 }
 
@@ -72,7 +72,7 @@ pub(crate) struct Granted(Box<Call>);
 impl Granted {
     /// Hands over the answers, first gate first.
     #[inline]
-    pub(crate) fn accept(mut self, mut accept: impl FnMut(Answer)) {
+    pub(crate) fn accept(mut self, mut accept: impl FnMut(Decision)) {
         self.0.answers.reverse();
         while let Some(answer) = self.0.answers.pop() {
             accept(answer);
@@ -83,8 +83,8 @@ impl Granted {
 impl Drop for Granted {
     fn drop(&mut self) {
         for (target, answer) in self.0.row.iter().zip(&self.0.answers).rev() {
-            if let Answer::Pass(receipt, _) | Answer::Hold(receipt, ..) = answer {
-                target.rule.end(&target.ask, *receipt, Ending::GiveBack);
+            if let Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) = answer {
+                target.rule.end(&target.check, *receipt, Ending::Refund);
             }
         }
     }
@@ -92,13 +92,13 @@ impl Drop for Granted {
 
 impl Target {
     pub(super) fn algorithm(&self) -> Algorithm {
-        self.rule.numbers_of_shard(self.ask.plan.as_deref(), self.shard)
+        self.rule.numbers_of_shard(self.check.plan.as_deref(), self.shard)
     }
 
-    fn outlook(&self, record: &Record) -> Outlook {
+    fn status(&self, record: &Record) -> Status {
         let wait =
             if self.rule.is_leased() && record.wait > 0 { UNKNOWN_WAIT } else { record.wait };
-        Outlook {
+        Status {
             refusal: (record.verdict == Verdict::Refused).then_some(Reason::OverLimit),
             wait,
             level: record.level,
@@ -106,14 +106,14 @@ impl Target {
     }
 
     /// `behind` is how many equal requests passed after this one in the same update.
-    fn answer(&self, record: &Record, behind: usize) -> Answer {
+    fn answer(&self, record: &Record, behind: usize) -> Decision {
         let is_held = record.verdict == Verdict::Held;
         let ahead = if is_held { 0 } else { record.extra };
         let remaining = record
             .level
             .remaining
             .saturating_add(ahead)
-            .saturating_add(self.ask.cost.saturating_mul(behind as u64));
+            .saturating_add(self.check.cost.saturating_mul(behind as u64));
         let level = Level {
             remaining: remaining.saturating_mul(self.rule.settings.shards.into()),
             ..record.level
@@ -125,22 +125,22 @@ impl Target {
             let (grant, signal) = is_held.then(oneshot::channel).unzip();
             local.hold_lease(self, grant);
             return match signal {
-                Some(signal) => Answer::Hold(
+                Some(signal) => Decision::Wait(
                     receipt,
                     Level::default(),
                     Until::Granted { signal, ask_again: None },
                 ),
-                None => Answer::Pass(receipt, level),
+                None => Decision::Pass(receipt, level),
             };
         }
         if is_held {
             local.join_queue(self, record.wait);
-            return Answer::Hold(receipt, level, Until::Turn(record.wait));
+            return Decision::Wait(receipt, level, Until::Turn(record.wait));
         }
         if ahead > 0 && behind == 0 {
             local.keep_ahead(self, ahead, record.level.remaining);
         }
-        Answer::Pass(receipt, level)
+        Decision::Pass(receipt, level)
     }
 }
 
@@ -173,11 +173,11 @@ impl Call {
 
     /// Read as the batch leaves, when this process's waiters and prefetched tokens are known.
     pub(super) fn arguments(&self, target: &Target) -> [u64; 3] {
-        let Target { rule, ask, id, .. } = target;
+        let Target { rule, check, id, .. } = target;
         match self.operation {
             Operation::Take | Operation::Peek => {
                 let (room, ahead) = rule.local.room_and_shortfall(target);
-                [micros(ask.patience), room, if rule.is_leased() { *id } else { ahead }]
+                [micros(check.max_wait), room, if rule.is_leased() { *id } else { ahead }]
             }
             Operation::GiveBack(Receipt {
                 charge,
@@ -196,7 +196,7 @@ impl Call {
         let same = |(a, b): (&Target, &Target)| {
             Arc::ptr_eq(&a.rule, &b.rule)
                 && !a.rule.is_leased()
-                && (a.shard, &a.ask) == (b.shard, &b.ask)
+                && (a.shard, &a.check) == (b.shard, &b.check)
         };
         matches!(
             (self.operation, other.operation),
@@ -205,8 +205,8 @@ impl Call {
             && self.row.iter().zip(&other.row).all(same)
     }
 
-    pub(super) fn outlooks(&self, records: &[Record]) -> Outlooks {
-        self.row.iter().zip(records).map(|(target, record)| target.outlook(record)).collect()
+    pub(super) fn statuses(&self, records: &[Record]) -> Statuses {
+        self.row.iter().zip(records).map(|(target, record)| target.status(record)).collect()
     }
 
     pub(super) fn grant(mut self: Box<Self>, records: &[Record], behind: usize, out: &mut Outbox) {

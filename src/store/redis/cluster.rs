@@ -16,11 +16,11 @@ use super::connection::query;
 use super::key_name::KeyName;
 use super::lane::Lane;
 use super::link::{Link, Servers};
-use crate::Error;
+use crate::error::Error;
 use crate::sync::lock;
 
 const SLOTS: u16 = 16_384;
-const MOST_REDIRECTS: u8 = 3;
+const MAX_REDIRECTS: u8 = 3;
 
 pub(super) struct Cluster {
     /// Each range's first slot and its master, in order, never empty.
@@ -86,7 +86,7 @@ impl Cluster {
             target.and_then(|(host, port)| Some(self.lane_at(from.peer(host, port.parse().ok()?))));
         for call in batch.into_calls() {
             match &lane {
-                Some(lane) if call.redirects < MOST_REDIRECTS => {
+                Some(lane) if call.redirects < MAX_REDIRECTS => {
                     let redirects = call.redirects + 1;
                     lane.carry(link, Box::new(Call { redirects, is_asking, ..*call }));
                 }

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use redis::io::tcp::TcpSettings;
 use redis::{ConnectionAddr, IntoConnectionInfo, RedisConnectionInfo, TlsCertificates};
 
-use crate::Error;
-use crate::error::ensure;
+use crate::error::{Error, ensure};
 use crate::time::{HOUR, MILLISECOND, Nanos, SECOND};
 
 #[derive(Clone)]

@@ -14,7 +14,7 @@ use super::batch::Batch;
 use super::call::Outbox;
 use super::config::{Address, Config, Topology};
 use super::link::{Link, Servers};
-use crate::Error;
+use crate::error::Error;
 use crate::time::{Nanos, SECOND};
 
 /// For each step of connecting. It may outlast the call that began it, and then serves the next.

@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 
 use super::call::Target;
-use crate::store::KeyId;
+use crate::config::key_writer::KeyId;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct KeyName {
@@ -14,9 +14,9 @@ pub(super) struct KeyName {
 }
 
 impl KeyName {
-    pub(super) fn of(Target { rule, ask, shard, .. }: &Target) -> Self {
+    pub(super) fn of(Target { rule, check, shard, .. }: &Target) -> Self {
         Self {
-            digest: ask.key,
+            digest: check.key,
             stem: rule.stem,
             shard: (rule.settings.shards > 1).then_some(*shard),
         }

@@ -18,15 +18,15 @@ use super::call::{Call, Operation, Outbox};
 use super::config::Address;
 use super::connection::Connection;
 use super::link::{Link, Servers};
-use crate::Error;
 use crate::algorithm::breaker::{Circuit, Thresholds};
+use crate::error::Error;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos, SECOND};
 
-/// With [`super::LONGEST_ROW`], this keeps a batch's keys within what Lua can unpack.
-const LARGEST_BATCH: usize = 1024;
+/// With [`super::MAX_ROW`], this keeps a batch's keys within what Lua can unpack.
+const MAX_BATCH: usize = 1024;
 const UNSPLIT_BATCH: usize = 256;
-const LONGEST_QUEUE: usize = 65_536;
+const MAX_QUEUE: usize = 65_536;
 const BREAKER: Thresholds = Thresholds {
     failure_share: 0.5,
     min_calls: 3,
@@ -80,7 +80,7 @@ impl Lane {
         call: Box<Call>,
     ) -> Option<runtime::Id> {
         let mut state = lock(&self.state);
-        if state.queue.len() >= LONGEST_QUEUE
+        if state.queue.len() >= MAX_QUEUE
             || state.circuit.blocked_for(&BREAKER, call.made_at).is_some()
         {
             let error = state.cause();
@@ -138,7 +138,7 @@ impl State {
         // Turns that are given back together must travel together.
         let splits = self.round_trip < deadline / 10
             && self.queue.get(half).is_some_and(|call| call.reply.is_some());
-        if splits { half } else { self.queue.len() }.min(LARGEST_BATCH)
+        if splits { half } else { self.queue.len() }.min(MAX_BATCH)
     }
 
     fn cause(&self) -> Error {

@@ -18,9 +18,11 @@ use super::config::{Config, Topology};
 use super::lane::Lane;
 use super::refusals::Refusals;
 use super::wire::{SCRIPT, Script};
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::monitor::snapshot::StoreSnapshot;
+use crate::monitor::timings::{Distribution, Histogram, Timings};
 use crate::sync::lock;
-use crate::timings::{Distribution, Histogram};
-use crate::{Clock, Error, StoreSnapshot, Timings};
 
 pub(super) struct Link {
     pub config: Config,
@@ -110,9 +112,9 @@ impl Link {
     pub(super) fn ask(self: &Arc<Self>, mut call: Box<Call>) -> Pending {
         let (sender, reply) = oneshot::channel();
         if let Operation::Take = call.operation
-            && let Some(outlooks) = self.refusals.recall(&call.row, call.made_at)
+            && let Some(statuses) = self.refusals.recall(&call.row, call.made_at)
         {
-            let _ = sender.send(Reply::Outlooks(outlooks));
+            let _ = sender.send(Reply::Statuses(statuses));
             return Pending { reply, deadline: None };
         }
         call.reply = Some(sender);

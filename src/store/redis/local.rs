@@ -8,16 +8,17 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::sync::oneshot;
 
-use super::Rule;
 use super::call::{Operation, Target};
+use super::rule::RedisRule;
 use super::wire::Verdict;
-use crate::store::{Ask, KeyId, Receipt};
+use crate::config::key_writer::KeyId;
+use crate::store::check::{Check, Receipt};
 use crate::sync::lock;
 use crate::time::{MILLISECOND, Nanos};
 
-/// How often waiters for slots ask, since another instance's release cannot call them.
+/// How often waiters for slots check, since another instance's release cannot call them.
 const ROUND: Nanos = 20 * MILLISECOND;
-/// Slots go first in, first out, so only the head of a queue needs to ask.
+/// Slots go first in, first out, so only the head of a queue needs to check.
 const ASKING_WAITERS: usize = 16;
 /// Tokens taken ahead go back after this long.
 const KEEP_AHEAD: Nanos = 250 * MILLISECOND;
@@ -48,13 +49,14 @@ impl Local {
     /// How many more may wait for this key, and how many tokens to take ahead.
     pub(super) fn room_and_shortfall(&self, target: &Target) -> (u64, u64) {
         let settings = &target.rule.settings;
-        if target.ask.patience == 0 && settings.prefetch == 0 {
+        if target.check.max_wait == 0 && settings.prefetch == 0 {
             return (0, 0);
         }
-        let (waiters, ahead) = lock(&self.0).keys.get_mut(&target.ask.key).map_or((0, 0), |key| {
-            key.let_go(target.rule.link.clock.now());
-            (key.turns.len() + key.waiting_leases, key.ahead)
-        });
+        let (waiters, ahead) =
+            lock(&self.0).keys.get_mut(&target.check.key).map_or((0, 0), |key| {
+                key.let_go(target.rule.link.clock.now());
+                (key.turns.len() + key.waiting_leases, key.ahead)
+            });
         (settings.max_queue.saturating_sub(waiters) as u64, settings.prefetch.saturating_sub(ahead))
     }
 
@@ -77,10 +79,10 @@ impl Local {
     }
 
     /// Returns about how much is left in all.
-    pub(super) fn spend_ahead(&self, ask: &Ask) -> Option<u64> {
+    pub(super) fn spend_ahead(&self, check: &Check) -> Option<u64> {
         let mut state = lock(&self.0);
-        let key = state.keys.get_mut(&ask.key)?;
-        key.ahead = key.ahead.checked_sub(ask.cost)?;
+        let key = state.keys.get_mut(&check.key)?;
+        key.ahead = key.ahead.checked_sub(check.cost)?;
         Some(key.ahead.saturating_add(key.remaining_in_redis))
     }
 
@@ -98,7 +100,7 @@ impl Local {
     /// A waiter whose lease is lost is hung up on, and asks anew. A holder runs on.
     pub(super) fn renewed(&self, target: &Target, verdict: Verdict) {
         if verdict != Verdict::Held
-            && let Some(key) = lock(&self.0).keys.get_mut(&target.ask.key)
+            && let Some(key) = lock(&self.0).keys.get_mut(&target.check.key)
             && let Some(grant) = key.leases.get_mut(&target.id).and_then(Option::take)
         {
             key.waiting_leases -= 1;
@@ -114,7 +116,7 @@ impl Local {
         change(
             state
                 .keys
-                .entry(target.ask.key)
+                .entry(target.check.key)
                 .or_insert_with(|| Key { renewed_at: now, ..Key::default() }),
             now,
         );
@@ -162,7 +164,7 @@ impl Key {
 }
 
 /// Marks the keys as untended if its runtime shuts down, so that another can take over.
-struct Tending(Option<Arc<Rule>>);
+struct Tending(Option<Arc<RedisRule>>);
 
 impl Tending {
     async fn run(mut self) {
@@ -181,7 +183,7 @@ impl Tending {
             }
             drop(state);
             for (operation, key, holder, cost) in due {
-                rule.tell(operation, &Ask { key, cost, plan: None, patience: 0 }, 0, holder);
+                rule.tell(operation, &Check { key, cost, plan: None, max_wait: 0 }, 0, holder);
             }
             if !is_tended {
                 self.0 = None;

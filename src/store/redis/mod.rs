@@ -1,22 +1,22 @@
 //! The Redis store.
 //!
-//! A [`Rule`] turns requests into [`call`]s. The [`link`] finds the [`lane`] of the server that has
+//! A [`RedisRule`] turns requests into [`call`]s. The [`link`] finds the [`lane`] of the server that has
 //! the key, and the lane sends whatever is waiting as one [`batch`], which the Lua in `script/` runs
 //! atomically on the server's clock.
 
 #![allow(clippy::vec_box, reason = "a call is large, and moves from queue to queue")]
 
 mod batch;
-mod call;
+pub(crate) mod call;
 mod cluster;
 mod config;
 mod connection;
 mod key_name;
 mod lane;
-mod link;
+pub(crate) mod link;
 mod local;
 mod refusals;
-mod rule;
+pub(crate) mod rule;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -25,17 +25,15 @@ use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub(crate) use call::{Reply, Source};
-use config::Config;
-use link::Link;
-pub(crate) use link::Pending;
-pub(crate) use rule::{Rule, check};
-
+use self::config::Config;
+use self::link::Link;
+use super::rule_store::Store;
+use crate::error::Error;
+use crate::monitor::snapshot::StoreSnapshot;
 use crate::time::nanos;
-use crate::{Error, Store, StoreSnapshot};
 
 /// The most gates in one call.
-pub(crate) const LONGEST_ROW: usize = 7;
+pub(crate) const MAX_ROW: usize = 7;
 
 /// Counts in Redis or Valkey, so that all instances share one limit. See the
 /// [guide](crate::guide::redis).

@@ -8,8 +8,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::HashMap;
 use foldhash::quality::RandomState;
 
-use super::call::{Outlooks, Target};
-use crate::store::Outlook;
+use super::call::{Statuses, Target};
+use crate::store::check::Status;
 use crate::sync::lock;
 use crate::time::{MILLISECOND, Nanos};
 
@@ -28,46 +28,41 @@ pub(super) struct Refusals {
 struct Remembered {
     at: Nanos,
     until: Nanos,
-    outlooks: Outlooks,
+    statuses: Statuses,
 }
 
 impl Refusals {
-    pub(super) fn remember(&self, row: &[Target], outlooks: &Outlooks, now: Nanos) {
+    pub(super) fn remember(&self, row: &[Target], statuses: &Statuses, now: Nanos) {
         // Slots and settled tokens come back at any moment.
         if row.iter().any(|target| target.rule.is_leased() || target.rule.settings.settles) {
             return;
         }
-        let Some((target, outlook)) =
-            row.iter().zip(outlooks.iter()).find(|(_, outlook)| outlook.wait > 0)
+        let Some((target, status)) =
+            row.iter().zip(statuses.iter()).find(|(_, status)| status.wait > 0)
         else {
             return;
         };
-        let until = now + outlook.wait.saturating_sub(target.ask.patience).min(LONGEST);
+        let until = now + status.wait.saturating_sub(target.check.max_wait).min(LONGEST);
         let mut recent = lock(&self.recent);
         if recent.len() >= MOST {
             recent.clear();
         }
         recent
-            .insert(self.identify(row), Remembered { at: now, until, outlooks: outlooks.clone() });
+            .insert(self.identify(row), Remembered { at: now, until, statuses: statuses.clone() });
         self.useful_until.fetch_max(until, Relaxed);
     }
 
-    pub(super) fn recall(&self, row: &[Target], now: Nanos) -> Option<Outlooks> {
+    pub(super) fn recall(&self, row: &[Target], now: Nanos) -> Option<Statuses> {
         if now >= self.useful_until.load(Relaxed) {
             return None;
         }
         let id = self.identify(row);
         let recent = lock(&self.recent);
-        let Remembered { at, outlooks, .. } =
+        let Remembered { at, statuses, .. } =
             recent.get(&id).filter(|remembered| now < remembered.until)?;
         // A wait stays above 0, so that the same gate is seen to refuse.
         let aged = |wait: Nanos| wait.saturating_sub(now.saturating_sub(*at)).max(wait.min(1));
-        Some(
-            outlooks
-                .iter()
-                .map(|outlook| Outlook { wait: aged(outlook.wait), ..*outlook })
-                .collect(),
-        )
+        Some(statuses.iter().map(|status| Status { wait: aged(status.wait), ..*status }).collect())
     }
 
     pub(super) fn forget_all(&self) {
@@ -78,9 +73,10 @@ impl Refusals {
 
     fn identify(&self, row: &[Target]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
-        for Target { rule, ask, shard, .. } in row {
-            let plan = ask.plan.as_ref().map(|plan| (plan.rate(), plan.capacity()));
-            (rule.stem, rule.since, ask.key, shard, ask.cost, ask.patience, plan).hash(&mut hasher);
+        for Target { rule, check, shard, .. } in row {
+            let plan = check.plan.as_ref().map(|plan| (plan.rate(), plan.capacity()));
+            (rule.stem, rule.since, check.key, shard, check.cost, check.max_wait, plan)
+                .hash(&mut hasher);
         }
         hasher.finish()
     }

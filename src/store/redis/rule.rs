@@ -12,16 +12,20 @@ use super::local::Local;
 use crate::algorithm::bucket::Bucket;
 use crate::algorithm::window::{Shape, Window};
 use crate::algorithm::{Algorithm, Level};
-use crate::store::{Answer, Ask, Ending, Memory, Outlook, Reason, Receipt, Settings, UNKNOWN_WAIT};
+use crate::clock::Clock;
+use crate::config::settings::{OnStoreError, RuleSettings};
+use crate::error::Error;
+use crate::intern;
+use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT};
+use crate::store::memory::counts::Memory;
 use crate::time::Nanos;
-use crate::{Clock, Error, OnStoreError, intern};
 
 /// Each decision rewrites the whole value, at 16 bytes an entry.
-const LARGEST_LOG: u64 = 10_000;
+const MAX_LOG: u64 = 10_000;
 
-pub(crate) struct Rule {
+pub(crate) struct RedisRule {
     pub(super) link: Arc<Link>,
-    pub(super) settings: Settings,
+    pub(super) settings: RuleSettings,
     /// Its keys' names, up to the digest.
     pub(super) stem: &'static str,
     /// When its numbers came in force.
@@ -33,26 +37,26 @@ pub(crate) struct Rule {
 }
 
 /// Refuses settings that only memory can honour.
-pub(crate) fn check(settings: &Settings) -> Result<(), Error> {
+pub(crate) fn check(settings: &RuleSettings) -> Result<(), Error> {
     let plans = settings.plans.iter().filter_map(|(_, plan)| plan.as_deref());
     plans.chain([&settings.algorithm]).try_for_each(|algorithm| match algorithm {
         Algorithm::Bucket(bucket) if bucket.initial < bucket.burst => Err(Error::about("initial", "`initial` works only in memory: remove it, or make the rule `local`")),
-        Algorithm::Window(Window { count, shape: Shape::Log, .. }) if *count > LARGEST_LOG => {
-            Err(Error::about("rate", format!("`rate` has a count of {count}, expected at most {LARGEST_LOG} for a sliding log in Redis")))
+        Algorithm::Window(Window { count, shape: Shape::Log, .. }) if *count > MAX_LOG => {
+            Err(Error::about("rate", format!("`rate` has a count of {count}, expected at most {MAX_LOG} for a sliding log in Redis")))
         }
         _ => Ok(()),
     })
 }
 
-impl Rule {
+impl RedisRule {
     pub(crate) fn new(
         store: &RedisStore,
-        settings: &Settings,
+        settings: &RuleSettings,
         clock: &Clock,
         previous: Option<&Self>,
     ) -> Arc<Self> {
         let link = Arc::clone(store.link());
-        let share_of = |whole: &Settings| {
+        let share_of = |whole: &RuleSettings| {
             let share = |algorithm: Algorithm| algorithm.share(link.config.instances);
             let plans = whole
                 .plans
@@ -61,7 +65,7 @@ impl Rule {
                     (name.clone(), plan.as_deref().map(|plan| Arc::new(share(*plan))))
                 })
                 .collect();
-            Settings { algorithm: share(whole.algorithm), plans, ..whole.clone() }
+            RuleSettings { algorithm: share(whole.algorithm), plans, ..whole.clone() }
         };
         let fallback = match previous {
             Some(old) => old.fallback.carry_over(&share_of(&old.settings), &share_of(settings)),
@@ -115,83 +119,96 @@ impl Rule {
     }
 
     /// A call with one gate.
-    fn call(self: &Arc<Self>, operation: Operation, ask: &Ask, shard: u8, id: u64) -> Box<Call> {
+    fn call(
+        self: &Arc<Self>,
+        operation: Operation,
+        check: &Check,
+        shard: u8,
+        id: u64,
+    ) -> Box<Call> {
         let mut call = Call::new(operation, self.link.clock.now());
-        call.row.push(Target { rule: Arc::clone(self), ask: ask.clone(), shard, id });
+        call.row.push(Target { rule: Arc::clone(self), check: check.clone(), shard, id });
         call
     }
 
     fn ask_row<'a>(
         &self,
         operation: Operation,
-        asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>,
+        checks: impl Iterator<Item = (&'a Arc<Self>, &'a Check)>,
     ) -> Pending {
         let moves_on = usize::from(matches!(operation, Operation::Take));
         let mut call = Call::new(operation, self.link.clock.now());
-        for (rule, ask) in asks {
-            let next_shard = &rule.next_shard[ask.key as usize % 16];
-            let shard = match rule.shards(ask.plan.as_deref()) {
+        for (rule, check) in checks {
+            let next_shard = &rule.next_shard[check.key as usize % 16];
+            let shard = match rule.shards(check.plan.as_deref()) {
                 1 => 0,
                 shards => (next_shard.fetch_add(moves_on, Relaxed) % usize::from(shards)) as u8,
             };
-            let id = if ask.patience > 0 || rule.is_leased() { rule.link.new_id() } else { 0 };
-            call.row.push(Target { rule: Arc::clone(rule), ask: ask.clone(), shard, id });
+            let id = if check.max_wait > 0 || rule.is_leased() { rule.link.new_id() } else { 0 };
+            call.row.push(Target { rule: Arc::clone(rule), check: check.clone(), shard, id });
         }
         self.link.ask(call)
     }
 
     /// Takes a request through consecutive gates, this rule's first, in one atomic call.
-    pub(crate) fn take<'a>(&self, asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>) -> Pending {
-        self.ask_row(Operation::Take, asks)
+    pub(crate) fn take<'a>(
+        &self,
+        checks: impl Iterator<Item = (&'a Arc<Self>, &'a Check)>,
+    ) -> Pending {
+        self.ask_row(Operation::Take, checks)
     }
 
-    pub(crate) fn peek<'a>(&self, asks: impl Iterator<Item = (&'a Arc<Self>, &'a Ask)>) -> Pending {
-        self.ask_row(Operation::Peek, asks)
+    pub(crate) fn peek<'a>(
+        &self,
+        checks: impl Iterator<Item = (&'a Arc<Self>, &'a Check)>,
+    ) -> Pending {
+        self.ask_row(Operation::Peek, checks)
     }
 
-    pub(crate) fn take_prefetched(&self, ask: &Ask) -> Option<Answer> {
-        let remaining = (self.settings.prefetch > 0).then(|| self.local.spend_ahead(ask))??;
-        Some(Answer::Pass(
+    pub(crate) fn take_prefetched(&self, check: &Check) -> Option<Decision> {
+        let remaining = (self.settings.prefetch > 0).then(|| self.local.spend_ahead(check))??;
+        Some(Decision::Pass(
             Receipt { source: Source::Redis { shard: 0, previous_turn: 0 }, ..Receipt::default() },
             Level::of(remaining),
         ))
     }
 
-    pub(crate) fn end(self: &Arc<Self>, ask: &Ask, receipt: Receipt, ending: Ending) {
+    pub(crate) fn end(self: &Arc<Self>, check: &Check, receipt: Receipt, ending: Ending) {
         match (receipt.source, ending) {
             (Source::Nowhere, _) => {}
-            (Source::Memory, _) => self.fallback.end(&self.for_fallback(ask), receipt, ending),
+            (Source::Memory, _) => self.fallback.end(&self.for_fallback(check), receipt, ending),
             (Source::Redis { shard, .. }, Ending::Settle(actual)) => {
-                self.tell(Operation::Settle(receipt, actual), ask, shard, 0)
+                self.tell(Operation::Settle(receipt, actual), check, shard, 0)
             }
             (Source::Redis { shard, .. }, _) => {
                 let next =
-                    (receipt.id != 0).then(|| self.local.leave(ask.key, receipt.id)).flatten();
+                    (receipt.id != 0).then(|| self.local.leave(check.key, receipt.id)).flatten();
                 if !self.is_leased() {
                     self.link.refusals.forget_all();
                 }
-                self.tell(Operation::GiveBack(receipt), ask, shard, receipt.id);
-                next.into_iter().for_each(|waiter| self.tell(Operation::Renew, ask, shard, waiter));
+                self.tell(Operation::GiveBack(receipt), check, shard, receipt.id);
+                next.into_iter()
+                    .for_each(|waiter| self.tell(Operation::Renew, check, shard, waiter));
             }
         }
     }
 
     /// Sends without waiting for the reply. During an outage it is lost: tokens then stay spent, and
     /// leases run out.
-    pub(super) fn tell(self: &Arc<Self>, operation: Operation, ask: &Ask, shard: u8, id: u64) {
-        self.link.send(self.call(operation, ask, shard, id));
+    pub(super) fn tell(self: &Arc<Self>, operation: Operation, check: &Check, shard: u8, id: u64) {
+        self.link.send(self.call(operation, check, shard, id));
     }
 
     async fn ask_each_shard(
         self: &Arc<Self>,
         operation: Operation,
-        ask: &Ask,
-    ) -> Result<Vec<Outlook>, Error> {
-        let ask_shard = |shard| self.link.ask(self.call(operation, ask, shard, 0));
+        check: &Check,
+    ) -> Result<Vec<Status>, Error> {
+        let ask_shard = |shard| self.link.ask(self.call(operation, check, shard, 0));
         let mut all = Vec::new();
-        for pending in (0..self.shards(ask.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
+        for pending in (0..self.shards(check.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
             match pending.await {
-                Reply::Outlooks(outlooks) => all.extend_from_slice(&outlooks),
+                Reply::Statuses(statuses) => all.extend_from_slice(&statuses),
                 Reply::Unreachable(error) => return Err(error),
                 Reply::Answers(_) => {}
             }
@@ -199,46 +216,46 @@ impl Rule {
         Ok(all)
     }
 
-    pub(crate) async fn look_up(self: &Arc<Self>, ask: &Ask) -> Result<Outlook, Error> {
-        let shards = self.ask_each_shard(Operation::Peek, ask).await?;
+    pub(crate) async fn look_up(self: &Arc<Self>, check: &Check) -> Result<Status, Error> {
+        let shards = self.ask_each_shard(Operation::Peek, check).await?;
         let remaining =
             shards.iter().fold(0, |all: u64, shard| all.saturating_add(shard.level.remaining));
         let soonest = shards
             .into_iter()
             .min_by_key(|shard| shard.wait)
-            .unwrap_or(Outlook::clear(Level::default()));
-        Ok(Outlook { level: Level { remaining, ..soonest.level }, ..soonest })
+            .unwrap_or(Status::clear(Level::default()));
+        Ok(Status { level: Level { remaining, ..soonest.level }, ..soonest })
     }
 
-    pub(crate) async fn reset(self: &Arc<Self>, ask: &Ask) -> Result<(), Error> {
-        self.fallback.reset(&self.for_fallback(ask));
-        let reset = self.ask_each_shard(Operation::Reset, ask).await;
+    pub(crate) async fn reset(self: &Arc<Self>, check: &Check) -> Result<(), Error> {
+        self.fallback.reset(&self.for_fallback(check));
+        let reset = self.ask_each_shard(Operation::Reset, check).await;
         self.link.refusals.forget_all();
         reset.map(drop)
     }
 
-    pub(crate) fn take_without_redis(&self, ask: &Ask) -> Answer {
+    pub(crate) fn take_without_redis(&self, check: &Check) -> Decision {
         match self.settings.on_store_error {
-            OnStoreError::Local => self.fallback.take(&self.for_fallback(ask)),
-            OnStoreError::Allow => Answer::Pass(
+            OnStoreError::Local => self.fallback.take(&self.for_fallback(check)),
+            OnStoreError::Allow => Decision::Pass(
                 Receipt { source: Source::Nowhere, ..Receipt::default() },
                 Level::default(),
             ),
-            OnStoreError::Deny => Answer::Refuse(self.peek_without_redis(ask)),
+            OnStoreError::Deny => Decision::Refuse(self.peek_without_redis(check)),
         }
     }
 
-    pub(crate) fn peek_without_redis(&self, ask: &Ask) -> Outlook {
+    pub(crate) fn peek_without_redis(&self, check: &Check) -> Status {
         match self.settings.on_store_error {
-            OnStoreError::Local => self.fallback.peek(&self.for_fallback(ask)),
-            OnStoreError::Allow => Outlook::clear(Level::default()),
-            OnStoreError::Deny => Outlook::refused(Reason::StoreDown, UNKNOWN_WAIT),
+            OnStoreError::Local => self.fallback.peek(&self.for_fallback(check)),
+            OnStoreError::Allow => Status::clear(Level::default()),
+            OnStoreError::Deny => Status::refused(Reason::StoreDown, UNKNOWN_WAIT),
         }
     }
 
     /// Anyone can compute a digest, so the table gets a seeded hash of it.
-    fn for_fallback(&self, ask: &Ask) -> Ask {
-        let plan = ask.plan.as_ref().map(|plan| Arc::new(plan.share(self.link.config.instances)));
-        Ask { key: self.link.hasher.hash_one(ask.key).into(), plan, ..*ask }
+    fn for_fallback(&self, check: &Check) -> Check {
+        let plan = check.plan.as_ref().map(|plan| Arc::new(plan.share(self.link.config.instances)));
+        Check { key: self.link.hasher.hash_one(check.key).into(), plan, ..*check }
     }
 }

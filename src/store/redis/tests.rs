@@ -14,7 +14,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 
 use super::wire::Script;
-use crate::store::Ask;
+use crate::store::check::Check;
 use crate::{
     Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Rate, RedisStore, Refusal, Rule,
 };
@@ -76,19 +76,19 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
         shared(server, rule, &clock),
     ];
     let (mut permits, mut reserved) = (Vec::<[Permit; 2]>::new(), Vec::new());
-    for step in 0..150 {
-        let context = &format!("seed {seed}, step {step}, {limit:?}");
+    for charge in 0..150 {
+        let context = &format!("seed {seed}, charge {charge}, {limit:?}");
         // Slots are leased, and the lease's task runs on the real clock.
         clock.advance(Duration::from_micros(if has_rate && random.bool() {
             random.u64(..longest_pause)
         } else {
             0
         }));
-        let plan = plan.clone().filter(|_| step / 20 % 2 == 1).unwrap_or(Plan::named("own"));
+        let plan = plan.clone().filter(|_| charge / 20 % 2 == 1).unwrap_or(Plan::named("own"));
         let [memory, redis] = both.each_ref().map(|limiter| limiter.with_plan(plan.clone()));
         let cost = random.u64(1..=3);
         // Redis forgets a recovered key's numbers, so a plan begins with a take and nothing left to settle.
-        let is_new_plan = step % 20 == 0 && has_rate;
+        let is_new_plan = charge % 20 == 0 && has_rate;
         permits.retain(|_| !is_new_plan);
         match if is_new_plan { 9 } else { random.u8(..10) } {
             0..2 if has_rate => {
@@ -243,10 +243,11 @@ async fn a_batch_over_many_keys_decides_as_memory_does() {
     let memory = Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap();
     let redis = shared(&server, rule, &clock);
     for round in 0..30 {
-        let asks: Vec<_> = (0..600).map(|_| (random.u16(..400), 1 + random.u64(..9) / 8)).collect();
+        let checks: Vec<_> =
+            (0..600).map(|_| (random.u16(..400), 1 + random.u64(..9) / 8)).collect();
         let fire = |limiter: &Limiter| {
             let calls =
-                asks.iter().map(|(key, cost)| tokio::spawn(limiter.try_acquire(*key, *cost)));
+                checks.iter().map(|(key, cost)| tokio::spawn(limiter.try_acquire(*key, *cost)));
             join_all(calls.collect::<Vec<_>>())
         };
         for pair in fire(&memory).await.into_iter().zip(fire(&redis).await) {
@@ -277,9 +278,10 @@ async fn a_key_written_in_place_outlives_its_recovery() {
 async fn a_caller_that_may_miss_the_next_batch_keeps_its_own_deadline() {
     let (server, settings) =
         (Server::start(), rule(Limit::concurrency(1)).checked().unwrap().settings);
-    let rule = super::Rule::new(&store(&server, &clock()), &settings, &clock().into(), None);
-    let ask = Ask { key: 0, cost: 1, plan: None, patience: 0 };
-    let mut calls = std::iter::repeat_with(|| rule.peek([(&rule, &ask)].into_iter())).take(300);
+    let rule =
+        super::rule::RedisRule::new(&store(&server, &clock()), &settings, &clock().into(), None);
+    let check = Check { key: 0, cost: 1, plan: None, max_wait: 0 };
+    let mut calls = std::iter::repeat_with(|| rule.peek([(&rule, &check)].into_iter())).take(300);
     assert_eq!(calls.position(|call| call.deadline.is_some()), Some(256));
 }
 

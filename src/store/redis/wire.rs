@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use bytes::{Buf, BufMut};
 
 use crate::algorithm::window::Shape;
-use crate::algorithm::{Algorithm, Charge, Level};
+use crate::algorithm::{Algorithm, Booking, Level};
 use crate::time::Nanos;
 
 pub(super) struct Script {
@@ -121,7 +121,7 @@ pub(super) fn write_limit(out: &mut Vec<u8>, algorithm: &Algorithm, lease: Nanos
 pub(super) enum Verdict {
     Passed,
     Held,
-    /// An outlook of a request that would pass or wait.
+    /// An status of a request that would pass or wait.
     Allowed,
     Refused,
 }
@@ -135,7 +135,7 @@ pub(super) struct Record {
     /// After the last of them.
     pub level: Level,
     /// In the script's microseconds, and only ever handed back to it.
-    pub charge: Charge,
+    pub charge: Booking,
     /// The turn reserved before a held request's, or the tokens taken ahead by one that passed.
     pub extra: u64,
 }
@@ -175,7 +175,7 @@ impl Iterator for Records<'_> {
         let times = usize::from(self.bytes.try_get_u16_le().ok().filter(|times| *times > 0)?);
         if kind == Self::ALL_PASSED {
             let keys = self.bytes.try_get_u16_le().ok().filter(|keys| *keys > 0)?;
-            let (level, charge) = (Level::default(), Charge { turn: self.number()?, expires: 0 });
+            let (level, charge) = (Level::default(), Booking { turn: self.number()?, expires: 0 });
             let record =
                 Record { verdict: Verdict::Passed, times, wait: 0, level, charge, extra: 0 };
             self.run = Some((record, keys));
@@ -187,7 +187,7 @@ impl Iterator for Records<'_> {
             times,
             wait: self.nanos()?,
             level: Level { remaining: self.number()?, grows_in: self.nanos()? },
-            charge: Charge { turn: self.number()?, expires: self.number()? },
+            charge: Booking { turn: self.number()?, expires: self.number()? },
             extra: self.number()?,
         })
     }

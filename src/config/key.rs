@@ -1,0 +1,214 @@
+use std::any::type_name;
+use std::fmt;
+use std::sync::Arc;
+
+use super::key_writer::{AsKey, KeyWriter};
+use super::request::{HeaderSetting, RequestHead};
+use super::route::Route;
+use crate::error::{Error, ensure};
+
+/// Who is counted.
+///
+/// ```
+/// # use tower_sluice::Key;
+/// let user_and_route = Key::bearer().and(Key::route());
+/// let api_key_else_address = Key::header("x-api-key").or(Key::ip());
+/// ```
+///
+/// A client can make up tokens, headers, cookies and parameters, and so gets a fresh bucket whenever
+/// it likes. Put a rule by [`ip`](Self::ip) first, or key by what your auth layer has verified.
+#[derive(Clone)]
+pub struct Key(pub(crate) KeyKind);
+
+type Write = Arc<dyn Fn(&RequestHead<'_>, &mut KeyWriter) -> bool + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) enum KeyKind {
+    Global,
+    Ip,
+    Route,
+    Bearer,
+    Header(HeaderSetting),
+    Cookie(String),
+    Query(String),
+    Param(String),
+    Custom { name: String, write: Write, is_readable: bool },
+    Manual,
+    All(Vec<Key>),
+    First(Vec<Key>),
+}
+
+/// What a rule does with a request that lacks its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnMissingKey {
+    /// All such requests share one bucket.
+    Share,
+    /// The rule does not apply.
+    Skip,
+    /// They get a 400.
+    Reject,
+}
+
+impl Key {
+    /// One count for all requests.
+    pub fn global() -> Self {
+        Self(KeyKind::Global)
+    }
+
+    /// The client's address; for IPv6 its network, a /56 by default.
+    pub fn ip() -> Self {
+        Self(KeyKind::Ip)
+    }
+
+    /// The rule's matching pattern, else the gRPC method, else axum's matched route. `/users/1` and
+    /// `/users/2` share it.
+    pub fn route() -> Self {
+        Self(KeyKind::Route)
+    }
+
+    /// The token in `Authorization: Bearer`.
+    pub fn bearer() -> Self {
+        Self(KeyKind::Bearer)
+    }
+
+    /// A header's value.
+    pub fn header(name: &str) -> Self {
+        Self(KeyKind::Header(HeaderSetting::new(name)))
+    }
+
+    /// A cookie's value.
+    pub fn cookie(name: &str) -> Self {
+        Self(KeyKind::Cookie(name.to_owned()))
+    }
+
+    /// A query parameter's value.
+    pub fn query(name: &str) -> Self {
+        Self(KeyKind::Query(name.to_owned()))
+    }
+
+    /// A path parameter of the rule's route, or if it has none, of axum's matched route.
+    pub fn param(name: &str) -> Self {
+        Self(KeyKind::Param(name.to_owned()))
+    }
+
+    /// A request extension, such as the user from an auth layer. Events show it as it is, so for a
+    /// secret use [`from_fn`](Self::from_fn).
+    pub fn extension<T: AsKey + Send + Sync + 'static>() -> Self {
+        let write = |request: &RequestHead<'_>, writer: &mut KeyWriter| {
+            request.extensions.get::<T>().map(|key| key.write_key(writer)).is_some()
+        };
+        Self(KeyKind::Custom {
+            name: type_name::<T>().to_owned(),
+            write: Arc::new(write),
+            is_readable: true,
+        })
+    }
+
+    /// Whatever `key` finds. It may be called more than once for a request.
+    pub fn from_fn<K: AsKey>(
+        key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
+    ) -> Self {
+        let write = move |request: &RequestHead<'_>, writer: &mut KeyWriter| {
+            key(request).map(|key| key.write_key(writer)).is_some()
+        };
+        Self(KeyKind::Custom {
+            name: "closure".to_owned(),
+            write: Arc::new(write),
+            is_readable: false,
+        })
+    }
+
+    /// The rule matches no request. A handler gets its [`Limiter`](crate::Limiter) from
+    /// [`RateLimitLayer::limiter`](crate::RateLimitLayer::limiter) and brings the key itself.
+    pub fn manual() -> Self {
+        Self(KeyKind::Manual)
+    }
+
+    /// Counts each combination of both. It is missing if either is.
+    #[must_use]
+    pub fn and(self, other: Self) -> Self {
+        let parts = |key: Self| if let KeyKind::All(parts) = key.0 { parts } else { vec![key] };
+        Self(KeyKind::All([parts(self), parts(other)].concat()))
+    }
+
+    /// Falls back to `other` where this one is missing. The two never share a bucket.
+    #[must_use]
+    pub fn or(self, other: Self) -> Self {
+        let alternatives =
+            |key: Self| if let KeyKind::First(keys) = key.0 { keys } else { vec![key] };
+        Self(KeyKind::First([alternatives(self), alternatives(other)].concat()))
+    }
+
+    /// The simple keys that it is made of.
+    pub(crate) fn leaves(&self) -> Vec<&KeyKind> {
+        match &self.0 {
+            KeyKind::All(keys) | KeyKind::First(keys) => {
+                keys.iter().flat_map(Self::leaves).collect()
+            }
+            leaf => vec![leaf],
+        }
+    }
+
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.0, KeyKind::Manual)
+    }
+
+    pub(crate) fn is_global(&self) -> bool {
+        matches!(self.0, KeyKind::Global)
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        self.leaves().iter().all(|leaf| matches!(leaf, KeyKind::Global | KeyKind::Route))
+    }
+
+    pub(crate) fn check(&self, routes: &[Route]) -> Result<(), Error> {
+        self.leaves().into_iter().try_for_each(|leaf| match leaf {
+            KeyKind::Manual => {
+                ensure(self.is_manual(), "key", "is manual, which does not combine with other keys")
+            }
+            KeyKind::Header(header) => header.check("key"),
+            KeyKind::Cookie(name) | KeyKind::Query(name) | KeyKind::Param(name)
+                if name.is_empty() =>
+            {
+                Err(Error::expected("key", self, "a name after the colon"))
+            }
+            KeyKind::Param(name)
+                if !routes.is_empty() && !routes.iter().any(|route| route.has_param(name)) =>
+            {
+                Err(Error::about(
+                    "key",
+                    format!("`key` is {self:?}, but no route of the rule has {{{name}}}"),
+                ))
+            }
+            _ => Ok(()),
+        })
+    }
+}
+
+/// In the words of the policy file.
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let list = |keys: &[Self]| keys.iter().map(Self::to_string).collect::<Vec<_>>();
+        match &self.0 {
+            KeyKind::Global => f.write_str("global"),
+            KeyKind::Ip => f.write_str("ip"),
+            KeyKind::Route => f.write_str("route"),
+            KeyKind::Bearer => f.write_str("bearer"),
+            KeyKind::Manual => f.write_str("manual"),
+            KeyKind::Header(name) => write!(f, "header:{name}"),
+            KeyKind::Cookie(name) => write!(f, "cookie:{name}"),
+            KeyKind::Query(name) => write!(f, "query:{name}"),
+            KeyKind::Param(name) => write!(f, "param:{name}"),
+            KeyKind::Custom { name, .. } => write!(f, "custom:{name}"),
+            KeyKind::All(parts) => write!(f, "[{}]", list(parts).join(", ")),
+            KeyKind::First(alternatives) => f.write_str(&list(alternatives).join(" | ")),
+        }
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.to_string())
+    }
+}

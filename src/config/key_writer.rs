@@ -1,0 +1,312 @@
+//! From a key's parts to the number that a store knows it by.
+
+use std::borrow::Cow;
+use std::fmt::Write as _;
+use std::hash::{BuildHasher, Hasher, RandomState};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::{Arc, LazyLock};
+
+use foldhash::SharedSeed;
+use foldhash::fast::FoldHasher;
+use sha2::{Digest, Sha256};
+
+/// The network that providers commonly give one customer.
+pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
+
+/// A fingerprint in memory, a digest in Redis.
+pub(crate) type KeyId = u128;
+
+/// A value that can be counted by: text, bytes, an integer, an address, or a tuple of these.
+///
+/// Unlike `Hash`, the encoding is the same on every machine and in every release, so instances
+/// that share Redis agree on it. Text and bytes are one kind, and so are all integer types.
+///
+/// ```
+/// use tower_sluice::{AsKey, KeyWriter};
+///
+/// struct User { tenant: u32, name: String }
+///
+/// impl AsKey for User {
+///     fn write_key(&self, key: &mut KeyWriter) {
+///         (self.tenant, &self.name).write_key(key);
+///     }
+/// }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "implement `tower_sluice::AsKey` for it by calling `write_key` on its fields, or use one of them: text, an integer or an address"
+)]
+pub trait AsKey {
+    /// Writes the value's parts, by calling `write_key` on each.
+    fn write_key(&self, key: &mut KeyWriter);
+}
+
+/// Receives the parts of a key. See [`AsKey`].
+pub struct KeyWriter {
+    sink: Sink,
+    ipv6_prefix: u8,
+    /// Whether a label may show text, which could otherwise be a secret.
+    pub(crate) shows_text: bool,
+}
+
+#[derive(Clone)]
+enum Sink {
+    Fingerprint(u64, &'static SharedSeed),
+    #[cfg(feature = "redis")]
+    Digest(Sha256),
+    Label(String),
+}
+
+/// The values are part of the Redis format.
+#[derive(Clone, Copy)]
+enum Tag {
+    Text = 1,
+    Number = 2,
+    Address = 3,
+    Alternative = 4,
+    Missing = 5,
+}
+
+/// This process's secret, from the operating system, so that clients cannot aim at a fingerprint.
+static SEED: LazyLock<(u64, SharedSeed)> = LazyLock::new(|| {
+    let random = RandomState::new();
+    (random.hash_one(0), SharedSeed::from_u64(random.hash_one(1)))
+});
+
+impl KeyWriter {
+    #[inline]
+    pub(crate) fn fingerprint(ipv6_prefix: u8) -> Self {
+        let (start, seed) = &*SEED;
+        Self { sink: Sink::Fingerprint(*start, seed), ipv6_prefix, shows_text: false }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn digest(ipv6_prefix: u8) -> Self {
+        Self { sink: Sink::Digest(Sha256::new()), ipv6_prefix, shows_text: false }
+    }
+
+    /// A copy, to try an alternative on.
+    pub(crate) fn fork(&self) -> Self {
+        Self { sink: self.sink.clone(), ..*self }
+    }
+
+    /// The key as operators see it.
+    pub(crate) fn label(ipv6_prefix: u8, write: impl FnOnce(&mut Self)) -> String {
+        let mut writer = Self { sink: Sink::Label(String::new()), ipv6_prefix, shows_text: false };
+        write(&mut writer);
+        match writer.sink {
+            Sink::Label(label) if !label.is_empty() => label,
+            _ => "(all)".to_owned(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn finish(&mut self) -> KeyId {
+        match &mut self.sink {
+            Sink::Fingerprint(fingerprint, _) => (*fingerprint).into(),
+            #[cfg(feature = "redis")]
+            Sink::Digest(digest) => first_half(digest),
+            Sink::Label(_) => 0,
+        }
+    }
+
+    /// Marks which text alternative of a fallback key follows, so that one cannot name another's bucket.
+    pub(crate) fn alternative(&mut self, index: usize) {
+        if index > 0 {
+            self.word(Tag::Alternative, index as u128);
+        }
+    }
+
+    /// An address as IPv6, where IPv4 is mapped. Real IPv6 is counted by its network.
+    #[inline(always)]
+    pub(crate) fn address(&mut self, bits: u128) {
+        let is_mapped = bits >> 32 == 0xffff;
+        let network = if is_mapped { bits } else { bits & u128::MAX << (128 - self.ipv6_prefix) };
+        self.word(Tag::Address, network);
+    }
+
+    /// The bucket that requests without a key share.
+    pub(crate) fn missing(&mut self) {
+        self.word(Tag::Missing, 0);
+    }
+
+    #[inline(always)]
+    fn text(&mut self, text: &[u8]) {
+        match &mut self.sink {
+            Sink::Fingerprint(so_far, seed) => {
+                let mut hasher = FoldHasher::with_seed(*so_far, seed);
+                hasher.write(text);
+                hasher.write_u64((text.len() as u64) << 8 | Tag::Text as u64);
+                *so_far = hasher.finish();
+            }
+            #[cfg(feature = "redis")]
+            Sink::Digest(digest) => digest_part(digest, Tag::Text, text),
+            Sink::Label(label) => label_text(label, text, self.shows_text),
+        }
+    }
+
+    #[inline(always)]
+    fn word(&mut self, tag: Tag, word: u128) {
+        match &mut self.sink {
+            Sink::Fingerprint(so_far, seed) => {
+                let mut hasher = FoldHasher::with_seed(*so_far, seed);
+                hasher.write_u128(word);
+                hasher.write_u64(tag as u64);
+                *so_far = hasher.finish();
+            }
+            #[cfg(feature = "redis")]
+            Sink::Digest(digest) => digest_part(digest, tag, &word.to_be_bytes()),
+            Sink::Label(label) => label_word(label, tag, word, self.ipv6_prefix),
+        }
+    }
+}
+
+#[cfg(feature = "redis")]
+fn digest_part(digest: &mut Sha256, tag: Tag, bytes: &[u8]) {
+    let mut head = [tag as u8; 9];
+    head[1..].copy_from_slice(&(bytes.len() as u64).to_be_bytes());
+    digest.update(head);
+    digest.update(bytes);
+}
+
+#[cfg(feature = "redis")]
+fn first_half(digest: &mut Sha256) -> KeyId {
+    digest.finalize_reset().first_chunk().map_or(0, |half| KeyId::from_be_bytes(*half))
+}
+
+fn label_text(label: &mut String, text: &[u8], shown: bool) {
+    const MAX_SHOWN: usize = 100;
+    if shown {
+        let start = String::from_utf8_lossy(&text[..text.len().min(MAX_SHOWN)]);
+        append(label, format_args!("{start}{}", if text.len() > MAX_SHOWN { "…" } else { "" }));
+    } else {
+        let start = Sha256::digest(text)
+            .iter()
+            .take(4)
+            .fold(0, |start, byte| start << 8 | u32::from(*byte));
+        append(label, format_args!("#{start:08x}"));
+    }
+}
+
+fn label_word(label: &mut String, tag: Tag, word: u128, ipv6_prefix: u8) {
+    match (tag, Ipv6Addr::from_bits(word).to_canonical()) {
+        (Tag::Address, IpAddr::V4(address)) => append(label, address),
+        (Tag::Address, network) => append(label, format_args!("{network}/{ipv6_prefix}")),
+        (Tag::Number, _) => append(label, word.cast_signed()),
+        (Tag::Missing, _) => append(label, "(missing)"),
+        (Tag::Alternative | Tag::Text, _) => {}
+    }
+}
+
+fn append(label: &mut String, part: impl std::fmt::Display) {
+    let separator = if label.is_empty() { "" } else { " " };
+    let _ = write!(label, "{separator}{part}");
+}
+
+impl std::fmt::Debug for KeyWriter {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KeyWriter").finish_non_exhaustive()
+    }
+}
+
+/// Names the key of a later alternative of a [fallback](crate::Key::or), to look it up or reset it.
+///
+/// Alternatives are numbered from 0, leaving out [`Key::ip`](crate::Key::ip). The first one and an
+/// address need no wrapper.
+#[derive(Clone, Copy, Debug)]
+pub struct Alternative<K>(usize, K);
+
+impl<K> Alternative<K> {
+    /// `key`, as the alternative with this number.
+    pub fn new(number: usize, key: K) -> Self {
+        Self(number, key)
+    }
+}
+
+impl<K: AsKey> AsKey for Alternative<K> {
+    fn write_key(&self, key: &mut KeyWriter) {
+        key.alternative(self.0);
+        self.1.write_key(key);
+    }
+}
+
+impl AsKey for Ipv4Addr {
+    #[inline(always)]
+    fn write_key(&self, key: &mut KeyWriter) {
+        key.address(self.to_ipv6_mapped().to_bits());
+    }
+}
+
+/// Counted per network: a /56, unless the policy says otherwise.
+impl AsKey for Ipv6Addr {
+    #[inline(always)]
+    fn write_key(&self, key: &mut KeyWriter) {
+        key.address(self.to_bits());
+    }
+}
+
+impl AsKey for IpAddr {
+    #[inline(always)]
+    fn write_key(&self, key: &mut KeyWriter) {
+        match self {
+            Self::V4(address) => address.write_key(key),
+            Self::V6(address) => address.write_key(key),
+        }
+    }
+}
+
+/// One key for everyone.
+impl AsKey for () {
+    fn write_key(&self, _key: &mut KeyWriter) {}
+}
+
+macro_rules! as_key {
+    (text: $($type:ty),*) => {$(
+        impl AsKey for $type {
+            #[inline(always)]
+            fn write_key(&self, key: &mut KeyWriter) {
+                key.text(self.as_ref());
+            }
+        }
+    )*};
+    (numbers: $($type:ty),*) => {$(
+        impl AsKey for $type {
+            #[inline(always)]
+            fn write_key(&self, key: &mut KeyWriter) {
+                key.word(Tag::Number, (*self as i128).cast_unsigned());
+            }
+        }
+    )*};
+    (pointers: $($type:ty),*) => {$(
+        impl<K: AsKey + ?Sized> AsKey for $type {
+            #[inline(always)]
+            fn write_key(&self, key: &mut KeyWriter) {
+                K::write_key(self, key);
+            }
+        }
+    )*};
+    (tuples: $(($($part:ident $index:tt),*)),*) => {$(
+        impl<$($part: AsKey),*> AsKey for ($($part,)*) {
+            fn write_key(&self, key: &mut KeyWriter) {
+                $(self.$index.write_key(key);)*
+            }
+        }
+    )*};
+}
+
+as_key!(text: str, String, [u8], Vec<u8>, bytes::Bytes, http::HeaderValue);
+as_key!(numbers: u8, u16, u32, u64, u128, usize, i8, i16, i32, i64, isize);
+as_key!(pointers: &K, Box<K>, Arc<K>);
+as_key!(tuples: (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));
+
+impl<const N: usize> AsKey for [u8; N] {
+    #[inline(always)]
+    fn write_key(&self, key: &mut KeyWriter) {
+        key.text(self);
+    }
+}
+
+impl<K: AsKey + ToOwned + ?Sized> AsKey for Cow<'_, K> {
+    fn write_key(&self, key: &mut KeyWriter) {
+        K::write_key(self, key);
+    }
+}

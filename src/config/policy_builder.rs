@@ -1,0 +1,125 @@
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::policy::{Checked, Policy};
+use super::route::{Route, Routes};
+use super::rule::Rule;
+use crate::error::Error;
+use crate::http::client_ip::{ClientIp, ClientIpSettings};
+use crate::http::compiled::Target;
+use crate::http::headers::Headers;
+
+const MAX_RULES: usize = 10_000;
+
+/// Collects a [`Policy`]. Mistakes are reported by [`build`](Self::build).
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct PolicyBuilder {
+    rules: Vec<Rule>,
+    exempt: Vec<String>,
+    client_ip: ClientIpSettings,
+    headers: Headers,
+}
+
+impl PolicyBuilder {
+    /// Adds a rule, up to 10,000. Requests pass rules in this order, except that those which all
+    /// clients share (keyed only by global or route) come last.
+    pub fn rule(mut self, rule: Rule) -> Self {
+        self.rules.push(rule);
+        self
+    }
+
+    /// Adds a [route](Rule::route) that no rule applies to. Only the plain spelling of a path is exempt.
+    pub fn exempt(mut self, route: impl Into<String>) -> Self {
+        self.exempt.push(route.into());
+        self
+    }
+
+    /// Adds addresses or networks, such as `192.0.2.0/24`, that no rule applies to.
+    pub fn exempt_ips(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.client_ip.exempt.extend(networks.into_iter().map(Into::into));
+        self
+    }
+
+    /// Believes the forwarding header as far as these addresses or networks wrote it. Default: none,
+    /// and forwarding headers are ignored.
+    pub fn trusted_proxies(mut self, networks: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.client_ip.trusted.extend(networks.into_iter().map(Into::into));
+        self
+    }
+
+    /// Takes the forwarding header's entry this far from the right, and needs no peer address. Safe
+    /// only where clients cannot get round the proxies. Default: off.
+    pub fn proxy_hops(mut self, hops: usize) -> Self {
+        self.client_ip.hops = Some(hops);
+        self
+    }
+
+    /// The one forwarding header that is read: `forwarded`, or any that lists addresses, such as
+    /// `x-real-ip`. Default: `x-forwarded-for`.
+    pub fn client_ip_header(mut self, name: impl Into<String>) -> Self {
+        self.client_ip.header = Some(name.into());
+        self
+    }
+
+    /// How many leading bits of an IPv6 address make one client. Default: 56.
+    pub fn ipv6_prefix(mut self, bits: u8) -> Self {
+        self.client_ip.ipv6_prefix = Some(bits);
+        self
+    }
+
+    /// Which quota headers responses carry. Default: [`Headers::Ietf`].
+    pub fn headers(mut self, headers: Headers) -> Self {
+        self.headers = headers;
+        self
+    }
+
+    /// Checks everything.
+    pub fn build(self) -> Result<Policy, Error> {
+        if self.rules.len() > MAX_RULES {
+            return Err(Error::new(format!(
+                "the policy has {} rules, expected at most {MAX_RULES}",
+                self.rules.len()
+            )));
+        }
+        let mut rules = self.rules.into_iter().map(Rule::checked).collect::<Result<Vec<_>, _>>()?;
+        let mut names = HashSet::new();
+        if let Some(second) = rules.iter().find(|rule| !names.insert(rule.settings.name)) {
+            return Err(Error::about(
+                "name",
+                "an earlier rule has this name, expected each name once",
+            )
+            .in_rule(second.settings.name));
+        }
+        rules.sort_by_key(|rule| rule.key.is_shared());
+
+        let mut routes = Routes::default();
+        let mut everywhere = Vec::new();
+        for text in &self.exempt {
+            routes.insert(&Route::parse("exempt", text)?, Target::Exempt);
+        }
+        for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.key.is_manual()) {
+            if rule.routes.is_empty() {
+                everywhere.push(index);
+            }
+            for (position, route) in rule.routes.iter().enumerate() {
+                routes.insert(route, Target::Rule { rule: index, route: position });
+            }
+            rule.except
+                .iter()
+                .for_each(|route| routes.insert(route, Target::Except { rule: index }));
+        }
+        let client_ip = ClientIp::new(&self.client_ip)?;
+        let is_plain = matches!(&rules[..], [rule] if rule.when.is_none() && rule.plan.is_none() && !rule.key.is_manual())
+            && routes.is_empty()
+            && client_ip.exempt.is_empty();
+        Ok(Policy(Arc::new(Checked {
+            rules,
+            everywhere,
+            is_plain,
+            routes,
+            client_ip,
+            headers: self.headers,
+        })))
+    }
+}

@@ -1,0 +1,149 @@
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use super::units::{Decimal, Span, parse_duration};
+use crate::error::Error;
+use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, YEAR, nanos};
+
+/// Redis computes in doubles, which hold whole numbers up to here.
+pub(super) const MAX_COUNT: u64 = 1 << 53;
+pub(super) const MAX_PERIOD: Nanos = 10 * YEAR;
+
+/// A count per period, from one in ten years to 10⁹ a second. A count of 0 refuses everything.
+///
+/// ```
+/// # use {std::time::Duration, tower_sluice::Rate};
+/// assert_eq!("100/s".parse(), Ok(Rate::per_second(100)));
+/// assert_eq!("5 per 15 minutes".parse(), Ok(Rate::new(5, Duration::from_secs(900))));
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Rate {
+    pub(super) count: Decimal,
+    pub(super) period: Period,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Period {
+    Fixed(Nanos),
+    Month,
+}
+
+impl Rate {
+    /// `count` in each `period`.
+    pub fn new(count: u64, period: Duration) -> Self {
+        Self::per(count, Period::Fixed(nanos(period)))
+    }
+
+    /// `count` a second.
+    pub const fn per_second(count: u64) -> Self {
+        Self::per(count, Period::Fixed(SECOND))
+    }
+
+    /// `count` a minute.
+    pub const fn per_minute(count: u64) -> Self {
+        Self::per(count, Period::Fixed(MINUTE))
+    }
+
+    /// `count` an hour.
+    pub const fn per_hour(count: u64) -> Self {
+        Self::per(count, Period::Fixed(HOUR))
+    }
+
+    /// `count` in 24 hours.
+    pub const fn per_day(count: u64) -> Self {
+        Self::per(count, Period::Fixed(DAY))
+    }
+
+    /// `count` in each UTC calendar month. Only a fixed window takes it.
+    pub const fn per_month(count: u64) -> Self {
+        Self::per(count, Period::Month)
+    }
+
+    const fn per(count: u64, period: Period) -> Self {
+        Self { count: Decimal::whole(count), period }
+    }
+
+    /// A plan's rate, from its [checked](Self::checked) numbers. A month stays a month.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_count(self, count: u64, period: Nanos) -> Self {
+        Self::per(
+            count,
+            if self.period == Period::Month { Period::Month } else { Period::Fixed(period) },
+        )
+    }
+
+    /// A whole count and its period. A month is given its longest length.
+    pub(super) fn checked(&self) -> Result<(u64, Nanos), Error> {
+        let period = match self.period {
+            Period::Fixed(period) => period,
+            Period::Month => 31 * DAY,
+        };
+        let (count, divisor) = self.count.as_fraction();
+        let period = period.saturating_mul(divisor);
+        if period == 0 || period > MAX_PERIOD {
+            Err(Error::expected("rate", self, "a period above 0 and of at most 10 years"))
+        } else if count > period || count > MAX_COUNT {
+            Err(Error::expected("rate", self, "at most 10^9 a second and a count of at most 2^53"))
+        } else {
+            Ok((count, period))
+        }
+    }
+}
+
+/// Reads `100/s`, `5/15min`, `1000 per day`, `0.2/s` and nginx's `10r/m`, in any case and spacing.
+impl FromStr for Rate {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let expected = |what: &str| Error::expected("rate", text, what);
+        let form = r#"a count and a period, such as "100/s", "5/15min" or "1000 per day""#;
+        let lower = text.to_ascii_lowercase();
+        let (count, period) = lower
+            .split_once('/')
+            .or_else(|| lower.split_once("per"))
+            .ok_or_else(|| expected(form))?;
+        if count.contains(',') {
+            return Err(expected("no comma: write 1000 for a thousand, or 1.5 for one and a half"));
+        }
+        let (count, noun) = Decimal::parse_prefix(count.trim()).ok_or_else(|| expected(form))?;
+        if !matches!(noun.trim(), "" | "r" | "req" | "reqs" | "request" | "requests") {
+            return Err(expected(form));
+        }
+        let period = period.trim();
+        let period = if matches!(period.trim_start_matches('1').trim(), "mo" | "month")
+            && !period.starts_with("11")
+        {
+            Period::Month
+        } else {
+            let length = parse_duration(period).or_else(|| {
+                parse_duration(&format!("1{period}"))
+                    .filter(|_| period.chars().all(char::is_alphabetic))
+            });
+            Period::Fixed(length.ok_or_else(|| {
+                expected("a period in ms, s, min, h, d, week or year, or one month")
+            })?)
+        };
+        Ok(Self { count, period })
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.period {
+            Period::Month => write!(f, "{}/month", self.count),
+            Period::Fixed(period) => {
+                let span = Span(period).to_string();
+                let unit =
+                    span.strip_prefix('1').filter(|rest| rest.starts_with(char::is_alphabetic));
+                write!(f, "{}/{}", self.count, unit.unwrap_or(&span))
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

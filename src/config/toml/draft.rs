@@ -1,0 +1,147 @@
+//! The file's top level, and the line that an error is on.
+
+use std::path::Path;
+
+use toml::de::DeTable;
+
+use super::reader::{Names, check_size};
+use super::rule;
+use super::table::{Fault, Item, Table};
+use crate::config::policy::Policy;
+use crate::config::policy_builder::PolicyBuilder;
+use crate::config::rule::Rule;
+use crate::error::Error;
+use crate::http::headers::Headers;
+
+const WORDS: &[&str] = &["rule", "exempt", "exempt_ips", "headers", "client_ip"];
+const CLIENT_IP_WORDS: &[&str] = &["trusted_proxies", "proxy_hops", "header", "ipv6_prefix"];
+const HEADERS: &[(&str, Headers)] = &[
+    ("ietf", Headers::Ietf),
+    ("legacy", Headers::Legacy),
+    ("both", Headers::Both),
+    ("none", Headers::None),
+];
+
+/// A file that has been read, with what a policy does not remember of it.
+pub(crate) struct Draft<'a> {
+    source: Source<'a>,
+    document: DeTable<'a>,
+    pub settings: PolicyBuilder,
+    pub rules: Vec<DraftRule>,
+}
+
+pub(crate) struct DraftRule {
+    pub name: String,
+    rule: Rule,
+    /// Its place in the file's list.
+    index: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Source<'a> {
+    text: &'a str,
+    path: Option<&'a Path>,
+}
+
+impl Source<'_> {
+    fn place(self, offset: Option<usize>) -> String {
+        let line = offset
+            .map(|offset| 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count());
+        match (self.path.map(Path::display), line) {
+            (Some(path), Some(line)) => format!("{path}:{line}"),
+            (Some(path), None) => path.to_string(),
+            (None, Some(line)) => format!("line {line}"),
+            (None, None) => "policy".to_owned(),
+        }
+    }
+}
+
+pub(crate) fn read_draft<'a>(
+    text: &'a str,
+    path: Option<&'a Path>,
+    names: &dyn Names,
+) -> Result<Draft<'a>, Error> {
+    check_size(text.len())?;
+    let source = Source { text: text.trim_start_matches('\u{feff}'), path };
+    let document = DeTable::parse(source.text).map_err(|cause| {
+        Error::new(format!("not valid TOML: {}", cause.message()))
+            .at(source.place(cause.span().map(|span| span.start)))
+    })?;
+    let document = document.into_inner();
+    let placed = |Fault { error, offset }| error.at(source.place(offset));
+    let settings = settings(Table(&document)).map_err(placed)?;
+    let read_rule = |(index, item): (usize, Item<'_>)| {
+        let name = item
+            .value
+            .get_ref()
+            .get("name")
+            .and_then(|name| name.get_ref().as_str())
+            .map(str::trim);
+        let rule = rule::read(item, names).map_err(|Fault { error, offset }| {
+            let offset = offset.or(Some(item.value.span().start));
+            placed(Fault { error: name.into_iter().fold(error, Error::in_rule), offset })
+        })?;
+        Ok(DraftRule { name: name.unwrap_or_default().to_owned(), rule, index })
+    };
+    let rules = rule_items(&document)
+        .into_iter()
+        .enumerate()
+        .map(read_rule)
+        .collect::<Result<_, Error>>()?;
+    Ok(Draft { source, document, settings, rules })
+}
+
+fn rule_items<'a>(document: &'a DeTable<'a>) -> Vec<Item<'a>> {
+    Table(document).get("rule").map(Item::items).unwrap_or_default()
+}
+
+fn settings(document: Table<'_>) -> Result<PolicyBuilder, Fault> {
+    let top = document.allow_only(WORDS)?;
+    let mut policy = Policy::builder();
+    policy = top.apply(policy, "exempt", Item::texts, |policy, routes| {
+        routes.into_iter().fold(policy, PolicyBuilder::exempt)
+    })?;
+    policy = top.apply(policy, "exempt_ips", Item::texts, PolicyBuilder::exempt_ips)?;
+    policy = top.apply(policy, "headers", |item| item.choice(HEADERS), PolicyBuilder::headers)?;
+    let Some(client_ip) = top.get("client_ip") else { return Ok(policy) };
+    let client_ip = client_ip.table(CLIENT_IP_WORDS)?;
+    policy =
+        client_ip.apply(policy, "trusted_proxies", Item::texts, PolicyBuilder::trusted_proxies)?;
+    policy = client_ip.apply(policy, "proxy_hops", Item::number, PolicyBuilder::proxy_hops)?;
+    policy = client_ip.apply(policy, "header", Item::text, PolicyBuilder::client_ip_header)?;
+    client_ip.apply(policy, "ipv6_prefix", Item::number, PolicyBuilder::ipv6_prefix)
+}
+
+impl Draft<'_> {
+    pub(crate) fn build(&self) -> Result<Policy, Error> {
+        let policy = self
+            .rules
+            .iter()
+            .fold(self.settings.clone(), |policy, draft| policy.rule(draft.rule.clone()));
+        policy.build().map_err(|error| {
+            let place = self.place(error.rule(), error.setting());
+            error.at(place)
+        })
+    }
+
+    /// The file and line of a setting, in a rule or at the top.
+    pub(crate) fn place(&self, rule: Option<&str>, setting: Option<&str>) -> String {
+        let item = rule.and_then(|rule| self.item_of(rule));
+        let table = item.and_then(|item| item.value.get_ref().as_table()).unwrap_or(&self.document);
+        let offset = setting.and_then(|setting| Table(table).offset_of(setting));
+        self.source.place(offset.or(item.map(|item| item.value.span().start)))
+    }
+
+    /// A rule's setting as it was written, if it is text.
+    #[cfg(feature = "cli")]
+    pub(crate) fn written(&self, rule: &str, setting: &str) -> Option<&str> {
+        self.item_of(rule)?.value.get_ref().get(setting)?.get_ref().as_str().map(str::trim)
+    }
+
+    /// The last of that name, since of two the second is at fault.
+    fn item_of(&self, rule: &str) -> Option<Item<'_>> {
+        let index = self.rules.iter().rfind(|draft| draft.name == rule)?.index;
+        let all = Table(&self.document).get("rule")?;
+        Some(all.value.get_ref().get(index).map_or(all, |value| Item { value, ..all }))
+    }
+}

@@ -1,0 +1,6 @@
+//! Policy files: TOML, read into the same builder that code uses.
+
+pub(crate) mod draft;
+pub(crate) mod reader;
+pub(crate) mod rule;
+pub(crate) mod table;

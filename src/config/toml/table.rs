@@ -1,0 +1,175 @@
+//! Typed access to a TOML table, with errors that name the word and what was expected.
+
+use std::time::Duration;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use crate::config::units::parse_duration;
+use crate::error::Error;
+
+/// An error, and where in the text it lies if its setting does not tell.
+pub(super) struct Fault {
+    pub error: Error,
+    pub offset: Option<usize>,
+}
+
+impl From<Error> for Fault {
+    fn from(error: Error) -> Self {
+        Self { error, offset: None }
+    }
+}
+
+/// The value of one word.
+#[derive(Clone, Copy)]
+pub(super) struct Item<'a> {
+    pub word: &'static str,
+    pub value: &'a Spanned<DeValue<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Table<'a>(pub &'a DeTable<'a>);
+
+impl<'a> Table<'a> {
+    pub(super) fn allow_only(self, words: &[&str]) -> Result<Self, Fault> {
+        let Some(unknown) = self.0.keys().find(|word| !words.contains(&&**word.get_ref())) else {
+            return Ok(self);
+        };
+        let message =
+            format!("unknown word {:?}{}", unknown.get_ref(), advice(unknown.get_ref(), words));
+        Err(Fault { error: Error::new(message), offset: Some(unknown.span().start) })
+    }
+
+    pub(super) fn get(self, word: &'static str) -> Option<Item<'a>> {
+        self.0.get(word).map(|value| Item { word, value })
+    }
+
+    pub(super) fn require(self, word: &'static str) -> Result<Item<'a>, Fault> {
+        self.get(word).ok_or_else(|| Error::new(format!("`{word}` is missing")).into())
+    }
+
+    /// Calls the builder's `set` with the word's value, if the word is there.
+    pub(super) fn apply<B, T>(
+        self,
+        builder: B,
+        word: &'static str,
+        read: impl FnOnce(Item<'a>) -> Result<T, Fault>,
+        set: impl FnOnce(B, T) -> B,
+    ) -> Result<B, Fault> {
+        Ok(match self.get(word) {
+            Some(item) => set(builder, read(item)?),
+            None => builder,
+        })
+    }
+
+    /// Where a word stands, here or in a table inside.
+    pub(super) fn offset_of(self, word: &str) -> Option<usize> {
+        let inside =
+            || self.0.values().find_map(|value| Self(value.get_ref().as_table()?).offset_of(word));
+        self.0.get(word).map(|value| value.span().start).or_else(inside)
+    }
+}
+
+impl<'a> Item<'a> {
+    pub(super) fn fault(self, error: Error) -> Fault {
+        Fault { error, offset: Some(self.value.span().start) }
+    }
+
+    pub(super) fn expected(self, what: impl std::fmt::Display) -> Fault {
+        let shown = match self.value.get_ref() {
+            DeValue::String(text) => format!("{text:?}"),
+            DeValue::Integer(number) => number.to_string(),
+            DeValue::Float(number) => number.to_string(),
+            DeValue::Boolean(flag) => flag.to_string(),
+            DeValue::Array(_) => "a list".to_owned(),
+            other => format!("a {}", other.type_str()),
+        };
+        self.fault(Error::about(self.word, format!("`{}` is {shown}, expected {what}", self.word)))
+    }
+
+    pub(super) fn text(self) -> Result<&'a str, Fault> {
+        self.value.get_ref().as_str().map(str::trim).ok_or_else(|| self.expected("text in quotes"))
+    }
+
+    pub(super) fn flag(self) -> Result<bool, Fault> {
+        self.value.get_ref().as_bool().ok_or_else(|| self.expected("true or false"))
+    }
+
+    pub(super) fn number<T: TryFrom<u64>>(self) -> Result<T, Fault> {
+        let integer = self
+            .value
+            .get_ref()
+            .as_integer()
+            .and_then(|number| u64::from_str_radix(number.as_str(), number.radix()).ok());
+        let number = integer
+            .ok_or_else(|| self.expected("a whole number that is not negative, without quotes"))?;
+        number.try_into().map_err(|_| self.expected("a smaller number"))
+    }
+
+    pub(super) fn decimal(self) -> Result<f64, Fault> {
+        let float = self.value.get_ref().as_float().and_then(|number| number.as_str().parse().ok());
+        float
+            .or_else(|| self.number::<u64>().ok().map(|whole| whole as f64))
+            .ok_or_else(|| self.expected("a number that is not negative, such as 0.5 or 20"))
+    }
+
+    pub(super) fn duration(self) -> Result<Duration, Fault> {
+        let time = self.text().ok().and_then(parse_duration);
+        time.map(Duration::from_nanos).ok_or_else(|| {
+            self.expected(r#"a time with its unit, such as "500ms", "1.5s" or "2min""#)
+        })
+    }
+
+    pub(super) fn table(self, words: &[&str]) -> Result<Table<'a>, Fault> {
+        Table(self.value.get_ref().as_table().ok_or_else(|| self.expected("a table"))?)
+            .allow_only(words)
+    }
+
+    /// A list's items, or the value alone.
+    pub(super) fn items(self) -> Vec<Self> {
+        match self.value.get_ref().as_array() {
+            Some(values) => values.iter().map(|value| Self { value, ..self }).collect(),
+            None => vec![self],
+        }
+    }
+
+    pub(super) fn texts(self) -> Result<Vec<&'a str>, Fault> {
+        self.items().into_iter().map(Self::text).collect()
+    }
+
+    /// One of a few words, in any case, with `_` or a space for `-`.
+    pub(super) fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Result<T, Fault> {
+        let word = self.text()?.to_ascii_lowercase().replace(['_', ' '], "-");
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        choices
+            .iter()
+            .find(|(known, _)| *known == word)
+            .map(|(_, choice)| *choice)
+            .ok_or_else(|| self.expected_one_of(&word, &words))
+    }
+
+    pub(super) fn expected_one_of(self, given: &str, words: &[&str]) -> Fault {
+        let nearest = nearest(given, words)
+            .map(|word| format!("; did you mean {word:?}?"))
+            .unwrap_or_default();
+        self.expected(format_args!("one of {}{nearest}", words.join(", ")))
+    }
+}
+
+fn nearest<'a>(given: &str, words: &[&'a str]) -> Option<&'a str> {
+    let given: String = given.chars().take(64).flat_map(char::to_lowercase).collect();
+    let scored = words.iter().map(|word| (strsim::jaro_winkler(&given, word), *word));
+    scored
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .filter(|(likeness, _)| *likeness > 0.78)
+        .map(|(_, word)| word)
+}
+
+/// The nearest known word, or else all of them.
+pub(super) fn advice(given: &str, words: &[&str]) -> String {
+    match nearest(given, words) {
+        Some(word) => format!("; did you mean {word:?}?"),
+        None if words.is_empty() => String::new(),
+        None => format!(", expected one of {}", words.join(", ")),
+    }
+}

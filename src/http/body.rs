@@ -1,0 +1,112 @@
+use std::fmt;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use pin_project_lite::pin_project;
+
+use super::grpc;
+use crate::engine::in_flight::InFlight;
+
+pin_project! {
+    /// The inner service's response body, or a refusal's. It holds the request's concurrency slots
+    /// until it ends, fails or is dropped. The default is empty.
+    pub struct ResponseBody<B> {
+        #[pin]
+        kind: Kind<B>,
+    }
+}
+
+pin_project! {
+    #[project = KindProjection]
+    enum Kind<B> {
+        Inner { #[pin] body: B, underway: Option<InFlight> },
+        Own { bytes: Bytes },
+    }
+}
+
+impl<B: Body> ResponseBody<B> {
+    #[inline]
+    pub(crate) fn new(body: B) -> Self {
+        Self { kind: Kind::Inner { body, underway: None } }
+    }
+
+    /// Keeps the call in progress until the body ends.
+    #[inline]
+    pub(crate) fn hold(&mut self, call: Option<InFlight>) {
+        if let Kind::Inner { underway, .. } = &mut self.kind {
+            *underway = call;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Own { bytes } => bytes.is_empty(),
+        }
+    }
+}
+
+impl<B> From<Bytes> for ResponseBody<B> {
+    fn from(bytes: Bytes) -> Self {
+        Self { kind: Kind::Own { bytes } }
+    }
+}
+
+impl<B> Default for ResponseBody<B> {
+    fn default() -> Self {
+        Bytes::new().into()
+    }
+}
+
+impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        match self.project().kind.project() {
+            KindProjection::Own { bytes } => Poll::Ready(
+                (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes).into()))),
+            ),
+            KindProjection::Inner { mut body, underway } => {
+                let frame = ready!(body.as_mut().poll_frame(cx));
+                let failed_at_end = match &frame {
+                    None => Some(false),
+                    Some(Err(_)) => Some(true),
+                    Some(Ok(frame)) => match frame.trailers_ref() {
+                        Some(trailers) => Some(grpc::is_failure(trailers) == Some(true)),
+                        None => body.is_end_stream().then_some(false),
+                    },
+                };
+                if let Some(failed) = failed_at_end
+                    && let Some(mut underway) = underway.take()
+                {
+                    underway.report(failed);
+                }
+                Poll::Ready(frame)
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.has_ended()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.size_hint(),
+            Kind::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
+        }
+    }
+}
+
+impl<B> fmt::Debug for ResponseBody<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseBody").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,50 @@
+//! What we need of gRPC's wire format, which is all in headers.
+
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use crate::config::cost::whole_number;
+use crate::time::{HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
+
+pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+
+/// The content type, if it is one of gRPC's or gRPC-Web's.
+#[inline]
+pub(crate) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
+    headers.get(CONTENT_TYPE).filter(|value| match value.as_bytes().split_at_checked(16) {
+        Some((start, [] | [b'+' | b'-' | b';', ..])) => {
+            start.eq_ignore_ascii_case(b"application/grpc")
+        }
+        _ => false,
+    })
+}
+
+#[inline]
+pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+    content_type(headers).is_some()
+}
+
+/// `grpc-timeout`: up to 8 digits and a unit.
+pub(crate) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
+    let (unit, digits) =
+        headers.get(TIMEOUT)?.as_bytes().split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let unit = match unit {
+        b'H' => HOUR,
+        b'M' => MINUTE,
+        b'S' => SECOND,
+        b'm' => MILLISECOND,
+        b'u' => 1_000,
+        b'n' => 1,
+        _ => return None,
+    };
+    Some(whole_number(digits)?.saturating_mul(unit))
+}
+
+/// Whether the status blames the server: unknown, deadline exceeded, internal, unavailable or data
+/// loss. `None` if there is no status here.
+pub(crate) fn is_failure(headers: &HeaderMap) -> Option<bool> {
+    headers
+        .get(STATUS)
+        .map(|status| matches!(whole_number(status.as_bytes()), Some(2 | 4 | 13 | 14 | 15)))
+}

@@ -1,0 +1,168 @@
+//! The one place where a [`Refusal`] becomes an HTTP or a gRPC response.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+
+use super::grpc;
+use super::headers::Headers;
+use crate::engine::quota::Quota;
+use crate::engine::refusal::Refusal;
+use crate::store::check::Reason;
+use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND, nanos};
+
+pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+const PUSHBACK: &str = "grpc-retry-pushback-ms";
+
+pub(crate) type Rewrite = Arc<dyn Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync>;
+
+/// How one layer words its refusals.
+#[derive(Clone, Default)]
+pub(crate) struct Style {
+    pub headers: Headers,
+    pub rewrite: Option<Rewrite>,
+}
+
+/// Lets a refusal from a layer's limiter ask for the style in force.
+pub(crate) struct StyleSource(pub Box<dyn Fn() -> Style + Send + Sync>);
+
+impl Style {
+    /// Answers in the protocol of the request with these headers.
+    pub(crate) fn answer(&self, refusal: Refusal, request: &HeaderMap) -> Response<Bytes> {
+        match grpc::content_type(request) {
+            Some(content_type) => self.finish(grpc_response(&refusal, content_type), refusal),
+            None => self.answer_http(refusal),
+        }
+    }
+
+    fn answer_http(&self, refusal: Refusal) -> Response<Bytes> {
+        let response = http_response(&refusal);
+        let Some(rewrite) = &self.rewrite else { return self.finish(response, refusal) };
+        let mut response = rewrite(&refusal, self.finish(response, refusal.clone()));
+        response.extensions_mut().insert(refusal);
+        response
+    }
+
+    /// The extension tells outer breakers, and users' logging, that this response is ours.
+    fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
+        if let Some(quota) = &refusal.quota {
+            let reset = Some(refusal.retry_after().map_or(FOREVER, |_| quota.reset().max(1)));
+            self.headers.write(&Quota { reset, ..*quota }, None, response.headers_mut());
+        }
+        response.extensions_mut().insert(refusal);
+        response
+    }
+}
+
+/// The HTTP and the gRPC status.
+fn statuses(reason: Reason) -> (StatusCode, u16) {
+    match reason {
+        Reason::OverLimit | Reason::NeverFits => (StatusCode::TOO_MANY_REQUESTS, 8),
+        Reason::Shed
+        | Reason::BreakerOpen
+        | Reason::TooManyWaiters
+        | Reason::TooManyKeys
+        | Reason::StoreDown => (StatusCode::SERVICE_UNAVAILABLE, 14),
+        Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
+        Reason::MissingPeerAddress | Reason::NeedsAsync => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+    }
+}
+
+/// Rounded up, and never 0.
+fn retry_in(refusal: &Refusal, unit: Nanos) -> Option<u64> {
+    refusal.retry_after().map(|wait| nanos(wait).div_ceil(unit).max(1))
+}
+
+fn http_response(refusal: &Refusal) -> Response<Bytes> {
+    let (status, _) = statuses(refusal.reason());
+    let kind = match status {
+        StatusCode::TOO_MANY_REQUESTS => {
+            "https://iana.org/assignments/http-problem-types#quota-exceeded"
+        }
+        StatusCode::SERVICE_UNAVAILABLE => {
+            "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity"
+        }
+        _ => "about:blank",
+    };
+    // Neither a rule's name nor our own words need escaping in JSON.
+    let (title, code) = (status.canonical_reason().unwrap_or_default(), status.as_str());
+    let mut body = String::with_capacity(256);
+    body.extend([r#"{"type":""#, kind, r#"","title":""#, title, r#"","status":"#, code]);
+    body.extend([r#","detail":"rule "#, refusal.rule(), ": ", refusal.reason().text()]);
+    body.push_str(r#"","violated-policies":["#);
+    for (index, rule) in refusal.violated_rules().enumerate() {
+        body.extend([if index == 0 { "\"" } else { ",\"" }, rule, "\""]);
+    }
+    body.push_str("]}");
+
+    let mut response = Response::new(Bytes::from(body));
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    for (name, unit) in [(RETRY_AFTER, SECOND), (RETRY_AFTER_MS, MILLISECOND)] {
+        headers.extend(retry_in(refusal, unit).map(|wait| (name, HeaderValue::from(wait))));
+    }
+    response
+}
+
+/// "Trailers-only": the status travels in the headers, and there is no body.
+fn grpc_response(refusal: &Refusal, content_type: &HeaderValue) -> Response<Bytes> {
+    const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
+    let mut response = Response::new(Bytes::new());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, content_type.clone());
+    headers.insert(grpc::STATUS, statuses(refusal.reason()).1.into());
+    if let Ok(message) = utf8_percent_encode(&refusal.to_string(), ESCAPED).to_string().try_into() {
+        headers.insert("grpc-message", message);
+    }
+    headers.insert(PUSHBACK, pushback(refusal).into());
+    response
+}
+
+/// Clients read it as a 32-bit number, and a negative one as "do not retry".
+fn pushback(refusal: &Refusal) -> i32 {
+    retry_in(refusal, MILLISECOND).map_or(-1, |wait| wait.try_into().unwrap_or(i32::MAX))
+}
+
+/// The HTTP answer of the layer that the limiter belongs to.
+impl<B: From<Bytes>> From<Refusal> for Response<B> {
+    fn from(mut refusal: Refusal) -> Self {
+        let wording = refusal.wording.take();
+        let source = wording.as_ref().and_then(|wording| wording.downcast_ref::<StyleSource>());
+        source.map_or_else(Style::default, |source| source.0()).answer_http(refusal).map(B::from)
+    }
+}
+
+#[cfg(feature = "axum")]
+impl axum::response::IntoResponse for Refusal {
+    fn into_response(self) -> axum::response::Response {
+        self.into()
+    }
+}
+
+#[cfg(feature = "tonic")]
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        let mut status =
+            Self::new(i32::from(statuses(refusal.reason()).1).into(), refusal.to_string());
+        status.metadata_mut().insert(PUSHBACK, pushback(&refusal).into());
+        status.set_source(Arc::new(refusal));
+        status
+    }
+}
+
+/// Whether a response is a refusal by this crate, further in.
+pub(crate) fn is_ours(extensions: &http::Extensions) -> bool {
+    #[cfg(feature = "tonic")]
+    if extensions
+        .get::<tonic::Status>()
+        .and_then(std::error::Error::source)
+        .is_some_and(|source| source.is::<Refusal>())
+    {
+        return true;
+    }
+    extensions.get::<Refusal>().is_some()
+}

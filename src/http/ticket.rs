@@ -1,0 +1,67 @@
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::engine::permit::{Admitted, Permit};
+
+/// A handler's link to the limits that its request passed. It works for as long as a clone lives.
+///
+/// It is in the request's extensions (`Extension<Ticket>` in axum) on the routes of rules that
+/// [`settle`](crate::Rule::settle), and on all routes with [`tickets`](crate::Builder::tickets).
+/// Under several layers it reaches the rules of all that issued one.
+#[derive(Clone)]
+pub struct Ticket {
+    /// One for each layer, innermost last.
+    layers: Vec<Arc<Admitted>>,
+    client_ip: Option<IpAddr>,
+}
+
+impl Ticket {
+    pub(crate) fn new(permit: &Permit, client_ip: Option<IpAddr>, outer: Option<Self>) -> Self {
+        let mut ticket = outer.unwrap_or(Self { layers: Vec::new(), client_ip: None });
+        ticket.layers.extend(permit.admitted().cloned());
+        ticket.client_ip = ticket.client_ip.or(client_ip);
+        ticket
+    }
+
+    /// Replaces the estimate that `rule` charged by the true cost. An excess becomes debt, and a
+    /// surplus goes back at once.
+    ///
+    /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
+    /// or has been settled.
+    pub fn settle(&self, rule: &str, cost: u64) -> bool {
+        self.layers
+            .iter()
+            .rev()
+            .any(|admitted| admitted.settle(|gate| gate.settings.name == rule, cost))
+    }
+
+    /// What `rule` had left when it admitted this request; `None` if it did not apply.
+    pub fn remaining(&self, rule: &str) -> Option<u64> {
+        self.layers.iter().rev().find_map(|admitted| admitted.remaining(rule))
+    }
+
+    /// The client's address as the policy finds it, behind trusted proxies too.
+    pub fn client_ip(&self) -> Option<IpAddr> {
+        self.client_ip
+    }
+
+    /// Keeps the request's concurrency slots past the end of its response, until the result is
+    /// dropped: for a WebSocket, or work that goes on in the background. Call it before responding.
+    #[must_use = "the slots are kept only while this is"]
+    pub fn keep_slots(&self) -> KeptSlots {
+        KeptSlots { _permits: self.layers.iter().map(Admitted::another_permit).collect() }
+    }
+}
+
+/// Holds a request's concurrency slots. See [`Ticket::keep_slots`].
+#[derive(Debug)]
+pub struct KeptSlots {
+    _permits: Vec<Permit>,
+}
+
+impl fmt::Debug for Ticket {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Ticket").field("client_ip", &self.client_ip).finish_non_exhaustive()
+    }
+}

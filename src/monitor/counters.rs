@@ -1,0 +1,147 @@
+//! Counters that a passing request can bump without meeting another thread.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, LazyLock, Mutex};
+
+use super::event::Outcome;
+use super::snapshot::KeySnapshot;
+use super::timings::{Distribution, Histogram};
+use super::top_keys::TopKeys;
+use crate::clock::Clock;
+use crate::config::key_writer::KeyId;
+use crate::sync::{Padded, lock};
+use crate::time::Nanos;
+
+/// One value per thread, as long as threads are at most twice the cores.
+struct Striped<T>(Box<[T]>);
+
+static STRIPES: LazyLock<usize> = LazyLock::new(|| {
+    (2 * std::thread::available_parallelism().map_or(1, usize::from)).next_power_of_two().min(128)
+});
+
+impl<T> Striped<T> {
+    fn new(make: impl FnMut() -> T) -> Self {
+        Self(std::iter::repeat_with(make).take(*STRIPES).collect())
+    }
+
+    #[inline]
+    fn mine(&self) -> &T {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static STRIPE: Cell<usize> = const { Cell::new(usize::MAX) });
+        self.0.get(STRIPE.get()).unwrap_or_else(|| {
+            STRIPE.set(THREADS.fetch_add(1, Relaxed) % self.0.len());
+            &self.0[STRIPE.get()]
+        })
+    }
+}
+
+/// What one rule has done. It outlives reloads that keep the rule's name.
+pub(crate) struct RuleCounters {
+    outcomes: Striped<Padded<[AtomicU64; 3]>>,
+    pub cancelled: AtomicU64,
+    pub waiting: AtomicUsize,
+    pub waits: Histogram,
+    /// Decisions made without Redis, because it was out of reach.
+    pub store_fallbacks: AtomicU64,
+    most_rejected: Option<Mutex<TopKeys>>,
+}
+
+impl RuleCounters {
+    pub(crate) fn new(most_rejected: usize) -> Self {
+        Self {
+            outcomes: Striped::new(Padded::default),
+            cancelled: 0.into(),
+            waiting: 0.into(),
+            waits: Histogram::default(),
+            store_fallbacks: 0.into(),
+            most_rejected: (most_rejected > 0).then(|| Mutex::new(TopKeys::new(most_rejected))),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn count(&self, outcome: Outcome) {
+        self.outcomes.mine().0[outcome as usize].fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn total(&self, outcome: Outcome) -> u64 {
+        self.outcomes.0.iter().map(|stripe| stripe.0[outcome as usize].load(Relaxed)).sum()
+    }
+
+    pub(crate) fn count_refused_key(&self, key: KeyId, label: &str) {
+        if let Some(most_rejected) = &self.most_rejected {
+            lock(most_rejected).count(key, label);
+        }
+    }
+
+    pub(crate) fn most_rejected(&self) -> Vec<KeySnapshot> {
+        let keys = self.most_rejected.iter().flat_map(|keys| lock(keys).list());
+        keys.map(|(key, rejected)| KeySnapshot { key, rejected }).collect()
+    }
+}
+
+/// What the inner service has done.
+pub(crate) struct CallCounters(Striped<Arc<Padded<Calls>>>);
+
+struct Calls {
+    /// Present if responses are timed.
+    clock: Option<Clock>,
+    failures: AtomicU64,
+    response_times: Histogram,
+}
+
+/// A request in the inner service. The handles to a stripe are its count of these.
+pub(crate) struct InProgress {
+    calls: Arc<Padded<Calls>>,
+    started: Nanos,
+}
+
+impl CallCounters {
+    pub(crate) fn new(clock: Option<&Clock>) -> Self {
+        let calls = || Calls {
+            clock: clock.cloned(),
+            failures: 0.into(),
+            response_times: Histogram::default(),
+        };
+        Self(Striped::new(|| Arc::new(Padded(calls()))))
+    }
+
+    #[inline(always)]
+    pub(crate) fn start(&self) -> InProgress {
+        let calls = Arc::clone(self.0.mine());
+        InProgress { started: calls.0.clock.as_ref().map_or(0, read), calls }
+    }
+
+    pub(crate) fn in_progress(&self) -> usize {
+        self.0.0.iter().map(|stripe| Arc::strong_count(stripe) - 1).sum()
+    }
+
+    pub(crate) fn failures(&self) -> u64 {
+        self.0.0.iter().map(|stripe| stripe.0.failures.load(Relaxed)).sum()
+    }
+
+    pub(crate) fn response_times(&self) -> Distribution {
+        Distribution::of(self.0.0.iter().map(|stripe| &stripe.0.response_times))
+    }
+}
+
+/// Out of line, as most layers time no responses.
+#[inline(never)]
+fn read(clock: &Clock) -> Nanos {
+    clock.now()
+}
+
+impl InProgress {
+    #[inline]
+    pub(crate) fn responded(&self) {
+        let Calls { clock, response_times, .. } = &self.calls.0;
+        if let Some(clock) = clock {
+            response_times.record(read(clock).saturating_sub(self.started));
+        }
+    }
+
+    pub(crate) fn failed(&self) {
+        self.calls.0.failures.fetch_add(1, Relaxed);
+    }
+}

@@ -1,0 +1,169 @@
+//! Where counts live. A store keeps state per key and applies an algorithm to it atomically.
+
+use std::sync::Arc;
+
+use super::check::{Check, Decision, Ending, Receipt, Status};
+use super::memory::counts::Memory;
+use super::redis::RedisStore;
+use super::shedder::Shedder;
+use crate::algorithm::Algorithm;
+use crate::clock::Clock;
+use crate::config::key_writer::KeyWriter;
+use crate::config::settings::RuleSettings;
+use crate::error::Error;
+use crate::monitor::snapshot::StoreSnapshot;
+
+/// Where the counts live: in this process's memory (the default), or in Redis.
+///
+/// With the feature `redis`, a `RedisStore` converts into one.
+#[derive(Clone, Debug, Default)]
+pub struct Store {
+    #[cfg(feature = "redis")]
+    pub(crate) redis: Option<RedisStore>,
+}
+
+impl Store {
+    /// Counts in this process. Each layer or limiter has its own.
+    pub fn memory() -> Self {
+        Self::default()
+    }
+
+    /// Refuses settings that this store cannot honour.
+    pub(crate) fn check<'a>(
+        &self,
+        rules: impl IntoIterator<Item = &'a RuleSettings>,
+    ) -> Result<(), Error> {
+        #[cfg(feature = "redis")]
+        self.redis.iter().try_for_each(RedisStore::check)?;
+        rules.into_iter().try_for_each(|rule| match rule {
+            #[cfg(feature = "redis")]
+            _ if self.redis.is_some() && rule.is_shareable() => {
+                super::redis::rule::check(rule).map_err(|error| error.in_rule(rule.name))
+            }
+            _ => Ok(()),
+        })
+    }
+
+    pub(crate) fn snapshot(&self) -> Option<StoreSnapshot> {
+        #[cfg(feature = "redis")]
+        return self.redis.as_ref().map(RedisStore::snapshot);
+        #[cfg(not(feature = "redis"))]
+        None
+    }
+
+    /// One rule's counts, taken over from `previous` where that kept the same things.
+    pub(crate) fn open(
+        &self,
+        settings: &RuleSettings,
+        clock: &Clock,
+        previous: Option<(&RuleStore, &RuleSettings)>,
+    ) -> RuleStore {
+        if let (Algorithm::Shed(ramp), Some(gauge)) = (settings.algorithm, settings.limit.gauge()) {
+            let shedder = Shedder::new(ramp, gauge, settings.max_queue, clock.clone());
+            if let Some((RuleStore::Shed(old), _)) = previous {
+                shedder.continue_from(old);
+            }
+            return RuleStore::Shed(shedder);
+        }
+        #[cfg(feature = "redis")]
+        if let Some(store) = self.redis.as_ref().filter(|_| settings.is_shareable()) {
+            let previous = previous.and_then(|(counts, _)| counts.as_redis());
+            return RuleStore::Redis(super::redis::rule::RedisRule::new(
+                store,
+                settings,
+                clock,
+                previous.map(|rule| &**rule),
+            ));
+        }
+        RuleStore::Memory(match previous {
+            Some((RuleStore::Memory(memory), old)) => memory.carry_over(old, settings),
+            _ => Memory::new(settings, clock.clone()),
+        })
+    }
+}
+
+/// One rule's counts in its store.
+pub(crate) enum RuleStore {
+    Memory(Memory),
+    Shed(Arc<Shedder>),
+    #[cfg(feature = "redis")]
+    Redis(Arc<super::redis::rule::RedisRule>),
+}
+
+impl RuleStore {
+    #[inline]
+    pub(crate) fn key_writer(&self, ipv6_prefix: u8) -> KeyWriter {
+        match self {
+            #[cfg(feature = "redis")]
+            Self::Redis(_) => KeyWriter::digest(ipv6_prefix),
+            _ => KeyWriter::fingerprint(ipv6_prefix),
+        }
+    }
+
+    /// Decides and takes. `None` if that needs a round trip.
+    #[inline]
+    pub(crate) fn take(&self, check: &Check) -> Option<Decision> {
+        match self {
+            Self::Memory(memory) => Some(memory.take(check)),
+            Self::Shed(shedder) => Some(shedder.take(check)),
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => rule.take_prefetched(check),
+        }
+    }
+
+    /// Looks without taking. `None` if that needs a round trip.
+    pub(crate) fn peek(&self, check: &Check) -> Option<Status> {
+        match self {
+            Self::Memory(memory) => Some(memory.peek(check)),
+            Self::Shed(shedder) => Some(shedder.peek(check)),
+            #[cfg(feature = "redis")]
+            Self::Redis(_) => None,
+        }
+    }
+
+    pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
+        match self {
+            Self::Memory(memory) => memory.end(check, receipt, ending),
+            Self::Shed(shedder) => shedder.leave(receipt),
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => rule.end(check, receipt, ending),
+        }
+    }
+
+    pub(crate) async fn look_up(&self, check: &Check) -> Result<Status, Error> {
+        match self {
+            Self::Memory(memory) => Ok(memory.peek(check)),
+            Self::Shed(shedder) => Ok(shedder.peek(check)),
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => rule.look_up(check).await,
+        }
+    }
+
+    pub(crate) async fn reset(&self, check: &Check) -> Result<(), Error> {
+        match self {
+            Self::Memory(memory) => memory.reset(check),
+            Self::Shed(_) => {}
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => rule.reset(check).await?,
+        }
+        Ok(())
+    }
+
+    /// What this process holds: the counts, or the stand-in for Redis.
+    pub(crate) fn memory(&self) -> Option<&Memory> {
+        match self {
+            Self::Memory(memory) => Some(memory),
+            Self::Shed(_) => None,
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => Some(rule.fallback()),
+        }
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn as_redis(&self) -> Option<&Arc<super::redis::rule::RedisRule>> {
+        match self {
+            Self::Redis(rule) => Some(rule),
+            _ => None,
+        }
+    }
+}
