@@ -11,13 +11,16 @@ use crate::config::key::Key;
 use crate::config::key_writer::DEFAULT_IPV6_PREFIX;
 use crate::config::limit::Limit;
 use crate::config::policy::Policy;
+use crate::config::rate::Rate;
 use crate::config::rule::Rule;
+use crate::engine::Engine;
+use crate::engine::options::Options;
 use crate::engine::refusal::Refusal;
-use crate::engine::runtime::{Engine, Options};
 use crate::error::Error;
-use crate::http::layer::{Http, RateLimitLayer};
+use crate::http::layer::RateLimitLayer;
 use crate::http::refusal::Rewrite;
-use crate::http::state::Shared;
+use crate::http::service::Http;
+use crate::http::state::LayerState;
 use crate::limiter::handle::Limiter;
 use crate::monitor::event::Event;
 use crate::store::rule_store::Store;
@@ -123,9 +126,9 @@ impl Builder<Policy> {
     }
 
     pub(crate) fn assemble(self) -> RateLimitLayer {
-        let shared =
-            Shared::new(Engine::new(self.options), self.limits, self.rewrite, self.tickets);
-        RateLimitLayer { mode: Http(Arc::new(shared)) }
+        let state =
+            LayerState::new(Engine::new(self.options), &self.limits, self.rewrite, self.tickets);
+        RateLimitLayer { mode: Http(Arc::new(state)) }
     }
 }
 
@@ -140,14 +143,45 @@ impl Builder<Rule> {
                 &rule.key,
                 "Key::manual(): a limiter is given its key at each call",
             );
-            return Err(error.in_rule(rule.settings.name));
+            return Err(error.in_rule(&rule.settings.name));
         }
         self.options.store.check([&rule.settings])?;
         let engine = Engine::new(self.options);
-        let gate =
-            engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut gates| gates.remove(0));
+        let active =
+            engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut rules| rules.remove(0));
         engine.start()?;
-        Ok(Limiter::own(engine, gate))
+        Ok(Limiter::own(engine, active))
+    }
+}
+
+impl RateLimitLayer {
+    /// A layer that counts in memory.
+    pub fn new(policy: Policy) -> Self {
+        Self::builder(policy).assemble()
+    }
+
+    /// A token bucket for each client address, in a rule named `per-ip`.
+    ///
+    /// A rate that [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse is logged as an
+    /// error, and the layer refuses everything. Use a policy for rates that come from configuration.
+    pub fn per_ip(rate: Rate) -> Self {
+        let policy = |rate| {
+            Policy::builder()
+                .rule(Rule::new("per-ip", Key::ip(), Limit::token_bucket(rate)))
+                .build()
+        };
+        policy(rate).map_or_else(
+            |error| {
+                tracing::error!(%error, "refusing every request");
+                Self::per_ip(Rate::per_second(0))
+            },
+            Self::new,
+        )
+    }
+
+    /// A layer with more settings: a store, a clock, monitoring.
+    pub fn builder(policy: Policy) -> Builder<Policy> {
+        Builder::new(policy)
     }
 }
 

@@ -50,7 +50,8 @@ extern crate self as tower_sluice;
 
 // Each part uses only those above it.
 mod error;
-mod intern;
+mod reason;
+mod rule_name;
 mod sync;
 mod time;
 
@@ -95,7 +96,6 @@ pub mod guide;
 
 #[cfg(feature = "toml")]
 pub use self::http::follow::Follower;
-pub use self::http::headers::Headers;
 pub use self::http::layer::RateLimitLayer;
 pub use self::http::ticket::{KeptSlots, Ticket};
 pub use builder::Builder;
@@ -107,6 +107,7 @@ pub use config::key::{Key, OnMissingKey};
 pub use config::key_writer::{Alternative, AsKey, KeyWriter};
 pub use config::limit::Limit;
 pub use config::plan::Plan;
+pub use config::policy::Headers;
 pub use config::policy::Policy;
 pub use config::policy_builder::PolicyBuilder;
 pub use config::rate::Rate;
@@ -127,9 +128,9 @@ pub use limiter::reservation::Reservation;
 pub use monitor::event::{Event, Outcome};
 pub use monitor::snapshot::{GaugeSnapshot, KeySnapshot, RuleSnapshot, Snapshot, StoreSnapshot};
 pub use monitor::timings::Timings;
+pub use reason::Reason;
 #[cfg(feature = "retry")]
 pub use retry::RetryPolicy;
-pub use store::check::Reason;
 #[cfg(feature = "redis")]
 pub use store::redis::RedisStore;
 pub use store::rule_store::Store;
@@ -138,7 +139,6 @@ pub use store::rule_store::Store;
 pub mod service {
     pub use crate::http::body::ResponseBody;
     pub use crate::http::future::ResponseFuture;
-    pub use crate::http::layer::Http;
-    pub use crate::http::service::RateLimit;
+    pub use crate::http::service::{Http, RateLimit};
     pub use crate::limiter::calls::{CallFuture, Calls};
 }

@@ -1,17 +1,18 @@
 //! The locks and atomics in use. The memory store's model check puts loom's in their place.
 
+pub(crate) use std::sync::Mutex;
+use std::sync::MutexGuard;
 pub(crate) use std::sync::atomic::{AtomicU64, AtomicUsize};
-pub(crate) use std::sync::{Mutex, MutexGuard};
 
 /// Locks, ignoring poison: no user code runs under these locks, and a limiter must keep answering.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// Keeps a value off its neighbours' cache lines, which CPUs fetch in pairs.
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub(crate) struct Padded<T>(pub T);
+pub(crate) struct Padded<T: ?Sized>(pub T);
 
 /// Lets a warning through the first time only.
 #[derive(Debug, Default)]

@@ -7,10 +7,12 @@
 //!
 //! Each change of state starts a new round, and a result from an earlier round is ignored.
 
-use crate::time::Nanos;
+use super::interface::{Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Properties};
+use crate::reason::Reason;
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Thresholds {
+pub(crate) struct CircuitBreaker {
     pub failure_share: f64,
     pub min_calls: u32,
     pub window: Nanos,
@@ -46,89 +48,115 @@ pub(crate) struct Circuit {
     before: Calls,
 }
 
-impl Circuit {
-    pub(crate) fn is_closed(&self) -> bool {
-        matches!(self.state, State::Closed)
+impl CircuitBreaker {
+    pub(super) fn properties(&self) -> Properties {
+        let guard = Properties::guard("breaker", Reason::BreakerOpen);
+        Properties { can_wait: false, held_until: Some(HeldUntil::Result), ..guard }
     }
 
-    /// `None` if a call would pass; else how long it stays open, or 0 while the probes are out.
-    pub(crate) fn blocked_for(&self, limits: &Thresholds, now: Nanos) -> Option<Nanos> {
-        let left = self.since.saturating_add(limits.open_for).saturating_sub(now);
-        match self.state {
-            State::Open if left > 0 => Some(left),
+    fn count(&self, circuit: &mut Circuit, now: Nanos, failed: bool) {
+        let age = now.saturating_sub(circuit.since);
+        if circuit.filling.all >= self.min_calls || age > self.window / 2 {
+            let done = std::mem::take(&mut circuit.filling);
+            circuit.before = if age > self.window { Calls::default() } else { done };
+            circuit.since = now;
+        }
+        circuit.filling.all += 1;
+        circuit.filling.failed += u32::from(failed);
+        let all = circuit.filling.all + circuit.before.all;
+        let failures = circuit.filling.failed + circuit.before.failed;
+        if all >= self.min_calls && f64::from(failures) >= self.failure_share * f64::from(all) {
+            circuit.enter(State::Open, now);
+        }
+    }
+}
+
+impl Algorithm for CircuitBreaker {
+    type State = Circuit;
+
+    fn turn(&self, circuit: &Circuit, now: Nanos, _cost: u64) -> Nanos {
+        let open_until = circuit.since.saturating_add(self.open_for);
+        match circuit.state {
+            State::Open => open_until.max(now),
             // Probes that never come back are written off after `open_for`.
-            State::Probing { out, succeeded } if out + succeeded >= limits.probes && left > 0 => {
-                Some(0)
+            State::Probing { out, succeeded }
+                if out + succeeded >= self.probes && now < open_until =>
+            {
+                now.saturating_add(UNKNOWN_WAIT)
             }
-            _ => None,
+            _ => now,
         }
     }
 
-    /// Lets a call in and returns its round, or says how long it is blocked for.
-    pub(crate) fn admit(&mut self, limits: &Thresholds, now: Nanos) -> Result<u64, Nanos> {
-        if let Some(left) = self.blocked_for(limits, now) {
-            return Err(left);
-        }
-        match &mut self.state {
+    fn take(&self, circuit: &mut Circuit, now: Nanos, turn: Nanos, _cost: u64) -> Booking {
+        match &mut circuit.state {
             State::Closed => {}
-            State::Open => self.enter(State::Probing { out: 1, succeeded: 0 }, now),
+            State::Open => circuit.enter(State::Probing { out: 1, succeeded: 0 }, now),
             State::Probing { out, succeeded } => {
                 // The round stays, so that probes which are merely slow still count.
-                *out = if *out + *succeeded >= limits.probes { 1 } else { *out + 1 };
-                self.since = now;
+                *out = if *out + *succeeded >= self.probes { 1 } else { *out + 1 };
+                circuit.since = now;
             }
         }
-        Ok(self.round)
+        Booking { turn, epoch: circuit.round }
     }
 
-    /// Forgets a call that ended without a result.
-    pub(crate) fn cancel(&mut self, round: u64) {
-        if let (State::Probing { out, .. }, true) = (&mut self.state, round == self.round) {
+    /// The call is over, with or without a result.
+    fn refund(&self, circuit: &mut Circuit, _now: Nanos, booking: Booking, _amount: u64) {
+        if booking.epoch == circuit.round
+            && let State::Probing { out, .. } = &mut circuit.state
+        {
             *out = out.saturating_sub(1);
         }
     }
 
-    pub(crate) fn record(&mut self, limits: &Thresholds, now: Nanos, round: u64, failed: bool) {
-        if round != self.round {
+    fn record(&self, circuit: &mut Circuit, booking: Booking, result: CallResult) {
+        if booking.epoch != circuit.round {
             return;
         }
-        match self.state {
+        let failed = result.failed || self.slow_call.is_some_and(|slow| result.latency > slow);
+        let now = result.known_at;
+        match &mut circuit.state {
             State::Open => {}
-            State::Probing { .. } if failed => self.enter(State::Open, now),
-            State::Probing { succeeded, .. } if succeeded + 1 >= limits.probes => {
-                self.enter(State::Closed, now)
-            }
-            State::Probing { out, succeeded } => {
-                self.state =
-                    State::Probing { out: out.saturating_sub(1), succeeded: succeeded + 1 };
-            }
-            State::Closed => self.count(limits, now, failed),
+            State::Probing { .. } if failed => circuit.enter(State::Open, now),
+            State::Probing { succeeded, .. } if *succeeded + 1 < self.probes => *succeeded += 1,
+            State::Probing { .. } => circuit.enter(State::Closed, now),
+            State::Closed => self.count(circuit, now, failed),
         }
     }
 
-    fn count(&mut self, limits: &Thresholds, now: Nanos, failed: bool) {
-        let age = now.saturating_sub(self.since);
-        if self.filling.all >= limits.min_calls || age > limits.window / 2 {
-            let done = std::mem::take(&mut self.filling);
-            self.before = if age > limits.window { Calls::default() } else { done };
-            self.since = now;
-        }
-        self.filling.all += 1;
-        self.filling.failed += u32::from(failed);
-        let all = self.filling.all + self.before.all;
-        let failures = self.filling.failed + self.before.failed;
-        if all >= limits.min_calls && f64::from(failures) >= limits.failure_share * f64::from(all) {
-            self.enter(State::Open, now);
-        }
+    fn level(&self, _circuit: &Circuit, _at: Nanos) -> Level {
+        Level::default()
     }
 
+    fn recovers_at(&self, circuit: &Circuit) -> Nanos {
+        let open_for = if circuit.is_open_breaker() { self.open_for } else { 0 };
+        circuit.since.saturating_add(open_for).saturating_add(self.window)
+    }
+
+    fn eviction_cost(&self, circuit: &Circuit, _now: Nanos) -> Option<u64> {
+        Some(if circuit.is_open_breaker() { 1000 } else { 0 })
+    }
+}
+
+impl Circuit {
     fn enter(&mut self, state: State, now: Nanos) {
         *self = Self { state, round: self.round + 1, since: now, ..Self::default() };
     }
+}
 
-    /// From when an idle circuit has nothing left to remember.
-    pub(crate) fn recovers_at(&self, limits: &Thresholds) -> Nanos {
-        let open_for = if self.is_closed() { 0 } else { limits.open_for };
-        self.since.saturating_add(open_for).saturating_add(limits.window)
+impl KeyState for Circuit {
+    type Rest = Self;
+
+    fn split(self) -> (u64, Self) {
+        (0, self)
+    }
+
+    fn join(_word: u64, circuit: Self) -> Self {
+        circuit
+    }
+
+    fn is_open_breaker(&self) -> bool {
+        !matches!(self.state, State::Closed)
     }
 }

@@ -1,4 +1,4 @@
-//! The token bucket, in one word.
+//! The token bucket in one word, which is known as GCRA.
 //!
 //! A bucket holds up to `burst` tokens and gains one per interval T. Instead of the tokens we keep
 //! `full_at`, the time at which the bucket will be full again. Taking a token pushes it T further,
@@ -17,7 +17,7 @@
 //!
 //! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
 
-use super::{Algorithm, Booking, Level, Meter};
+use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
 use crate::time::{Nanos, saturate, scale_up};
 
 type Ticks = u64;
@@ -38,6 +38,10 @@ pub(crate) struct Bucket {
     lag: u64,
 }
 
+/// When the bucket will be full again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct FullAt(pub Ticks);
+
 impl Bucket {
     /// `count` is at most one per nanosecond of `period`.
     pub(crate) fn new(count: u64, period: Nanos, burst: u64, pay_later: bool) -> Self {
@@ -52,7 +56,7 @@ impl Bucket {
     }
 
     #[inline]
-    pub(crate) fn ticks(&self, time: Nanos) -> Ticks {
+    fn ticks(&self, time: Nanos) -> Ticks {
         if self.lag == 0 {
             time
         } else {
@@ -62,7 +66,7 @@ impl Bucket {
 
     /// The first nanosecond at which the tick count reaches `ticks`.
     #[inline]
-    pub(crate) fn time(&self, ticks: Ticks) -> Nanos {
+    fn time(&self, ticks: Ticks) -> Nanos {
         if self.lag == 0 || ticks == 0 {
             return ticks;
         }
@@ -74,95 +78,86 @@ impl Bucket {
         tokens.saturating_mul(self.token)
     }
 
-    pub(crate) fn first_full_at(&self, made_at: Nanos) -> Ticks {
+    pub(super) fn properties(&self) -> Properties {
+        let name = if self.is_leaky() { "leaky-bucket" } else { "token-bucket" };
+        Properties {
+            capacity: if self.count == 0 { 0 } else { self.burst + u64::from(self.pay_later) },
+            takes_any_cost: self.pay_later,
+            refills: true,
+            is_paced: self.is_leaky(),
+            ..Properties::quota(name, self.count, self.period)
+        }
+    }
+}
+
+impl Algorithm for Bucket {
+    type State = FullAt;
+
+    fn new_state(&self, made_at: Nanos) -> FullAt {
         match self.burst.saturating_sub(self.initial) {
-            0 => 0,
-            missing => self.ticks(made_at).saturating_add(self.worth(missing)),
+            0 => FullAt(0),
+            missing => FullAt(self.ticks(made_at).saturating_add(self.worth(missing))),
         }
     }
 
     #[inline]
-    pub(crate) fn turn(&self, full_at: Ticks, now: Nanos, cost: u64) -> Nanos {
+    fn turn(&self, full_at: &FullAt, now: Nanos, cost: u64) -> Nanos {
         let may_be_missing =
             if self.pay_later { self.burst } else { self.burst.saturating_sub(cost) };
-        let turn = full_at.saturating_sub(may_be_missing * self.token);
+        let turn = full_at.0.saturating_sub(may_be_missing * self.token);
         if turn <= self.ticks(now) { now } else { self.time(turn) }
     }
 
     #[inline]
-    pub(crate) fn take(&self, full_at: Ticks, turn: Nanos, cost: u64) -> Ticks {
-        full_at.max(self.ticks(turn)).saturating_add(self.worth(cost))
+    fn take(&self, full_at: &mut FullAt, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
+        full_at.0 = full_at.0.max(self.ticks(turn)).saturating_add(self.worth(cost));
+        Booking { turn, epoch: 0 }
+    }
+
+    fn refund(&self, full_at: &mut FullAt, now: Nanos, booking: Booking, amount: u64) {
+        let mut surplus = self.worth(amount);
+        if self.is_leaky() {
+            // Time that has drained may have been followed by another request, and cannot be reused.
+            let drained = self.ticks(now).saturating_sub(self.ticks(booking.turn));
+            surplus = surplus.saturating_sub(drained);
+        }
+        full_at.0 = full_at.0.saturating_sub(surplus);
     }
 
     #[inline]
-    pub(crate) fn level(&self, full_at: Ticks, at: Nanos) -> Level {
-        let missing = full_at.saturating_sub(self.ticks(at));
-        let held = (self.burst * self.token).checked_sub(missing);
-        // Spares a refusal the division.
-        let whole = |held: Ticks| if held < self.token { 0 } else { held / self.token };
-        Level::of(held.map_or(0, |held| whole(held) + u64::from(self.pay_later)))
+    fn level(&self, full_at: &FullAt, at: Nanos) -> Level {
+        let missing = full_at.0.saturating_sub(self.ticks(at));
+        let Some(held) = (self.burst * self.token).checked_sub(missing) else {
+            return Level::of(0);
+        };
+        // The test spares a refusal the division.
+        let tokens = if held < self.token { 0 } else { held / self.token };
+        Level::of(tokens + u64::from(self.pay_later))
+    }
+
+    fn recovers_at(&self, full_at: &FullAt) -> Nanos {
+        self.time(full_at.0)
     }
 
     /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, so that a
     /// waiter who leaves after the change gives back exactly what it took.
-    pub(crate) fn convert(&self, full_at: Ticks, now: Nanos, to: &Self) -> Ticks {
-        let missing = full_at.saturating_sub(self.ticks(now));
+    fn convert(&self, full_at: &mut FullAt, now: Nanos, to: &Self) {
+        let missing = full_at.0.saturating_sub(self.ticks(now));
         let used = missing.min(self.burst * self.token);
         let share = scale_up(used, to.burst * to.token, self.burst * self.token);
         let debt = scale_up(missing - used, to.token, self.token);
-        to.ticks(now).saturating_add(share).saturating_add(debt)
+        full_at.0 = to.ticks(now).saturating_add(share).saturating_add(debt);
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct BucketMeter {
-    pub bucket: Bucket,
-    pub full_at: Ticks,
-}
+impl KeyState for FullAt {
+    type Rest = ();
 
-impl Meter for BucketMeter {
-    fn algorithm(&self) -> Algorithm {
-        Algorithm::Bucket(self.bucket)
+    fn split(self) -> (u64, ()) {
+        (self.0, ())
     }
 
-    fn turn(&self, now: Nanos, cost: u64) -> Nanos {
-        self.bucket.turn(self.full_at, now, cost)
-    }
-
-    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
-        self.full_at = self.bucket.take(self.full_at, turn, cost);
-        Booking { turn, expires: 0 }
-    }
-
-    fn refund(&mut self, now: Nanos, charge: Booking, amount: u64) {
-        let mut surplus = self.bucket.worth(amount);
-        if self.bucket.is_leaky() {
-            // Time that has drained may have been followed by another request, and cannot be reused.
-            let drained = self.bucket.ticks(now).saturating_sub(self.bucket.ticks(charge.turn));
-            surplus = surplus.saturating_sub(drained);
-        }
-        self.full_at = self.full_at.saturating_sub(surplus);
-    }
-
-    fn level(&self, at: Nanos) -> Level {
-        self.bucket.level(self.full_at, at)
-    }
-
-    fn recovers_at(&self) -> Nanos {
-        self.bucket.time(self.full_at)
-    }
-
-    fn convert(&mut self, now: Nanos, to: &Algorithm) {
-        if let Algorithm::Bucket(to) = *to {
-            *self = Self { bucket: to, full_at: self.bucket.convert(self.full_at, now, &to) };
-        }
-    }
-
-    fn duplicate(&self) -> Box<dyn Meter> {
-        Box::new(self.clone())
-    }
-
-    fn as_word(&self) -> Option<u64> {
-        Some(self.full_at)
+    fn join(word: u64, (): ()) -> Self {
+        Self(word)
     }
 }

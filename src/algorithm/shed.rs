@@ -3,11 +3,14 @@
 //! Each request earns that share as credit, and one is admitted for each whole credit. So at a
 //! share of 1/4 exactly every fourth passes, where a random draw would let runs through.
 
+use super::interface::Properties;
+use crate::reason::Reason;
+
 /// One whole credit.
 const WHOLE: u64 = 1 << 32;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Ramp {
+pub(crate) struct Shedding {
     pub from: f64,
     pub to: f64,
 }
@@ -15,7 +18,11 @@ pub(crate) struct Ramp {
 #[derive(Debug, Default)]
 pub(crate) struct Credit(u64);
 
-impl Ramp {
+impl Shedding {
+    pub(super) fn properties(&self) -> Properties {
+        Properties::guard("shed", Reason::Shed)
+    }
+
     pub(crate) fn admits_all(&self, reading: f64) -> bool {
         reading <= self.from
     }

@@ -10,7 +10,7 @@
 //!
 //! Invariant: the request after one of cost n starts at least n · T later.
 
-use super::{Algorithm, Booking, Level, Meter};
+use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
 use crate::time::{Nanos, scale_down, scale_up};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +21,18 @@ pub(crate) struct WarmUp {
 }
 
 impl WarmUp {
+    pub(super) fn properties(&self) -> Properties {
+        let quota = Properties::quota("warm-up", self.count, self.period);
+        Properties { capacity: self.count.min(1), takes_any_cost: true, refills: true, ..quota }
+    }
+
+    fn cool_until(&self, key: &mut Warmth, time: Nanos) {
+        if time > key.free_at {
+            key.warmth = key.warmth.min(self.warm_up).saturating_sub(time - key.free_at);
+            key.free_at = time;
+        }
+    }
+
     fn steady_time(&self, tokens: u64) -> Nanos {
         scale_up(tokens, self.period, self.count)
     }
@@ -35,73 +47,60 @@ impl WarmUp {
     }
 }
 
-#[derive(Clone, Debug)]
-pub(crate) struct WarmUpMeter {
-    limit: WarmUp,
+#[derive(Clone, Default)]
+pub(crate) struct Warmth {
     free_at: Nanos,
     /// Runs past W while the key is busy, so that a refund can retrace its steps.
     warmth: Nanos,
 }
 
-impl WarmUpMeter {
-    pub(super) fn new(limit: WarmUp) -> Self {
-        Self { limit, free_at: 0, warmth: 0 }
+impl Algorithm for WarmUp {
+    type State = Warmth;
+
+    fn turn(&self, key: &Warmth, now: Nanos, _cost: u64) -> Nanos {
+        key.free_at.max(now)
     }
 
-    fn cool_until(&mut self, time: Nanos) {
-        if time > self.free_at {
-            self.warmth = self.warmth.min(self.limit.warm_up).saturating_sub(time - self.free_at);
-            self.free_at = time;
+    fn take(&self, key: &mut Warmth, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
+        self.cool_until(key, turn);
+        let warmer = key.warmth.saturating_add(self.steady_time(cost));
+        key.free_at = key.free_at.saturating_add(self.time_between(key.warmth, warmer));
+        key.warmth = warmer;
+        Booking { turn, epoch: 0 }
+    }
+
+    fn refund(&self, key: &mut Warmth, now: Nanos, _booking: Booking, amount: u64) {
+        if key.free_at > now {
+            let colder = key.warmth.saturating_sub(self.steady_time(amount));
+            key.free_at = key.free_at.saturating_sub(self.time_between(colder, key.warmth));
+            key.warmth = colder;
         }
+    }
+
+    fn level(&self, key: &Warmth, at: Nanos) -> Level {
+        Level::of(u64::from(key.free_at <= at))
+    }
+
+    fn recovers_at(&self, key: &Warmth) -> Nanos {
+        key.free_at.saturating_add(key.warmth.min(self.warm_up))
+    }
+
+    fn convert(&self, key: &mut Warmth, now: Nanos, to: &Self) {
+        self.cool_until(key, now);
+        let busy_for = scale_up(key.free_at - now, to.steady_time(1), self.steady_time(1));
+        key.free_at = now.saturating_add(busy_for);
+        key.warmth = scale_down(key.warmth, to.warm_up, self.warm_up);
     }
 }
 
-impl Meter for WarmUpMeter {
-    fn algorithm(&self) -> Algorithm {
-        Algorithm::WarmUp(self.limit)
+impl KeyState for Warmth {
+    type Rest = Nanos;
+
+    fn split(self) -> (u64, Nanos) {
+        (self.warmth, self.free_at)
     }
 
-    fn turn(&self, now: Nanos, _cost: u64) -> Nanos {
-        self.free_at.max(now)
-    }
-
-    fn take(&mut self, _now: Nanos, turn: Nanos, cost: u64) -> Booking {
-        self.cool_until(turn);
-        let warmer = self.warmth.saturating_add(self.limit.steady_time(cost));
-        self.free_at = self.free_at.saturating_add(self.limit.time_between(self.warmth, warmer));
-        self.warmth = warmer;
-        Booking { turn, expires: 0 }
-    }
-
-    fn refund(&mut self, now: Nanos, _charge: Booking, amount: u64) {
-        if self.free_at > now {
-            let colder = self.warmth.saturating_sub(self.limit.steady_time(amount));
-            self.free_at =
-                self.free_at.saturating_sub(self.limit.time_between(colder, self.warmth));
-            self.warmth = colder;
-        }
-    }
-
-    fn level(&self, at: Nanos) -> Level {
-        Level::of(u64::from(self.free_at <= at))
-    }
-
-    fn recovers_at(&self) -> Nanos {
-        self.free_at.saturating_add(self.warmth.min(self.limit.warm_up))
-    }
-
-    fn convert(&mut self, now: Nanos, to: &Algorithm) {
-        if let Algorithm::WarmUp(to) = *to {
-            self.cool_until(now);
-            let (old_interval, new_interval) = (self.limit.steady_time(1), to.steady_time(1));
-            self.free_at =
-                now.saturating_add(scale_up(self.free_at - now, new_interval, old_interval));
-            self.warmth = scale_down(self.warmth, to.warm_up, self.limit.warm_up);
-            self.limit = to;
-        }
-    }
-
-    fn duplicate(&self) -> Box<dyn Meter> {
-        Box::new(self.clone())
+    fn join(warmth: u64, free_at: Nanos) -> Self {
+        Self { free_at, warmth }
     }
 }

@@ -16,8 +16,15 @@
 
 use std::collections::VecDeque;
 
-use super::{Algorithm, Booking, Level, Meter, calendar};
-use crate::time::Nanos;
+use super::calendar;
+use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
+use crate::time::{Nanos, scale_up};
+
+/// While memory is short, a log counts as a sliding window of this many cells.
+const COARSE_CELLS: u32 = 10;
+
+/// Far above any count, and small enough that no list of entries overflows its total.
+const MAX_TOTAL: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Window {
@@ -36,15 +43,17 @@ pub(crate) enum Shape {
 }
 
 impl Window {
-    pub(super) fn name(&self) -> &'static str {
-        match self.shape {
+    pub(super) fn properties(&self) -> Properties {
+        let name = match self.shape {
             Shape::FromFirstRequest | Shape::Aligned | Shape::CalendarMonth => "fixed-window",
             Shape::Cells(_) => "sliding-window",
             Shape::Log => "sliding-log",
-        }
+        };
+        let quota = Properties::quota(name, self.count, self.period);
+        Properties { follows_calendar: self.follows_calendar(), ..quota }
     }
 
-    pub(super) fn follows_calendar(&self) -> bool {
+    fn follows_calendar(&self) -> bool {
         matches!(self.shape, Shape::Aligned | Shape::CalendarMonth)
     }
 
@@ -64,59 +73,13 @@ impl Window {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Entry {
-    expires: Nanos,
-    amount: u64,
-}
+impl Algorithm for Window {
+    type State = Entries;
 
-#[derive(Clone, Debug)]
-pub(crate) struct WindowMeter {
-    window: Window,
-    /// Oldest first.
-    entries: VecDeque<Entry>,
-    total: u64,
-}
-
-/// Far above any count, and small enough that no list of entries overflows its total.
-const LARGEST_TOTAL: u64 = 1 << 62;
-
-impl WindowMeter {
-    pub(super) fn new(window: Window) -> Self {
-        Self { window, entries: VecDeque::with_capacity(1), total: 0 }
-    }
-
-    fn forget_expired(&mut self, now: Nanos) {
-        while let Some(oldest) = self.entries.pop_front_if(|oldest| oldest.expires <= now) {
-            self.total -= oldest.amount;
-        }
-        if self.entries.capacity() > 4 * self.entries.len().max(4) {
-            self.entries.shrink_to(2 * self.entries.len());
-        }
-    }
-
-    fn book(&mut self, turn: Nanos, amount: u64) -> Nanos {
-        let expires = self.window.expiry(turn, self.recovers_at());
-        let amount = amount.min(LARGEST_TOTAL - self.total);
-        self.total += amount;
-        match self.entries.back_mut() {
-            Some(newest) if newest.expires == expires => newest.amount += amount,
-            _ if amount > 0 => self.entries.push_back(Entry { expires, amount }),
-            _ => {}
-        }
-        expires
-    }
-}
-
-impl Meter for WindowMeter {
-    fn algorithm(&self) -> Algorithm {
-        Algorithm::Window(self.window)
-    }
-
-    fn turn(&self, now: Nanos, cost: u64) -> Nanos {
-        let may_be_alive = self.window.count.saturating_sub(cost);
-        let (mut alive, mut turn) = (self.total, now);
-        for entry in &self.entries {
+    fn turn(&self, entries: &Entries, now: Nanos, cost: u64) -> Nanos {
+        let may_be_alive = self.count.saturating_sub(cost);
+        let (mut alive, mut turn) = (entries.total(), now);
+        for entry in entries.iter() {
             if alive <= may_be_alive {
                 break;
             }
@@ -126,60 +89,160 @@ impl Meter for WindowMeter {
         turn
     }
 
-    fn take(&mut self, now: Nanos, turn: Nanos, cost: u64) -> Booking {
-        self.forget_expired(now);
-        Booking { turn, expires: self.book(turn, cost) }
+    fn take(&self, entries: &mut Entries, now: Nanos, turn: Nanos, cost: u64) -> Booking {
+        entries.remove_expired(now);
+        let expires = self.expiry(turn, entries.newest.expires);
+        entries.push(Entry { expires, amount: cost.min(MAX_TOTAL - entries.total()) });
+        Booking { turn, epoch: expires }
     }
 
-    fn refund(&mut self, _now: Nanos, charge: Booking, amount: u64) {
-        if let Ok(index) = self.entries.binary_search_by_key(&charge.expires, |entry| entry.expires)
-        {
-            let entry = &mut self.entries[index];
-            let amount = amount.min(entry.amount);
-            entry.amount -= amount;
-            self.total -= amount;
-            if entry.amount == 0 {
-                self.entries.remove(index);
-            }
-        }
+    fn refund(&self, entries: &mut Entries, _now: Nanos, booking: Booking, amount: u64) {
+        entries.subtract(booking.epoch, amount);
     }
 
-    fn level(&self, at: Nanos) -> Level {
-        let mut alive = self.total;
-        for entry in &self.entries {
+    fn level(&self, entries: &Entries, at: Nanos) -> Level {
+        let mut alive = entries.total();
+        for entry in entries.iter() {
             if entry.expires > at {
-                return Level {
-                    remaining: self.window.count.saturating_sub(alive),
-                    grows_in: entry.expires - at,
-                };
+                let remaining = self.count.saturating_sub(alive);
+                return Level { remaining, grows_in: entry.expires - at };
             }
             alive -= entry.amount;
         }
-        Level::of(self.window.count)
+        Level::of(self.count)
     }
 
-    fn recovers_at(&self) -> Nanos {
-        self.entries.back().map_or(0, |newest| newest.expires)
+    fn recovers_at(&self, entries: &Entries) -> Nanos {
+        entries.newest.expires
     }
 
-    fn convert(&mut self, now: Nanos, to: &Algorithm) {
-        let Algorithm::Window(to) = *to else { return };
-        let from = std::mem::replace(&mut self.window, to);
-        if (from.period, from.shape) == (to.period, to.shape) {
+    /// The charges stay. Under another period or shape, each is booked again.
+    fn convert(&self, entries: &mut Entries, now: Nanos, to: &Self) {
+        if (self.period, self.shape) == (to.period, to.shape) {
             return;
         }
-        self.forget_expired(now);
-        self.total = 0;
-        for entry in std::mem::take(&mut self.entries) {
-            let by_calendar = from.follows_calendar() || to.follows_calendar();
-            self.book(
-                if by_calendar { now } else { entry.expires.saturating_sub(from.period) },
-                entry.amount,
-            );
+        let by_calendar = self.follows_calendar() || to.follows_calendar();
+        for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > now) {
+            let turn = if by_calendar { now } else { entry.expires.saturating_sub(self.period) };
+            to.take(entries, now, turn, entry.amount);
         }
     }
 
-    fn duplicate(&self) -> Box<dyn Meter> {
-        Box::new(self.clone())
+    /// A window with one request lasts as long as a full one, so the share that is used decides.
+    fn eviction_cost(&self, entries: &Entries, now: Nanos) -> Option<u64> {
+        Some(scale_up(self.count - self.level(entries, now).remaining, 1000, self.count))
+    }
+
+    fn coarser(&self) -> Self {
+        match self.shape {
+            Shape::Log | Shape::Cells(COARSE_CELLS..) => {
+                Self { shape: Shape::Cells(COARSE_CELLS), ..*self }
+            }
+            _ => *self,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Entry {
+    expires: Nanos,
+    amount: u64,
+}
+
+/// One key's charges. A key with a single entry, as under a fixed window, allocates nothing.
+#[derive(Clone, Default)]
+pub(crate) struct Entries {
+    /// All zeros if there are no entries.
+    newest: Entry,
+    older: Option<Box<OlderEntries>>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct OlderEntries {
+    /// Oldest first.
+    list: VecDeque<Entry>,
+    total: u64,
+}
+
+impl Entries {
+    fn total(&self) -> u64 {
+        self.newest.amount + self.older.as_ref().map_or(0, |older| older.total)
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Entry> {
+        let older = self.older.as_ref().map(|older| older.list.iter());
+        older.unwrap_or_default().chain([&self.newest])
+    }
+
+    fn push(&mut self, entry: Entry) {
+        debug_assert!(entry.expires >= self.newest.expires, "entries stay in order of expiry");
+        if entry.expires == self.newest.expires {
+            self.newest.amount += entry.amount;
+        } else if entry.amount > 0 {
+            let previous = std::mem::replace(&mut self.newest, entry);
+            if previous.amount > 0 {
+                let OlderEntries { list, total } = &mut **self.older.get_or_insert_default();
+                // Doubling would leave a third of all memory unused.
+                if list.len() == list.capacity() {
+                    list.reserve_exact(list.len() / 4 + 2);
+                }
+                list.push_back(previous);
+                *total += previous.amount;
+            }
+        }
+    }
+
+    fn remove_expired(&mut self, now: Nanos) {
+        if self.newest.expires <= now {
+            *self = Self::default();
+        } else if let Some(OlderEntries { list, total }) = self.older.as_deref_mut() {
+            while let Some(oldest) = list.pop_front_if(|oldest| oldest.expires <= now) {
+                *total -= oldest.amount;
+            }
+            if list.capacity() > 4 * list.len().max(4) {
+                list.shrink_to(2 * list.len());
+            }
+        }
+    }
+
+    /// Takes up to `amount` off the entry that `expires` then, if it is still there.
+    fn subtract(&mut self, expires: Nanos, amount: u64) {
+        let older = self.older.as_deref_mut();
+        if expires == self.newest.expires {
+            self.newest.amount = self.newest.amount.saturating_sub(amount);
+            if self.newest.amount == 0 {
+                self.newest = Entry::default();
+                if let Some(OlderEntries { list, total }) = older {
+                    self.newest = list.pop_back().unwrap_or_default();
+                    *total -= self.newest.amount;
+                }
+            }
+        } else if let Some(OlderEntries { list, total }) = older
+            && let Ok(index) = list.binary_search_by_key(&expires, |entry| entry.expires)
+        {
+            let amount = amount.min(list[index].amount);
+            list[index].amount -= amount;
+            *total -= amount;
+            if list[index].amount == 0 {
+                list.remove(index);
+            }
+        }
+    }
+}
+
+impl KeyState for Entries {
+    type Rest = (Nanos, Option<Box<OlderEntries>>);
+
+    fn split(self) -> (u64, Self::Rest) {
+        (self.newest.amount, (self.newest.expires, self.older))
+    }
+
+    fn join(amount: u64, (expires, older): Self::Rest) -> Self {
+        Self { newest: Entry { expires, amount }, older }
+    }
+
+    fn heap_bytes(&self) -> usize {
+        let Some(older) = &self.older else { return 0 };
+        size_of::<OlderEntries>() + older.list.capacity() * size_of::<Entry>()
     }
 }

@@ -1,7 +1,10 @@
 //! `sluice check`.
 
+use std::collections::HashSet;
 use std::io::Write;
 use std::path::Path;
+
+use http::Method;
 
 use super::columns::Columns;
 use super::describe;
@@ -9,10 +12,11 @@ use super::output::{Failure, printable};
 use crate::config::cost::CostKind;
 use crate::config::key::KeyKind;
 use crate::config::policy::Policy;
+use crate::config::route::Route;
 use crate::config::rule_check::CheckedRule;
 use crate::config::settings::{MAX_WAITERS_PER_KEY, RuleSettings};
 use crate::config::toml::draft::{Draft, read_draft};
-use crate::config::toml::reader::text_of;
+use crate::config::toml::file::text_of;
 use crate::config::toml::rule::kind_and_name;
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
@@ -57,9 +61,9 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
             draft.place(None, Some("exempt_ips"))
         ));
     }
-    let mut by_address: Vec<&CheckedRule> = Vec::new();
+    let mut by_address = Coverage::default();
     for rule in &policy.0.rules {
-        let name = rule.settings.name;
+        let name = rule.settings.name.as_str();
         for (setting, warning) in rule_warnings(rule, &by_address, draft) {
             warnings.push(format!(
                 "{}: rule {name:?}: {warning}",
@@ -70,21 +74,58 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
         let is_by_address = leaves.iter().any(|leaf| matches!(leaf, KeyKind::Ip))
             && leaves.iter().all(|leaf| matches!(leaf, KeyKind::Ip | KeyKind::Route));
         if is_by_address && !rule.settings.shadow {
-            by_address.push(rule);
+            by_address.add(rule);
         }
     }
     warnings
 }
 
+/// The requests that some rules plainly take, judged by the text of their patterns.
+#[derive(Default)]
+struct Coverage<'a> {
+    patterns: HashSet<(Option<&'a Method>, &'a str)>,
+    /// What stands before `{*rest}`. The empty prefix stands for any path.
+    prefixes: HashSet<(Option<&'a Method>, &'a str)>,
+}
+
+impl<'a> Coverage<'a> {
+    fn add(&mut self, rule: &'a CheckedRule) {
+        if rule.routes.is_empty() {
+            self.prefixes.insert((None, ""));
+        }
+        for Route { method, pattern, .. } in &rule.routes {
+            match pattern.split_once("{*") {
+                Some((prefix, _)) => self.prefixes.insert((method.as_ref(), prefix)),
+                None if pattern == "*" => self.prefixes.insert((method.as_ref(), "")),
+                None => self.patterns.insert((method.as_ref(), pattern)),
+            };
+        }
+    }
+
+    fn covers(&self, rule: &'a CheckedRule) -> bool {
+        let covers = |method, pattern: &str| {
+            let mut prefixes =
+                pattern.char_indices().map(|(at, _)| &pattern[..at]).chain([pattern]);
+            self.patterns.contains(&(method, pattern))
+                || prefixes.any(|prefix| self.prefixes.contains(&(method, prefix)))
+        };
+        let covers_route = |route: &'a Route| {
+            covers(None, &route.pattern) || covers(route.method.as_ref(), &route.pattern)
+        };
+        if rule.routes.is_empty() { covers(None, "") } else { rule.routes.iter().all(covers_route) }
+    }
+}
+
 fn rule_warnings(
     rule: &CheckedRule,
-    by_address: &[&CheckedRule],
+    by_address: &Coverage<'_>,
     draft: &Draft<'_>,
 ) -> Vec<(&'static str, String)> {
     const OVERWRITE: &str = "Make sure that a proxy overwrites it.";
     const METHODS: [&str; 10] =
         ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
-    let RuleSettings { algorithm, max_wait, max_queue, .. } = rule.settings;
+    let RuleSettings { max_wait, max_queue, .. } = rule.settings;
+    let limit = rule.settings.plans.own();
     let mut warnings = Vec::new();
     let is_chosen = |leaf: &&KeyKind| {
         matches!(
@@ -96,15 +137,7 @@ fn rule_warnings(
                 | KeyKind::Param(_)
         )
     };
-    let covers = |guard: &&CheckedRule| {
-        guard.routes.is_empty()
-            || (!rule.routes.is_empty()
-                && rule
-                    .routes
-                    .iter()
-                    .all(|route| guard.routes.iter().any(|wider| wider.covers(route))))
-    };
-    if rule.key.leaves().iter().any(is_chosen) && !by_address.iter().any(covers) {
+    if rule.key.leaves().iter().any(is_chosen) && !by_address.covers(rule) {
         warnings.push(("key", format!("clients choose their own `{}`, and get a fresh limit with each new one. Put a rule by `ip` before it.", rule.key)));
     }
     if let Some(header) = rule.plan.as_ref().and_then(|plan| plan.header_name()) {
@@ -126,7 +159,7 @@ fn rule_warnings(
         }
         CostKind::Header(_) if rule.default_cost == 1 => warnings
             .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
-        CostKind::Fixed(cost) if algorithm.capacity() > 0 && !algorithm.fits(*cost) => {
+        CostKind::Fixed(cost) if limit.capacity > 0 && !limit.fits(*cost) => {
             warnings.push((
                 "cost",
                 format!("a cost of {cost} never fits this limit, so every request is refused."),
@@ -134,11 +167,10 @@ fn rule_warnings(
         }
         _ => {}
     }
-    if rule.cost.fixed().is_none() && algorithm.capacity() > 0 && !algorithm.fits(rule.default_cost)
-    {
+    if rule.cost.fixed().is_none() && limit.capacity > 0 && !limit.fits(rule.default_cost) {
         warnings.push(("default_cost", "`default_cost` never fits, so requests that state no cost are refused, those without a body too.".to_owned()));
     }
-    if algorithm.rate().is_none()
+    if !limit.has_rate()
         && max_wait.is_some()
         && max_queue == MAX_WAITERS_PER_KEY
         && !rule.key.is_shared()
@@ -152,7 +184,7 @@ fn rule_warnings(
     for method in rule
         .routes
         .iter()
-        .filter_map(|route| route.method())
+        .filter_map(|route| route.method.as_ref())
         .filter(|method| !METHODS.contains(&method.as_str()))
     {
         warnings.push((
@@ -161,7 +193,7 @@ fn rule_warnings(
         ));
     }
     if draft
-        .written(rule.settings.name, "when")
+        .written(&rule.settings.name, "when")
         .is_some_and(|when| kind_and_name(when).0 == "header")
     {
         warnings.push((

@@ -9,7 +9,7 @@ use crate::config::gauge::Gauge;
 use crate::config::key::{Key, KeyKind};
 use crate::config::plan::Plan;
 use crate::config::request::RequestHead;
-use crate::config::toml::reader::{Condition, Named, Names};
+use crate::config::toml::names::{Condition, Named, Names};
 
 /// A request's `custom:` columns, as an extension.
 #[derive(Clone, Default)]

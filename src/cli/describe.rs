@@ -1,6 +1,7 @@
 //! A rule in plain words.
 
-use crate::algorithm::Algorithm;
+use crate::algorithm::checked::Params;
+use crate::algorithm::slots::Slots;
 use crate::algorithm::window::Shape;
 use crate::config::key::{Key, KeyKind, OnMissingKey};
 use crate::config::rule_check::CheckedRule;
@@ -11,7 +12,7 @@ use crate::time::FOREVER;
 
 pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     let settings = &rule.settings;
-    let written = |setting| draft.written(settings.name, setting);
+    let written = |setting| draft.written(&settings.name, setting);
     let mut sentences =
         vec![format!("{} {}{}", limit(rule), who(&rule.key), routes(rule)), waiting(rule)];
     sentences
@@ -29,7 +30,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
             .then(|| format!("A cost above {} never fits", settings.max_cost)),
     );
     sentences.extend(rule.wants_ticket.then(|| "The handler settles the true cost".to_owned()));
-    sentences.extend(rule.count_statuses.as_ref().map(|counted| {
+    sentences.extend(rule.settings.count_statuses.as_ref().map(|counted| {
         let is_whole_class = |status: u16| {
             counted.range(status / 100 * 100..status / 100 * 100 + 100).count() == 100
         };
@@ -47,19 +48,19 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         format!("Only responses with status {} count", names.join(" or "))
     }));
     sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
-    sentences.extend(settings.plans.iter().map(|(name, plan)| {
-        match plan.as_ref().map(|plan| (plan.rate(), plan.capacity())) {
-            None => format!("Plan {name} is unlimited"),
-            Some((Some((count, period)), _)) => {
-                let rate = settings.limit.rate().map(|own| own.with_count(count, period));
-                format!(
-                    "Plan {name} gets {}",
-                    rate.map(|rate| rate.to_string()).unwrap_or_default()
-                )
-            }
-            Some((None, slots)) => format!("Plan {name} gets {slots} at once"),
-        }
-    }));
+    for name in &rule.plan_names {
+        let choice = settings.plans.named(name.as_bytes());
+        sentences.push(
+            match (choice.as_ref().map(|choice| settings.plans.get(choice)), settings.limit.rate())
+            {
+                (None, _) => format!("Plan {name} is unlimited"),
+                (Some(plan), Some(rate)) => {
+                    format!("Plan {name} gets {}", rate.with_count(plan.count, plan.period))
+                }
+                (Some(plan), None) => format!("Plan {name} gets {} at once", plan.count),
+            },
+        );
+    }
     sentences.extend(
         (settings.prefetch > 0)
             .then(|| format!("Each instance takes up to {} tokens ahead", settings.prefetch)),
@@ -89,12 +90,13 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
 
 fn limit(rule: &CheckedRule) -> String {
     let rate = rule.settings.limit.rate().map(|rate| rate.to_string()).unwrap_or_default();
-    match rule.settings.algorithm {
-        algorithm if algorithm.capacity() == 0 => "Nothing is allowed".to_owned(),
-        Algorithm::Bucket(bucket) if bucket.is_leaky() => {
+    let own = rule.settings.plans.own();
+    match own.params {
+        _ if own.capacity == 0 => "Nothing is allowed".to_owned(),
+        Params::Bucket(bucket) if bucket.is_leaky() => {
             format!("A leaky bucket paces requests evenly at {rate}")
         }
-        Algorithm::Bucket(bucket) => {
+        Params::Bucket(bucket) => {
             let paying = if bucket.pay_later { " that pays later" } else { "" };
             let starting = if bucket.initial < bucket.burst {
                 format!(", starting with {},", bucket.initial)
@@ -106,10 +108,10 @@ fn limit(rule: &CheckedRule) -> String {
                 bucket.burst
             )
         }
-        Algorithm::WarmUp(warm_up) => {
+        Params::WarmUp(warm_up) => {
             format!("A token bucket warms up to {rate} over {}", Span(warm_up.warm_up))
         }
-        Algorithm::Window(window) => match window.shape {
+        Params::Window(window) => match window.shape {
             Shape::FromFirstRequest => {
                 format!("A fixed window, opened by the first request, allows {rate}")
             }
@@ -119,17 +121,17 @@ fn limit(rule: &CheckedRule) -> String {
             Shape::Cells(cells) => format!("A sliding window of {cells} cells allows {rate}"),
             Shape::Log => format!("A sliding log allows {rate}"),
         },
-        Algorithm::Concurrency(slots) => {
+        Params::Slots(Slots { count: slots }) => {
             format!("At most {slots} requests are in progress at once")
         }
-        Algorithm::Shed(ramp) => {
+        Params::Shedding(ramp) => {
             let gauge = rule.settings.limit.gauge().map(|gauge| gauge.name()).unwrap_or_default();
             format!(
                 "As the gauge {gauge} rises from {} to {}, the share admitted falls from all to none",
                 ramp.from, ramp.to
             )
         }
-        Algorithm::Breaker(limits) => {
+        Params::CircuitBreaker(limits) => {
             let percent = (limits.failure_share * 100.0).round();
             format!(
                 "A breaker opens for {} once {percent}% of at least {} recent calls have failed",

@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Waker};
 use std::time::{Duration, SystemTime};
 
 use crate::sync::lock;
-use crate::time::{Nanos, nanos};
+use crate::time::{Nanos, nanos, since_epoch};
 
 /// A clock that moves only when told to. Clones share one time, and waiting on it needs no runtime.
 ///
@@ -30,7 +30,7 @@ impl ManualClock {
     /// A clock that stands at `time`, for aligned and monthly windows.
     pub fn starting_at(time: SystemTime) -> Self {
         let clock = Self::new();
-        clock.advance_to(super::since_epoch(time));
+        clock.advance_to(since_epoch(time));
         clock
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 
 pub use manual::ManualClock;
 
-use crate::time::{Nanos, YEAR, nanos};
+use crate::time::{Nanos, YEAR, nanos, since_epoch};
 
 /// The source of time for limits kept in memory. The default is the system's monotonic clock.
 ///
@@ -36,7 +36,7 @@ impl Clock {
         Self(Source::Tokio { started: tokio::time::Instant::now(), started_at })
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn now(&self) -> Nanos {
         match &self.0 {
             Source::System(clock) => clock.now(),
@@ -75,6 +75,27 @@ impl From<ManualClock> for Clock {
     }
 }
 
+/// A reading of the clock that one request's rules share. It is taken when the first needs it.
+#[derive(Default)]
+pub(crate) struct CachedTime(Option<Nanos>);
+
+impl CachedTime {
+    #[inline]
+    pub(crate) fn has_been_read(&self) -> bool {
+        self.0.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn get(&mut self, clock: &Clock) -> Nanos {
+        *self.0.get_or_insert_with(|| clock.now())
+    }
+
+    #[inline]
+    pub(crate) fn refresh(&mut self, clock: &Clock) -> Nanos {
+        *self.0.insert(clock.now())
+    }
+}
+
 /// A point in time that can be slept until.
 #[derive(Clone, Debug)]
 pub(crate) enum Moment {
@@ -99,8 +120,4 @@ impl Moment {
             Self::Manual(clock, at) => clock.now().checked_sub(*at),
         }
     }
-}
-
-fn since_epoch(time: SystemTime) -> Nanos {
-    time.duration_since(SystemTime::UNIX_EPOCH).map_or(0, nanos)
 }

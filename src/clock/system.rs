@@ -2,7 +2,7 @@ use std::cell::Cell;
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
-use crate::time::{Nanos, nanos};
+use crate::time::{Nanos, nanos, since_epoch};
 
 /// Monotonic time, set to the date when the process first asked for it.
 #[derive(Debug)]
@@ -33,20 +33,20 @@ impl Monotonic {
             } else {
                 Counter::Os { started: Instant::now() }
             };
-            let offset = super::since_epoch(SystemTime::now()).wrapping_sub(counter.read());
+            let offset = since_epoch(SystemTime::now()).wrapping_sub(counter.read());
             Monotonic { counter, offset }
         });
         &CLOCK
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn now(&self) -> Nanos {
         self.counter.read().wrapping_add(self.offset)
     }
 }
 
 impl Counter {
-    #[inline(always)]
+    #[inline]
     fn read(&self) -> Nanos {
         match self {
             Self::Cpu { clock, scale } => {

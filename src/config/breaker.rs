@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use crate::algorithm::breaker::Thresholds;
+use crate::algorithm::breaker::CircuitBreaker;
 use crate::error::{Error, ensure};
 use crate::time::{SECOND, nanos};
 
@@ -9,11 +9,11 @@ use crate::time::{SECOND, nanos};
 /// Failures are the inner service's errors and panics, 5xx responses and gRPC's server-side
 /// statuses. Refusals by this crate and cancelled requests are neither failures nor successes.
 #[derive(Clone, Debug)]
-pub struct Breaker(Thresholds);
+pub struct Breaker(CircuitBreaker);
 
 impl Default for Breaker {
     fn default() -> Self {
-        Self(Thresholds {
+        Self(CircuitBreaker {
             failure_share: 0.5,
             min_calls: 20,
             window: 60 * SECOND,
@@ -72,8 +72,9 @@ impl Breaker {
         self
     }
 
-    pub(super) fn checked(&self) -> Result<Thresholds, Error> {
-        let Thresholds { failure_share, min_calls, window, open_for, probes, slow_call } = self.0;
+    pub(super) fn checked(&self) -> Result<CircuitBreaker, Error> {
+        let CircuitBreaker { failure_share, min_calls, window, open_for, probes, slow_call } =
+            self.0;
         if !(failure_share > 0.0 && failure_share <= 1.0) {
             return Err(Error::expected(
                 "failure_share",

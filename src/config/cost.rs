@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
-use super::request::{Found, HeaderSetting, RequestHead};
-use super::rule::Callback;
+use super::plan_table::PlanChoice;
+use super::request::{Callback, Found, HeaderSetting, RequestHead};
+use super::settings::RuleSettings;
 use crate::error::Error;
 
 /// What a request costs. A plain number converts into one.
@@ -58,7 +59,7 @@ impl Cost {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
         self.fixed().unwrap_or_else(|| self.read(request, default))
     }
@@ -92,6 +93,7 @@ pub struct PlanSource(Source);
 
 #[derive(Clone, Debug)]
 enum Source {
+    Extension,
     Header(HeaderSetting),
     Custom(Callback<Option<Plan>>),
 }
@@ -99,7 +101,7 @@ enum Source {
 impl PlanSource {
     /// The [`Plan`] that an auth layer has put in the request's extensions.
     pub fn extension() -> Self {
-        Self::from_fn(|request| request.extensions.get::<Plan>().cloned())
+        Self(Source::Extension)
     }
 
     /// The plan named in this header. Clients can send any header, so use it only behind a proxy that
@@ -118,7 +120,7 @@ impl PlanSource {
     pub(crate) fn header_name(&self) -> Option<&HeaderSetting> {
         match &self.0 {
             Source::Header(header) => Some(header),
-            Source::Custom(_) => None,
+            Source::Extension | Source::Custom(_) => None,
         }
     }
 
@@ -126,12 +128,20 @@ impl PlanSource {
         self.header_name().map_or(Ok(()), |header| header.check("plan"))
     }
 
-    pub(crate) fn of(&self, request: &RequestHead<'_>) -> Option<Plan> {
+    /// The numbers that `rule` judges this request by. `None` if its plan is unlimited.
+    pub(crate) fn choose(
+        &self,
+        request: &RequestHead<'_>,
+        rule: &RuleSettings,
+    ) -> Option<PlanChoice> {
+        let choose =
+            |plan: Option<&Plan>| plan.map_or(Some(PlanChoice::OWN), |plan| rule.choose(plan));
         match &self.0 {
-            Source::Custom(plan) => plan.0(request),
+            Source::Extension => choose(request.extensions.get()),
+            Source::Custom(plan) => choose(plan.0(request).as_ref()),
             Source::Header(header) => match Found::among(header.values(request)) {
-                Found::One(name) => Some(Plan::named(str::from_utf8(name).ok()?.to_owned())),
-                _ => None,
+                Found::One(name) => rule.plans.named(name),
+                _ => Some(PlanChoice::OWN),
             },
         }
     }

@@ -150,6 +150,30 @@ impl Key {
         }
     }
 
+    /// Is the same for two keys only if they find the same value in any request. `None` for a key
+    /// whose value depends on its rule's routes.
+    pub(crate) fn identity(&self) -> Option<(String, Vec<usize>)> {
+        let mut closures = Vec::new();
+        for leaf in self.leaves() {
+            match leaf {
+                KeyKind::Route | KeyKind::Param(_) => return None,
+                KeyKind::Custom { write, .. } => closures.push(Arc::as_ptr(write).addr()),
+                _ => {}
+            }
+        }
+        Some((self.structure(), closures))
+    }
+
+    /// Like the key's text, but with no two keys alike whatever characters their names have.
+    fn structure(&self) -> String {
+        let list = |keys: &[Self]| keys.iter().map(Self::structure).collect::<Vec<_>>().join(",");
+        match &self.0 {
+            KeyKind::All(parts) => format!("all({})", list(parts)),
+            KeyKind::First(alternatives) => format!("first({})", list(alternatives)),
+            _ => format!("{self:?}"),
+        }
+    }
+
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.0, KeyKind::Manual)
     }

@@ -99,7 +99,7 @@ impl KeyWriter {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn finish(&mut self) -> KeyId {
         match &mut self.sink {
             Sink::Fingerprint(fingerprint, _) => (*fingerprint).into(),
@@ -117,7 +117,7 @@ impl KeyWriter {
     }
 
     /// An address as IPv6, where IPv4 is mapped. Real IPv6 is counted by its network.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn address(&mut self, bits: u128) {
         let is_mapped = bits >> 32 == 0xffff;
         let network = if is_mapped { bits } else { bits & u128::MAX << (128 - self.ipv6_prefix) };
@@ -129,7 +129,7 @@ impl KeyWriter {
         self.word(Tag::Missing, 0);
     }
 
-    #[inline(always)]
+    #[inline]
     fn text(&mut self, text: &[u8]) {
         match &mut self.sink {
             Sink::Fingerprint(so_far, seed) => {
@@ -144,7 +144,7 @@ impl KeyWriter {
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn word(&mut self, tag: Tag, word: u128) {
         match &mut self.sink {
             Sink::Fingerprint(so_far, seed) => {
@@ -230,7 +230,7 @@ impl<K: AsKey> AsKey for Alternative<K> {
 }
 
 impl AsKey for Ipv4Addr {
-    #[inline(always)]
+    #[inline]
     fn write_key(&self, key: &mut KeyWriter) {
         key.address(self.to_ipv6_mapped().to_bits());
     }
@@ -238,14 +238,14 @@ impl AsKey for Ipv4Addr {
 
 /// Counted per network: a /56, unless the policy says otherwise.
 impl AsKey for Ipv6Addr {
-    #[inline(always)]
+    #[inline]
     fn write_key(&self, key: &mut KeyWriter) {
         key.address(self.to_bits());
     }
 }
 
 impl AsKey for IpAddr {
-    #[inline(always)]
+    #[inline]
     fn write_key(&self, key: &mut KeyWriter) {
         match self {
             Self::V4(address) => address.write_key(key),
@@ -262,7 +262,7 @@ impl AsKey for () {
 macro_rules! as_key {
     (text: $($type:ty),*) => {$(
         impl AsKey for $type {
-            #[inline(always)]
+            #[inline]
             fn write_key(&self, key: &mut KeyWriter) {
                 key.text(self.as_ref());
             }
@@ -270,7 +270,7 @@ macro_rules! as_key {
     )*};
     (numbers: $($type:ty),*) => {$(
         impl AsKey for $type {
-            #[inline(always)]
+            #[inline]
             fn write_key(&self, key: &mut KeyWriter) {
                 key.word(Tag::Number, (*self as i128).cast_unsigned());
             }
@@ -278,7 +278,7 @@ macro_rules! as_key {
     )*};
     (pointers: $($type:ty),*) => {$(
         impl<K: AsKey + ?Sized> AsKey for $type {
-            #[inline(always)]
+            #[inline]
             fn write_key(&self, key: &mut KeyWriter) {
                 K::write_key(self, key);
             }
@@ -299,7 +299,7 @@ as_key!(pointers: &K, Box<K>, Arc<K>);
 as_key!(tuples: (A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));
 
 impl<const N: usize> AsKey for [u8; N] {
-    #[inline(always)]
+    #[inline]
     fn write_key(&self, key: &mut KeyWriter) {
         key.text(self);
     }

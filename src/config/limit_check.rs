@@ -1,11 +1,12 @@
-//! From a [`Limit`] to an [`Algorithm`], or to the error that says why not.
+//! From a [`Limit`] to an [`CheckedLimit`], or to the error that says why not.
 
 use super::limit::{Family, Kind, Limit};
 use super::plan::{Plan, PlanKind};
 use super::rate::{MAX_COUNT, MAX_PERIOD, Period, Rate};
-use crate::algorithm::Algorithm;
 use crate::algorithm::bucket::Bucket;
-use crate::algorithm::shed::Ramp;
+use crate::algorithm::checked::CheckedLimit;
+use crate::algorithm::shed::Shedding;
+use crate::algorithm::slots::Slots;
 use crate::algorithm::warm_up::WarmUp;
 use crate::algorithm::window::{Shape, Window};
 use crate::error::{Error, ensure};
@@ -15,18 +16,18 @@ const MAX_LOG: u64 = 100_000;
 const MAX_CELLS: u32 = 1_000;
 
 impl Limit {
-    pub(crate) fn checked(&self) -> Result<Algorithm, Error> {
+    pub(crate) fn checked(&self) -> Result<CheckedLimit, Error> {
         self.check_settings_apply()?;
         match self.kind {
             Kind::Rated(family, rate) => self.rated(family, rate, self.burst),
             Kind::Concurrency(slots) => concurrency(slots),
-            Kind::Breaker(ref breaker) => breaker.checked().map(Algorithm::Breaker),
-            Kind::Shed { from, to, .. } => ramp(from, to).map(Algorithm::Shed),
+            Kind::Breaker(ref breaker) => breaker.checked().map(CheckedLimit::from),
+            Kind::Shed { from, to, .. } => ramp(from, to).map(CheckedLimit::from),
         }
     }
 
     /// This limit with a plan's numbers; `None` if the plan is unlimited.
-    pub(crate) fn under(&self, plan: &Plan) -> Result<Option<Algorithm>, Error> {
+    pub(crate) fn under(&self, plan: &Plan) -> Result<Option<CheckedLimit>, Error> {
         let takes_burst = matches!(plan.kind, PlanKind::Rate(_)) && self.is(Family::TokenBucket);
         ensure(plan.burst.is_none() || takes_burst, "burst", "needs a token bucket and a rate")?;
         match (&self.kind, &plan.kind) {
@@ -78,7 +79,7 @@ impl Limit {
         Ok(())
     }
 
-    fn rated(&self, family: Family, rate: Rate, burst: Option<u64>) -> Result<Algorithm, Error> {
+    fn rated(&self, family: Family, rate: Rate, burst: Option<u64>) -> Result<CheckedLimit, Error> {
         let (count, period) = rate.checked()?;
         if rate.period == Period::Month && family != Family::FixedWindow {
             return Err(Error::expected(
@@ -98,7 +99,7 @@ impl Limit {
                         "a time above 0 and of at most 10 years",
                     ));
                 }
-                return Ok(Algorithm::WarmUp(WarmUp { count, period, warm_up: nanos(time) }));
+                return Ok(WarmUp { count, period, warm_up: nanos(time) }.into());
             }
             (Family::TokenBucket, None) => {
                 let burst = burst_or_default(burst, rate);
@@ -111,10 +112,10 @@ impl Limit {
                 }
                 let mut bucket = Bucket::new(count, period, burst, self.pay_later);
                 bucket.initial = self.initial.map_or(burst, |initial| initial.min(burst));
-                return Ok(Algorithm::Bucket(bucket));
+                return Ok(bucket.into());
             }
             (Family::LeakyBucket, _) => {
-                return Ok(Algorithm::Bucket(Bucket::new(count, period, 0, true)));
+                return Ok(Bucket::new(count, period, 0, true).into());
             }
             (Family::FixedWindow, _) if rate.period == Period::Month => Shape::CalendarMonth,
             (Family::FixedWindow, _) if self.aligned => Shape::Aligned,
@@ -143,7 +144,7 @@ impl Limit {
                 "a whole count in a window, such as 1/5s for 0.2/s",
             ));
         }
-        Ok(Algorithm::Window(Window { count, period, shape }))
+        Ok(Window { count, period, shape }.into())
     }
 }
 
@@ -151,18 +152,18 @@ fn burst_or_default(burst: Option<u64>, rate: Rate) -> u64 {
     burst.unwrap_or(rate.count.floor().max(1))
 }
 
-fn concurrency(slots: u64) -> Result<Algorithm, Error> {
+fn concurrency(slots: u64) -> Result<CheckedLimit, Error> {
     if slots > u32::MAX.into() {
         return Err(Error::expected("concurrency", slots, "less than 2^32"));
     }
-    Ok(Algorithm::Concurrency(slots))
+    Ok(Slots { count: slots }.into())
 }
 
-fn ramp(from: f64, to: f64) -> Result<Ramp, Error> {
+fn ramp(from: f64, to: f64) -> Result<Shedding, Error> {
     if !to.is_finite() {
         Err(Error::expected("to", to, "a finite number"))
     } else if (0.0..to).contains(&from) {
-        Ok(Ramp { from, to })
+        Ok(Shedding { from, to })
     } else {
         let expected = format_args!("a number below `to`, which is {to}, and not negative");
         Err(Error::expected("from", format_args!("{from}"), expected))

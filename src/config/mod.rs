@@ -1,6 +1,7 @@
 //! Rates, limits, keys, rules and policies as users write them, and their checking.
 
 pub(crate) mod breaker;
+pub(crate) mod client_ip;
 pub(crate) mod cost;
 pub(crate) mod gauge;
 pub(crate) mod key;
@@ -8,6 +9,7 @@ pub(crate) mod key_writer;
 pub(crate) mod limit;
 pub(crate) mod limit_check;
 pub(crate) mod plan;
+pub(crate) mod plan_table;
 pub(crate) mod policy;
 pub(crate) mod policy_builder;
 pub(crate) mod rate;

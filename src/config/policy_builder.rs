@@ -1,13 +1,11 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::policy::{Checked, Policy};
-use super::route::{Route, Routes};
+use super::client_ip::{ClientIp, ClientIpSettings};
+use super::policy::{CheckedPolicy, Headers, Policy};
+use super::route::Route;
 use super::rule::Rule;
 use crate::error::Error;
-use crate::http::client_ip::{ClientIp, ClientIpSettings};
-use crate::http::compiled::Target;
-use crate::http::headers::Headers;
 
 const MAX_RULES: usize = 10_000;
 
@@ -19,6 +17,13 @@ pub struct PolicyBuilder {
     exempt: Vec<String>,
     client_ip: ClientIpSettings,
     headers: Headers,
+}
+
+impl Policy {
+    /// An empty policy to add rules to.
+    pub fn builder() -> PolicyBuilder {
+        PolicyBuilder::default()
+    }
 }
 
 impl PolicyBuilder {
@@ -84,41 +89,20 @@ impl PolicyBuilder {
         }
         let mut rules = self.rules.into_iter().map(Rule::checked).collect::<Result<Vec<_>, _>>()?;
         let mut names = HashSet::new();
-        if let Some(second) = rules.iter().find(|rule| !names.insert(rule.settings.name)) {
+        if let Some(second) = rules.iter().find(|rule| !names.insert(rule.settings.name.as_str())) {
             return Err(Error::about(
                 "name",
                 "an earlier rule has this name, expected each name once",
             )
-            .in_rule(second.settings.name));
+            .in_rule(&second.settings.name));
         }
         rules.sort_by_key(|rule| rule.key.is_shared());
 
-        let mut routes = Routes::default();
-        let mut everywhere = Vec::new();
-        for text in &self.exempt {
-            routes.insert(&Route::parse("exempt", text)?, Target::Exempt);
-        }
-        for (index, rule) in rules.iter().enumerate().filter(|(_, rule)| !rule.key.is_manual()) {
-            if rule.routes.is_empty() {
-                everywhere.push(index);
-            }
-            for (position, route) in rule.routes.iter().enumerate() {
-                routes.insert(route, Target::Rule { rule: index, route: position });
-            }
-            rule.except
-                .iter()
-                .for_each(|route| routes.insert(route, Target::Except { rule: index }));
-        }
-        let client_ip = ClientIp::new(&self.client_ip)?;
-        let is_plain = matches!(&rules[..], [rule] if rule.when.is_none() && rule.plan.is_none() && !rule.key.is_manual())
-            && routes.is_empty()
-            && client_ip.exempt.is_empty();
-        Ok(Policy(Arc::new(Checked {
-            rules,
-            everywhere,
-            is_plain,
-            routes,
-            client_ip,
+        let exempt = self.exempt.iter().map(|text| Route::parse("exempt", text));
+        Ok(Policy(Arc::new(CheckedPolicy {
+            rules: rules.into_iter().map(Arc::new).collect(),
+            exempt: exempt.collect::<Result<_, _>>()?,
+            client_ip: ClientIp::new(&self.client_ip)?,
             headers: self.headers,
         })))
     }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -6,23 +5,8 @@ use super::cost::{Cost, PlanSource};
 use super::key::{Key, OnMissingKey};
 use super::limit::Limit;
 use super::plan::Plan;
-use super::request::RequestHead;
+use super::request::{Callback, RequestHead};
 use super::settings::OnStoreError;
-
-/// A user's closure over the request's head.
-pub(crate) struct Callback<T>(pub Arc<dyn Fn(&RequestHead<'_>) -> T + Send + Sync>);
-
-impl<T> Clone for Callback<T> {
-    fn clone(&self) -> Self {
-        Self(Arc::clone(&self.0))
-    }
-}
-
-impl<T> fmt::Debug for Callback<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("<closure>")
-    }
-}
 
 /// A name, which requests it covers, a key, one limit, a cost, and how long a request may wait.
 ///

@@ -1,23 +1,24 @@
 //! From a [`Rule`] to one that can run, or to the error that says why not.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::cost::{Cost, PlanSource};
 use super::key::{Key, OnMissingKey};
+use super::plan_table::PlanTable;
+use super::request::Callback;
 use super::route::Route;
-use super::rule::{Callback, Rule};
+use super::rule::Rule;
 use super::settings::{DEFAULT_MAX_KEYS, MAX_WAITERS_PER_KEY, RuleSettings};
-use crate::algorithm::Algorithm;
+use crate::algorithm::checked::CheckedLimit;
+use crate::algorithm::interface::Properties;
 use crate::error::{Error, ensure};
-use crate::http::headers::UsualFields;
-use crate::intern;
-use crate::sync::Once;
+use crate::rule_name::RuleName;
 use crate::time::{FOREVER, nanos};
 
 const MAX_KEYS: usize = 1_000_000_000;
 const MAX_SHARDS: u8 = 64;
 
+/// A rule without mistakes.
 pub(crate) struct CheckedRule {
     pub settings: RuleSettings,
     pub key: Key,
@@ -27,12 +28,10 @@ pub(crate) struct CheckedRule {
     pub cost: Cost,
     pub default_cost: u64,
     pub plan: Option<PlanSource>,
+    #[cfg(feature = "cli")]
+    pub plan_names: Vec<String>,
     pub wants_ticket: bool,
-    pub usual_fields: &'static UsualFields,
-    pub count_statuses: Option<BTreeSet<u16>>,
     pub on_missing_key: Option<OnMissingKey>,
-    pub missing_key_warning: Once,
-    pub missing_peer_warning: Once,
 }
 
 impl Rule {
@@ -41,26 +40,21 @@ impl Rule {
     }
 
     fn check(&self) -> Result<CheckedRule, Error> {
-        let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        if !(1..=64).contains(&self.name.len()) || !self.name.bytes().all(is_plain) {
-            return Err(Error::expected(
-                "name",
-                &self.name,
-                "1 to 64 letters, digits, `-`, `_` or `.`",
-            ));
-        }
-        let algorithm = self.limit.checked()?;
+        let name = RuleName::new(&self.name).ok_or_else(|| {
+            Error::expected("name", &self.name, "1 to 64 letters, digits, `-`, `_` or `.`")
+        })?;
+        let limit = self.limit.checked()?;
         let parse = |setting, texts: &[String]| {
             texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Vec<_>, _>>()
         };
         let routes = parse("route", &self.routes)?;
         self.key.check(&routes)?;
         self.check_manual()?;
-        self.check_cost(&algorithm)?;
-        self.check_algorithm_suits(&algorithm)?;
-        self.check_sharing(&algorithm)?;
+        self.check_cost(&limit)?;
+        self.check_algorithm_suits(&limit)?;
+        self.check_sharing(&limit)?;
         Ok(CheckedRule {
-            settings: self.settings(algorithm)?,
+            settings: self.settings(name, limit)?,
             key: self.key.clone(),
             routes,
             except: parse("except", &self.except)?,
@@ -69,22 +63,13 @@ impl Rule {
             default_cost: self.default_cost.unwrap_or(1),
             plan: self.plan.clone(),
             wants_ticket: self.settle,
-            usual_fields: UsualFields::of(
-                intern::text(&self.name),
-                &algorithm,
-                self.cost.fixed().unwrap_or(1),
-            ),
-            count_statuses: self
-                .count_statuses
-                .as_ref()
-                .map(|statuses| statuses.iter().copied().collect()),
+            #[cfg(feature = "cli")]
+            plan_names: self.plans.iter().map(|(name, _)| name.clone()).collect(),
             on_missing_key: self.on_missing_key,
-            missing_key_warning: Once::default(),
-            missing_peer_warning: Once::default(),
         })
     }
 
-    fn settings(&self, algorithm: Algorithm) -> Result<RuleSettings, Error> {
+    fn settings(&self, name: RuleName, limit: CheckedLimit) -> Result<RuleSettings, Error> {
         let max_keys =
             self.max_keys.unwrap_or(if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS });
         if !(1..=MAX_KEYS).contains(&max_keys) {
@@ -96,24 +81,18 @@ impl Rule {
             "plans",
             "needs `plan`, which says where a request's plan comes from",
         )?;
-        let mut plans: Vec<(String, _)> = Vec::new();
+        let mut plans = PlanTable::new(limit);
         for (name, plan) in &self.plans {
-            ensure(
-                plans.iter().all(|(earlier, _)| earlier != name),
-                "plans",
-                &format!("has {name:?} twice"),
-            )?;
-            plans.push((
-                name.clone(),
-                self.limit.under(plan).map_err(|error| error.in_plan(name))?.map(Arc::new),
-            ));
+            if !plans.add(name, self.limit.under(plan).map_err(|error| error.in_plan(name))?) {
+                return Err(Error::about("plans", format!("`plans` has {name:?} twice")));
+            }
         }
         Ok(RuleSettings {
-            name: intern::text(&self.name),
+            name,
             key: self.key.to_string(),
             limit: self.limit.clone(),
-            algorithm,
-            plans,
+            plans: Arc::new(plans),
+            count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),
             max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),
             max_queue: self.max_queue.unwrap_or(MAX_WAITERS_PER_KEY),
             max_cost: self.max_cost.unwrap_or(u64::MAX),
@@ -144,7 +123,7 @@ impl Rule {
         )
     }
 
-    fn check_cost(&self, algorithm: &Algorithm) -> Result<(), Error> {
+    fn check_cost(&self, limit: &Properties) -> Result<(), Error> {
         self.cost.check()?;
         let fixed = self.cost.fixed();
         ensure(
@@ -165,7 +144,7 @@ impl Rule {
                 max_cost,
                 format_args!("at least the usual cost, which is {usual}"),
             )),
-            None if fixed.is_none() && algorithm.takes_any_cost() => Err(Error::about(
+            None if fixed.is_none() && limit.takes_any_cost => Err(Error::about(
                 "cost",
                 "`cost` is read from the request and this algorithm takes any cost, so one request could lock its key for years: set `max_cost`",
             )),
@@ -173,18 +152,14 @@ impl Rule {
         }
     }
 
-    fn check_algorithm_suits(&self, algorithm: &Algorithm) -> Result<(), Error> {
+    fn check_algorithm_suits(&self, limit: &Properties) -> Result<(), Error> {
         let settling = [("settle", self.settle), ("count_statuses", self.count_statuses.is_some())];
-        forbid(algorithm.rate().is_none(), &settling, "needs a limit with a rate")?;
+        forbid(!limit.has_rate(), &settling, "needs a limit with a rate")?;
         let waiting =
             [("max_wait", self.max_wait.is_some()), ("max_queue", self.max_queue.is_some())];
+        forbid(!limit.can_wait, &waiting, "does not go with a breaker, which refuses at once")?;
         forbid(
-            matches!(algorithm, Algorithm::Breaker(_)),
-            &waiting,
-            "does not go with a breaker, which refuses at once",
-        )?;
-        forbid(
-            is_overload(algorithm),
+            !limit.has_quota,
             &[("cost", self.cost.fixed() != Some(1))],
             "does not go with shedding or a breaker, which count requests",
         )?;
@@ -201,18 +176,19 @@ impl Rule {
         }
     }
 
-    fn check_sharing(&self, algorithm: &Algorithm) -> Result<(), Error> {
+    fn check_sharing(&self, limit: &Properties) -> Result<(), Error> {
         let for_redis = [
             ("prefetch", self.prefetch.is_some()),
             ("shards", self.shards.is_some()),
             ("on_store_error", self.on_store_error.is_some()),
         ];
         forbid(
-            self.local || is_overload(algorithm),
+            self.local || !limit.has_quota,
             &for_redis,
             "concerns Redis, and this rule is always kept in memory",
         )?;
-        let is_plain = matches!(algorithm, Algorithm::Bucket(bucket) if !bucket.pay_later)
+        let is_plain = limit.refills
+            && !limit.takes_any_cost
             && self.max_wait.is_none()
             && self.max_queue.is_none()
             && !self.settle
@@ -227,7 +203,7 @@ impl Rule {
             "shards",
             "does not go with `prefetch`",
         )?;
-        let burst = algorithm.capacity().max(1);
+        let burst = limit.capacity.max(1);
         match (self.prefetch, self.shards) {
             (Some(tokens), _) if !(1..=burst).contains(&tokens) => Err(Error::expected(
                 "prefetch",
@@ -244,10 +220,6 @@ impl Rule {
             _ => Ok(()),
         }
     }
-}
-
-fn is_overload(algorithm: &Algorithm) -> bool {
-    matches!(algorithm, Algorithm::Breaker(_) | Algorithm::Shed(_))
 }
 
 fn forbid(applies: bool, settings: &[(&'static str, bool)], why: &str) -> Result<(), Error> {

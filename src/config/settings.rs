@@ -1,8 +1,10 @@
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::limit::Limit;
 use super::plan::{Plan, PlanKind};
-use crate::algorithm::Algorithm;
+use super::plan_table::{PlanChoice, PlanTable};
+use crate::rule_name::RuleName;
 use crate::time::Nanos;
 
 pub(crate) const DEFAULT_MAX_KEYS: usize = 1_000_000;
@@ -23,26 +25,26 @@ pub enum OnStoreError {
     Deny,
 }
 
-/// A checked rule, less everything that concerns HTTP.
+/// The part of a checked rule that the engine and the stores need. It reads nothing from a request.
 #[derive(Clone, Debug)]
 #[cfg_attr(
     not(any(feature = "redis", feature = "cli")),
     expect(dead_code, reason = "policies name Redis settings with or without it")
 )]
 pub(crate) struct RuleSettings {
-    pub name: &'static str,
+    pub name: RuleName,
     /// What the key is made of. Counts outlive a reload only if this stays.
     pub key: String,
     pub limit: Limit,
-    pub algorithm: Algorithm,
-    /// `None` is unlimited.
-    pub plans: Vec<(String, Option<Arc<Algorithm>>)>,
+    pub plans: Arc<PlanTable>,
     /// `None` if the rule does not wait.
     pub max_wait: Option<Nanos>,
     pub max_queue: usize,
     pub max_cost: u64,
     pub max_keys: usize,
     pub settles: bool,
+    /// If present, a response with any other status is settled at 0.
+    pub count_statuses: Option<BTreeSet<u16>>,
     pub shadow: bool,
     pub local: bool,
     pub prefetch: u64,
@@ -52,28 +54,30 @@ pub(crate) struct RuleSettings {
 
 impl RuleSettings {
     pub(crate) fn counts_the_same_as(&self, other: &Self) -> bool {
-        self.key == other.key && self.algorithm.name() == other.algorithm.name()
+        self.key == other.key && self.plans.own().name == other.plans.own().name
     }
 
-    /// What a request with this plan is judged by: `None` if unlimited, `Some(None)` if the rule's own numbers.
-    #[inline]
-    pub(crate) fn numbers_for(&self, plan: Option<&Plan>) -> Option<Option<Arc<Algorithm>>> {
-        let Some(plan) = plan else { return Some(None) };
-        let chosen = match &plan.kind {
-            PlanKind::Named(name) => self.plan(name).cloned(),
-            _ => self.limit.under(plan).ok().map(|numbers| numbers.map(Arc::new)),
-        };
-        chosen.map_or(Some(None), |numbers| {
-            numbers.map(|numbers| (*numbers != self.algorithm).then_some(numbers))
-        })
+    pub(crate) fn counts_status(&self, status: u16) -> bool {
+        self.count_statuses.as_ref().is_none_or(|counted| counted.contains(&status))
     }
 
-    pub(crate) fn plan(&self, name: &str) -> Option<&Option<Arc<Algorithm>>> {
-        self.plans.iter().find(|(plan, _)| plan == name).map(|(_, algorithm)| algorithm)
+    /// The numbers for a request with this plan. `None` if it is unlimited.
+    pub(crate) fn choose(&self, plan: &Plan) -> Option<PlanChoice> {
+        if let PlanKind::Named(name) = &plan.kind {
+            return self.plans.named(name.as_bytes());
+        }
+        match self.limit.under(plan) {
+            Ok(None) => None,
+            Ok(Some(limit)) if limit != *self.plans.own() => {
+                Some(PlanChoice::Custom(Arc::new(limit)))
+            }
+            // A plan that does not suit the rule gets the rule's own numbers.
+            _ => Some(PlanChoice::OWN),
+        }
     }
 
     #[cfg(feature = "redis")]
     pub(crate) fn is_shareable(&self) -> bool {
-        !self.local && !matches!(self.algorithm, Algorithm::Breaker(_) | Algorithm::Shed(_))
+        !self.local && self.plans.own().has_quota
     }
 }

@@ -1,8 +1,9 @@
-//! One request's way through its row of gates.
+//! One request's way through the rules that apply to it.
 //!
-//! Each gate passes it, holds it or refuses it. While held it has taken nothing from later gates.
-//! If it is refused or dropped, what earlier gates took goes back. [`Acquisition::advance`] goes as far
-//! as it can without waiting, which for most requests is all the way.
+//! The rules are asked in order. Each passes the request, makes it wait or refuses it. While it
+//! waits at one rule it has taken nothing from later ones. If it is refused or dropped, what earlier
+//! rules took is rolled back. [`Acquisition::advance`] goes as far as it can without waiting, which
+//! for most requests is all the way. `resume.rs` has the rest.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -12,155 +13,170 @@ use smallvec::SmallVec;
 
 use super::charge::Charge;
 use super::permit::Permit;
-use super::quota::Quota;
+use super::quota::QuotaReport;
 use super::refusal::Refusal;
 use super::rule::ActiveRule;
-use super::wait::{Wait, Waking};
-use crate::algorithm::Algorithm;
-use crate::monitor::event::Outcome;
-use crate::store::check::{Check, Decision, Ending, Reason, Status, UNKNOWN_WAIT, Until};
-use crate::time::Nanos;
+use super::wait::Wait;
+use crate::clock::CachedTime;
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Status, Until};
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
+/// How far [`Acquisition::advance`] has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     Passed,
     Refused,
-    Held,
-    /// The next move needs Redis.
-    Remote,
+    Waiting,
+    NeedsRedis,
 }
 
-/// A request passes this many gates without allocating.
-pub(crate) const USUAL_GATES: usize = 4;
-
-/// It holds `GATES` charges in place, and more on the heap. Steps are large, so one that is moved
-/// about holds only one.
+/// It has room for `N` charges in place, and puts any more on the heap.
 #[derive(Default)]
-pub(crate) struct Acquisition<'a, const GATES: usize = 1> {
-    pub(crate) charges: SmallVec<[Charge<'a>; GATES]>,
-    /// The gate it stands at.
-    pub(crate) next: usize,
-    pub(crate) is_refused: bool,
-    hold: Option<Box<Wait>>,
-    /// Read only once it has to wait; until then no time has passed.
-    arrived: Option<Nanos>,
+pub(crate) struct Acquisition<'a, const N: usize = 1> {
+    pub(super) charges: SmallVec<[Charge<'a>; N]>,
+    /// The index of the charge that is being decided, or that was refused.
+    pub(super) current: usize,
+    pub(super) is_refused: bool,
+    pub(super) wait: Option<Box<Wait>>,
+    /// Read only once the request has to wait. Until then no time has passed.
+    arrived_at: Option<Nanos>,
+    /// Whether the permit must know every rule, and not only those with something left to do.
+    pub wants_ticket: bool,
 }
 
-impl<'a, const GATES: usize> Acquisition<'a, GATES> {
-    /// Adds a gate to the row.
+impl<'a, const N: usize> Acquisition<'a, N> {
+    /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
     #[inline]
-    pub(crate) fn push(&mut self, gate: Cow<'a, Arc<ActiveRule>>, check: Check) {
-        let fits = check.cost <= gate.settings.max_cost
-            && check.plan.as_deref().unwrap_or(&gate.settings.algorithm).fits(check.cost);
-        if fits {
-            self.charges.push(Charge::new(gate, check))
-        } else {
-            self.push_refused(gate, check, Reason::NeverFits)
+    pub(crate) fn push(
+        &mut self,
+        rule: Cow<'a, Arc<ActiveRule>>,
+        check: Check,
+        refusal: Option<Reason>,
+    ) {
+        let settings = &rule.settings;
+        let fits =
+            check.cost <= settings.max_cost && settings.plans.get(&check.plan).fits(check.cost);
+        self.charges.push(Charge::new(rule, check));
+        if refusal.is_some() || !fits {
+            self.refuse_last(refusal.unwrap_or(Reason::NeverFits));
         }
     }
 
-    /// Adds a gate that is known to refuse, so that the request waits at no other first.
+    /// Refuses ahead of the rule's turn, so that the request waits at no other rule first.
     #[cold]
-    pub(crate) fn push_refused(
-        &mut self,
-        gate: Cow<'a, Arc<ActiveRule>>,
-        check: Check,
-        reason: Reason,
-    ) {
-        let mut charge = Charge::new(gate, check);
+    fn refuse_last(&mut self, reason: Reason) {
+        let index = self.charges.len() - 1;
+        let charge = &mut self.charges[index];
         charge.refused = Some(reason);
-        if reason != Reason::NeverFits || charge.algorithm().capacity() == 0 {
+        // For a cost that is too large, the roll-back looks up what the key has left.
+        if reason != Reason::NeverFits || charge.limit().capacity == 0 {
             charge.status = Some(Status::refused(reason, 0));
         }
         if !charge.is_shadow() && !self.is_refused {
-            (self.next, self.is_refused) = (self.charges.len(), true);
+            (self.current, self.is_refused) = (index, true);
         }
-        self.charges.push(charge);
     }
 
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
+        let mut now = CachedTime::default();
         while !self.is_refused {
-            if self.hold.is_some() {
-                return Progress::Held;
+            if self.wait.is_some() {
+                return Progress::Waiting;
             }
-            let elapsed = self.elapsed();
-            let Some(charge) = self.charges.get_mut(self.next) else { return Progress::Passed };
+            let Some(charge) = self.charges.get_mut(self.current) else { return Progress::Passed };
             if charge.refused.is_some() {
-                self.next += 1;
+                debug_assert!(charge.is_shadow(), "any other refusal ends the loop");
+                self.current += 1;
                 continue;
             }
-            charge.check.max_wait = charge.max_wait.saturating_sub(elapsed);
-            match charge.gate.counts.take(&charge.check) {
-                Some(answer) => self.accept(answer),
-                None => return Progress::Remote,
+            if let Some(arrived_at) = self.arrived_at {
+                let waited = now.get(charge.rule.clock()).saturating_sub(arrived_at);
+                charge.check.max_wait = charge.max_wait.saturating_sub(waited);
+            }
+            match charge.rule.store.acquire(&charge.check, &mut now) {
+                Some(decision) => self.apply(decision),
+                None => return Progress::NeedsRedis,
             }
         }
         self.roll_back()
     }
 
-    /// Applies the answer of the gate it stands at.
+    /// Applies the current rule's decision.
     #[inline]
-    pub(crate) fn accept(&mut self, answer: Decision) {
-        let charge = &mut self.charges[self.next];
-        match answer {
+    pub(super) fn apply(&mut self, decision: Decision) {
+        let charge = &mut self.charges[self.current];
+        match decision {
             Decision::Pass(receipt, level) => {
+                debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
                 (charge.receipt, charge.level) = (Some(receipt), level);
-                self.next += 1;
+                self.current += 1;
             }
             Decision::Wait(receipt, level, until) => {
                 (charge.receipt, charge.level) = (Some(receipt), level);
-                self.begin_hold(until);
+                self.begin_wait(until);
             }
-            Decision::Refuse(status) => {
-                charge.refuse(status);
-                self.is_refused = !charge.is_shadow();
-                self.next += usize::from(charge.is_shadow());
-            }
+            Decision::Refuse(status) => self.refuse(status),
         }
     }
 
-    fn begin_hold(&mut self, until: Until) {
-        let charge = &mut self.charges[self.next];
-        let turn = match until {
-            Until::Turn(wait) => Some(wait),
-            Until::Granted { .. } => None,
-        };
+    /// The current rule refuses. If it is a shadow rule, the request goes on all the same.
+    #[inline]
+    pub(crate) fn refuse(&mut self, status: Status) {
+        let charge = &mut self.charges[self.current];
+        (charge.refused, charge.status) = (status.refusal, Some(status));
         if charge.is_shadow() {
-            charge.waited = Some(turn.unwrap_or(0));
-            // Nothing would end its place in the queue later.
-            if let Algorithm::Shed(_) = charge.algorithm() {
-                charge.end(Ending::Refund);
-            }
-            self.next += 1;
-        } else if let Some(hold) = Wait::new(&charge.gate, until, charge.check.max_wait) {
-            self.hold = Some(Box::new(hold));
-            self.note_arrival();
+            self.current += 1;
         } else {
-            charge.refuse(Status::refused(Reason::TooManyWaiters, turn.unwrap_or(UNKNOWN_WAIT)));
             self.is_refused = true;
         }
     }
 
-    /// Gives everything back, and looks at the other gates: the retry time must satisfy them all.
+    fn begin_wait(&mut self, until: Until) {
+        let charge = &mut self.charges[self.current];
+        let turn = until.turn();
+        if charge.is_shadow() {
+            charge.waited = Some(turn.unwrap_or(0));
+            // The request will not be there to be woken, and no permit would end its place in the queue.
+            if turn.is_none() && !charge.rule.outlasts_admission {
+                charge.end(Ending::Refund);
+            }
+            self.current += 1;
+        } else if let Some(wait) = Wait::new(&charge.rule, until, charge.check.max_wait) {
+            self.wait = Some(Box::new(wait));
+            self.time_since_arrival();
+        } else {
+            self.refuse(Status::refused(Reason::TooManyWaiters, turn.unwrap_or(UNKNOWN_WAIT)));
+        }
+    }
+
+    /// The first call counts as the arrival.
+    pub(super) fn time_since_arrival(&mut self) -> Nanos {
+        let now = self.charges[0].rule.clock().now();
+        now.saturating_sub(*self.arrived_at.get_or_insert(now))
+    }
+
+    /// Refunds everything, and looks at the other rules, since the retry time must satisfy them all.
+    #[inline]
     fn roll_back(&mut self) -> Progress {
-        self.give_back();
+        self.refund_all();
         let mut progress = Progress::Refused;
-        for charge in
-            self.charges.iter_mut().filter(|charge| charge.status.is_none() && !charge.is_shadow())
-        {
-            charge.check.max_wait = charge.max_wait;
-            charge.status = charge.gate.counts.peek(&charge.check);
-            if charge.status.is_none() {
-                progress = Progress::Remote;
+        for charge in &mut self.charges {
+            if charge.status.is_none() && !charge.is_shadow() {
+                charge.check.max_wait = charge.max_wait;
+                charge.status = charge.rule.store.peek(&charge.check);
+                if charge.status.is_none() {
+                    progress = Progress::NeedsRedis;
+                }
             }
         }
         progress
     }
 
     #[inline]
-    fn give_back(&mut self) {
-        for charge in self.charges.iter_mut().rev().filter(|charge| charge.receipt.is_some()) {
+    fn refund_all(&mut self) {
+        for charge in self.charges.iter_mut().rev() {
             charge.end(Ending::Refund);
         }
     }
@@ -169,132 +185,84 @@ impl<'a, const GATES: usize> Acquisition<'a, GATES> {
         self.is_refused
     }
 
-    pub(crate) fn note_arrival(&mut self) {
-        self.arrived = self.arrived.or_else(|| Some(self.charges.first()?.gate.clock().now()));
-    }
-
+    /// For an admitted request, the quota with the smallest share left.
     #[inline]
-    pub(crate) fn elapsed(&self) -> Nanos {
-        self.arrived
-            .zip(self.charges.first())
-            .map_or(0, |(arrived, charge)| charge.gate.clock().now().saturating_sub(arrived))
-    }
-
-    /// The quota with the least share left, and its gate unless a plan gave the numbers.
-    #[inline]
-    pub(crate) fn tightest_quota(&self) -> Option<(Quota, Option<usize>)> {
-        let enforced = self.charges.iter().filter(|charge| {
-            !charge.is_shadow() && charge.receipt.is_some_and(|receipt| receipt.is_counted())
-        });
-        let share_left = |charge: &Charge<'_>, other: &Charge<'_>| {
-            u128::from(charge.level.remaining) * u128::from(other.algorithm().capacity())
+    pub(crate) fn tightest_quota(&self) -> Option<QuotaReport> {
+        let is_reported = |charge: &&Charge<'_>| {
+            charge.receipt.is_some_and(|receipt| receipt.is_counted())
+                && !charge.is_shadow()
+                && charge.limit().has_quota
         };
-        let with_quota = enforced.filter(|charge| Quota::exists_for(charge.algorithm()));
-        with_quota.min_by(|a, b| share_left(a, b).cmp(&share_left(b, a))).and_then(|charge| {
-            Some((charge.quota()?, charge.check.plan.is_none().then_some(charge.gate.index)))
-        })
+        // a / A < b / B exactly when a · B < b · A, which needs no division.
+        let scaled = |charge: &Charge<'_>, other: &Charge<'_>| {
+            u128::from(charge.level.remaining) * u128::from(other.limit().capacity)
+        };
+        let reported = self.charges.iter().filter(is_reported);
+        let tightest = reported.min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))?;
+        Some(QuotaReport::of_pass(tightest.rule.settings.name, tightest.limit(), tightest.level))
     }
 
-    /// Counts the outcome, and for a request that was admitted makes its charges final. `label` gives
-    /// the readable key at a gate. With `keep_all` the permit knows every gate, not only those it needs.
+    /// Counts the outcome, and makes an admitted request's charges final. `label` gives the
+    /// readable key under a rule.
     #[inline]
     pub(crate) fn commit(
         &mut self,
-        keep_all: bool,
         label: impl Fn(&ActiveRule) -> String,
     ) -> Result<Permit, Refusal> {
-        for (index, charge) in self.charges.iter().enumerate() {
-            let label = || label(&charge.gate);
-            match (charge.refused, charge.waited) {
-                (Some(reason), _) if charge.is_shadow() || index == self.next => {
-                    charge.gate.report(
-                        charge.check.key,
-                        Some(reason),
-                        charge.status.map_or(0, |status| status.wait),
-                        label,
-                    );
-                }
-                _ if self.is_refused => {}
-                (_, Some(waited)) => charge.gate.report(charge.check.key, None, waited, label),
-                (_, None) => charge.gate.counters.count(Outcome::Pass),
-            }
-        }
+        debug_assert!(
+            self.is_refused || self.current == self.charges.len(),
+            "it is still undecided"
+        );
         if self.is_refused {
-            return Err(Refusal::from_steps(&self.charges, self.next));
+            for (index, charge) in self.charges.iter().enumerate() {
+                if index == self.current || (charge.is_shadow() && charge.refused.is_some()) {
+                    charge.count(&label);
+                }
+            }
+            return Err(Refusal::new(&self.charges, self.current));
         }
-        if keep_all || self.charges.iter().any(|charge| charge.gate.follows_request()) {
-            return Ok(Permit::new(self.charges.drain(..).map(Charge::into_owned).collect()));
+        let mut needs_permit = self.wants_ticket;
+        for charge in &self.charges {
+            charge.count(&label);
+            needs_permit |= charge.rule.outlasts_admission;
         }
-        self.charges.clear();
-        Ok(Permit::empty())
+        if !needs_permit {
+            self.charges.iter_mut().for_each(|charge| charge.receipt = None);
+            return Ok(Permit::EMPTY);
+        }
+        let is_kept = |charge: &Charge<'_>| self.wants_ticket || charge.rule.outlasts_admission;
+        Ok(Permit::new(self.charges.drain(..).filter(is_kept)))
     }
 
     /// Moves it where it can outlive the call that began it.
     pub(crate) fn detach(&mut self) -> Acquisition<'static> {
         Acquisition {
             charges: self.charges.drain(..).map(Charge::into_owned).collect(),
-            next: self.next,
+            current: self.current,
             is_refused: self.is_refused,
-            hold: self.hold.take(),
-            arrived: self.arrived,
+            wait: self.wait.take(),
+            arrived_at: self.arrived_at,
+            wants_ticket: self.wants_ticket,
         }
+    }
+
+    /// The time until the turn that it has reserved. `None` if it waits for an unknown time.
+    pub(crate) fn reserved_wait(&self) -> Option<Nanos> {
+        self.wait.as_ref().map_or(Some(0), |wait| wait.turn())
     }
 }
 
-impl Acquisition<'static> {
-    /// Goes on until it has passed, is refused or is held.
-    pub(crate) async fn reserve(&mut self) -> Progress {
-        #[cfg(feature = "redis")]
-        loop {
-            match self.advance() {
-                Progress::Remote => {
-                    let (row, pending) = self.ask_redis();
-                    let reply = pending.await;
-                    self.hear_from_redis(&row, reply);
-                }
-                progress => return progress,
-            }
-        }
-        #[cfg(not(feature = "redis"))]
-        self.advance()
-    }
-
-    /// Goes on until it has passed or is refused.
-    pub(crate) async fn finish(&mut self) {
-        while self.reserve().await == Progress::Held {
-            let Some(hold) = &mut self.hold else { return };
-            let charge = &mut self.charges[self.next];
-            // Boxed, so that a call which never waits carries no timer.
-            let (waking, waited) = Box::pin(hold.wake(&charge.gate)).await;
-            self.hold = None;
-            charge.waited = Some(charge.waited.unwrap_or(0).saturating_add(waited));
-            match waking {
-                Waking::Go => self.next += 1,
-                Waking::MissedTurn => charge.receipt = None,
-                Waking::AskAgain => drop(charge.end(Ending::Refund)),
-                Waking::OutOfTime(reason) => {
-                    self.accept(Decision::Refuse(Status::refused(reason, UNKNOWN_WAIT)))
-                }
-            }
-        }
-    }
-
-    /// The wait it was given at its present gate; `None` if that cannot be known.
-    pub(crate) fn wait(&self) -> Option<Nanos> {
-        self.hold.as_ref().map_or(Some(0), |hold| hold.turn())
-    }
-}
-
-impl<const GATES: usize> Drop for Acquisition<'_, GATES> {
+impl<const N: usize> Drop for Acquisition<'_, N> {
     #[inline]
     fn drop(&mut self) {
-        if let (Some(hold), Some(charge)) = (&self.hold, self.charges.get_mut(self.next)) {
-            charge.gate.counters.cancelled.fetch_add(1, Relaxed);
-            // Later requests may have been paced after a turn that has come.
-            if hold.has_had_turn() {
+        if let Some(wait) = &self.wait {
+            let charge = &mut self.charges[self.current];
+            charge.rule.counters.cancelled.fetch_add(1, Relaxed);
+            // A turn that has come stays charged, since later requests may have been paced after it.
+            if wait.has_had_turn() {
                 charge.receipt = None;
             }
         }
-        self.give_back();
+        self.refund_all();
     }
 }

@@ -1,23 +1,15 @@
-//! A request in the inner service, and whether it succeeded there.
-
-use http::Response;
-
 use super::permit::Permit;
-use super::runtime::Engine;
-use crate::config::policy::Policy;
-use crate::http::grpc;
-use crate::http::refusal::is_ours;
-use crate::monitor::counters::InProgress;
+use crate::monitor::counters::{CallCounters, InProgress};
 
-/// It lasts until the response's body ends. Dropping it frees the slots.
+/// An admitted request, for as long as the inner service works on it. Dropping it frees its slots.
 pub(crate) struct InFlight {
     in_progress: InProgress,
     permit: Permit,
     verdict: Verdict,
 }
 
-/// Whether the call has been counted as a success or a failure. A whole word, since the padding
-/// after a `bool` is copied in overlapping pieces that stall the CPU.
+/// Whether the call has been counted as a success or a failure. This is a whole word, because
+/// moving a `bool` and its padding stalls the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
 enum Verdict {
@@ -26,55 +18,39 @@ enum Verdict {
 }
 
 impl InFlight {
-    #[inline(always)]
-    pub(crate) fn start(engine: &Engine, permit: Permit) -> Self {
-        Self { in_progress: engine.calls.start(), permit, verdict: Verdict::Awaited }
-    }
-
-    /// Whether any of its gates has something left to do.
     #[inline]
-    pub(crate) fn is_followed(&self) -> bool {
-        self.permit.admitted().is_some()
+    pub(crate) fn start(calls: &CallCounters, permit: Permit) -> Self {
+        Self { in_progress: calls.start(), permit, verdict: Verdict::Awaited }
     }
 
-    pub(crate) fn fail(&mut self) {
-        self.in_progress.responded();
-        self.report(true);
+    #[inline]
+    pub(crate) fn permit(&self) -> &Permit {
+        &self.permit
     }
 
-    /// Goes by the response, since a client could call any request gRPC.
-    #[inline(always)]
-    pub(crate) fn judge<B>(&mut self, response: &Response<B>, policy: Option<&Policy>) {
+    /// The inner service's future has finished, though a response's body may still be to come.
+    #[inline]
+    pub(crate) fn responded(&self) {
         self.in_progress.responded();
-        let (status, headers) = (response.status(), response.headers());
-        let is_grpc = !headers.is_empty() && grpc::is_grpc(headers);
-        if let (Some(admitted), Some(policy)) = (self.permit.admitted(), policy) {
-            admitted.responded();
-            admitted.settle(|gate| !is_grpc && !policy.counts_status(gate, status), 0);
-        }
-        let failed = if is_grpc && status.is_success() {
-            grpc::is_failure(headers)
-        } else {
-            Some(status.is_server_error())
-        };
-        if !response.extensions().is_empty() && is_ours(response.extensions()) {
-            self.verdict = Verdict::Given;
-        } else if let Some(failed) = failed {
-            self.report(failed);
+        if let Some(open) = self.permit.open_charges() {
+            open.note_response();
         }
     }
 
-    /// Only the first result counts.
+    /// Counts the call as a success or a failure. Only the first result counts.
     #[inline]
     pub(crate) fn report(&mut self, failed: bool) {
         if std::mem::replace(&mut self.verdict, Verdict::Given) == Verdict::Awaited {
             if failed {
                 self.in_progress.failed();
             }
-            if let Some(admitted) = self.permit.admitted() {
-                admitted.report(failed);
-            }
+            self.permit.report(failed);
         }
+    }
+
+    /// Counts the call as neither: another limiter refused it, so the service never saw it.
+    pub(crate) fn disregard(&mut self) {
+        self.verdict = Verdict::Given;
     }
 }
 

@@ -4,11 +4,121 @@ pub(crate) mod acquisition;
 pub(crate) mod charge;
 pub(crate) mod future;
 pub(crate) mod in_flight;
+pub(crate) mod options;
 pub(crate) mod permit;
 pub(crate) mod quota;
 pub(crate) mod refusal;
 #[cfg(feature = "redis")]
-pub(crate) mod remote;
+mod remote;
+pub(crate) mod resume;
 pub(crate) mod rule;
-pub(crate) mod runtime;
-pub(crate) mod wait;
+mod wait;
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use arc_swap::ArcSwap;
+
+use self::options::{Environment, Options};
+use self::rule::ActiveRule;
+use crate::config::settings::RuleSettings;
+use crate::error::Error;
+use crate::monitor::counters::CallCounters;
+#[cfg(feature = "metrics")]
+use crate::monitor::metrics::Publisher;
+use crate::monitor::snapshot::Snapshot;
+use crate::monitor::timings::Timings;
+use crate::store::rule_store::Store;
+use crate::sync::lock;
+
+/// The rules in force for one layer or limiter, and the counts that outlive a reload.
+pub(crate) struct Engine {
+    environment: Arc<Environment>,
+    rules: ArcSwap<HashMap<String, Arc<ActiveRule>>>,
+    /// Held while the rules are replaced.
+    installing: Mutex<()>,
+    pub calls: CallCounters,
+    failed_reloads: AtomicU64,
+    #[cfg(feature = "metrics")]
+    publisher: Option<Publisher>,
+}
+
+impl Engine {
+    pub(crate) fn new(options: Options) -> Arc<Self> {
+        Arc::new(Self {
+            calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
+            #[cfg(feature = "metrics")]
+            publisher: options.metrics.clone().map(Publisher::new),
+            environment: Arc::new(Environment { options, waiters: AtomicUsize::new(0) }),
+            rules: ArcSwap::default(),
+            installing: Mutex::default(),
+            failed_reloads: 0.into(),
+        })
+    }
+
+    pub(crate) fn store(&self) -> &Store {
+        &self.environment.options.store
+    }
+
+    /// Puts rules in force, each with the counts of the old rule of its name. `publish` gets them
+    /// before another reload can begin.
+    pub(crate) fn install<'a, R>(
+        &self,
+        rules: impl IntoIterator<Item = &'a RuleSettings>,
+        ipv6_prefix: u8,
+        publish: impl FnOnce(Vec<Arc<ActiveRule>>) -> R,
+    ) -> R {
+        let _one_at_a_time = lock(&self.installing);
+        let (old, mut active) = (self.rules.load_full(), Vec::new());
+        for (index, settings) in rules.into_iter().enumerate() {
+            let previous = old.get(settings.name.as_str()).map(Arc::as_ref);
+            let rule = ActiveRule::new(index, settings, ipv6_prefix, &self.environment, previous);
+            active.push(Arc::new(rule));
+        }
+        let by_name = active.iter().map(|rule| (rule.settings.name.to_string(), Arc::clone(rule)));
+        self.rules.store(Arc::new(by_name.collect()));
+        publish(active)
+    }
+
+    pub(crate) fn rule(&self, name: &str) -> Option<Arc<ActiveRule>> {
+        self.rules.load().get(name).cloned()
+    }
+
+    pub(crate) fn reload_failed(&self, error: &Error) {
+        self.failed_reloads.fetch_add(1, Relaxed);
+        tracing::error!(%error, "the new policy is refused, and the old one stays in force");
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        let mut rules: Vec<_> = self.rules.load().values().cloned().collect();
+        rules.sort_by_key(|rule| rule.index);
+        Snapshot {
+            rules: rules.iter().map(|rule| rule.snapshot()).collect(),
+            in_progress: self.calls.in_progress(),
+            failures: self.calls.failures(),
+            response_times: Timings(self.calls.response_times()),
+            failed_reloads: self.failed_reloads.load(Relaxed),
+            store: self.store().snapshot(),
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    pub(crate) fn publish_metrics(&self) {
+        if let Some(publisher) = &self.publisher {
+            publisher.publish(|| self.snapshot());
+        }
+    }
+
+    /// Starts what runs beside the requests: nothing, unless metrics were asked for.
+    pub(crate) fn start(self: &Arc<Self>) -> Result<(), Error> {
+        #[cfg(feature = "metrics")]
+        if self.publisher.is_some() {
+            Publisher::keep_publishing(self, Self::publish_metrics).map_err(|cause| {
+                Error::new(format!("cannot start the thread that publishes metrics: {cause}"))
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -2,11 +2,14 @@
 
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use smallvec::SmallVec;
 
 use super::charge::Charge;
-use super::rule::ActiveRule;
-use crate::algorithm::Algorithm;
+use crate::algorithm::interface::{CallResult, HeldUntil};
+use crate::clock::Clock;
+use crate::config::settings::RuleSettings;
 use crate::store::check::Ending;
 use crate::sync::lock;
 use crate::time::Nanos;
@@ -14,31 +17,50 @@ use crate::time::Nanos;
 /// Leave to go ahead. It holds a concurrency limit's slots until it is dropped.
 ///
 /// Under a rate limit it can be dropped at once: the cost stays charged.
-pub struct Permit(Option<Arc<Admitted>>);
+pub struct Permit(Ownership);
 
-pub(crate) struct Admitted {
-    charges: Mutex<Vec<Charge<'static>>>,
-    /// How many permits keep the slots.
+enum Ownership {
+    Nothing,
+    Sole(Box<OpenCharges>),
+    /// With a ticket.
+    Shared(Arc<OpenCharges>),
+}
+
+/// The charges of an admitted request that may yet be settled, told a result or released.
+pub(crate) struct OpenCharges {
+    charges: Mutex<SmallVec<[Charge<'static>; 1]>>,
+    /// Once they are shared: how many permits keep the slots.
     permits: AtomicUsize,
-    /// Known only where there is a breaker to judge the time taken.
+    can_settle: bool,
+    /// Present only if a rule awaits the call's result.
+    timer: Option<Box<CallTimer>>,
+}
+
+struct CallTimer {
+    clock: Clock,
     admitted_at: Nanos,
     responded_at: OnceLock<Nanos>,
 }
 
 impl Permit {
-    #[inline]
-    pub(crate) fn empty() -> Self {
-        Self(None)
-    }
+    pub(crate) const EMPTY: Self = Self(Ownership::Nothing);
 
-    pub(crate) fn new(charges: Vec<Charge<'static>>) -> Self {
-        let admitted_at = breaker_time(&charges).unwrap_or(0);
-        Self(Some(Arc::new(Admitted {
-            charges: Mutex::new(charges),
-            permits: 1.into(),
-            admitted_at,
-            responded_at: OnceLock::new(),
-        })))
+    #[inline]
+    pub(super) fn new<'a>(charges: impl Iterator<Item = Charge<'a>>) -> Self {
+        let (no_charges, permits) = (Mutex::default(), 1.into());
+        let mut open =
+            Box::new(OpenCharges { charges: no_charges, permits, can_settle: false, timer: None });
+        let kept = open.charges.get_mut().unwrap_or_else(PoisonError::into_inner);
+        for charge in charges {
+            open.can_settle |= charge.rule.settings.settles;
+            if open.timer.is_none() && awaits_result(&charge) {
+                let (clock, responded_at) = (charge.rule.clock().clone(), OnceLock::new());
+                open.timer =
+                    Some(Box::new(CallTimer { admitted_at: clock.now(), clock, responded_at }));
+            }
+            kept.push(charge.into_owned());
+        }
+        Self(Ownership::Sole(open))
     }
 
     /// Replaces the estimate that was charged by the true cost. An excess becomes debt, and a surplus
@@ -47,92 +69,114 @@ impl Permit {
     /// Returns `false`, and does nothing, if the rule lacks [`settle`](crate::Rule::settle), did not
     /// apply, or has been settled.
     pub fn settle(&self, cost: u64) -> bool {
-        self.0.as_ref().is_some_and(|admitted| admitted.settle(|_| true, cost))
+        self.open_charges().is_some_and(|open| open.settle(|_| true, cost))
     }
 
     /// Tells a breaker that the call succeeded. A permit dropped without a result counts as cancelled.
     pub fn succeed(self) {
-        self.0.iter().for_each(|admitted| admitted.report(false));
+        self.report(false);
     }
 
     /// Tells a breaker that the call failed.
     pub fn fail(self) {
-        self.0.iter().for_each(|admitted| admitted.report(true));
+        self.report(true);
     }
 
     #[inline]
-    pub(crate) fn admitted(&self) -> Option<&Arc<Admitted>> {
-        self.0.as_ref()
+    pub(super) fn report(&self, failed: bool) {
+        if let Some(open) = self.open_charges() {
+            open.report(failed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn open_charges(&self) -> Option<&OpenCharges> {
+        match &self.0 {
+            Ownership::Nothing => None,
+            Ownership::Sole(open) => Some(open),
+            Ownership::Shared(open) => Some(open),
+        }
+    }
+
+    /// A handle to the charges that outlives the permit, but does not keep its slots.
+    pub(crate) fn share(&mut self) -> Option<Arc<OpenCharges>> {
+        let open = match std::mem::replace(&mut self.0, Ownership::Nothing) {
+            Ownership::Nothing => return None,
+            Ownership::Sole(open) => Arc::from(open),
+            Ownership::Shared(open) => open,
+        };
+        self.0 = Ownership::Shared(Arc::clone(&open));
+        Some(open)
     }
 }
 
-impl Admitted {
-    pub(crate) fn settle(&self, chosen: impl Fn(&ActiveRule) -> bool, cost: u64) -> bool {
-        self.end(|gate| gate.settings.settles && chosen(gate), Ending::Settle(cost))
+impl OpenCharges {
+    /// Settles the charges of the rules that are `chosen`. False if none was left to settle.
+    pub(crate) fn settle(&self, chosen: impl Fn(&RuleSettings) -> bool, cost: u64) -> bool {
+        if !self.can_settle {
+            return false;
+        }
+        let mut has_settled = false;
+        for charge in lock(&self.charges).iter_mut() {
+            if charge.rule.settings.settles && chosen(&charge.rule.settings) {
+                has_settled |= charge.end(Ending::Settle(cost));
+            }
+        }
+        has_settled
     }
 
     /// Stops the time that a breaker judges, ahead of a result that comes with the body's end.
-    pub(crate) fn responded(&self) -> Nanos {
-        *self.responded_at.get_or_init(|| breaker_time(&lock(&self.charges)).unwrap_or(0))
+    #[inline]
+    pub(super) fn note_response(&self) -> Option<Nanos> {
+        let timer = self.timer.as_ref()?;
+        Some(*timer.responded_at.get_or_init(|| timer.clock.now()))
     }
 
-    pub(crate) fn report(&self, failed: bool) {
-        self.end(
-            is_breaker,
-            Ending::Result { failed, took: self.responded().saturating_sub(self.admitted_at) },
-        );
+    fn report(&self, failed: bool) {
+        let (Some(timer), Some(responded_at)) = (&self.timer, self.note_response()) else { return };
+        let (now, latency) = (timer.clock.now(), responded_at.saturating_sub(timer.admitted_at));
+        for charge in lock(&self.charges).iter_mut().filter(|charge| awaits_result(charge)) {
+            charge.end(Ending::Complete(Some(CallResult { failed, latency, known_at: now })));
+        }
     }
 
     pub(crate) fn remaining(&self, rule: &str) -> Option<u64> {
         let charges = lock(&self.charges);
-        let charge = charges.iter().find(|charge| charge.gate.settings.name == rule)?;
+        let charge = charges.iter().find(|charge| *charge.rule.settings.name == *rule)?;
         charge.quota().map(|quota| quota.remaining)
     }
 
     /// Another permit for the same slots, if they are still held.
     pub(crate) fn another_permit(self: &Arc<Self>) -> Permit {
         self.permits.fetch_add(1, Ordering::AcqRel);
-        Permit(Some(Arc::clone(self)))
-    }
-
-    fn end(&self, chosen: impl Fn(&ActiveRule) -> bool, ending: Ending) -> bool {
-        lock(&self.charges)
-            .iter_mut()
-            .filter(|charge| chosen(&charge.gate))
-            .map(|charge| charge.end(ending))
-            .filter(|ended| *ended)
-            .count()
-            > 0
-    }
-
-    fn release(&self) {
-        if self.permits.fetch_sub(1, Ordering::AcqRel) == 1 {
-            if std::thread::panicking() {
-                self.report(true);
-            }
-            self.end(
-                |gate| {
-                    is_breaker(gate) || matches!(gate.settings.algorithm, Algorithm::Concurrency(_))
-                },
-                Ending::Refund,
-            );
-        }
+        Permit(Ownership::Shared(Arc::clone(self)))
     }
 }
 
-fn is_breaker(gate: &ActiveRule) -> bool {
-    matches!(gate.settings.algorithm, Algorithm::Breaker(_))
+fn awaits_result(charge: &Charge<'_>) -> bool {
+    charge.limit().held_until == Some(HeldUntil::Result)
 }
 
-fn breaker_time(charges: &[Charge<'_>]) -> Option<Nanos> {
-    charges.iter().find(|charge| is_breaker(&charge.gate)).map(|charge| charge.gate.clock().now())
+fn release(charges: &mut [Charge<'_>]) {
+    for charge in charges.iter_mut().filter(|charge| charge.limit().held_until.is_some()) {
+        charge.end(Ending::Complete(None));
+    }
 }
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if let Some(admitted) = &self.0 {
-            admitted.release();
+        if self.open_charges().is_some() && std::thread::panicking() {
+            self.report(true);
+        }
+        match &mut self.0 {
+            Ownership::Sole(open) => {
+                release(open.charges.get_mut().unwrap_or_else(PoisonError::into_inner))
+            }
+            Ownership::Shared(open) if open.permits.fetch_sub(1, Ordering::AcqRel) == 1 => {
+                release(&mut lock(&open.charges));
+            }
+            _ => {}
         }
     }
 }

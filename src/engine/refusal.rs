@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::charge::Charge;
-use super::quota::Quota;
-use crate::store::check::Reason;
-use crate::time::Nanos;
+use super::quota::{Quota, QuotaReport};
+use crate::reason::Reason;
+use crate::rule_name::RuleName;
+use crate::time::{FOREVER, Nanos};
 
 /// How the layer that a limiter belongs to words its answers. Opaque here, where HTTP is unknown.
 pub(crate) type Wording = Arc<dyn Any + Send + Sync>;
@@ -18,53 +19,74 @@ pub(crate) type Wording = Arc<dyn Any + Send + Sync>;
 #[derive(Clone)]
 pub struct Refusal {
     reason: Reason,
-    rule: &'static str,
-    other_rules: Option<Box<[&'static str]>>,
+    rule: RuleName,
     wait: Nanos,
     /// Of the rule with the longest wait.
-    pub(crate) quota: Option<Quota>,
-    pub(crate) wording: Option<Wording>,
+    quota: Option<Quota>,
+    details: Option<Box<Details>>,
+}
+
+/// What a refusal by a limiter's only rule does without.
+#[derive(Clone, Default)]
+struct Details {
+    other_rules: Vec<RuleName>,
+    /// The rule with the longest wait, if that is not the one that refused.
+    slowest_rule: Option<RuleName>,
+    wording: Option<Wording>,
 }
 
 impl Refusal {
+    /// `refusing` is the index of the charge that was refused.
     #[inline]
-    pub(crate) fn new(
-        reason: Reason,
-        rule: &'static str,
-        wait: Nanos,
-        quota: Option<Quota>,
-    ) -> Self {
-        Self { reason, rule, other_rules: None, wait, quota, wording: None }
-    }
-
-    pub(crate) fn from_steps(charges: &[Charge<'_>], refusing: usize) -> Self {
+    pub(super) fn new(charges: &[Charge<'_>], refusing: usize) -> Self {
         let charge = &charges[refusing];
         let reason = charge.refused.unwrap_or(Reason::OverLimit);
-        let enforced = || charges.iter().filter(|charge| !charge.is_shadow());
-        let wait_at = |charge: &Charge<'_>| charge.status.map_or(0, |status| status.wait);
-        let longest = enforced().fold(charge, |longest, charge| {
-            if wait_at(charge) > wait_at(longest) { charge } else { longest }
-        });
-        let described = match reason {
-            Reason::OverLimit => Some(longest),
-            Reason::NeverFits => Some(charge),
-            _ => None,
+        let mut refusal = Self {
+            reason,
+            rule: charge.rule.settings.name,
+            wait: charge.retry_after(),
+            quota: if matches!(reason, Reason::OverLimit | Reason::NeverFits) {
+                charge.quota()
+            } else {
+                None
+            },
+            details: None,
         };
-        let quota = described.and_then(Charge::quota);
-        let also_refuses = |other: &&Charge<'_>| {
-            !std::ptr::eq(*other, charge)
-                && other.refused.or(other.status.and_then(|status| status.refusal)).is_some()
-        };
-        let other_rules =
-            enforced().filter(also_refuses).map(|charge| charge.gate.settings.name).collect();
-        Self {
-            other_rules: Some(other_rules),
-            ..Self::new(reason, charge.gate.settings.name, wait_at(longest), quota)
+        for (index, other) in charges.iter().enumerate() {
+            if index != refusing && !other.is_shadow() {
+                refusal.add_other_rule(other);
+            }
+        }
+        refusal
+    }
+
+    fn add_other_rule(&mut self, other: &Charge<'_>) {
+        let name = other.rule.settings.name;
+        if other.refused.is_some() || other.status.is_some_and(|status| status.refusal.is_some()) {
+            self.details.get_or_insert_default().other_rules.push(name);
+        }
+        if other.retry_after() > self.wait {
+            self.wait = other.retry_after();
+            if self.reason == Reason::OverLimit {
+                self.quota = other.quota();
+                self.details.get_or_insert_default().slowest_rule = Some(name);
+            }
         }
     }
 
-    pub(crate) fn worded(self, wording: Option<Wording>) -> Self {
-        Self { wording, ..self }
+    pub(crate) fn set_wording(&mut self, wording: &Wording) {
+        self.details.get_or_insert_default().wording = Some(Arc::clone(wording));
+    }
+
+    pub(crate) fn take_wording(&mut self) -> Option<Wording> {
+        self.details.as_mut()?.wording.take()
+    }
+
+    pub(crate) fn quota_report(&self) -> Option<QuotaReport> {
+        let rule =
+            self.details.as_ref().and_then(|details| details.slowest_rule).unwrap_or(self.rule);
+        let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
+        Some(QuotaReport { rule, quota: self.quota?, reset })
     }
 
     /// Why it was refused.
@@ -74,12 +96,13 @@ impl Refusal {
 
     /// The name of the rule that refused it.
     pub fn rule(&self) -> &str {
-        self.rule
+        &self.rule
     }
 
     /// That rule, and every other that would have refused it too.
     pub fn violated_rules(&self) -> impl Iterator<Item = &str> {
-        std::iter::once(self.rule).chain(self.other_rules.iter().flatten().copied())
+        let others = self.details.iter().flat_map(|details| &details.other_rules);
+        std::iter::once(&self.rule).chain(others).map(RuleName::as_str)
     }
 
     /// The shortest time after which it would pass all its limits without waiting, absent other
@@ -91,7 +114,7 @@ impl Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "rule {}: {}", self.rule, self.reason)
+        write!(f, "rule {}: {}", self.rule(), self.reason)
     }
 }
 

@@ -1,91 +1,102 @@
-//! A request held at a gate. It sleeps once, until its turn or until the store calls it.
+//! A request that waits at a rule. It sleeps once, until its turn or until the store wakes it.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use tokio::sync::oneshot;
-
-use super::rule::{ActiveRule, WaiterSlot};
-use crate::algorithm::Algorithm;
+use super::options::Environment;
+use super::rule::ActiveRule;
 use crate::clock::Moment;
-use crate::store::check::{Reason, Until};
-use crate::time::{MILLISECOND, Nanos};
+use crate::store::check::Until;
+use crate::time::{FOREVER, MILLISECOND, Nanos};
 
-/// A leaky bucket's waiter that wakes later than this would leave in a clump with those behind it.
-const LATE: Nanos = 10 * MILLISECOND;
+/// A paced waiter that wakes later than this would leave in a clump with those behind it.
+const MAX_LATENESS: Nanos = 10 * MILLISECOND;
 
-pub(crate) struct Wait {
-    _seat: WaiterSlot,
+pub(super) struct Wait {
+    slot: WaiterSlot,
+    until: Until,
     since: Nanos,
     alarm: Moment,
-    kind: Kind,
+    /// Whether the alarm is set for the end of the request's `max_wait`.
+    alarm_is_deadline: bool,
 }
 
-enum Kind {
-    Turn(Nanos),
-    Signal { granted: oneshot::Receiver<()>, alarm_is_deadline: bool },
-}
-
-pub(crate) enum Waking {
-    Go,
+/// Why a waiter woke.
+pub(super) enum Wakeup {
+    Granted,
+    /// It woke too late to keep the pace. Its turn stays charged, and it needs a new one.
     MissedTurn,
+    /// The store has lost its place, or wants to decide again.
     AskAgain,
-    OutOfTime(Reason),
+    TimedOut,
 }
 
 impl Wait {
-    /// `None` if the engine has all the waiters it may.
-    pub(crate) fn new(gate: &Arc<ActiveRule>, until: Until, max_wait: Nanos) -> Option<Self> {
-        let (alarm, kind) = match until {
-            Until::Turn(wait) => (wait, Kind::Turn(wait)),
-            Until::Granted { signal, ask_again } => {
-                let alarm = ask_again.map_or(max_wait, |ask_again| ask_again.min(max_wait));
-                (alarm, Kind::Signal { granted: signal, alarm_is_deadline: alarm == max_wait })
-            }
+    /// `None` if the engine has all the waiters that it may.
+    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, max_wait: Nanos) -> Option<Self> {
+        let alarm = match until {
+            Until::Turn(wait) => wait,
+            Until::Granted { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(max_wait),
         };
         Some(Self {
-            _seat: WaiterSlot::at(gate)?,
-            since: gate.clock().now(),
-            alarm: gate.clock().after(alarm),
-            kind,
+            slot: WaiterSlot::take(rule)?,
+            until,
+            since: rule.clock().now(),
+            alarm: rule.clock().after(alarm),
+            alarm_is_deadline: alarm == max_wait,
         })
     }
 
-    pub(crate) fn turn(&self) -> Option<Nanos> {
-        match self.kind {
-            Kind::Turn(wait) => Some(wait),
-            Kind::Signal { .. } => None,
-        }
+    pub(super) fn turn(&self) -> Option<Nanos> {
+        self.until.turn()
     }
 
-    pub(crate) fn has_had_turn(&self) -> bool {
+    pub(super) fn has_had_turn(&self) -> bool {
         self.turn().is_some() && self.alarm.passed().is_some()
     }
 
-    /// Returns what to do next, and how long it waited.
-    pub(crate) async fn wake(&mut self, gate: &ActiveRule) -> (Waking, Nanos) {
-        let algorithm = &gate.settings.algorithm;
-        let mut alarm = pin!(self.alarm.reached());
-        let waking = poll_fn(|cx| match &mut self.kind {
-            Kind::Turn(_) => alarm.as_mut().poll(cx).map(|()| {
-                if algorithm.is_leaky() && self.alarm.passed() > Some(LATE) {
-                    Waking::MissedTurn
-                } else {
-                    Waking::Go
-                }
-            }),
-            Kind::Signal { granted, alarm_is_deadline } => match Pin::new(granted).poll(cx) {
-                Poll::Ready(Ok(())) => Poll::Ready(Waking::Go),
-                Poll::Ready(Err(_)) => Poll::Ready(Waking::AskAgain),
-                Poll::Pending => alarm.as_mut().poll(cx).map(|()| match algorithm {
-                    _ if !*alarm_is_deadline => Waking::AskAgain,
-                    Algorithm::Shed(_) => Waking::OutOfTime(Reason::Shed),
-                    _ => Waking::OutOfTime(Reason::OverLimit),
-                }),
-            },
-        });
-        (waking.await, gate.clock().now().saturating_sub(self.since))
+    /// Also returns how long it has waited.
+    pub(super) async fn sleep(&mut self) -> (Wakeup, Nanos) {
+        let rule = &self.slot.0;
+        let wakeup = if let Until::Granted { signal, .. } = &mut self.until {
+            let mut alarm = pin!(self.alarm.reached());
+            let signal_or_alarm = poll_fn(|cx| match Pin::new(&mut *signal).poll(cx) {
+                Poll::Ready(Ok(())) => Poll::Ready(Wakeup::Granted),
+                Poll::Ready(Err(_)) => Poll::Ready(Wakeup::AskAgain),
+                Poll::Pending if alarm.as_mut().poll(cx).is_pending() => Poll::Pending,
+                Poll::Pending if self.alarm_is_deadline => Poll::Ready(Wakeup::TimedOut),
+                Poll::Pending => Poll::Ready(Wakeup::AskAgain),
+            });
+            signal_or_alarm.await
+        } else {
+            self.alarm.reached().await;
+            let is_late =
+                rule.settings.plans.own().is_paced && self.alarm.passed() > Some(MAX_LATENESS);
+            if is_late { Wakeup::MissedTurn } else { Wakeup::Granted }
+        };
+        (wakeup, rule.clock().now().saturating_sub(self.since))
+    }
+}
+
+/// One of an engine's `max_waiters` places.
+struct WaiterSlot(Arc<ActiveRule>);
+
+impl WaiterSlot {
+    fn take(rule: &Arc<ActiveRule>) -> Option<Self> {
+        let Environment { waiters, options } = &*rule.environment;
+        let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
+        waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
+        rule.counters.waiting.fetch_add(1, Relaxed);
+        Some(Self(Arc::clone(rule)))
+    }
+}
+
+impl Drop for WaiterSlot {
+    fn drop(&mut self) {
+        self.0.environment.waiters.fetch_sub(1, Relaxed);
+        self.0.counters.waiting.fetch_sub(1, Relaxed);
     }
 }

@@ -1,124 +1,102 @@
-//! Admitting a request, and finishing its response's head.
+//! What the HTTP layer does with a decision, and with the head of the response that follows.
+
+use std::sync::Arc;
 
 use bytes::Bytes;
 use http::{Method, Request, Response};
 use http_body::Body;
 
 use super::body::ResponseBody;
-use super::headers::{Headers, UsualFields};
-use super::state::{CompiledPolicy, Shared};
+use super::compiled::CompiledPolicy;
+use super::grpc;
+use super::headers::write_quota;
+use super::refusal::is_refusal;
 use super::ticket::Ticket;
-use crate::config::policy::Policy;
-use crate::config::request::{RequestHead, RequestView};
+use crate::config::policy::Headers;
 use crate::engine::acquisition::Acquisition;
+use crate::engine::future::Frontend;
 use crate::engine::in_flight::InFlight;
-use crate::engine::quota::Quota;
-use crate::store::memory::counts::WordDecision;
+use crate::engine::quota::QuotaReport;
 
 /// An admitted request, until its response begins.
-pub(crate) struct Call {
-    /// Taken when it does.
-    underway: Option<InFlight>,
-    announced: Option<Announced>,
-    is_head: bool,
-    /// Present if there is anything to settle.
-    policy: Option<Policy>,
-}
-
-/// What the response's headers will say.
-pub(crate) struct Announced {
+pub(crate) struct AwaitedResponse {
+    /// Moves on to the response's body.
+    in_flight: Option<InFlight>,
     headers: Headers,
-    quota: Quota,
-    usual: Option<&'static UsualFields>,
+    quota: Option<QuotaReport>,
+    is_head: bool,
 }
 
-impl Shared {
-    /// Passes a request that needs no acquisition.
-    #[inline(always)]
-    pub(crate) fn pass_plainly<'a>(
-        &self,
-        active: &'a CompiledPolicy,
-        head: &RequestHead<'_>,
-    ) -> Option<WordDecision<'a>> {
-        if self.always_tickets { None } else { active.policy.pass_plainly(head, &active.gates) }
-    }
+impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
+    type Admitted = AwaitedResponse;
+    type Rejection = Box<Response<Bytes>>;
 
-    /// Ends a acquisition that has passed or is refused, and gives an admitted request its ticket.
-    pub(crate) fn admit<B, const GATES: usize>(
+    #[inline]
+    fn admit<const N: usize>(
         &self,
-        active: &CompiledPolicy,
-        acquisition: &mut Acquisition<'_, GATES>,
+        acquisition: &mut Acquisition<'_, N>,
         request: &mut Request<B>,
-        with_ticket: bool,
-    ) -> Result<Call, Box<Response<Bytes>>> {
-        let announced = active.announce(|| acquisition.tightest_quota());
-        let head = (&*request).into();
-        let subject = RequestView::new(&head, &active.policy);
-        let concluded = acquisition.commit(with_ticket, |gate| active.policy.label(&subject, gate));
-        let permit = concluded.map_err(|refusal| active.style.answer(refusal, head.headers))?;
-        if with_ticket {
-            let ticket =
-                Ticket::new(&permit, subject.client_ip(), request.extensions_mut().remove());
-            request.extensions_mut().insert(ticket);
+    ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
+        let headers = self.style.headers;
+        let quota = if headers == Headers::None { None } else { acquisition.tightest_quota() };
+        let view = self.view(request);
+        let mut permit = match acquisition.commit(|rule| self.label(&view, rule)) {
+            Ok(permit) => permit,
+            Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
+        };
+        if acquisition.wants_ticket {
+            let client_ip = view.client().ip();
+            Ticket::issue(&mut permit, client_ip, request.extensions_mut());
         }
-        let underway = InFlight::start(&self.engine, permit);
-        Ok(Call::new(underway, request.method() == Method::HEAD, announced, active))
+        let in_flight = Some(InFlight::start(&self.engine.calls, permit));
+        Ok(AwaitedResponse { in_flight, headers, quota, is_head: request.method() == Method::HEAD })
     }
 }
 
-impl CompiledPolicy {
-    #[inline(always)]
-    pub(crate) fn announce_plainly(&self, decision: &WordDecision<'_>) -> Option<Announced> {
-        self.announce(|| Some((Quota::of_bucket(self.gates[0].settings.name, decision), Some(0))))
+impl AwaitedResponse {
+    pub(super) fn fail(&mut self) {
+        if let Some(mut in_flight) = self.in_flight.take() {
+            in_flight.responded();
+            in_flight.report(true);
+        }
     }
 
-    #[inline(always)]
-    fn announce(
-        &self,
-        quota: impl FnOnce() -> Option<(Quota, Option<usize>)>,
-    ) -> Option<Announced> {
-        let headers = Some(self.style.headers).filter(|headers| *headers != Headers::None)?;
-        let (quota, rule) = quota()?;
-        Some(Announced {
-            headers,
-            quota,
-            usual: rule.map(|rule| self.policy.0.rules[rule].usual_fields),
-        })
+    /// Adds the quota headers, and keeps the request in flight until the body ends.
+    #[inline]
+    pub(super) fn respond<B: Body>(
+        &mut self,
+        mut response: Response<B>,
+    ) -> Response<ResponseBody<B>> {
+        if let Some(in_flight) = &mut self.in_flight {
+            judge(in_flight, &response);
+            // Such a body may never be polled.
+            if self.is_head || response.body().is_end_stream() {
+                in_flight.report(false);
+                self.in_flight = None;
+            }
+        }
+        if let Some(quota) = &self.quota {
+            write_quota(self.headers, quota, response.headers_mut());
+        }
+        response.map(|body| ResponseBody::new(body, self.in_flight.take()))
     }
 }
 
-impl Call {
-    #[inline(always)]
-    pub(crate) fn new(
-        underway: InFlight,
-        is_head: bool,
-        announced: Option<Announced>,
-        active: &CompiledPolicy,
-    ) -> Self {
-        let policy = underway.is_followed().then(|| active.policy.clone());
-        Self { underway: Some(underway), announced, is_head, policy }
+/// Settles by the status, and reports the result unless that comes with gRPC's trailers.
+#[inline]
+fn judge<B>(in_flight: &mut InFlight, response: &Response<B>) {
+    in_flight.responded();
+    let (status, headers) = (response.status(), response.headers());
+    // The response decides this, since a client could call any request gRPC.
+    let is_grpc = grpc::is_grpc(headers);
+    if !is_grpc && let Some(open) = in_flight.permit().open_charges() {
+        open.settle(|rule| !rule.counts_status(status.as_u16()), 0);
     }
-
-    pub(crate) fn fail(&mut self) {
-        if let Some(mut underway) = self.underway.take() {
-            underway.fail();
-        }
-    }
-
-    /// Works in place: each copy of a response costs a third as much as deciding on its request.
-    #[inline(always)]
-    pub(crate) fn respond<B: Body>(&mut self, response: &mut Response<ResponseBody<B>>) {
-        let Some(underway) = &mut self.underway else { return };
-        underway.judge(response, self.policy.as_ref());
-        if let Some(Announced { headers, quota, usual }) = &self.announced {
-            headers.write(quota, *usual, response.headers_mut());
-        }
-        // Such a body may never be polled.
-        if self.is_head || response.body().has_ended() {
-            underway.report(false);
-            self.underway = None;
-        } else {
-            response.body_mut().hold(self.underway.take());
-        }
+    if !response.extensions().is_empty() && is_refusal(response.extensions()) {
+        in_flight.disregard();
+    } else if !(is_grpc && status.is_success()) {
+        in_flight.report(status.is_server_error());
+    } else if let Some(failed) = grpc::is_failure(headers) {
+        in_flight.report(failed);
     }
 }

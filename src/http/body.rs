@@ -21,31 +21,16 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, underway: Option<InFlight> },
+        Inner { #[pin] body: B, in_flight: Option<InFlight> },
         Own { bytes: Bytes },
     }
 }
 
 impl<B: Body> ResponseBody<B> {
+    /// Keeps the request in flight until the body ends.
     #[inline]
-    pub(crate) fn new(body: B) -> Self {
-        Self { kind: Kind::Inner { body, underway: None } }
-    }
-
-    /// Keeps the call in progress until the body ends.
-    #[inline]
-    pub(crate) fn hold(&mut self, call: Option<InFlight>) {
-        if let Kind::Inner { underway, .. } = &mut self.kind {
-            *underway = call;
-        }
-    }
-
-    #[inline]
-    pub(crate) fn has_ended(&self) -> bool {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
-            Kind::Own { bytes } => bytes.is_empty(),
-        }
+    pub(super) fn new(body: B, in_flight: Option<InFlight>) -> Self {
+        Self { kind: Kind::Inner { body, in_flight } }
     }
 }
 
@@ -73,7 +58,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
             KindProjection::Own { bytes } => Poll::Ready(
                 (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes).into()))),
             ),
-            KindProjection::Inner { mut body, underway } => {
+            KindProjection::Inner { mut body, in_flight } => {
                 let frame = ready!(body.as_mut().poll_frame(cx));
                 let failed_at_end = match &frame {
                     None => Some(false),
@@ -84,9 +69,9 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
                     },
                 };
                 if let Some(failed) = failed_at_end
-                    && let Some(mut underway) = underway.take()
+                    && let Some(mut in_flight) = in_flight.take()
                 {
-                    underway.report(failed);
+                    in_flight.report(failed);
                 }
                 Poll::Ready(frame)
             }
@@ -94,7 +79,10 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.has_ended()
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Own { bytes } => bytes.is_empty(),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -1,36 +1,27 @@
 //! Finding the client's address, believing no more than the policy says.
 
-use std::cell::OnceCell;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use ipnet::{IpNet, Ipv4Net};
+use ipnet::IpNet;
 
 use super::forwarded;
-use crate::config::key_writer::DEFAULT_IPV6_PREFIX;
-use crate::config::request::{HeaderSetting, RequestHead};
-use crate::error::{Error, ensure};
-use crate::sync::Once;
+use crate::config::client_ip::ClientIp;
+use crate::config::request::RequestHead;
 
-#[derive(Clone, Debug, Default)]
-pub(crate) struct ClientIpSettings {
-    pub trusted: Vec<String>,
-    pub exempt: Vec<String>,
-    pub hops: Option<usize>,
-    pub header: Option<String>,
-    pub ipv6_prefix: Option<u8>,
-}
+/// How many requests are searched for a forwarding header that the policy ignores. Behind a proxy
+/// the first has one, and a server that has no proxy must not search for ever.
+const REQUESTS_TO_INSPECT: usize = 1000;
 
-pub(crate) struct ClientIp {
-    pub trusted: Vec<IpNet>,
-    pub exempt: Vec<IpNet>,
-    pub hops: Option<usize>,
-    pub header: HeaderSetting,
-    pub ipv6_prefix: u8,
-    ignored_warning: Once,
+/// Finds a request's client by a policy's settings.
+pub(super) struct ClientResolver {
+    settings: ClientIp,
+    inspections_left: AtomicUsize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Client {
+pub(super) enum Client {
     Known(Address),
     /// The walk ended early. This is probably a proxy, so it is counted but never exempt.
     Assumed(Address),
@@ -42,10 +33,10 @@ pub(crate) enum Client {
 /// The bits of an IPv6 address, with IPv4 mapped. An `IpAddr` is 17 unaligned bytes, and each copy
 /// of one stalls the CPU.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Address(pub u128);
+pub(super) struct Address(pub u128);
 
 impl Address {
-    #[inline(always)]
+    #[inline]
     fn of(address: IpAddr) -> Self {
         Self(match address {
             IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
@@ -64,7 +55,7 @@ impl Address {
 }
 
 impl Client {
-    pub(crate) fn ip(self) -> Option<IpAddr> {
+    pub(super) fn ip(self) -> Option<IpAddr> {
         match self {
             Self::Known(address) | Self::Assumed(address) => Some(address.ip()),
             Self::Unknown | Self::NoPeer => None,
@@ -72,54 +63,24 @@ impl Client {
     }
 }
 
-impl ClientIp {
-    pub(crate) fn new(settings: &ClientIpSettings) -> Result<Self, Error> {
-        let ClientIpSettings { trusted, exempt, hops, header, ipv6_prefix } = settings;
-        ensure(
-            hops.is_none() || trusted.is_empty(),
-            "proxy_hops",
-            "does not go with `trusted_proxies`: choose one",
-        )?;
-        ensure(*hops != Some(0), "proxy_hops", "is 0, expected at least 1")?;
-        ensure(
-            header.is_none() || hops.is_some() || !trusted.is_empty(),
-            "header",
-            "is read only with `trusted_proxies` or `proxy_hops`",
-        )?;
-        let header = HeaderSetting::new(header.as_deref().unwrap_or("x-forwarded-for"));
-        header.check("header")?;
-        let ipv6_prefix = ipv6_prefix.unwrap_or(DEFAULT_IPV6_PREFIX);
-        if !(1..=128).contains(&ipv6_prefix) {
-            return Err(Error::expected("ipv6_prefix", ipv6_prefix, "1 to 128"));
-        }
-        let (trusted, exempt) =
-            (networks("trusted_proxies", trusted)?, networks("exempt_ips", exempt)?);
-        Ok(Self {
-            trusted,
-            exempt,
-            hops: *hops,
-            header,
-            ipv6_prefix,
-            ignored_warning: Once::default(),
-        })
+impl ClientResolver {
+    pub(super) fn new(settings: ClientIp) -> Self {
+        Self { settings, inspections_left: REQUESTS_TO_INSPECT.into() }
     }
 
-    #[inline(always)]
-    pub(crate) fn find(&self, request: &RequestHead<'_>, forwarded: &OnceCell<Client>) -> Client {
-        if self.hops.is_some() || !self.trusted.is_empty() {
-            return *forwarded.get_or_init(|| self.behind_proxies(request));
-        }
-        if !request.headers.is_empty() && !self.ignored_warning.is_done() {
-            self.warn_of_ignored_headers(request);
-        }
-        peer(request).map_or(Client::NoPeer, Client::Known)
-    }
-
-    fn behind_proxies(&self, request: &RequestHead<'_>) -> Client {
-        match (self.hops, peer(request)) {
+    pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
+        match (self.settings.hops, peer(request)) {
             (Some(hops), peer) => self.count_hops(request, hops, peer),
-            (None, Some(peer)) => self.walk_trusted(request, peer),
             (None, None) => Client::NoPeer,
+            (None, Some(peer)) if !self.settings.trusted.is_empty() => {
+                self.walk_trusted(request, peer)
+            }
+            (None, Some(peer)) => {
+                if self.inspections_left.load(Relaxed) > 0 {
+                    self.warn_of_ignored_headers(request);
+                }
+                Client::Known(peer)
+            }
         }
     }
 
@@ -128,8 +89,9 @@ impl ClientIp {
         &'a self,
         request: &'a RequestHead<'a>,
     ) -> impl Iterator<Item = Option<Address>> + 'a {
-        let is_standard = self.header.as_str() == "forwarded";
-        self.header
+        let is_standard = self.settings.header.as_str() == "forwarded";
+        self.settings
+            .header
             .values(request)
             .rev()
             .flat_map(move |line| forwarded::addresses_from_right(line, is_standard))
@@ -137,12 +99,12 @@ impl ClientIp {
     }
 
     fn walk_trusted(&self, request: &RequestHead<'_>, peer: Address) -> Client {
-        if !peer.is_in(&self.trusted) {
+        if !peer.is_in(&self.settings.trusted) {
             return Client::Known(peer);
         }
         let mut last_good = peer;
         for address in self.entries(request).map_while(|entry| entry) {
-            if !address.is_in(&self.trusted) {
+            if !address.is_in(&self.settings.trusted) {
                 return Client::Known(address);
             }
             last_good = address;
@@ -163,22 +125,29 @@ impl ClientIp {
         assumed(peer)
     }
 
-    pub(crate) fn exempts(&self, client: Client) -> bool {
-        matches!(client, Client::Known(address) if address.is_in(&self.exempt))
+    pub(super) fn has_exemptions(&self) -> bool {
+        !self.settings.exempt.is_empty()
     }
 
+    pub(super) fn exempts(&self, client: Client) -> bool {
+        matches!(client, Client::Known(address) if address.is_in(&self.settings.exempt))
+    }
+
+    #[cold]
     fn warn_of_ignored_headers(&self, request: &RequestHead<'_>) {
-        let forwarding = request
-            .headers
-            .keys()
-            .find(|name| matches!(name.as_str(), "x-forwarded-for" | "forwarded" | "x-real-ip"));
-        if let Some(header) = forwarding.filter(|_| self.ignored_warning.is_first()) {
+        let mut names = ["x-forwarded-for", "forwarded", "x-real-ip"].into_iter();
+        let Some(header) = names.find(|name| request.headers.contains_key(*name)) else {
+            let _ =
+                self.inspections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            return;
+        };
+        if self.inspections_left.swap(0, Relaxed) > 0 {
             tracing::warn!(%header, "ignoring a forwarding header: behind a proxy, set `trusted_proxies`, or all clients count as one");
         }
     }
 }
 
-#[inline(always)]
+#[inline]
 fn peer(request: &RequestHead<'_>) -> Option<Address> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]
@@ -204,22 +173,4 @@ fn peer(request: &RequestHead<'_>) -> Option<Address> {
         return Some(Address::of(info.0.ip()));
     }
     extensions.get::<SocketAddr>().map(|peer| Address::of(peer.ip()))
-}
-
-fn networks(setting: &'static str, texts: &[String]) -> Result<Vec<IpNet>, Error> {
-    let parse = |text: &String| {
-        let network =
-            text.trim().parse().or_else(|_| text.trim().parse::<IpAddr>().map(IpNet::from));
-        let network = network.map_err(|_| {
-            Error::expected(setting, text, "an address or a network, such as 10.0.0.0/8")
-        })?;
-        // Addresses are compared as IPv4 wherever they can be.
-        Ok(match (network.addr().to_canonical(), network) {
-            (IpAddr::V4(address), IpNet::V6(mapped)) if mapped.prefix_len() >= 96 => {
-                Ipv4Net::new(address, mapped.prefix_len() - 96).map_or(network, IpNet::V4)
-            }
-            _ => network,
-        })
-    };
-    texts.iter().map(parse).collect()
 }

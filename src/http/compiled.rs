@@ -1,181 +1,218 @@
-//! Which rules apply to a request, and what it checks of each.
+//! A policy made ready for requests: it finds the rules that apply to one, and what to ask of each.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use http::StatusCode;
+use http::Request;
 use smallvec::SmallVec;
 
+use super::client_ip::ClientResolver;
 use super::extract::Missing;
-use super::{grpc, path};
+use super::matcher::RuleMatcher;
+use super::refusal::{RefusalStyle, Rewrite};
+use super::request::RequestView;
+use super::{extract, grpc};
 use crate::config::key::OnMissingKey;
+use crate::config::key_writer::{KeyId, KeyWriter};
+use crate::config::plan_table::PlanChoice;
 use crate::config::policy::Policy;
-use crate::config::request::{Found, RequestHead, RequestView};
-use crate::config::route::Route;
+use crate::config::request::Found;
 use crate::config::rule_check::CheckedRule;
-use crate::engine::acquisition::{Acquisition, USUAL_GATES};
+use crate::engine::Engine;
+use crate::engine::acquisition::Acquisition;
 use crate::engine::rule::ActiveRule;
-use crate::store::check::{Check, Reason};
-use crate::store::memory::counts::WordDecision;
+use crate::reason::Reason;
+use crate::store::check::Check;
+use crate::sync::Once;
+use crate::time::FOREVER;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Target {
-    Exempt,
-    Rule { rule: usize, route: usize },
-    Except { rule: usize },
+/// A request keeps the policy that it arrived under.
+pub(crate) struct CompiledPolicy {
+    pub policy: Policy,
+    pub engine: Arc<Engine>,
+    pub style: RefusalStyle,
+    pub(super) always_tickets: bool,
+    /// In the order that requests pass them.
+    rules: Vec<CompiledRule>,
+    matcher: RuleMatcher,
+    clients: ClientResolver,
 }
 
-/// A rule that covers the request's route.
-#[derive(Clone, Copy)]
-struct Covering {
-    rule: usize,
-    route: Found<usize>,
-    is_let_off: bool,
+struct CompiledRule {
+    config: Arc<CheckedRule>,
+    active: Arc<ActiveRule>,
+    /// The same for all rules that find the same key in any request. `None` if there is no other.
+    key_source: Option<usize>,
+    missing_key_warning: Once,
+    missing_peer_warning: Once,
 }
 
-impl Policy {
-    /// Lines up the request's gates, which stand in the order of the rules. Says whether the handler
-    /// expects a ticket, as it may even when the request is exempt.
+/// The keys that one request has been found to have, by their [`CompiledRule::key_source`].
+type KnownKeys = SmallVec<[(usize, Result<KeyId, Missing>); 4]>;
+
+impl CompiledPolicy {
+    /// `active` are the policy's rules as `engine` has installed them.
+    pub(super) fn new(
+        policy: &Policy,
+        engine: &Arc<Engine>,
+        active: Vec<Arc<ActiveRule>>,
+        rewrite: Option<Rewrite>,
+        always_tickets: bool,
+    ) -> Self {
+        let mut rules = Vec::<CompiledRule>::new();
+        let mut first_with_key = HashMap::new();
+        for (config, active) in policy.0.rules.iter().cloned().zip(active) {
+            let mut key_source = None;
+            // Redis knows a key by another number than memory does.
+            if let Some(identity) = config.key.identity() {
+                let first = *first_with_key
+                    .entry((identity, active.store.is_remote()))
+                    .or_insert(active.index);
+                if let Some(earlier) = rules.get_mut(first) {
+                    (earlier.key_source, key_source) = (Some(first), Some(first));
+                }
+            }
+            let (missing_key_warning, missing_peer_warning) = Default::default();
+            rules.push(CompiledRule {
+                config,
+                active,
+                key_source,
+                missing_key_warning,
+                missing_peer_warning,
+            });
+        }
+        Self {
+            policy: policy.clone(),
+            engine: Arc::clone(engine),
+            style: RefusalStyle { headers: policy.0.headers, rewrite },
+            always_tickets,
+            rules,
+            matcher: RuleMatcher::new(policy),
+            clients: ClientResolver::new(policy.0.client_ip.clone()),
+        }
+    }
+
     #[inline]
-    pub(crate) fn resolve<'g>(
-        &self,
+    pub(super) fn view<'a, B>(&'a self, request: &'a Request<B>) -> RequestView<'a> {
+        RequestView::new(request.into(), &self.clients)
+    }
+
+    /// Adds the rules that apply to the request to `acquisition`. Nothing is taken yet.
+    pub(super) fn resolve<'a>(
+        &'a self,
         request: &RequestView<'_>,
-        gates: &'g [Arc<ActiveRule>],
-        acquisition: &mut Acquisition<'g, USUAL_GATES>,
-    ) -> bool {
-        let client_ip = &self.0.client_ip;
-        let is_exempt = !client_ip.exempt.is_empty() && client_ip.exempts(request.client());
-        let mut wants_ticket = false;
-        self.for_each_covering(request, |covering| {
-            let rule = &self.0.rules[covering.rule];
-            wants_ticket |= rule.wants_ticket;
-            if !is_exempt && !covering.is_let_off {
-                rule.resolve(
-                    request,
-                    covering.route.and_then(|route| Found::One(&rule.routes[route])),
-                    &gates[covering.rule],
-                    acquisition,
-                );
+        acquisition: &mut Acquisition<'a, INLINE_RULES>,
+    ) {
+        let is_exempt = self.clients.has_exemptions() && self.clients.exempts(request.client());
+        let mut keys = KnownKeys::new();
+        acquisition.wants_ticket = self.always_tickets;
+        self.matcher.for_each_match(request, |matched| {
+            let rule = &self.rules[matched.rule];
+            // A handler may expect its ticket even when the request is let off.
+            acquisition.wants_ticket |= rule.config.wants_ticket;
+            if !is_exempt && !matched.is_let_off {
+                rule.add_to(acquisition, request, matched.route, &mut keys);
             }
         });
-        wants_ticket
     }
 
-    /// Passes a request by the [short way](ActiveRule::plain), if the policy and the key allow.
-    #[inline(always)]
-    pub(crate) fn pass_plainly<'g>(
-        &self,
-        head: &RequestHead<'_>,
-        gates: &'g [Arc<ActiveRule>],
-    ) -> Option<WordDecision<'g>> {
-        let (rule, gate) = self.0.rules.first().zip(gates.first()).filter(|_| self.0.is_plain)?;
-        let plain = gate.plain(rule.cost.of(head, rule.default_cost))?;
-        let request = RequestView::new(head, self);
-        let key = rule.key.identify(&request, Found::None, || plain.key_writer()).ok()?;
-        plain.take(key).filter(|decision| decision.wait == 0)
-    }
-
-    /// Whether a response with this status keeps its charge at `gate`.
-    pub(crate) fn counts_status(&self, gate: &ActiveRule, status: StatusCode) -> bool {
-        let counted = self.0.rules[gate.index].count_statuses.as_ref();
-        counted.is_none_or(|counted| counted.contains(&status.as_u16()))
-    }
-
-    /// The request's key at `gate`, for people to read.
-    pub(crate) fn label(&self, request: &RequestView<'_>, gate: &ActiveRule) -> String {
-        let rule = &self.0.rules[gate.index];
+    /// The request's key under `rule`, for people to read.
+    pub(super) fn label(&self, request: &RequestView<'_>, rule: &ActiveRule) -> String {
         let mut route = Found::None;
-        self.for_each_covering(request, |covering| {
-            if covering.rule == gate.index {
-                route = covering.route.and_then(|route| Found::One(&rule.routes[route]));
+        self.matcher.for_each_match(request, |matched| {
+            if matched.rule == rule.index {
+                route = matched.route;
             }
         });
-        gate.label(|writer| {
+        rule.label(|writer| {
             let empty = writer.fork();
-            if rule.key.write(request, route, writer).is_err() {
+            if self.rules[rule.index].write_key(request, route, writer).is_err() {
                 *writer = empty;
                 writer.missing();
             }
         })
     }
-
-    #[inline]
-    fn for_each_covering(&self, request: &RequestView<'_>, visit: impl FnMut(Covering)) {
-        let everywhere = self.0.everywhere.iter().map(|rule| Covering {
-            rule: *rule,
-            route: Found::None,
-            is_let_off: false,
-        });
-        if self.0.routes.is_empty() {
-            return everywhere.for_each(visit);
-        }
-        let mut covering: SmallVec<[Covering; 8]> = everywhere.collect();
-        let mut let_off = SmallVec::<[Target; 4]>::new();
-        self.0.routes.find(request.head.method, request.path(), |target, is_exact| match target {
-            Target::Rule { rule, route } => {
-                covering.push(Covering { rule, route: Found::One(route), is_let_off: false })
-            }
-            _ if is_exact => let_off.push(target),
-            _ => {}
-        });
-        covering.sort_unstable_by_key(|covering| (covering.rule, covering.route));
-        covering.dedup_by(|later, first| {
-            // Two readings that match two routes would let the client choose which it counts under.
-            if later.rule == first.rule
-                && later.route != first.route
-                && !path::is_plain(request.path())
-            {
-                first.route = Found::Several;
-            }
-            later.rule == first.rule
-        });
-        let is_let_off =
-            |rule| let_off.contains(&Target::Exempt) || let_off.contains(&Target::Except { rule });
-        covering
-            .iter()
-            .map(|covering| Covering { is_let_off: is_let_off(covering.rule), ..*covering })
-            .for_each(visit);
-    }
 }
 
-impl CheckedRule {
+/// A request under up to this many rules allocates nothing for them.
+pub(super) const INLINE_RULES: usize = 4;
+
+impl CompiledRule {
+    /// `route` is the index of the rule's route that matched.
     #[inline]
-    fn resolve<'g>(
-        &self,
+    fn add_to<'a>(
+        &'a self,
+        acquisition: &mut Acquisition<'a, INLINE_RULES>,
         request: &RequestView<'_>,
-        route: Found<&Route>,
-        gate: &'g Arc<ActiveRule>,
-        acquisition: &mut Acquisition<'g, USUAL_GATES>,
+        route: Found<usize>,
+        keys: &mut KnownKeys,
     ) {
-        let head = request.head;
-        if self.when.as_ref().is_some_and(|condition| !condition.0(head)) {
+        let (config, head) = (&*self.config, &request.head);
+        if config.when.as_ref().is_some_and(|condition| !condition.0(head)) {
             return;
         }
-        let plan = self.plan.as_ref().and_then(|source| source.of(head));
-        let Some(plan) = self.settings.numbers_for(plan.as_ref()) else { return };
-        let max_wait = self.settings.max_wait.map_or(0, |max_wait| {
-            grpc::timeout(head.headers).map_or(max_wait, |timeout| timeout.min(max_wait))
-        });
-        let cost = self.cost.of(head, self.default_cost);
-        let check = |key| Check { key, cost, plan, max_wait };
-        let missing = match self.key.identify(request, route, || gate.key_writer()) {
-            Ok(key) => return acquisition.push(Cow::Borrowed(gate), check(key)),
-            Err(missing) => missing,
+        let plan = match &config.plan {
+            Some(source) => source.choose(head, &config.settings),
+            None => Some(PlanChoice::OWN),
         };
-        let mut shared = gate.key_writer();
-        shared.missing();
-        let check = check(shared.finish());
-        match self.without_key(missing) {
-            Ok(OnMissingKey::Skip) => {}
-            Ok(_) => acquisition.push(Cow::Borrowed(gate), check),
-            Err(reason) => acquisition.push_refused(Cow::Borrowed(gate), check, reason),
-        }
+        let Some(plan) = plan else { return };
+        let (key, refusal) = match self.key(request, route, keys) {
+            Ok(key) => (key, None),
+            Err(missing) => match self.on_missing_key(missing) {
+                Ok(OnMissingKey::Skip) => return,
+                action => (self.shared_key(), action.err()),
+            },
+        };
+        let max_wait = match config.settings.max_wait {
+            Some(max_wait) => max_wait.min(grpc::timeout(head.headers).unwrap_or(FOREVER)),
+            None => 0,
+        };
+        let cost = config.cost.of(head, config.default_cost);
+        acquisition.push(Cow::Borrowed(&self.active), Check { key, cost, plan, max_wait }, refusal);
     }
 
+    #[inline]
+    fn key(
+        &self,
+        request: &RequestView<'_>,
+        route: Found<usize>,
+        known: &mut KnownKeys,
+    ) -> Result<KeyId, Missing> {
+        if let Some((_, key)) = known.iter().find(|(source, _)| Some(*source) == self.key_source) {
+            return *key;
+        }
+        let mut writer = self.active.key_writer();
+        let key = self.write_key(request, route, &mut writer).map(|()| writer.finish());
+        if let Some(source) = self.key_source {
+            known.push((source, key));
+        }
+        key
+    }
+
+    #[inline]
+    fn write_key(
+        &self,
+        request: &RequestView<'_>,
+        route: Found<usize>,
+        writer: &mut KeyWriter,
+    ) -> Result<(), Missing> {
+        let route = route.and_then(|index| Found::One(&self.config.routes[index]));
+        extract::write_key(&self.config.key, request, route, writer)
+    }
+
+    /// The key of the bucket that requests without a key share.
+    fn shared_key(&self) -> KeyId {
+        let mut writer = self.active.key_writer();
+        writer.missing();
+        writer.finish()
+    }
+
+    /// What to do with a request that lacks the key, or why it is refused.
     #[cold]
-    fn without_key(&self, missing: Missing) -> Result<OnMissingKey, Reason> {
-        let rule = self.settings.name;
-        match (missing, self.on_missing_key) {
+    fn on_missing_key(&self, missing: Missing) -> Result<OnMissingKey, Reason> {
+        let rule = self.config.settings.name.as_str();
+        match (missing, self.config.on_missing_key) {
             (Missing::GivenTwice, _) => Ok(OnMissingKey::Share),
             (_, Some(OnMissingKey::Reject)) => Err(Reason::MissingKey),
             (_, Some(action)) => Ok(action),
@@ -187,7 +224,7 @@ impl CheckedRule {
             }
             (Missing::Absent, None) => {
                 if self.missing_key_warning.is_first() {
-                    tracing::warn!(rule, key = ?self.key, "requests without the key share one bucket: `on_missing_key` chooses otherwise");
+                    tracing::warn!(rule, key = ?self.config.key, "requests without the key share one bucket: `on_missing_key` chooses otherwise");
                 }
                 Ok(OnMissingKey::Share)
             }

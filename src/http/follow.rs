@@ -6,10 +6,11 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::layer::RateLimitLayer;
-use super::state::Shared;
+use super::state::LayerState;
 use crate::config::policy::Policy;
 use crate::config::toml::draft::read_draft;
-use crate::config::toml::reader::{PolicyReader, text_of};
+use crate::config::toml::file::text_of;
+use crate::config::toml::reader::PolicyReader;
 use crate::error::Error;
 
 const EVERY: Duration = Duration::from_millis(250);
@@ -40,7 +41,7 @@ impl Follower {
     pub(crate) fn start(
         reader: PolicyReader,
         path: PathBuf,
-        layer: Arc<Shared>,
+        layer: Arc<LayerState>,
     ) -> Result<Self, Error> {
         let text = text_of(&path)?;
         layer.reload(read_draft(&text, Some(&path), &reader).and_then(|draft| draft.build()))?;

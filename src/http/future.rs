@@ -3,16 +3,14 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::admit::Call;
 use super::body::ResponseBody;
-use super::state::{CompiledPolicy, Shared};
-use crate::engine::future::{POLLED_AGAIN, Waiter, Waiting};
+use super::compiled::CompiledPolicy;
+use crate::engine::future::{Finished, LimitedFuture};
 
 pin_project! {
     /// The future of [`RateLimit`](crate::service::RateLimit). Dropping it while it waits gives its turn back.
@@ -21,24 +19,8 @@ pin_project! {
         S: Service<Request<RequestBody>>,
     {
         #[pin]
-        pub(crate) state: State<S, RequestBody, S::Future>,
+        pub(super) inner: LimitedFuture<S, Request<RequestBody>, Arc<CompiledPolicy>>,
     }
-}
-
-pin_project! {
-    #[project = StateProjection]
-    pub(crate) enum State<S, RequestBody, F> {
-        Called { #[pin] future: F, call: Call },
-        Refused { response: Option<Box<Response<Bytes>>> },
-        Waiting { waiting: Waiting<S, Request<RequestBody>, Arrival> },
-    }
-}
-
-/// What a waiting request remembers of its arrival.
-pub(crate) struct Arrival {
-    pub shared: Arc<Shared>,
-    pub active: Arc<CompiledPolicy>,
-    pub with_ticket: bool,
 }
 
 impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
@@ -50,41 +32,15 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.project().state;
-        loop {
-            match state.as_mut().project() {
-                StateProjection::Called { future, call } => {
-                    let mut output =
-                        future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
-                    match &mut output {
-                        Poll::Ready(Ok(response)) => call.respond(response),
-                        Poll::Ready(Err(_)) => call.fail(),
-                        Poll::Pending => {}
-                    }
-                    return output;
-                }
-                StateProjection::Refused { response } => {
-                    let response = response.take().expect(POLLED_AGAIN);
-                    return Poll::Ready(Ok(response.map(ResponseBody::from)));
-                }
-                StateProjection::Waiting { waiting } => {
-                    let waiter = ready!(waiting.poll(cx))?;
-                    State::end_wait(state.as_mut(), waiter);
-                }
+        Poll::Ready(match ready!(self.project().inner.poll(cx)) {
+            Finished::Responded(response, awaited) => Ok(awaited.respond(response)),
+            Finished::Failed(error, awaited) => {
+                awaited.fail();
+                Err(error)
             }
-        }
-    }
-}
-
-impl<S: Service<Request<RequestBody>>, RequestBody> State<S, RequestBody, S::Future> {
-    #[inline(never)]
-    fn end_wait(mut self: Pin<&mut Self>, waiter: Waiter<S, Request<RequestBody>, Arrival>) {
-        let Waiter { mut acquisition, mut service, mut request, rest } = waiter;
-        let Arrival { shared, active, with_ticket } = rest;
-        self.set(match shared.admit(&active, &mut acquisition, &mut request, with_ticket) {
-            Ok(call) => Self::Called { future: service.call(request), call },
-            Err(response) => Self::Refused { response: Some(response) },
-        });
+            Finished::Refused(response) => Ok(response.map(ResponseBody::from)),
+            Finished::NotReady(error) => Err(error),
+        })
     }
 }
 

@@ -6,12 +6,12 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use crate::config::cost::whole_number;
 use crate::time::{HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
-pub(crate) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The content type, if it is one of gRPC's or gRPC-Web's.
 #[inline]
-pub(crate) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
+pub(super) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
     headers.get(CONTENT_TYPE).filter(|value| match value.as_bytes().split_at_checked(16) {
         Some((start, [] | [b'+' | b'-' | b';', ..])) => {
             start.eq_ignore_ascii_case(b"application/grpc")
@@ -21,12 +21,12 @@ pub(crate) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
 }
 
 #[inline]
-pub(crate) fn is_grpc(headers: &HeaderMap) -> bool {
+pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
     content_type(headers).is_some()
 }
 
 /// `grpc-timeout`: up to 8 digits and a unit.
-pub(crate) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
+pub(super) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
     let (unit, digits) =
         headers.get(TIMEOUT)?.as_bytes().split_last().filter(|(_, digits)| digits.len() <= 8)?;
     let unit = match unit {
@@ -43,8 +43,19 @@ pub(crate) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
 
 /// Whether the status blames the server: unknown, deadline exceeded, internal, unavailable or data
 /// loss. `None` if there is no status here.
-pub(crate) fn is_failure(headers: &HeaderMap) -> Option<bool> {
+pub(super) fn is_failure(headers: &HeaderMap) -> Option<bool> {
     headers
         .get(STATUS)
         .map(|status| matches!(whole_number(status.as_bytes()), Some(2 | 4 | 13 | 14 | 15)))
+}
+
+/// Whether it has the form `/package.Service/Method`.
+pub(super) fn is_method_path(path: &str) -> bool {
+    let is_name = |name: &str| {
+        name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte))
+    };
+    path.strip_prefix('/')
+        .and_then(|path| path.split_once('/'))
+        .is_some_and(|(service, method)| is_name(service) && is_name(method))
 }

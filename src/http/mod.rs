@@ -1,19 +1,21 @@
 //! The tower layer: from an HTTP request to its rules and keys, and from a decision to a response.
 
-pub(crate) mod admit;
+mod admit;
 pub(crate) mod body;
-pub(crate) mod client_ip;
+mod client_ip;
 pub(crate) mod compiled;
-pub(crate) mod extract;
+mod extract;
 #[cfg(feature = "toml")]
 pub(crate) mod follow;
 pub(crate) mod forwarded;
 pub(crate) mod future;
-pub(crate) mod grpc;
-pub(crate) mod headers;
+mod grpc;
+mod headers;
 pub(crate) mod layer;
-pub(crate) mod path;
+mod matcher;
+mod path;
 pub(crate) mod refusal;
+mod request;
 pub(crate) mod service;
 pub(crate) mod state;
 pub(crate) mod ticket;

@@ -1,136 +1,172 @@
 //! The ways that a path can be read.
 //!
 //! Routers and the servers behind a proxy disagree on whether `%2F` separates, `..` climbs and `//`
-//! collapses. So a rule applies if *any* reading matches it, and an exemption only to a path that is
-//! plain, which all of them read alike.
+//! collapses. So a rule applies if *any* reading matches it, and an exemption only to a plain path,
+//! which all of them read alike.
 
 use std::borrow::Cow;
 
 use percent_encoding::percent_decode;
 use smallvec::SmallVec;
 
-/// Decoded segments.
-pub(crate) type Segments<'a> = SmallVec<[Cow<'a, [u8]>; 12]>;
+/// A path that is not plain has up to 32 readings. Past this many separators we do not work them
+/// out, since a client could make us spend milliseconds on each request.
+const MAX_SEPARATORS: usize = 64;
 
-/// The set of liberties that one reading takes.
-#[derive(Clone, Copy)]
-struct Reading(u8);
-
+// What a server may do to a path. Each reading is one combination of these.
 const ESCAPED_SLASHES_SEPARATE: u8 = 1;
 const BACKSLASHES_SEPARATE: u8 = 2;
-const DOTS_CLIMB: u8 = 4;
-const SLASHES_COLLAPSE: u8 = 8;
-const SEMICOLONS_END_SEGMENTS: u8 = 16;
+const SEMICOLONS_END_SEGMENTS: u8 = 4;
+const DOTS_CLIMB: u8 = 8;
+const SLASHES_COLLAPSE: u8 = 16;
+/// A plain slash separates in every reading.
+const ALWAYS: u8 = 0;
 
-/// Calls `visit` with each reading. Empty segments at the end are left out.
-pub(crate) fn for_each_reading(
-    path: &str,
-    is_plain: bool,
-    mut visit: impl FnMut(&[Cow<'_, [u8]>]),
-) {
-    if is_plain && !path.contains('%') {
-        let mut segments = Segments::new();
-        let path = path.strip_prefix('/').unwrap_or(path).trim_end_matches('/');
-        for segment in path.as_bytes().split(|byte| *byte == b'/').filter(|_| !path.is_empty()) {
-            segments.push(segment.into());
-        }
-        return visit(&segments);
+/// Decoded segments.
+type Segments<'a> = SmallVec<[&'a [u8]; 12]>;
+
+/// How a list of segments stands to its path.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Reading {
+    /// The path is plain, and every server reads it so.
+    Only,
+    OneOfSeveral,
+    /// Every reading begins so, and anything may follow.
+    Prefix,
+}
+
+/// Calls `visit` with each reading's segments. Empty segments at the end are left out.
+#[inline]
+pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Reading)) {
+    let path = path.strip_prefix('/').unwrap_or(path);
+    let mut segments = Segments::new();
+    if split_while_simple(path.as_bytes(), &mut segments) {
+        visit(&segments, Reading::Only);
+    } else {
+        read_with_care(path, &segments, &mut visit);
     }
-    let liberties_for = |byte| match byte {
-        b'%' => ESCAPED_SLASHES_SEPARATE | BACKSLASHES_SEPARATE | DOTS_CLIMB,
-        b'\\' => BACKSLASHES_SEPARATE,
-        b'.' => DOTS_CLIMB,
-        b';' => SEMICOLONS_END_SEGMENTS,
-        _ => SLASHES_COLLAPSE,
+}
+
+/// Collects segments up to the first that is empty or dots, or has an escape, backslash or
+/// semicolon. True if there is no such segment.
+#[inline]
+fn split_while_simple<'a>(path: &'a [u8], segments: &mut Segments<'a>) -> bool {
+    let mut start = 0;
+    for (at, byte) in path.iter().enumerate() {
+        match byte {
+            b'/' if matches!(&path[start..at], b"" | b"." | b"..") => return false,
+            b'/' => {
+                segments.push(&path[start..at]);
+                start = at + 1;
+            }
+            b'%' | b'\\' | b';' => return false,
+            _ => {}
+        }
+    }
+    match &path[start..] {
+        b"." | b".." => return false,
+        b"" => {}
+        last => segments.push(last),
+    }
+    true
+}
+
+/// `simple` are the leading segments that all readings agree on, unless a later `..` removes them.
+#[cold]
+fn read_with_care(path: &str, simple: &[&[u8]], visit: &mut dyn FnMut(&[&[u8]], Reading)) {
+    let trimmed = path.strip_suffix('/').unwrap_or(path).as_bytes();
+    if trimmed.split(|byte| *byte == b'/').all(is_plain_segment) {
+        let decoded = Cow::from(percent_decode(trimmed));
+        return visit(
+            &decoded.split(|byte| *byte == b'/').collect::<Segments<'_>>(),
+            Reading::Only,
+        );
+    }
+    let Some(decoded) = DecodedPath::new(path.as_bytes()) else {
+        let may_climb = ["..", "%2e", "%2E"].iter().any(|dots| path.contains(dots));
+        return visit(if may_climb { &[] } else { simple }, Reading::Prefix);
     };
-    let relevant =
-        if is_plain { 0 } else { path.bytes().fold(0, |all, byte| all | liberties_for(byte)) };
-    for reading in (0..=relevant).filter(|liberties| liberties & !relevant == 0).map(Reading) {
-        let mut segments = reading.segments(path);
+    let relevant = decoded
+        .separators
+        .iter()
+        .fold(DOTS_CLIMB | SLASHES_COLLAPSE, |all, (_, needs)| all | needs);
+    for liberties in (0..=relevant).filter(|liberties| liberties & !relevant == 0) {
+        let mut segments = decoded.segments(liberties);
         // To a router, `/files//` has something after `/files/`: an empty parameter, with or without
         // the pattern's own trailing slash after it.
         for _ in 0..2 {
-            if !is_plain && segments.last().is_some_and(|last| last.is_empty()) {
-                visit(&segments);
+            if segments.last().is_some_and(|last| last.is_empty()) {
+                visit(&segments, Reading::OneOfSeveral);
                 segments.pop();
             }
         }
         while segments.last().is_some_and(|last| last.is_empty()) {
             segments.pop();
         }
-        visit(&segments);
+        visit(&segments, Reading::OneOfSeveral);
     }
 }
 
-impl Reading {
-    fn lets(self, liberty: u8) -> bool {
-        self.0 & liberty != 0
-    }
-
-    fn segments(self, path: &str) -> Segments<'_> {
-        let separates = |byte: &u8| {
-            (*byte == b'/' && self.lets(ESCAPED_SLASHES_SEPARATE))
-                || (*byte == b'\\' && self.lets(BACKSLASHES_SEPARATE))
-        };
-        let mut segments = Segments::new();
-        for mut raw in path.strip_prefix('/').unwrap_or(path).as_bytes().split(|byte| *byte == b'/')
-        {
-            if self.lets(SEMICOLONS_END_SEGMENTS) {
-                raw = raw.split(|byte| *byte == b';').next().unwrap_or(raw);
-            }
-            let decoded: Cow<'_, [u8]> =
-                if raw.contains(&b'%') { percent_decode(raw).into() } else { raw.into() };
-            if self.0 != 0 && decoded.iter().any(separates) {
-                decoded
-                    .split(separates)
-                    .for_each(|piece| self.push(&mut segments, piece.to_vec().into()));
-            } else {
-                self.push(&mut segments, decoded);
-            }
-        }
-        segments
-    }
-
-    fn push<'a>(self, segments: &mut Segments<'a>, segment: Cow<'a, [u8]>) {
-        match &*segment {
-            b"" if self.lets(SLASHES_COLLAPSE) => {}
-            b"." if self.lets(DOTS_CLIMB) => {}
-            b".." if self.lets(DOTS_CLIMB) => drop(segments.pop()),
-            _ => segments.push(segment),
-        }
-    }
-}
-
-/// No empty or dot segment, no backslash or semicolon, and no escape of a character that needs none or separates.
-pub(crate) fn is_plain(path: &str) -> bool {
-    let bytes = path.as_bytes();
-    // Without an early exit this is done many bytes at a time, and settles nearly every path.
-    let is_suspect = |(before, byte): (&u8, &u8)| {
-        matches!(byte, b'%' | b'\\' | b';') | ((*before == b'/') & matches!(byte, b'/' | b'.'))
-    };
-    let has_suspect =
-        bytes.iter().zip(bytes.iter().skip(1)).fold(false, |found, pair| found | is_suspect(pair));
-    !has_suspect
-        || bytes.iter().enumerate().all(|(at, byte)| match (byte, &bytes[at + 1..]) {
-            (
-                b'/',
-                [b'/', ..] | [b'.'] | [b'.', b'.'] | [b'.', b'/', ..] | [b'.', b'.', b'/', ..],
-            )
-            | (b'\\' | b';', _) => false,
-            (b'%', _) => percent_decode(&bytes[at..]).next().is_some_and(|meant| {
-                !meant.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&meant)
-            }),
+/// Not empty or dots, with no backslash or semicolon, and no escape of a character that separates
+/// or needs no escape. So `a%20b` is plain, and `%61` is not.
+fn is_plain_segment(segment: &[u8]) -> bool {
+    let needs_escape = |byte: u8| !byte.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&byte);
+    !matches!(segment, b"" | b"." | b"..")
+        && segment.iter().enumerate().all(|(at, byte)| match byte {
+            b'\\' | b';' => false,
+            b'%' => percent_decode(&segment[at..]).next().is_some_and(needs_escape),
             _ => true,
         })
 }
 
-/// Whether it has the form `/package.Service/Method`.
-pub(crate) fn is_grpc_method(path: &str) -> bool {
-    let is_name = |name: &str| {
-        name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte))
-    };
-    path.strip_prefix('/')
-        .and_then(|path| path.split_once('/'))
-        .is_some_and(|(service, method)| is_name(service) && is_name(method))
+/// A path, decoded once for all its readings.
+struct DecodedPath {
+    bytes: Vec<u8>,
+    /// Where each byte that may separate stands, and what a server must do for it to separate.
+    separators: Vec<(usize, u8)>,
+}
+
+impl DecodedPath {
+    /// `None` past [`MAX_SEPARATORS`].
+    fn new(mut path: &[u8]) -> Option<Self> {
+        let (mut bytes, mut separators) = (Vec::with_capacity(path.len()), Vec::new());
+        while let Some(&first) = path.first() {
+            let byte = if first == b'%' { percent_decode(path).next()? } else { first };
+            let is_escaped = byte != first || path.starts_with(b"%25");
+            path = &path[if is_escaped { 3 } else { 1 }..];
+            match (byte, is_escaped) {
+                (b'/', false) => separators.push((bytes.len(), ALWAYS)),
+                (b'/', true) => separators.push((bytes.len(), ESCAPED_SLASHES_SEPARATE)),
+                (b'\\', _) => separators.push((bytes.len(), BACKSLASHES_SEPARATE)),
+                (b';', false) => separators.push((bytes.len(), SEMICOLONS_END_SEGMENTS)),
+                _ => {}
+            }
+            if separators.len() > MAX_SEPARATORS {
+                return None;
+            }
+            bytes.push(byte);
+        }
+        separators.push((bytes.len(), ALWAYS));
+        Some(Self { bytes, separators })
+    }
+
+    /// The segments as a server sees them that takes these `liberties`.
+    fn segments(&self, liberties: u8) -> Segments<'_> {
+        let mut segments = Segments::new();
+        let (mut start, mut is_after_semicolon) = (0, false);
+        for &(at, needs) in &self.separators {
+            if needs & !liberties != 0 || (is_after_semicolon && needs != ALWAYS) {
+                continue;
+            }
+            match &self.bytes[start..at] {
+                _ if is_after_semicolon => {}
+                b"" if liberties & SLASHES_COLLAPSE != 0 => {}
+                b"." if liberties & DOTS_CLIMB != 0 => {}
+                b".." if liberties & DOTS_CLIMB != 0 => _ = segments.pop(),
+                segment => segments.push(segment),
+            }
+            (start, is_after_semicolon) = (at + 1, needs == SEMICOLONS_END_SEGMENTS);
+        }
+        segments
+    }
 }

@@ -8,11 +8,11 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::grpc;
-use super::headers::Headers;
-use crate::engine::quota::Quota;
+use super::headers::write_quota;
+use crate::config::policy::Headers;
 use crate::engine::refusal::Refusal;
-use crate::store::check::Reason;
-use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND, nanos};
+use crate::reason::Reason;
+use crate::time::{MILLISECOND, Nanos, SECOND, nanos};
 
 pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
@@ -21,15 +21,15 @@ pub(crate) type Rewrite = Arc<dyn Fn(&Refusal, Response<Bytes>) -> Response<Byte
 
 /// How one layer words its refusals.
 #[derive(Clone, Default)]
-pub(crate) struct Style {
+pub(crate) struct RefusalStyle {
     pub headers: Headers,
     pub rewrite: Option<Rewrite>,
 }
 
 /// Lets a refusal from a layer's limiter ask for the style in force.
-pub(crate) struct StyleSource(pub Box<dyn Fn() -> Style + Send + Sync>);
+pub(crate) struct StyleSource(pub Box<dyn Fn() -> RefusalStyle + Send + Sync>);
 
-impl Style {
+impl RefusalStyle {
     /// Answers in the protocol of the request with these headers.
     pub(crate) fn answer(&self, refusal: Refusal, request: &HeaderMap) -> Response<Bytes> {
         match grpc::content_type(request) {
@@ -48,9 +48,8 @@ impl Style {
 
     /// The extension tells outer breakers, and users' logging, that this response is ours.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
-        if let Some(quota) = &refusal.quota {
-            let reset = Some(refusal.retry_after().map_or(FOREVER, |_| quota.reset().max(1)));
-            self.headers.write(&Quota { reset, ..*quota }, None, response.headers_mut());
+        if let Some(report) = refusal.quota_report() {
+            write_quota(self.headers, &report, response.headers_mut());
         }
         response.extensions_mut().insert(refusal);
         response
@@ -130,9 +129,12 @@ fn pushback(refusal: &Refusal) -> i32 {
 /// The HTTP answer of the layer that the limiter belongs to.
 impl<B: From<Bytes>> From<Refusal> for Response<B> {
     fn from(mut refusal: Refusal) -> Self {
-        let wording = refusal.wording.take();
+        let wording = refusal.take_wording();
         let source = wording.as_ref().and_then(|wording| wording.downcast_ref::<StyleSource>());
-        source.map_or_else(Style::default, |source| source.0()).answer_http(refusal).map(B::from)
+        source
+            .map_or_else(RefusalStyle::default, |source| source.0())
+            .answer_http(refusal)
+            .map(B::from)
     }
 }
 
@@ -155,7 +157,7 @@ impl From<Refusal> for tonic::Status {
 }
 
 /// Whether a response is a refusal by this crate, further in.
-pub(crate) fn is_ours(extensions: &http::Extensions) -> bool {
+pub(crate) fn is_refusal(extensions: &http::Extensions) -> bool {
     #[cfg(feature = "tonic")]
     if extensions
         .get::<tonic::Status>()

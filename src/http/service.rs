@@ -1,20 +1,16 @@
+use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use http::{Method, Request, Response};
+use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::admit::Call;
 use super::body::ResponseBody;
-use super::future::{Arrival, ResponseFuture, State};
-use super::layer::Http;
-use super::state::CompiledPolicy;
-use crate::config::request::RequestView;
-use crate::engine::acquisition::{Acquisition, Progress};
-use crate::engine::future::{Waiting, release_readiness};
-use crate::engine::in_flight::InFlight;
-use crate::engine::permit::Permit;
+use super::future::ResponseFuture;
+use super::state::LayerState;
+use crate::engine::acquisition::Acquisition;
+use crate::engine::future::LimitedFuture;
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
@@ -25,6 +21,10 @@ pub struct RateLimit<S, Mode = Http> {
     pub(crate) inner: S,
     pub(crate) mode: Mode,
 }
+
+/// The usual mode of a [`RateLimitLayer`](crate::RateLimitLayer): HTTP and gRPC requests, under a [`Policy`](crate::Policy).
+#[derive(Clone)]
+pub struct Http(pub(crate) Arc<LayerState>);
 
 impl<S, Mode> RateLimit<S, Mode> {
     /// The inner service.
@@ -57,55 +57,22 @@ where
     }
 
     fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let shared = &self.mode.0;
-        let active = shared.active.load();
-        let Some(decision) = shared.pass_plainly(&active, &(&request).into()) else {
-            return self.pass_gates(&active, request);
-        };
-        let underway = InFlight::start(&shared.engine, Permit::empty());
-        let is_head = request.method() == Method::HEAD;
-        let future = self.inner.call(request);
-        let call = Call::new(underway, is_head, active.announce_plainly(&decision), &active);
-        ResponseFuture { state: State::Called { future, call } }
-    }
-}
-
-impl<S: Clone> RateLimit<S> {
-    /// Goes as far as it can without waiting. A waiter's turn is reserved before this returns.
-    #[inline(never)]
-    fn pass_gates<B>(
-        &mut self,
-        active: &Arc<CompiledPolicy>,
-        mut request: Request<B>,
-    ) -> ResponseFuture<S, B>
-    where
-        S: Service<Request<B>>,
-    {
-        let (shared, policy) = (&self.mode.0, &active.policy);
+        let policy = self.mode.0.policy.load();
         let mut acquisition = Acquisition::default();
-        let with_ticket = policy.resolve(
-            &RequestView::new(&(&request).into(), policy),
-            &active.gates,
-            &mut acquisition,
-        ) || shared.always_tickets;
-        if let Progress::Held | Progress::Remote = acquisition.advance() {
-            let (shared, active) = (Arc::clone(shared), Arc::clone(active));
-            let arrival = Arrival { shared, active, with_ticket };
-            let waiting = Waiting::new(acquisition.detach(), &mut self.inner, request, arrival);
-            return ResponseFuture { state: State::Waiting { waiting } };
+        policy.resolve(&policy.view(&request), &mut acquisition);
+        ResponseFuture {
+            inner: LimitedFuture::start(&*policy, &mut acquisition, &mut self.inner, request),
         }
-        let state = match shared.admit(active, &mut acquisition, &mut request, with_ticket) {
-            Ok(call) => State::Called { future: self.inner.call(request), call },
-            Err(response) => {
-                release_readiness(&mut self.inner);
-                State::Refused { response: Some(response) }
-            }
-        };
-        ResponseFuture { state }
     }
 }
 
 #[cfg(feature = "tonic")]
 impl<S: tonic::server::NamedService> tonic::server::NamedService for RateLimit<S> {
     const NAME: &'static str = S::NAME;
+}
+
+impl fmt::Debug for Http {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.policy.load().policy.fmt(f)
+    }
 }

@@ -2,7 +2,9 @@ use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use crate::engine::permit::{Admitted, Permit};
+use http::Extensions;
+
+use crate::engine::permit::{OpenCharges, Permit};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -12,16 +14,20 @@ use crate::engine::permit::{Admitted, Permit};
 #[derive(Clone)]
 pub struct Ticket {
     /// One for each layer, innermost last.
-    layers: Vec<Arc<Admitted>>,
+    layers: Vec<Arc<OpenCharges>>,
     client_ip: Option<IpAddr>,
 }
 
 impl Ticket {
-    pub(crate) fn new(permit: &Permit, client_ip: Option<IpAddr>, outer: Option<Self>) -> Self {
-        let mut ticket = outer.unwrap_or(Self { layers: Vec::new(), client_ip: None });
-        ticket.layers.extend(permit.admitted().cloned());
+    /// Puts a ticket into a request's extensions, or adds to the one that an outer layer put there.
+    pub(super) fn issue(
+        permit: &mut Permit,
+        client_ip: Option<IpAddr>,
+        extensions: &mut Extensions,
+    ) {
+        let ticket = extensions.get_or_insert_with(|| Self { layers: Vec::new(), client_ip: None });
+        ticket.layers.extend(permit.share());
         ticket.client_ip = ticket.client_ip.or(client_ip);
-        ticket
     }
 
     /// Replaces the estimate that `rule` charged by the true cost. An excess becomes debt, and a
@@ -30,15 +36,12 @@ impl Ticket {
     /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
     /// or has been settled.
     pub fn settle(&self, rule: &str, cost: u64) -> bool {
-        self.layers
-            .iter()
-            .rev()
-            .any(|admitted| admitted.settle(|gate| gate.settings.name == rule, cost))
+        self.layers.iter().rev().any(|open| open.settle(|settings| *settings.name == *rule, cost))
     }
 
     /// What `rule` had left when it admitted this request; `None` if it did not apply.
     pub fn remaining(&self, rule: &str) -> Option<u64> {
-        self.layers.iter().rev().find_map(|admitted| admitted.remaining(rule))
+        self.layers.iter().rev().find_map(|open| open.remaining(rule))
     }
 
     /// The client's address as the policy finds it, behind trusted proxies too.
@@ -50,7 +53,7 @@ impl Ticket {
     /// dropped: for a WebSocket, or work that goes on in the background. Call it before responding.
     #[must_use = "the slots are kept only while this is"]
     pub fn keep_slots(&self) -> KeptSlots {
-        KeptSlots { _permits: self.layers.iter().map(Admitted::another_permit).collect() }
+        KeptSlots { _permits: self.layers.iter().map(OpenCharges::another_permit).collect() }
     }
 }
 

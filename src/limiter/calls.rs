@@ -11,14 +11,14 @@ use tower_service::Service;
 use super::handle::Limiter;
 use super::reservation::{Caller, Reservation};
 use crate::config::key_writer::AsKey;
-use crate::engine::acquisition::Progress;
-use crate::engine::future::{POLLED_AGAIN, Waiter, Waiting};
-use crate::engine::permit::Permit;
+use crate::engine::Engine;
+use crate::engine::acquisition::Acquisition;
+use crate::engine::future::{Finished, Frontend, LimitedFuture};
+use crate::engine::in_flight::InFlight;
 use crate::engine::refusal::Refusal;
-use crate::engine::runtime::Engine;
 use crate::http::layer::RateLimitLayer;
 use crate::http::service::RateLimit;
-use crate::monitor::counters::InProgress;
+use crate::time::FOREVER;
 
 type Prepare<Request> = Arc<dyn Fn(&Limiter, &Request) -> Reservation + Send + Sync>;
 
@@ -39,7 +39,7 @@ impl<Request> RateLimitLayer<Calls<Request>> {
         cost: impl Fn(&Request) -> u64 + Send + Sync + 'static,
     ) -> Self {
         let prepare = move |limiter: &Limiter, request: &Request| {
-            limiter.prepare(&key(request), cost(request), crate::time::FOREVER)
+            limiter.prepare(&key(request), cost(request), FOREVER)
         };
         Self { mode: Calls { limiter, prepare: Arc::new(prepare) } }
     }
@@ -66,19 +66,30 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
 
     fn call(&mut self, request: Request) -> Self::Future {
         let limiter = &self.mode.limiter;
-        let Reservation { mut acquisition, mut caller } = (self.mode.prepare)(limiter, &request);
-        let state = if acquisition.advance() == Progress::Passed {
-            State::start(
-                caller.commit(&mut acquisition),
-                limiter.engine(),
-                &mut self.inner,
-                request,
-            )
-        } else {
-            let rest = (caller, Arc::clone(limiter.engine()));
-            State::Waiting { waiting: Waiting::new(acquisition, &mut self.inner, request, rest) }
-        };
-        CallFuture { state }
+        let Reservation { mut acquisition, caller } = (self.mode.prepare)(limiter, &request);
+        let frontend = CallFrontend { caller, engine: Arc::clone(&limiter.engine) };
+        CallFuture {
+            inner: LimitedFuture::start(&frontend, &mut acquisition, &mut self.inner, request),
+        }
+    }
+}
+
+#[derive(Clone)]
+struct CallFrontend {
+    caller: Caller,
+    engine: Arc<Engine>,
+}
+
+impl<Request> Frontend<Request> for CallFrontend {
+    type Admitted = Option<InFlight>;
+    type Rejection = Refusal;
+
+    fn admit<const N: usize>(
+        &self,
+        acquisition: &mut Acquisition<'_, N>,
+        _request: &mut Request,
+    ) -> Result<Option<InFlight>, Refusal> {
+        Ok(Some(InFlight::start(&self.engine.calls, self.caller.commit(acquisition)?)))
     }
 }
 
@@ -89,33 +100,7 @@ pin_project! {
         S: Service<Request>,
     {
         #[pin]
-        state: State<S, Request, S::Future>,
-    }
-}
-
-pin_project! {
-    #[project = StateProjection]
-    enum State<S, Request, F> {
-        Called { #[pin] future: F, held: Option<(Permit, InProgress)> },
-        Refused { refusal: Refusal },
-        Waiting { waiting: Waiting<S, Request, (Caller, Arc<Engine>)> },
-    }
-}
-
-impl<S: Service<Request>, Request> State<S, Request, S::Future> {
-    fn start(
-        decision: Result<Permit, Refusal>,
-        engine: &Engine,
-        service: &mut S,
-        request: Request,
-    ) -> Self {
-        match decision {
-            Ok(permit) => Self::Called {
-                held: Some((permit, engine.calls.start())),
-                future: service.call(request),
-            },
-            Err(refusal) => Self::Refused { refusal },
-        }
+        inner: LimitedFuture<S, Request, CallFrontend>,
     }
 }
 
@@ -123,36 +108,17 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
     type Output = Result<S::Response, CallError<S::Error>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut state = self.project().state;
-        loop {
-            let next = match state.as_mut().project() {
-                StateProjection::Called { future, held } => {
-                    let result = ready!(future.poll(cx));
-                    let (permit, in_progress) = held.take().expect(POLLED_AGAIN);
-                    in_progress.responded();
-                    if result.is_ok() {
-                        permit.succeed();
-                    } else {
-                        in_progress.failed();
-                        permit.fail();
-                    }
-                    return Poll::Ready(result.map_err(CallError::Inner));
-                }
-                StateProjection::Refused { refusal } => {
-                    return Poll::Ready(Err(CallError::Refused(refusal.clone())));
-                }
-                StateProjection::Waiting { waiting } => {
-                    let Waiter {
-                        mut acquisition,
-                        mut service,
-                        request,
-                        rest: (mut caller, engine),
-                    } = ready!(waiting.poll(cx)).map_err(CallError::Inner)?;
-                    State::start(caller.commit(&mut acquisition), &engine, &mut service, request)
-                }
-            };
-            state.set(next);
+        let (result, in_flight) = match ready!(self.project().inner.poll(cx)) {
+            Finished::Responded(response, in_flight) => (Ok(response), in_flight.take()),
+            Finished::Failed(error, in_flight) => (Err(CallError::Inner(error)), in_flight.take()),
+            Finished::Refused(refusal) => (Err(CallError::Refused(refusal)), None),
+            Finished::NotReady(error) => (Err(CallError::Inner(error)), None),
+        };
+        if let Some(mut in_flight) = in_flight {
+            in_flight.responded();
+            in_flight.report(result.is_err());
         }
+        Poll::Ready(result)
     }
 }
 

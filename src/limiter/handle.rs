@@ -3,19 +3,22 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::reservation::{Caller, Reservation};
-use crate::config::key_writer::{AsKey, KeyId};
+use super::reservation::{Caller, Reservation, commit};
+use crate::config::key_writer::AsKey;
 use crate::config::plan::Plan;
+use crate::config::plan_table::PlanChoice;
+use crate::engine::Engine;
 use crate::engine::acquisition::{Acquisition, Progress};
 use crate::engine::permit::Permit;
-use crate::engine::quota::{Quota, Usage};
+use crate::engine::quota::Usage;
 use crate::engine::refusal::{Refusal, Wording};
 use crate::engine::rule::ActiveRule;
-use crate::engine::runtime::Engine;
 use crate::error::Error;
-use crate::monitor::event::Outcome;
+use crate::http::layer::RateLimitLayer;
+use crate::http::refusal::StyleSource;
 use crate::monitor::snapshot::Snapshot;
-use crate::store::check::{Check, Decision, Reason, Status};
+use crate::reason::Reason;
+use crate::store::check::{Check, Status};
 use crate::time::{FOREVER, Nanos, nanos};
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
@@ -33,25 +36,43 @@ use crate::time::{FOREVER, Nanos, nanos};
 /// ```
 #[derive(Clone)]
 pub struct Limiter {
-    engine: Arc<Engine>,
-    rule: Rule,
+    pub(super) engine: Arc<Engine>,
+    rule: RuleSource,
     plan: Option<Arc<Plan>>,
 }
 
 #[derive(Clone)]
-enum Rule {
+enum RuleSource {
     Own(Arc<ActiveRule>),
-    /// Looked up at each call, so that it follows the layer's reloads.
-    OfLayer(&'static str, Wording),
+    /// The rule is looked up at each call, so that the limiter follows the layer's reloads.
+    Layer {
+        name: Arc<str>,
+        wording: Wording,
+    },
+}
+
+impl RateLimitLayer {
+    /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up or reset any rule's keys.
+    ///
+    /// It follows reloads, and passes everything while the policy has no rule of that name.
+    pub fn limiter(&self, rule: &str) -> Result<Limiter, Error> {
+        let state = Arc::clone(&self.mode.0);
+        let engine = Arc::clone(&state.engine);
+        if engine.rule(rule).is_none() {
+            let names: Vec<_> =
+                state.policy.load().policy.settings().map(|rule| rule.name).collect();
+            return Err(Error::new(format!(
+                "the policy has no rule {rule:?}, expected one of {names:?}"
+            )));
+        }
+        let wording = Arc::new(StyleSource(Box::new(move || state.policy.load().style.clone())));
+        Ok(Limiter { engine, rule: RuleSource::Layer { name: rule.into(), wording }, plan: None })
+    }
 }
 
 impl Limiter {
-    pub(crate) fn own(engine: Arc<Engine>, gate: Arc<ActiveRule>) -> Self {
-        Self { engine, rule: Rule::Own(gate), plan: None }
-    }
-
-    pub(crate) fn of_layer(engine: Arc<Engine>, rule: &'static str, wording: Wording) -> Self {
-        Self { engine, rule: Rule::OfLayer(rule, wording), plan: None }
+    pub(crate) fn own(engine: Arc<Engine>, rule: Arc<ActiveRule>) -> Self {
+        Self { engine, rule: RuleSource::Own(rule), plan: None }
     }
 
     /// The same counts, judged by a customer's plan.
@@ -101,39 +122,16 @@ impl Limiter {
 
     /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a limit in Redis
     /// it refuses with [`Reason::NeedsAsync`].
-    #[inline(always)]
+    #[inline]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
-        if let (Rule::Own(gate), None) = (&self.rule, &self.plan)
-            && let Some(plain) = gate.plain(cost)
-        {
-            let mut writer = plain.key_writer();
-            key.write_key(&mut writer);
-            match plain.take(writer.finish()) {
-                Some(decision) if decision.wait == 0 => return Ok(Permit::empty()),
-                Some(decision) if !gate.is_watched() => {
-                    gate.counters.count(Outcome::Reject);
-                    let rule = gate.settings.name;
-                    let quota = Quota::of_bucket(rule, &decision);
-                    return Err(Refusal::new(Reason::OverLimit, rule, decision.wait, Some(quota)));
-                }
-                _ => {}
-            }
-        }
-        self.try_in_full(&key, cost)
-    }
-
-    #[inline(never)]
-    fn try_in_full(&self, key: &dyn AsKey, cost: u64) -> Result<Permit, Refusal> {
         let mut acquisition: Acquisition<'_> = Acquisition::default();
-        if let Some((gate, check)) = self.ask(key, cost, 0) {
-            acquisition.push(gate, check);
+        if let Some((rule, check)) = self.check(&key, cost, 0) {
+            acquisition.push(rule, check, None);
         }
-        if acquisition.advance() == Progress::Remote && !acquisition.is_refused() {
-            acquisition.accept(Decision::Refuse(Status::refused(Reason::NeedsAsync, 0)));
+        if acquisition.advance() == Progress::NeedsRedis && !acquisition.is_refused() {
+            acquisition.refuse(Status::refused(Reason::NeedsAsync, 0));
         }
-        acquisition
-            .commit(false, |gate| gate.label(|writer| key.write_key(writer)))
-            .map_err(|refusal| refusal.worded(self.wording()))
+        commit(&mut acquisition, |rule| rule.label(|writer| key.write_key(writer)), self.wording())
     }
 
     /// How the key stands, without spending anything. Fails only if Redis is out of reach.
@@ -141,15 +139,15 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
-        let asked = self.ask(&key, 1, 0).map(|(gate, check)| (gate.into_owned(), check));
+        let checked = self.check(&key, 1, 0).map(|(rule, check)| (rule.into_owned(), check));
         async move {
-            let Some((gate, check)) = asked else { return Ok(Usage::UNLIMITED) };
-            let algorithm = *check.plan.as_deref().unwrap_or(&gate.settings.algorithm);
-            let status = match algorithm.capacity() {
+            let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
+            let limit = rule.settings.plans.get(&check.plan);
+            let status = match limit.capacity {
                 0 => Status::refused(Reason::NeverFits, FOREVER),
-                _ => gate.counts.look_up(&check).await?,
+                _ => rule.store.look_up(&check).await?,
             };
-            Ok(Usage::new(&algorithm, status))
+            Ok(Usage::new(limit, status))
         }
     }
 
@@ -159,10 +157,10 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let asked = self.ask(&key, 1, 0).map(|(gate, check)| (gate.into_owned(), check));
+        let checked = self.check(&key, 1, 0).map(|(rule, check)| (rule.into_owned(), check));
         async move {
-            let Some((gate, check)) = asked else { return Ok(()) };
-            gate.counts.reset(&check).await
+            let Some((rule, check)) = checked else { return Ok(()) };
+            rule.store.reset(&check).await
         }
     }
 
@@ -177,59 +175,54 @@ impl Limiter {
         self.engine.publish_metrics();
     }
 
-    pub(crate) fn engine(&self) -> &Arc<Engine> {
-        &self.engine
-    }
-
-    /// Everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
-    pub(crate) fn prepare(&self, key: &dyn AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let mut acquisition = Acquisition::default();
-        let mut label = String::new();
-        if let Some((gate, check)) = self.ask(key, cost, max_wait) {
-            if gate.is_watched() {
-                label = gate.label(|writer| key.write_key(writer));
+    /// Does everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
+    pub(super) fn prepare(&self, key: &impl AsKey, cost: u64, max_wait: Nanos) -> Reservation {
+        let (mut acquisition, mut label) = (Acquisition::default(), String::new());
+        if let Some((rule, check)) = self.check(key, cost, max_wait) {
+            if rule.is_watched() {
+                label = rule.label(|writer| key.write_key(writer));
             }
-            acquisition.push(Cow::Owned(gate.into_owned()), check);
+            acquisition.push(Cow::Owned(rule.into_owned()), check, None);
         }
-        Reservation { acquisition, caller: Caller { label, wording: self.wording() } }
+        Reservation { acquisition, caller: Caller { label, wording: self.wording().cloned() } }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
-    fn ask(
+    #[inline]
+    fn check(
         &self,
-        key: &dyn AsKey,
+        key: &impl AsKey,
         cost: u64,
         max_wait: Nanos,
     ) -> Option<(Cow<'_, Arc<ActiveRule>>, Check)> {
-        let gate = match &self.rule {
-            Rule::Own(gate) => Cow::Borrowed(gate),
-            Rule::OfLayer(name, _) => Cow::Owned(self.engine.gate(name)?),
+        let rule = match &self.rule {
+            RuleSource::Own(rule) => Cow::Borrowed(rule),
+            RuleSource::Layer { name, .. } => Cow::Owned(self.engine.rule(name)?),
         };
-        let plan = gate.settings.numbers_for(self.plan.as_deref())?;
-        let max_wait = max_wait.min(gate.settings.max_wait.unwrap_or(FOREVER));
-        let check = Check { key: key_id(&gate, key), cost, plan, max_wait };
-        Some((gate, check))
+        let plan = match &self.plan {
+            Some(plan) => rule.settings.choose(plan)?,
+            None => PlanChoice::OWN,
+        };
+        let max_wait = max_wait.min(rule.settings.max_wait.unwrap_or(FOREVER));
+        let mut writer = rule.key_writer();
+        key.write_key(&mut writer);
+        Some((rule, Check { key: writer.finish(), cost, plan, max_wait }))
     }
 
-    fn wording(&self) -> Option<Wording> {
+    #[inline]
+    fn wording(&self) -> Option<&Wording> {
         match &self.rule {
-            Rule::Own(_) => None,
-            Rule::OfLayer(_, wording) => Some(Arc::clone(wording)),
+            RuleSource::Own(_) => None,
+            RuleSource::Layer { wording, .. } => Some(wording),
         }
     }
-}
-
-fn key_id(gate: &ActiveRule, key: &dyn AsKey) -> KeyId {
-    let mut writer = gate.key_writer();
-    key.write_key(&mut writer);
-    writer.finish()
 }
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rule = match &self.rule {
-            Rule::Own(gate) => gate.settings.name,
-            Rule::OfLayer(name, _) => name,
+        let rule: &str = match &self.rule {
+            RuleSource::Own(rule) => &rule.settings.name,
+            RuleSource::Layer { name, .. } => name,
         };
         f.debug_struct("Limiter")
             .field("rule", &rule)

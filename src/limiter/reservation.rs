@@ -5,44 +5,63 @@ use std::time::Duration;
 use crate::engine::acquisition::{Acquisition, Progress};
 use crate::engine::permit::Permit;
 use crate::engine::refusal::{Refusal, Wording};
+use crate::engine::resume;
+use crate::engine::rule::ActiveRule;
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
-    pub(crate) acquisition: Acquisition<'static>,
-    pub(crate) caller: Caller,
+    pub(super) acquisition: Acquisition<'static>,
+    pub(super) caller: Caller,
 }
 
 /// What the end of a limiter's call needs to know of its beginning.
-pub(crate) struct Caller {
+#[derive(Clone)]
+pub(super) struct Caller {
     /// The readable key, if anyone is watching.
-    pub(crate) label: String,
-    pub(crate) wording: Option<Wording>,
+    pub label: String,
+    pub wording: Option<Wording>,
 }
 
 impl Caller {
-    pub(crate) fn commit(&mut self, acquisition: &mut Acquisition<'_>) -> Result<Permit, Refusal> {
-        let concluded = acquisition.commit(false, |_| self.label.clone());
-        concluded.map_err(|refusal| refusal.worded(self.wording.take()))
+    pub(super) fn commit<const N: usize>(
+        &self,
+        acquisition: &mut Acquisition<'_, N>,
+    ) -> Result<Permit, Refusal> {
+        commit(acquisition, |_| self.label.clone(), self.wording.as_ref())
     }
+}
+
+/// [`Acquisition::commit`], with a refusal worded as the limiter's layer would, if it has one.
+#[inline]
+pub(super) fn commit<const N: usize>(
+    acquisition: &mut Acquisition<'_, N>,
+    label: impl Fn(&ActiveRule) -> String,
+    wording: Option<&Wording>,
+) -> Result<Permit, Refusal> {
+    let mut result = acquisition.commit(label);
+    if let (Err(refusal), Some(wording)) = (&mut result, wording) {
+        refusal.set_wording(wording);
+    }
+    result
 }
 
 impl Reservation {
     /// The wait from when it was reserved. `None` where it waits for a slot or a gauge, and so for
     /// an unknown time.
     pub fn wait(&self) -> Option<Duration> {
-        self.acquisition.wait().map(Duration::from_nanos)
+        self.acquisition.reserved_wait().map(Duration::from_nanos)
     }
 
-    pub(crate) async fn confirm(mut self) -> Result<Self, Refusal> {
-        if self.acquisition.reserve().await == Progress::Refused {
+    pub(super) async fn confirm(mut self) -> Result<Self, Refusal> {
+        if resume::reserve(&mut self.acquisition).await == Progress::Refused {
             self.caller.commit(&mut self.acquisition)?;
         }
         Ok(self)
     }
 
-    pub(crate) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
-        self.acquisition.finish().await;
+    pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
+        resume::finish(&mut self.acquisition).await;
         self.caller.commit(&mut self.acquisition)
     }
 }

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use super::event::Outcome;
 use super::snapshot::KeySnapshot;
@@ -39,7 +39,8 @@ impl<T> Striped<T> {
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
 pub(crate) struct RuleCounters {
-    outcomes: Striped<Padded<[AtomicU64; 3]>>,
+    /// Made at the first request, so that an unused rule takes little memory.
+    outcomes: OnceLock<Striped<Padded<[AtomicU64; 3]>>>,
     pub cancelled: AtomicU64,
     pub waiting: AtomicUsize,
     pub waits: Histogram,
@@ -51,7 +52,7 @@ pub(crate) struct RuleCounters {
 impl RuleCounters {
     pub(crate) fn new(most_rejected: usize) -> Self {
         Self {
-            outcomes: Striped::new(Padded::default),
+            outcomes: OnceLock::new(),
             cancelled: 0.into(),
             waiting: 0.into(),
             waits: Histogram::default(),
@@ -62,11 +63,13 @@ impl RuleCounters {
 
     #[inline]
     pub(crate) fn count(&self, outcome: Outcome) {
-        self.outcomes.mine().0[outcome as usize].fetch_add(1, Relaxed);
+        let stripes = self.outcomes.get_or_init(|| Striped::new(Padded::default));
+        stripes.mine().0[outcome as usize].fetch_add(1, Relaxed);
     }
 
     pub(crate) fn total(&self, outcome: Outcome) -> u64 {
-        self.outcomes.0.iter().map(|stripe| stripe.0[outcome as usize].load(Relaxed)).sum()
+        let stripes = self.outcomes.get().into_iter().flat_map(|stripes| &stripes.0);
+        stripes.map(|stripe| stripe.0[outcome as usize].load(Relaxed)).sum()
     }
 
     pub(crate) fn count_refused_key(&self, key: KeyId, label: &str) {
@@ -91,7 +94,7 @@ struct Calls {
     response_times: Histogram,
 }
 
-/// A request in the inner service. The handles to a stripe are its count of these.
+/// Counts as one request in progress: the number of those is the stripe's reference count.
 pub(crate) struct InProgress {
     calls: Arc<Padded<Calls>>,
     started: Nanos,
@@ -107,7 +110,7 @@ impl CallCounters {
         Self(Striped::new(|| Arc::new(Padded(calls()))))
     }
 
-    #[inline(always)]
+    #[inline]
     pub(crate) fn start(&self) -> InProgress {
         let calls = Arc::clone(self.0.mine());
         InProgress { started: calls.0.clock.as_ref().map_or(0, read), calls }

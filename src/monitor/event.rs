@@ -1,7 +1,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use crate::store::check::Reason;
+use crate::reason::Reason;
+use crate::rule_name::RuleName;
 use crate::time::Nanos;
 
 /// What a rule did with a request.
@@ -36,7 +37,7 @@ impl fmt::Display for Outcome {
 /// A refusal, or a delay that has ended, as told to [`Builder::on_event`](crate::Builder::on_event).
 #[derive(Clone, Debug)]
 pub struct Event {
-    pub(crate) rule: &'static str,
+    pub(crate) rule: RuleName,
     pub(crate) key: String,
     pub(crate) shadow: bool,
     pub(crate) reason: Option<Reason>,
@@ -46,7 +47,7 @@ pub struct Event {
 impl Event {
     /// The rule's name.
     pub fn rule(&self) -> &str {
-        self.rule
+        &self.rule
     }
 
     /// The key, for people to read. Addresses, routes, path parameters, extensions and numbers are

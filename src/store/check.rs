@@ -1,90 +1,24 @@
 //! What a store is asked, and what it answers. Times are relative, since each store has its own clock.
 
-use std::fmt;
-use std::sync::Arc;
-
 use tokio::sync::oneshot;
 
-use crate::algorithm::{Algorithm, Booking, Level};
+use crate::algorithm::interface::{Booking, CallResult, Level};
 use crate::config::key_writer::KeyId;
-use crate::time::{Nanos, SECOND};
+use crate::config::plan_table::PlanChoice;
+use crate::reason::Reason;
+use crate::time::Nanos;
 
-/// The retry time where the true one cannot be known.
-pub(crate) const UNKNOWN_WAIT: Nanos = SECOND;
-
-/// Why a request was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Reason {
-    /// Its turn is further off than it may wait, or its key's queue is full. 429.
-    OverLimit,
-    /// Its cost can never pass, or the limit is 0. 429, with no retry time.
-    NeverFits,
-    /// A gauge is too high. 503.
-    Shed,
-    /// A breaker is open. 503.
-    BreakerOpen,
-    /// The layer holds as many waiters as it may. 503.
-    TooManyWaiters,
-    /// The rule is at `max_keys`, and the keys it holds have waiters or slots. 503.
-    TooManyKeys,
-    /// Redis is out of reach and the rule says `deny`. 503.
-    StoreDown,
-    /// It has no key and the rule says `reject`. 400.
-    MissingKey,
-    /// The server does not pass on the peer's address: a mistake in its set-up. 500.
-    MissingPeerAddress,
-    /// A synchronous call on a limit that lives in Redis: a mistake in the program. 500.
-    NeedsAsync,
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.text())
-    }
-}
-
-impl Reason {
-    pub(crate) fn passes_with_time(self) -> bool {
-        !matches!(
-            self,
-            Self::NeverFits | Self::MissingKey | Self::MissingPeerAddress | Self::NeedsAsync
-        )
-    }
-
-    pub(crate) fn text(self) -> &'static str {
-        match self {
-            Self::OverLimit => "over the limit",
-            Self::NeverFits => "the request can never fit the limit",
-            Self::Shed => "the service is shedding load",
-            Self::BreakerOpen => "the breaker is open",
-            Self::TooManyWaiters => "too many requests are waiting",
-            Self::TooManyKeys => "too many clients are in progress",
-            Self::StoreDown => "the limit's store is out of reach",
-            Self::MissingKey => "the request lacks the key that it is counted by",
-            Self::MissingPeerAddress => {
-                "the peer address is unknown. With axum, serve \
-                 app.into_make_service_with_connect_info::<SocketAddr>() and turn on tower-sluice's feature `axum`; \
-                 with tonic, turn on its feature `tonic`; with hyper, insert the SocketAddr into the request's extensions"
-            }
-            Self::NeedsAsync => {
-                "the limit is kept in Redis: call try_acquire, not try_acquire_sync"
-            }
-        }
-    }
-}
-
-/// One request at one limit.
+/// What one request asks of one rule.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Check {
     pub key: KeyId,
     pub cost: u64,
-    /// Numbers in place of the rule's own.
-    pub plan: Option<Arc<Algorithm>>,
+    pub plan: PlanChoice,
     /// The longest it may wait.
     pub max_wait: Nanos,
 }
 
+/// A store's answer to a [`Check`]. The level is what the key has left after the request.
 #[derive(Debug)]
 pub(crate) enum Decision {
     Pass(Receipt, Level),
@@ -92,12 +26,23 @@ pub(crate) enum Decision {
     Refuse(Status),
 }
 
+/// What a waiter waits for.
 #[derive(Debug)]
 pub(crate) enum Until {
     /// A reserved turn, this far ahead.
     Turn(Nanos),
-    /// The store says when. Without a word by `ask_again`, or if it hangs up, the request asks anew.
+    /// A signal from the store. If the store drops the sender, or has sent nothing after
+    /// `ask_again`, the request asks anew.
     Granted { signal: oneshot::Receiver<()>, ask_again: Option<Nanos> },
+}
+
+impl Until {
+    pub(crate) fn turn(&self) -> Option<Nanos> {
+        match self {
+            Self::Turn(wait) => Some(*wait),
+            Self::Granted { .. } => None,
+        }
+    }
 }
 
 /// How a key stands, with nothing taken.
@@ -111,6 +56,7 @@ pub(crate) struct Status {
 }
 
 impl Status {
+    #[cfg(feature = "redis")]
     pub(crate) fn clear(level: Level) -> Self {
         Self { refusal: None, wait: 0, level }
     }
@@ -130,45 +76,46 @@ impl Status {
 /// What a store needs in order to undo or finish what it granted.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Receipt {
-    pub charge: Booking,
-    /// A waiter's or slot's number, or a breaker's round.
+    pub booking: Booking,
+    /// A waiter's or a lease's number, or else 0.
     pub id: u64,
-    #[cfg(feature = "redis")]
-    pub source: super::redis::call::Source,
+    pub source: Source,
+}
+
+/// Where a grant was counted.
+#[derive(Clone, Copy, Debug, Default)]
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis has the other sources"))]
+pub(crate) enum Source {
+    #[default]
+    Memory,
+    Redis {
+        shard: u8,
+        previous_turn: u64,
+    },
+    /// It was let through during an outage.
+    Nowhere,
 }
 
 impl Receipt {
     #[inline]
-    pub(crate) fn new(charge: Booking, id: u64) -> Self {
-        Self {
-            charge,
-            id,
-            #[cfg(feature = "redis")]
-            source: super::redis::call::Source::Memory,
-        }
+    pub(crate) fn new(booking: Booking, id: u64) -> Self {
+        Self { booking, id, source: Source::Memory }
     }
 
-    /// False where the request was let through without being counted anywhere.
     #[inline]
     pub(crate) fn is_counted(&self) -> bool {
-        #[cfg(feature = "redis")]
-        return !matches!(self.source, super::redis::call::Source::Nowhere);
-        #[cfg(not(feature = "redis"))]
-        true
-    }
-
-    pub(crate) fn numbered(id: u64) -> Self {
-        Self::new(Booking::default(), id)
+        !matches!(self.source, Source::Nowhere)
     }
 }
 
-/// How a grant ends. Each ends once.
+/// How a grant ends. Each ends at most once.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Ending {
-    /// Unused tokens, a freed slot, or a breaker's call without a result.
+    /// The request never reached the service.
     Refund,
-    /// The true cost.
+    /// Its true cost is known.
     Settle(u64),
-    /// A breaker's call.
-    Result { failed: bool, took: Nanos },
+    /// It no longer needs the booking that it held. It has no result if it was cancelled, or if the
+    /// limit awaits none.
+    Complete(Option<CallResult>),
 }

@@ -4,24 +4,26 @@
 
 #[path = "memory/counts.rs"]
 mod counts;
-#[path = "memory/entry.rs"]
-mod entry;
+#[path = "memory/keys.rs"]
+mod keys;
+#[path = "memory/plan_tags.rs"]
+mod plan_tags;
 #[path = "memory/queue.rs"]
 mod queue;
-#[path = "memory/shard.rs"]
-mod shard;
-#[path = "memory/slots.rs"]
-mod slots;
+#[path = "memory/slot_queue.rs"]
+mod slot_queue;
 #[path = "memory/stats.rs"]
 mod stats;
 #[path = "memory/table.rs"]
 mod table;
+#[path = "memory/turn_queue.rs"]
+mod turn_queue;
 
 mod sync {
     pub(super) use loom::sync::atomic::{AtomicU64, AtomicUsize};
     pub(super) use loom::sync::{Mutex, MutexGuard};
 
-    pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    pub(super) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         mutex.lock().unwrap()
     }
 }
@@ -29,10 +31,12 @@ mod sync {
 use std::sync::Arc;
 
 use super::check::{Check, Decision, Ending, Receipt, Until};
+use crate::clock::CachedTime;
+use crate::config::plan_table::PlanChoice;
 use crate::config::settings::RuleSettings;
 use crate::time::{FOREVER, SECOND};
-use crate::{Key, Limit, ManualClock, Rate, Rule};
-use counts::Memory;
+use crate::{Key, Limit, ManualClock, Plan, Rate, Rule};
+use counts::MemoryStore;
 
 fn settings(limit: Limit, max_keys: usize) -> RuleSettings {
     Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().settings
@@ -42,8 +46,8 @@ fn bucket(per_second: u64, burst: u64) -> Limit {
     Limit::token_bucket(Rate::per_second(per_second)).burst(burst)
 }
 
-fn memory(settings: &RuleSettings) -> Arc<Memory> {
-    Arc::new(Memory::new(
+fn memory(settings: &RuleSettings) -> Arc<MemoryStore> {
+    Arc::new(MemoryStore::new(
         settings,
         ManualClock::starting_at(std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000))
             .into(),
@@ -52,11 +56,11 @@ fn memory(settings: &RuleSettings) -> Arc<Memory> {
 
 /// All keys belong in the first slot, so each lies behind those before it.
 fn ask(key: u128, cost: u64, max_wait: u64) -> Check {
-    Check { key: key << 2, cost, plan: None, max_wait }
+    Check { key: key << 16, cost, plan: PlanChoice::OWN, max_wait }
 }
 
-fn passes(memory: &Memory, key: u128, cost: u64) -> bool {
-    matches!(memory.take(&ask(key, cost, 0)), Decision::Pass(..))
+fn passes(memory: &MemoryStore, key: u128, cost: u64) -> bool {
+    matches!(memory.acquire(&ask(key, cost, 0), &mut CachedTime::default()), Decision::Pass(..))
 }
 
 fn receipt(answer: &Decision) -> Receipt {
@@ -67,8 +71,8 @@ fn receipt(answer: &Decision) -> Receipt {
 }
 
 fn spawn<T: Send + 'static>(
-    memory: &Arc<Memory>,
-    work: impl FnOnce(&Memory) -> T + Send + 'static,
+    memory: &Arc<MemoryStore>,
+    work: impl FnOnce(&MemoryStore) -> T + Send + 'static,
 ) -> loom::thread::JoinHandle<T> {
     let memory = Arc::clone(memory);
     loom::thread::Builder::new().stack_size(1 << 17).spawn(move || work(&memory)).unwrap()
@@ -115,12 +119,26 @@ fn a_swap_never_lands_on_the_next_key_in_its_slot() {
 fn a_table_that_grows_loses_no_take() {
     check(|| {
         let memory = memory(&settings(bucket(1, 3), 40));
-        (1..9).for_each(|key| assert!(passes(&memory, key << 57, 1)));
+        (1..7).for_each(|key| assert!(passes(&memory, key << 43, 1)));
         let racer =
-            spawn(&memory, |memory| passes(memory, 1 << 57, 1) && passes(memory, 1 << 57, 1));
+            spawn(&memory, |memory| passes(memory, 1 << 43, 1) && passes(memory, 1 << 43, 1));
         assert!(
-            passes(&memory, 9 << 57, 1) && racer.join().unwrap() && !passes(&memory, 1 << 57, 1)
+            passes(&memory, 9 << 43, 1) && racer.join().unwrap() && !passes(&memory, 1 << 43, 1)
         );
+    });
+}
+
+#[test]
+fn a_change_of_plan_loses_no_take() {
+    check(|| {
+        let plan = Plan::rate(Rate::per_second(700_000_001)).burst(3);
+        let rule = Rule::new("model", Key::manual(), bucket(3, 3)).plans([("fast", plan)]);
+        let memory = memory(&rule.max_keys(2).checked().unwrap().settings);
+        assert!(passes(&memory, 1, 1));
+        let racer = spawn(&memory, |memory| passes(memory, 1, 1));
+        let fast = Check { plan: PlanChoice::Listed(1), ..ask(1, 1, 0) };
+        assert!(matches!(memory.acquire(&fast, &mut CachedTime::default()), Decision::Pass(..)));
+        assert!(racer.join().unwrap() && !passes(&memory, 1, 1));
     });
 }
 
@@ -131,7 +149,7 @@ fn a_reload_loses_no_take() {
         let memory = memory(&old);
         assert!(passes(&memory, 1, 1));
         let racer = spawn(&memory, |memory| passes(memory, 1, 1));
-        let reloaded = memory.carry_over(&old, &new);
+        let reloaded = memory.carry_over(&new);
         assert!(passes(&reloaded, 1, 1) && racer.join().unwrap() && !passes(&reloaded, 1, 1));
     });
 }
@@ -141,9 +159,14 @@ fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
     check(|| {
         let memory = memory(&settings(bucket(1, 1), 2));
         assert!(passes(&memory, 1, 1));
-        let racer = spawn(&memory, |memory| receipt(&memory.take(&ask(1, 1, FOREVER))));
-        let receipts = [receipt(&memory.take(&ask(1, 1, FOREVER))), racer.join().unwrap()];
-        assert_eq!(receipts[0].charge.turn.abs_diff(receipts[1].charge.turn), SECOND);
+        let racer = spawn(&memory, |memory| {
+            receipt(&memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default()))
+        });
+        let receipts = [
+            receipt(&memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default())),
+            racer.join().unwrap(),
+        ];
+        assert_eq!(receipts[0].booking.turn.abs_diff(receipts[1].booking.turn), SECOND);
         let leavers = receipts.map(|receipt| {
             spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
         });
@@ -156,7 +179,8 @@ fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
 fn a_slot_handed_to_a_waiter_who_is_leaving_goes_to_the_next() {
     check(|| {
         let memory = memory(&settings(Limit::concurrency(1), 2));
-        let [holder, leaver, next] = [(); 3].map(|()| memory.take(&ask(1, 1, FOREVER)));
+        let [holder, leaver, next] =
+            [(); 3].map(|()| memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default()));
         let ends = [&holder, &leaver].map(receipt).map(|receipt| {
             spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
         });

@@ -1,13 +1,16 @@
-//! Where counts live. A store keeps state per key and applies an algorithm to it atomically.
+//! The one interface that the engine has to all stores.
 
 use std::sync::Arc;
 
 use super::check::{Check, Decision, Ending, Receipt, Status};
-use super::memory::counts::Memory;
-use super::redis::RedisStore;
+use super::memory::counts::MemoryStore;
+use super::memory::stats::TableStats;
+#[cfg(feature = "redis")]
+use super::redis::{RedisStore, rule::RedisRule};
 use super::shedder::Shedder;
-use crate::algorithm::Algorithm;
-use crate::clock::Clock;
+use crate::algorithm::checked::FromLimit;
+use crate::algorithm::shed::Shedding;
+use crate::clock::{CachedTime, Clock};
 use crate::config::key_writer::KeyWriter;
 use crate::config::settings::RuleSettings;
 use crate::error::Error;
@@ -19,7 +22,7 @@ use crate::monitor::snapshot::StoreSnapshot;
 #[derive(Clone, Debug, Default)]
 pub struct Store {
     #[cfg(feature = "redis")]
-    pub(crate) redis: Option<RedisStore>,
+    redis: Option<RedisStore>,
 }
 
 impl Store {
@@ -38,7 +41,7 @@ impl Store {
         rules.into_iter().try_for_each(|rule| match rule {
             #[cfg(feature = "redis")]
             _ if self.redis.is_some() && rule.is_shareable() => {
-                super::redis::rule::check(rule).map_err(|error| error.in_rule(rule.name))
+                RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))
             }
             _ => Ok(()),
         })
@@ -51,43 +54,46 @@ impl Store {
         None
     }
 
-    /// One rule's counts, taken over from `previous` where that kept the same things.
+    /// One rule's counts. `previous` are those from before a reload, if they count the same things.
     pub(crate) fn open(
         &self,
         settings: &RuleSettings,
         clock: &Clock,
-        previous: Option<(&RuleStore, &RuleSettings)>,
+        previous: Option<&RuleStore>,
     ) -> RuleStore {
-        if let (Algorithm::Shed(ramp), Some(gauge)) = (settings.algorithm, settings.limit.gauge()) {
-            let shedder = Shedder::new(ramp, gauge, settings.max_queue, clock.clone());
-            if let Some((RuleStore::Shed(old), _)) = previous {
+        if let Some(gauge) = settings.limit.gauge() {
+            let shedding = *Shedding::from_limit(settings.plans.own());
+            let shedder = Shedder::new(shedding, gauge, settings.max_queue, clock.clone());
+            if let Some(RuleStore::Shed(old)) = previous {
                 shedder.continue_from(old);
             }
             return RuleStore::Shed(shedder);
         }
         #[cfg(feature = "redis")]
         if let Some(store) = self.redis.as_ref().filter(|_| settings.is_shareable()) {
-            let previous = previous.and_then(|(counts, _)| counts.as_redis());
-            return RuleStore::Redis(super::redis::rule::RedisRule::new(
-                store,
-                settings,
-                clock,
-                previous.map(|rule| &**rule),
-            ));
+            let previous = previous.and_then(RuleStore::as_redis).map(Arc::as_ref);
+            return RuleStore::Redis(RedisRule::new(store, settings, clock, previous));
         }
         RuleStore::Memory(match previous {
-            Some((RuleStore::Memory(memory), old)) => memory.carry_over(old, settings),
-            _ => Memory::new(settings, clock.clone()),
+            Some(RuleStore::Memory(memory)) => memory.carry_over(settings),
+            _ => MemoryStore::new(settings, clock.clone()),
         })
+    }
+}
+
+#[cfg(feature = "redis")]
+impl From<RedisStore> for Store {
+    fn from(redis: RedisStore) -> Self {
+        Self { redis: Some(redis) }
     }
 }
 
 /// One rule's counts in its store.
 pub(crate) enum RuleStore {
-    Memory(Memory),
+    Memory(MemoryStore),
     Shed(Arc<Shedder>),
     #[cfg(feature = "redis")]
-    Redis(Arc<super::redis::rule::RedisRule>),
+    Redis(Arc<RedisRule>),
 }
 
 impl RuleStore {
@@ -102,10 +108,10 @@ impl RuleStore {
 
     /// Decides and takes. `None` if that needs a round trip.
     #[inline]
-    pub(crate) fn take(&self, check: &Check) -> Option<Decision> {
+    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Option<Decision> {
         match self {
-            Self::Memory(memory) => Some(memory.take(check)),
-            Self::Shed(shedder) => Some(shedder.take(check)),
+            Self::Memory(memory) => Some(memory.acquire(check, now)),
+            Self::Shed(shedder) => Some(shedder.acquire(check)),
             #[cfg(feature = "redis")]
             Self::Redis(rule) => rule.take_prefetched(check),
         }
@@ -149,18 +155,26 @@ impl RuleStore {
         Ok(())
     }
 
-    /// What this process holds: the counts, or the stand-in for Redis.
-    pub(crate) fn memory(&self) -> Option<&Memory> {
+    /// The keys that this process holds: the counts, or the stand-in for Redis.
+    pub(crate) fn table_stats(&self) -> Option<&TableStats> {
         match self {
-            Self::Memory(memory) => Some(memory),
+            Self::Memory(memory) => Some(memory.stats()),
             Self::Shed(_) => None,
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => Some(rule.fallback()),
+            Self::Redis(rule) => Some(rule.fallback().stats()),
         }
     }
 
+    pub(crate) fn share_shed(&self) -> f64 {
+        if let Self::Shed(shedder) = self { shedder.share_shed() } else { 0.0 }
+    }
+
+    pub(crate) fn is_remote(&self) -> bool {
+        !matches!(self, Self::Memory(_) | Self::Shed(_))
+    }
+
     #[cfg(feature = "redis")]
-    pub(crate) fn as_redis(&self) -> Option<&Arc<super::redis::rule::RedisRule>> {
+    pub(crate) fn as_redis(&self) -> Option<&Arc<RedisRule>> {
         match self {
             Self::Redis(rule) => Some(rule),
             _ => None,

@@ -6,17 +6,18 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
 
-use super::check::{Check, Decision, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
-use crate::algorithm::Level;
-use crate::algorithm::shed::{Credit, Ramp};
+use super::check::{Check, Decision, Receipt, Status, Until};
+use crate::algorithm::interface::{Booking, Level};
+use crate::algorithm::shed::{Credit, Shedding};
 use crate::clock::Clock;
 use crate::config::gauge::{Gauge, Reader};
 use crate::config::key_writer::KeyId;
+use crate::reason::Reason;
 use crate::sync::lock;
-use crate::time::Nanos;
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 pub(crate) struct Shedder {
-    ramp: Ramp,
+    ramp: Shedding,
     gauge: String,
     max_queue: usize,
     clock: Clock,
@@ -37,7 +38,7 @@ struct State {
 }
 
 impl Shedder {
-    pub(super) fn new(ramp: Ramp, gauge: &Gauge, max_queue: usize, clock: Clock) -> Arc<Self> {
+    pub(super) fn new(ramp: Shedding, gauge: &Gauge, max_queue: usize, clock: Clock) -> Arc<Self> {
         let name = gauge.name().to_owned();
         let shedder = Arc::new(Self {
             ramp,
@@ -59,7 +60,7 @@ impl Shedder {
         }
     }
 
-    pub(super) fn take(&self, check: &Check) -> Decision {
+    pub(super) fn acquire(&self, check: &Check) -> Decision {
         let pass = Decision::Pass(Receipt::default(), Level::default());
         if self.admits_all.load(Ordering::Relaxed) {
             return pass;
@@ -81,7 +82,7 @@ impl Shedder {
         state.waiters.insert(state.last_id, (check.key, grant));
         *state.waiting_by_key.entry(check.key).or_default() += 1;
         let until = Until::Granted { signal, ask_again: Some(state.stale_at.saturating_sub(now)) };
-        Decision::Wait(Receipt::numbered(state.last_id), Level::default(), until)
+        Decision::Wait(Receipt::new(Booking::default(), state.last_id), Level::default(), until)
     }
 
     pub(super) fn peek(&self, check: &Check) -> Status {

@@ -27,6 +27,7 @@ use crate::http::future::ResponseFuture;
 use crate::http::layer::RateLimitLayer;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::Snapshot;
+use crate::rule_name::RuleName;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos};
 
@@ -37,7 +38,7 @@ pub(super) struct Decision {
     pub outcome: Outcome,
     pub wait: Nanos,
     /// The rule that refused it, or held it longest.
-    pub rule: &'static str,
+    pub rule: Option<RuleName>,
     pub events: Vec<Event>,
 }
 
@@ -173,7 +174,7 @@ impl Engine {
             arrived,
             outcome: Outcome::Pass,
             wait: 0,
-            rule: "",
+            rule: None,
             events: Vec::new(),
         };
         self.unreported.push_back((decision, false));
@@ -214,7 +215,7 @@ impl Engine {
                 .filter(|event| !event.shadow)
                 .max_by_key(|event| (event.reason.is_some(), event.wait));
             (decision.outcome, decision.rule) =
-                decisive.map_or((Outcome::Pass, ""), |event| (event.outcome(), event.rule));
+                decisive.map_or((Outcome::Pass, None), |event| (event.outcome(), Some(event.rule)));
         }
         if !is_done {
             self.running.insert(number, future);

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde::Serialize;
 
 use super::traffic::{Traffic, Wanted};
-use crate::algorithm::Algorithm;
+use crate::algorithm::checked::Params;
 use crate::config::key::{Key, KeyKind};
 use crate::config::policy::Policy;
 use crate::config::rule_check::CheckedRule;
@@ -38,10 +38,12 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
             })
             .flatten(),
     );
-    columns.extend(rules.iter().filter_map(gauge_column));
+    columns.extend(rules.iter().filter_map(|rule| gauge_column(rule)));
     let query = leaves().any(|leaf| matches!(leaf, KeyKind::Query(_)));
+    let has_routes = !policy.0.exempt.is_empty()
+        || rules.iter().any(|rule| !rule.routes.is_empty() || !rule.except.is_empty());
     Wanted {
-        path: query || policy.has_routes() || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
+        path: query || has_routes || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
         query,
         columns,
     }
@@ -60,7 +62,7 @@ fn column_of(leaf: &KeyKind) -> Option<String> {
 }
 
 fn column_read_by(setting: &str, rule: &CheckedRule, draft: &Draft<'_>) -> Option<String> {
-    Some(match kind_and_name(draft.written(rule.settings.name, setting)?) {
+    Some(match kind_and_name(draft.written(&rule.settings.name, setting)?) {
         (kind, Some(name)) if kind == "custom" => format!("custom:{name}"),
         (_, Some(header)) => header.split('=').next()?.trim().to_owned(),
         (header, None) => header,
@@ -75,26 +77,27 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
     let mut gaps = Vec::new();
     for rule in &policy.0.rules {
         let mut note = |lacks: String, is_left_out| {
-            gaps.push(Gap { rule: rule.settings.name.to_owned(), lacks, is_left_out })
+            gaps.push(Gap { rule: rule.settings.name.to_string(), lacks, is_left_out })
         };
         let mut lacking = Vec::new();
         let has_key = has_key(&rule.key, rule, policy, traffic, &mut lacking);
         lacking.into_iter().for_each(|lacks| note(lacks, !has_key));
-        let algorithm = rule.settings.algorithm;
+        let algorithm = rule.settings.plans.own().params;
         let own = |is_needed: bool, column: &str| is_needed.then(|| column.to_owned());
         let needs = [
             (own(!rule.routes.is_empty(), "path"), true),
             (column_read_by("when", rule, draft), true),
             (gauge_column(rule), true),
-            (own(matches!(algorithm, Algorithm::Concurrency(_)), "duration"), true),
+            (own(matches!(algorithm, Params::Slots(_)), "duration"), true),
             (
                 own(
-                    rule.count_statuses.is_some() || matches!(algorithm, Algorithm::Breaker(_)),
+                    rule.settings.count_statuses.is_some()
+                        || matches!(algorithm, Params::CircuitBreaker(_)),
                     "status",
                 ),
                 true,
             ),
-            (own(rule.routes.iter().any(|route| route.method().is_some()), "method"), false),
+            (own(rule.routes.iter().any(|route| route.method.as_ref().is_some()), "method"), false),
             (column_read_by("cost", rule, draft), false),
             (column_read_by("plan", rule, draft), false),
         ];

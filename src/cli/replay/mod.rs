@@ -20,9 +20,9 @@ use traffic::Traffic;
 
 use super::columns::Columns;
 use super::output::{Failure, printable};
+use crate::config::policy::Headers;
 use crate::config::toml::draft::read_draft;
-use crate::config::toml::reader::text_of;
-use crate::http::headers::Headers;
+use crate::config::toml::file::text_of;
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -94,6 +94,7 @@ fn write_decision(
     if traffic.logs > 1 {
         write!(out, "{}:", log + 1)?;
     }
+    let rule = rule.as_deref().unwrap_or_default();
     let micros = wait.div_ceil(1_000);
     writeln!(
         out,

@@ -9,6 +9,7 @@ use crate::cli::output::grouped;
 use crate::config::policy::Policy;
 use crate::config::units::Span;
 use crate::monitor::event::Outcome;
+use crate::rule_name::RuleName;
 use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
 const MAX_BINS: u64 = 150;
@@ -41,7 +42,7 @@ pub(super) struct Timeline {
     start: Nanos,
     bin: Nanos,
     offered: Vec<u64>,
-    panels: Vec<(Option<&'static str>, Vec<u64>)>,
+    panels: Vec<(Option<RuleName>, Vec<u64>)>,
 }
 
 impl Timeline {
@@ -126,7 +127,7 @@ pub(super) fn draw(timeline: &Timeline) -> String {
             r##"<text x="{LEFT}" y="{}" font-weight="bold">{}</text><path d="{}" fill="#f3c9a8"/><path d="{}" fill="#1f6fb2" fill-opacity=".85"/>
 <path d="M{LEFT} {top}v{HEIGHT}H{right}" fill="none" stroke="#888"/><g text-anchor="end"><text x="58" y="{}">{}</text><text x="58" y="{}">0</text></g>"##,
             top - 7.0,
-            shadow.unwrap_or("whole policy"),
+            shadow.as_deref().unwrap_or("whole policy"),
             area(&timeline.offered),
             area(admitted),
             top + 10.0,

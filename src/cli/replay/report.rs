@@ -13,6 +13,7 @@ use crate::cli::output::grouped;
 use crate::config::policy::Policy;
 use crate::monitor::event::Outcome;
 use crate::monitor::snapshot::{RuleSnapshot, Snapshot};
+use crate::rule_name::RuleName;
 use crate::time::{Nanos, SECOND};
 
 const MAX_CLIENTS: usize = 10;
@@ -20,7 +21,7 @@ const MAX_CLIENTS: usize = 10;
 /// What is gathered as decisions come in.
 pub(super) struct Tally {
     outcomes: [u64; 3],
-    rules: HashMap<&'static str, RuleTally>,
+    rules: HashMap<RuleName, RuleTally>,
     offered: Seconds,
     admitted: Seconds,
     pub timeline: Timeline,
@@ -157,7 +158,8 @@ impl Tally {
                 .rules
                 .iter()
                 .map(|rule| {
-                    self.rules.remove(rule.name.as_str()).unwrap_or_default().into_report(rule)
+                    let tally = RuleName::new(&rule.name).and_then(|name| self.rules.remove(&name));
+                    tally.unwrap_or_default().into_report(rule)
                 })
                 .collect(),
             missing_data,

@@ -1,17 +1,19 @@
 //! The file's top level, and the line that an error is on.
 
+use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::path::Path;
 
 use toml::de::DeTable;
 
-use super::reader::{Names, check_size};
+use super::file::check_size;
+use super::names::Names;
 use super::rule;
 use super::table::{Fault, Item, Table};
-use crate::config::policy::Policy;
+use crate::config::policy::{Headers, Policy};
 use crate::config::policy_builder::PolicyBuilder;
 use crate::config::rule::Rule;
 use crate::error::Error;
-use crate::http::headers::Headers;
 
 const WORDS: &[&str] = &["rule", "exempt", "exempt_ips", "headers", "client_ip"];
 const CLIENT_IP_WORDS: &[&str] = &["trusted_proxies", "proxy_hops", "header", "ipv6_prefix"];
@@ -28,25 +30,27 @@ pub(crate) struct Draft<'a> {
     document: DeTable<'a>,
     pub settings: PolicyBuilder,
     pub rules: Vec<DraftRule>,
+    /// Each rule's place in the file's list. Of two with one name it is the second, which is at fault.
+    indices: HashMap<String, usize>,
 }
 
 pub(crate) struct DraftRule {
     pub name: String,
     rule: Rule,
-    /// Its place in the file's list.
-    index: usize,
 }
 
-#[derive(Clone, Copy)]
 struct Source<'a> {
+    /// Where each line begins.
+    line_starts: OnceCell<Vec<usize>>,
     text: &'a str,
     path: Option<&'a Path>,
 }
 
 impl Source<'_> {
-    fn place(self, offset: Option<usize>) -> String {
-        let line = offset
-            .map(|offset| 1 + self.text.bytes().take(offset).filter(|byte| *byte == b'\n').count());
+    fn place(&self, offset: Option<usize>) -> String {
+        let line_ends = self.text.match_indices('\n').map(|(at, _)| at + 1);
+        let starts = self.line_starts.get_or_init(|| std::iter::once(0).chain(line_ends).collect());
+        let line = offset.map(|offset| starts.partition_point(|start| *start <= offset));
         match (self.path.map(Path::display), line) {
             (Some(path), Some(line)) => format!("{path}:{line}"),
             (Some(path), None) => path.to_string(),
@@ -62,7 +66,8 @@ pub(crate) fn read_draft<'a>(
     names: &dyn Names,
 ) -> Result<Draft<'a>, Error> {
     check_size(text.len())?;
-    let source = Source { text: text.trim_start_matches('\u{feff}'), path };
+    let source =
+        Source { text: text.trim_start_matches('\u{feff}'), path, line_starts: OnceCell::new() };
     let document = DeTable::parse(source.text).map_err(|cause| {
         Error::new(format!("not valid TOML: {}", cause.message()))
             .at(source.place(cause.span().map(|span| span.start)))
@@ -70,7 +75,7 @@ pub(crate) fn read_draft<'a>(
     let document = document.into_inner();
     let placed = |Fault { error, offset }| error.at(source.place(offset));
     let settings = settings(Table(&document)).map_err(placed)?;
-    let read_rule = |(index, item): (usize, Item<'_>)| {
+    let read_rule = |item: Item<'_>| {
         let name = item
             .value
             .get_ref()
@@ -81,14 +86,12 @@ pub(crate) fn read_draft<'a>(
             let offset = offset.or(Some(item.value.span().start));
             placed(Fault { error: name.into_iter().fold(error, Error::in_rule), offset })
         })?;
-        Ok(DraftRule { name: name.unwrap_or_default().to_owned(), rule, index })
+        Ok(DraftRule { name: name.unwrap_or_default().to_owned(), rule })
     };
-    let rules = rule_items(&document)
-        .into_iter()
-        .enumerate()
-        .map(read_rule)
-        .collect::<Result<_, Error>>()?;
-    Ok(Draft { source, document, settings, rules })
+    let rules: Vec<_> =
+        rule_items(&document).into_iter().map(read_rule).collect::<Result<_, Error>>()?;
+    let indices = rules.iter().map(|rule| rule.name.clone()).zip(0..).collect();
+    Ok(Draft { source, document, settings, rules, indices })
 }
 
 fn rule_items<'a>(document: &'a DeTable<'a>) -> Vec<Item<'a>> {
@@ -138,9 +141,8 @@ impl Draft<'_> {
         self.item_of(rule)?.value.get_ref().get(setting)?.get_ref().as_str().map(str::trim)
     }
 
-    /// The last of that name, since of two the second is at fault.
     fn item_of(&self, rule: &str) -> Option<Item<'_>> {
-        let index = self.rules.iter().rfind(|draft| draft.name == rule)?.index;
+        let index = *self.indices.get(rule)?;
         let all = Table(&self.document).get("rule")?;
         Some(all.value.get_ref().get(index).map_or(all, |value| Item { value, ..all }))
     }

@@ -2,21 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::Read as _;
 use std::path::Path;
 use std::sync::Arc;
 
 use super::draft::read_draft;
+use super::file::text_of;
+use super::names::{Condition, Named, Names};
 use crate::config::cost::{Cost, PlanSource};
 use crate::config::gauge::Gauge;
 use crate::config::key::{Key, KeyKind};
 use crate::config::policy::Policy;
 use crate::config::request::RequestHead;
 use crate::error::Error;
-
-const MAX_FILE: usize = 4 << 20;
-
-pub(crate) type Condition = Arc<dyn Fn(&RequestHead<'_>) -> bool + Send + Sync>;
 
 /// Reads policies from TOML, and holds what a file can only name: closures, extensions and gauges.
 /// See the [guide](crate::guide::policy_files) for the words.
@@ -97,17 +94,6 @@ impl PolicyReader {
     }
 }
 
-/// What `custom:NAME` and gauges' names stand for. A miss gives the names that are known.
-pub(crate) trait Names {
-    fn key(&self, name: &str) -> Named<'_, Key>;
-    fn cost(&self, name: &str) -> Named<'_, Cost>;
-    fn plan(&self, name: &str) -> Named<'_, PlanSource>;
-    fn condition(&self, name: &str) -> Named<'_, Condition>;
-    fn gauge(&self, name: &str) -> Named<'_, Gauge>;
-}
-
-pub(crate) type Named<'a, T> = Result<T, Vec<&'a str>>;
-
 fn look_up<'a, T: Clone>(known: &'a BTreeMap<String, T>, name: &str) -> Named<'a, T> {
     known.get(name).cloned().ok_or_else(|| known.keys().map(String::as_str).collect())
 }
@@ -131,26 +117,6 @@ impl Names for PolicyReader {
 
     fn gauge(&self, name: &str) -> Named<'_, Gauge> {
         look_up(&self.gauges, name)
-    }
-}
-
-pub(crate) fn text_of(path: &Path) -> Result<String, Error> {
-    let in_file = |error: Error| error.at(path.display().to_string());
-    let mut bytes = Vec::new();
-    let reading = std::fs::File::open(path)
-        .and_then(|file| file.take(MAX_FILE as u64 + 1).read_to_end(&mut bytes));
-    reading.map_err(|cause| in_file(Error::new(format!("cannot be read: {cause}"))))?;
-    check_size(bytes.len()).map_err(in_file)?;
-    String::from_utf8(bytes).map_err(|_| {
-        in_file(Error::new("is not UTF-8, as TOML must be: save it with that encoding"))
-    })
-}
-
-pub(super) fn check_size(bytes: usize) -> Result<(), Error> {
-    if bytes > MAX_FILE {
-        Err(Error::new("the policy is larger than 4 MiB, the most that is read"))
-    } else {
-        Ok(())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::reader::{Condition, Named, Names};
+use super::names::{Condition, Named, Names};
 use super::table::{Fault, Item, Table, advice};
 use crate::config::breaker::Breaker;
 use crate::config::cost::{Cost, PlanSource};

@@ -1,220 +1,254 @@
-//! One rule's counts in memory: the path without a lock, and the way to the shard's lock.
+//! One rule's counts in memory: from a key to its shard, and a bucket's decision without the lock.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::{Arc, OnceLock};
 
-use super::shard::Shard;
+use super::keys::{Access, AnyKeys, Keys, LINGER};
+use super::plan_tags::FIRST_CUSTOM_TAG;
+use super::queue::Queue;
+use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
-use super::sync::AtomicUsize;
-use super::table::{Fingerprint, Slot};
-use crate::algorithm::bucket::Bucket;
-use crate::algorithm::{Algorithm, Booking};
-use crate::clock::Clock;
-use crate::config::key_writer::KeyId;
+use super::sync::{AtomicUsize, Mutex, lock};
+use super::table::{Fingerprint, Table};
+use super::turn_queue::TurnQueue;
+use crate::algorithm::breaker::CircuitBreaker;
+use crate::algorithm::bucket::{Bucket, FullAt};
+use crate::algorithm::checked::{FromLimit, Params};
+use crate::algorithm::interface::Algorithm;
+use crate::algorithm::slots::Slots;
+use crate::algorithm::warm_up::WarmUp;
+use crate::algorithm::window::Window;
+use crate::clock::{CachedTime, Clock};
+use crate::config::plan_table::{PlanChoice, PlanTable};
 use crate::config::settings::RuleSettings;
-use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT};
-use crate::time::Nanos;
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Receipt, Status};
+use crate::sync::Padded;
+use crate::time::{Nanos, SECOND};
 
-pub(crate) struct Memory {
-    keys: Arc<Keys>,
-    /// The rule's numbers, if it is a bucket.
-    bucket: Option<Bucket>,
-    /// Words may be read in terms of `bucket` only while the keys are of this generation.
+/// The time between two sweeps, while they find little to remove.
+const SWEEP_INTERVAL: Nanos = SECOND;
+
+/// A rule's keys, with the settings of one policy. A reload makes another over the same keys.
+pub(crate) struct MemoryStore {
+    shards: Arc<Shards>,
+    plans: Arc<PlanTable>,
+    /// Words can be read in terms of `plans` only while the shards are of this generation.
     generation: usize,
     max_queue: usize,
+    follows_calendar: bool,
 }
 
-/// Outlives reloads.
-struct Keys {
-    shards: Box<[Shard]>,
+struct Shards {
+    /// Each is made when it gets its first key.
+    list: Box<[OnceLock<Box<Shard>>]>,
+    /// How many reloads have changed the rule's numbers.
     generation: AtomicUsize,
-    census: TableStats,
+    /// The numbers that a new shard starts with.
+    newest_plans: Mutex<Arc<PlanTable>>,
+    next_sweep_at: std::sync::atomic::AtomicU64,
+    next_to_sweep: std::sync::atomic::AtomicUsize,
+    stats: Arc<TableStats>,
+    clock: Clock,
 }
 
-/// A decision on a key's word alone.
-#[derive(Clone, Copy)]
-pub(crate) struct WordDecision<'a> {
-    pub bucket: &'a Bucket,
-    now: Nanos,
-    full_at: u64,
-    /// 0 if the cost was taken.
-    pub wait: Nanos,
+#[repr(C)]
+struct Shard<K: ?Sized = dyn AnyKeys> {
+    table: Table,
+    /// On cache lines of its own, so that taking the lock does not slow the table's readers.
+    keys: Padded<Mutex<K>>,
 }
 
-impl WordDecision<'_> {
-    #[inline]
-    pub(crate) fn status(&self) -> Status {
-        Status::of(self.wait, false, Reason::OverLimit, self.bucket.level(self.full_at, self.now))
+/// Pairs each algorithm with the queue that its waiters use.
+fn new_shard(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Box<Shard> {
+    fn of<A: Algorithm + FromLimit, Q: Queue>(
+        plans: Arc<PlanTable>,
+        stats: Arc<TableStats>,
+    ) -> Box<Shard> {
+        let keys = Padded(Mutex::new(Keys::<A, Q>::new(plans, stats)));
+        Box::new(Shard { table: Table::new(), keys })
+    }
+    match plans.own().params {
+        Params::Bucket(_) => of::<Bucket, TurnQueue>(plans, stats),
+        Params::WarmUp(_) => of::<WarmUp, TurnQueue>(plans, stats),
+        Params::Window(_) => of::<Window, TurnQueue>(plans, stats),
+        Params::Slots(_) => of::<Slots, SlotQueue>(plans, stats),
+        Params::CircuitBreaker(_) => of::<CircuitBreaker, TurnQueue>(plans, stats),
+        Params::Shedding(_) => unreachable!("shedding keeps no keys, and has a store of its own"),
     }
 }
 
-impl Memory {
+impl MemoryStore {
     pub(crate) fn new(settings: &RuleSettings, clock: Clock) -> Self {
-        let RuleSettings { name, algorithm, max_keys, .. } = *settings;
+        let RuleSettings { name, max_keys, .. } = *settings;
         // Enough keys in each shard that all fill alike, and few enough that one grows in under 1 ms.
-        let shards =
-            (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096).next_power_of_two();
-        let census = TableStats {
-            rule: name,
-            made_at: clock.now(),
+        let count = (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096);
+        let now = clock.now();
+        let shards = Shards {
+            list: (0..count.next_power_of_two()).map(|_| OnceLock::new()).collect(),
+            generation: AtomicUsize::new(0),
+            newest_plans: Mutex::new(Arc::clone(&settings.plans)),
+            next_sweep_at: now.saturating_add(LINGER).into(),
+            next_to_sweep: 0.into(),
+            stats: Arc::new(TableStats::new(name, now, max_keys)),
             clock,
-            shards,
-            max_keys: max_keys.into(),
-            keys: Default::default(),
-            forgotten: Default::default(),
-            open_breakers: 0.into(),
-            reached_cap: Default::default(),
         };
-        let shards =
-            (0..shards).map(|_| Shard::new(algorithm, max_keys.div_ceil(shards))).collect();
-        Self::over(Arc::new(Keys { shards, generation: AtomicUsize::new(0), census }), settings)
+        Self::over(Arc::new(shards), Arc::clone(&settings.plans), settings)
     }
 
-    fn over(keys: Arc<Keys>, settings: &RuleSettings) -> Self {
-        let bucket = match settings.algorithm {
-            Algorithm::Bucket(bucket) => Some(bucket),
-            _ => None,
-        };
-        Self {
-            generation: keys.generation.load(Acquire),
-            keys,
-            bucket,
-            max_queue: settings.max_queue,
-        }
+    fn over(shards: Arc<Shards>, plans: Arc<PlanTable>, settings: &RuleSettings) -> Self {
+        let generation = shards.generation.load(Acquire);
+        let follows_calendar = plans.own().follows_calendar;
+        Self { shards, plans, generation, max_queue: settings.max_queue, follows_calendar }
     }
 
     /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
-    pub(crate) fn carry_over(&self, old: &RuleSettings, new: &RuleSettings) -> Self {
-        let Keys { shards, generation, census } = &*self.keys;
-        census.max_keys.store(new.max_keys, Relaxed);
-        if (old.algorithm, &old.plans) != (new.algorithm, &new.plans) {
-            let successor = |from: &Algorithm| match old
-                .plans
-                .iter()
-                .find(|(_, plan)| plan.as_deref() == Some(from))
-            {
-                _ if *from == old.algorithm => Some(new.algorithm),
-                Some((name, _)) => new.plan(name)?.as_deref().copied(),
-                None => None,
-            };
-            generation.fetch_add(1, AcqRel);
-            shards.iter().for_each(|shard| shard.lock(census).convert(new.algorithm, successor));
+    pub(crate) fn carry_over(&self, settings: &RuleSettings) -> Self {
+        let shards = Arc::clone(&self.shards);
+        shards.stats.max_keys.store(settings.max_keys, Relaxed);
+        if self.plans == settings.plans {
+            return Self::over(shards, Arc::clone(&self.plans), settings);
         }
-        Self::over(Arc::clone(&self.keys), new)
+        // Raise the generation before any word is converted. A request that loads a converted word
+        // then sees that its own numbers are out of date, and takes the lock.
+        shards.generation.fetch_add(1, AcqRel);
+        // A shard is made under this lock, so it either starts with the new numbers or is seen below.
+        *lock(&shards.newest_plans) = Arc::clone(&settings.plans);
+        let store = Self::over(shards, Arc::clone(&settings.plans), settings);
+        for shard in store.shards.list.iter().filter_map(OnceLock::get) {
+            lock(&shard.keys.0).convert(&shard.table, store.read_clock(), &store.plans);
+        }
+        store
+    }
+
+    pub(crate) fn stats(&self) -> &TableStats {
+        &self.shards.stats
     }
 
     #[inline]
-    fn locate(&self, key: KeyId) -> (Fingerprint, &Shard) {
-        let key = Fingerprint::new(key as u64);
-        (key, &self.keys.shards[key.shard(self.keys.shards.len())])
+    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Decision {
+        let decision = match self.acquire_lock_free(check, now) {
+            Some(decision) => decision,
+            None => self.acquire_locked(check, now),
+        };
+        let now = now.get(&self.shards.clock);
+        if now >= self.shards.next_sweep_at.load(Relaxed) {
+            self.sweep(now);
+        }
+        decision
     }
 
-    /// Takes from a plain bucket without a lock; a refusal writes nothing. `None` if the key is new,
-    /// or is more than a word.
-    #[inline(always)]
-    pub(crate) fn take_from_word(&self, key: KeyId, cost: u64) -> Option<WordDecision<'_>> {
-        let bucket = self.bucket.as_ref()?;
-        let (key, shard) = self.locate(key);
-        let departures = shard.table.departures();
-        let mut place = shard.table.find(key)?;
-        // After the word, which is then not from the future.
-        let mut now = self.keys.census.clock.now();
-        let mut is_now_fresh = true;
+    /// A pass is one compare-and-swap, and a refusal writes nothing. `None` if the state is more
+    /// than a bucket's word, or the key is new, has waiters, changes its plan or has to wait.
+    #[inline]
+    fn acquire_lock_free(&self, check: &Check, now: &mut CachedTime) -> Option<Decision> {
+        let PlanChoice::Listed(tag @ ..FIRST_CUSTOM_TAG) = check.plan else { return None };
+        let Params::Bucket(bucket) = &self.plans.limits[tag].params else { return None };
+        let (table, clock) = (&self.shard_for(check).get()?.table, &self.shards.clock);
+        let departures = table.departures();
+        let mut found = table.find(Fingerprint::new(check.key as u64))?;
+        // To refuse, the clock must have been read after the word. Otherwise another thread could
+        // have stored a time later than ours, and we would refuse a request that fits.
+        let mut is_time_fresh = !now.has_been_read();
+        let mut time = now.get(clock);
         loop {
-            // After the word too, which is then this key's and in this generation's terms.
-            if place.slot.is_locked()
-                || shard.table.departures() != departures
-                || self.keys.generation.load(Acquire) != self.generation
+            // These come after the load of the word, which proves it to be this key's and in our terms.
+            if found.slot.is_locked()
+                || usize::from(found.slot.tag()) != tag
+                || table.departures() != departures
+                || self.shards.generation.load(Acquire) != self.generation
             {
                 return None;
             }
-            let word = place.slot.word();
-            let wait = bucket.turn(word, now, cost) - now;
+            let mut state = FullAt(found.slot.word());
+            let wait = bucket.turn(&state, time, check.cost) - time;
             if wait == 0 {
-                let full_at = bucket.take(word, now, cost);
-                if place.try_replace(Slot::new(key, full_at)) {
-                    return Some(WordDecision { bucket, now, full_at, wait });
+                let booking = bucket.take(&mut state, time, time, check.cost);
+                if found.try_replace(found.slot.with_word(state.0)) {
+                    return Some(Decision::Pass(
+                        Receipt::new(booking, 0),
+                        bucket.level(&state, time),
+                    ));
                 }
-                // A lost race is run again at once. An older time is safe to pass on, but not to refuse.
-                is_now_fresh = false;
-            } else if is_now_fresh {
-                return Some(WordDecision { bucket, now, full_at: word, wait });
+                is_time_fresh = false;
+            } else if !is_time_fresh {
+                (time, is_time_fresh) = (now.refresh(clock), true);
+            } else if wait > check.max_wait {
+                let level = bucket.level(&state, time);
+                return Some(Decision::Refuse(Status::of(wait, false, Reason::OverLimit, level)));
             } else {
-                (now, is_now_fresh) = (self.keys.census.clock.now(), true);
+                return None;
             }
         }
     }
 
-    #[inline]
-    pub(crate) fn take(&self, check: &Check) -> Decision {
-        self.answer_from_word(check).unwrap_or_else(|| self.take_locked(check))
-    }
-
-    #[inline]
-    fn answer_from_word(&self, check: &Check) -> Option<Decision> {
-        if check.plan.is_some() {
-            return None;
-        }
-        let decision = self.take_from_word(check.key, check.cost)?;
-        match decision.wait {
-            0 => Some(Decision::Pass(
-                Receipt::new(Booking { turn: decision.now, expires: 0 }, 0),
-                decision.status().level,
-            )),
-            wait => (wait > check.max_wait).then(|| Decision::Refuse(decision.status())),
-        }
-    }
-
-    fn take_locked(&self, check: &Check) -> Decision {
-        let (key, shard) = self.locate(check.key);
-        let mut shard = shard.lock(&self.keys.census);
-        // A plain bucket's newcomer needs a slot and nothing else.
-        if self.bucket.is_some()
-            && check.plan.is_none()
-            && let Some(answer) = shard.place(key).and_then(|_| self.answer_from_word(check))
-        {
-            return answer;
-        }
-        let answer = shard.update(key, check.plan.as_deref(), |entry, visit| {
-            entry.take(visit, check, self.max_queue)
-        });
-        answer.unwrap_or(Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT)))
-    }
-
-    pub(crate) fn peek(&self, check: &Check) -> Status {
-        let (key, shard) = self.locate(check.key);
-        shard.lock(&self.keys.census).inspect(key, check.plan.as_deref(), |entry, visit| {
-            entry.peek(visit, check, self.max_queue)
+    fn acquire_locked(&self, check: &Check, now: &mut CachedTime) -> Decision {
+        let clock = &self.shards.clock;
+        self.with_lock(check, |keys, access| {
+            // Buckets are also written without the lock, so after waiting for it the time may be old.
+            let time = match self.plans.own().params {
+                Params::Bucket(_) => now.refresh(clock),
+                _ if self.follows_calendar => self.read_clock(),
+                _ => now.get(clock),
+            };
+            keys.acquire(access, time)
         })
     }
 
+    pub(crate) fn peek(&self, check: &Check) -> Status {
+        self.with_lock(check, |keys, access| keys.peek(access, self.read_clock()))
+    }
+
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
-        let (key, shard) = self.locate(check.key);
-        let mut shard = shard.lock(&self.keys.census);
-        let only_returns = matches!(ending, Ending::Refund)
-            || matches!(ending, Ending::Settle(actual) if actual <= check.cost);
-        if shard.has(key) || !only_returns {
-            shard.update(key, check.plan.as_deref(), |entry, visit| {
-                entry.end(visit, check.cost, receipt, ending)
-            });
-        }
+        let now = match ending {
+            // Freeing a slot needs no time, and 0 stands for the latest that the shard has seen.
+            Ending::Complete(result) => result.map_or(0, |result| result.known_at),
+            Ending::Refund | Ending::Settle(_) => self.read_clock(),
+        };
+        self.with_lock(check, |keys, access| keys.end(access, now, receipt, ending));
     }
 
     pub(crate) fn reset(&self, check: &Check) {
-        let (key, shard) = self.locate(check.key);
-        let mut shard = shard.lock(&self.keys.census);
-        if shard.has(key) {
-            shard.update(key, check.plan.as_deref(), |entry, _| entry.reset());
+        self.with_lock(check, |keys, access| keys.reset(access, self.read_clock()));
+    }
+
+    /// Requests pay for reclaiming, a stretch of one shard at a time, so no background task is needed.
+    #[cold]
+    fn sweep(&self, now: Nanos) {
+        let Shards { list, next_sweep_at, next_to_sweep, .. } = &*self.shards;
+        next_sweep_at.store(now.saturating_add(SWEEP_INTERVAL), Relaxed);
+        let mut in_turn =
+            list.iter().map(|_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()]);
+        if let Some(shard) = in_turn.find_map(OnceLock::get)
+            && lock(&shard.keys.0).sweep(&shard.table, self.read_clock())
+        {
+            next_sweep_at.store(now, Relaxed);
         }
     }
 
-    /// Keys held, keys forgotten before they had recovered, and breakers not closed.
-    pub(crate) fn census(&self) -> (usize, u64, usize) {
-        let census = &self.keys.census;
-        (
-            census.keys.0.load(Relaxed),
-            census.forgotten.0.load(Relaxed),
-            census.open_breakers.load(Relaxed),
-        )
+    fn read_clock(&self) -> Nanos {
+        let clock = &self.shards.clock;
+        if self.follows_calendar { clock.calendar_now() } else { clock.now() }
+    }
+
+    #[inline]
+    fn shard_for(&self, check: &Check) -> &OnceLock<Box<Shard>> {
+        let list = &self.shards.list;
+        &list[check.key as usize & (list.len() - 1)]
+    }
+
+    #[inline]
+    fn with_lock<R>(
+        &self,
+        check: &Check,
+        work: impl FnOnce(&mut dyn AnyKeys, &Access<'_>) -> R,
+    ) -> R {
+        let cell = self.shard_for(check);
+        let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
+            let plans = lock(&self.shards.newest_plans);
+            cell.get_or_init(|| new_shard(Arc::clone(&plans), Arc::clone(&self.shards.stats)))
+        });
+        let (key, plans) = (Fingerprint::new(check.key as u64), &self.plans);
+        work(&mut *lock(&keys.0), &Access { table, key, check, plans, max_queue: self.max_queue })
     }
 }

@@ -1,16 +1,17 @@
 //! The memory store.
 //!
-//! Every key has a [`table::Slot`]: its fingerprint and one word, the time at which it will have
-//! recovered. For a plain bucket that word is the whole state, and a request reads and swaps it
-//! without a lock. Anything larger (a window, slots, waiters, another plan's numbers) is an
-//! [`entry::Entry`] beside the table, under the lock of the key's [`shard::Shard`].
+//! A rule's keys are spread over shards. Each shard has a [`table`] in which a key takes 16 bytes:
+//! a fingerprint and one word of state. A bucket needs no more, so [`counts`] updates its word
+//! without a lock. Everything else happens under the shard's lock, in [`keys`]: adding a key, the
+//! rest of a larger state, and the [`queue`] of a key that has waiters.
 
 pub(crate) mod counts;
-mod entry;
+mod keys;
+mod plan_tags;
 mod queue;
-mod shard;
-mod slots;
-mod stats;
+mod slot_queue;
+pub(crate) mod stats;
 mod table;
+mod turn_queue;
 
 use crate::sync;

@@ -1,40 +1,107 @@
-//! What all shards of a rule share: its clock, its cap, and its counts of keys.
+//! What all shards of a rule share: its caps, and its totals.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::clock::Clock;
+use crate::algorithm::interface::KeyState;
+use crate::rule_name::RuleName;
 use crate::sync::{Once, Padded};
 use crate::time::Nanos;
 
-pub(super) struct TableStats {
-    pub rule: &'static str,
-    pub clock: Clock,
-    pub made_at: Nanos,
-    pub shards: usize,
-    pub max_keys: AtomicUsize,
+/// The lists of a rule's windows may take this many bytes for each of its `max_keys`, and
+/// [`MIN_HEAP_BUDGET`] under any cap. Past that, they count more coarsely.
+const HEAP_BYTES_PER_KEY: usize = 128;
+const MIN_HEAP_BUDGET: usize = 16_000_000;
+
+pub(crate) struct TableStats {
+    rule: RuleName,
+    pub(super) made_at: Nanos,
+    pub(super) max_keys: AtomicUsize,
     pub keys: Padded<AtomicUsize>,
-    pub forgotten: Padded<AtomicU64>,
+    /// Keys that were dropped at the cap before they had recovered.
+    pub forgotten: AtomicU64,
     pub open_breakers: AtomicUsize,
-    pub reached_cap: Once,
+    heap_bytes: AtomicUsize,
+    key_cap_warning: Once,
+    heap_warning: Once,
 }
 
 impl TableStats {
-    /// Counts a key that was dropped before it had recovered.
-    pub(super) fn note_forgotten(&self) {
-        self.forgotten.0.fetch_add(1, Relaxed);
-        if self.reached_cap.is_first() {
-            tracing::warn!(rule = self.rule, "reached `max_keys`: forgetting the least used keys");
+    pub(super) fn new(rule: RuleName, made_at: Nanos, max_keys: usize) -> Self {
+        Self {
+            rule,
+            made_at,
+            max_keys: max_keys.into(),
+            keys: Padded::default(),
+            forgotten: 0.into(),
+            open_breakers: 0.into(),
+            heap_bytes: 0.into(),
+            key_cap_warning: Once::default(),
+            heap_warning: Once::default(),
         }
     }
 
-    /// Logs per rule, not per key, so that many failing keys cannot flood the log.
-    pub(super) fn note_breaker(&self, was_open: bool, is_open: bool) {
-        let Self { rule, open_breakers, .. } = self;
-        if is_open && !was_open && open_breakers.fetch_add(1, Relaxed) == 0 {
+    /// Counts one more key, unless the rule is at its cap.
+    pub(super) fn try_add_key(&self) -> bool {
+        let max_keys = self.max_keys.load(Relaxed);
+        self.keys
+            .0
+            .fetch_update(Relaxed, Relaxed, |keys| (keys < max_keys).then_some(keys + 1))
+            .is_ok()
+    }
+
+    pub(super) fn note_forgotten(&self) {
+        self.forgotten.fetch_add(1, Relaxed);
+        if self.key_cap_warning.is_first() {
+            let rule = self.rule.as_str();
+            tracing::warn!(rule, "reached `max_keys`: forgetting the least used keys");
+        }
+    }
+
+    pub(super) fn is_short_of_memory(&self) -> bool {
+        let budget = self.max_keys.load(Relaxed).saturating_mul(HEAP_BYTES_PER_KEY);
+        let is_short = self.heap_bytes.load(Relaxed) > budget.max(MIN_HEAP_BUDGET);
+        if is_short && self.heap_warning.is_first() {
+            let rule = self.rule.as_str();
+            tracing::warn!(
+                rule,
+                "short of memory: counting in tenths of the period. Raise `max_keys` for more"
+            );
+        }
+        is_short
+    }
+
+    /// Follows the change of one key's state. The default stands for a key that is absent.
+    #[inline]
+    pub(super) fn note_change(&self, before: Footprint, after: Footprint) {
+        if before.heap_bytes != after.heap_bytes {
+            self.heap_bytes.fetch_add(after.heap_bytes.wrapping_sub(before.heap_bytes), Relaxed);
+        }
+        if before.is_open_breaker != after.is_open_breaker {
+            self.note_breaker(after.is_open_breaker);
+        }
+    }
+
+    /// Logs for the rule and not for each key, so that many failing keys cannot flood the log.
+    fn note_breaker(&self, is_open: bool) {
+        let rule = self.rule.as_str();
+        if is_open && self.open_breakers.fetch_add(1, Relaxed) == 0 {
             tracing::warn!(rule, "a breaker opened");
-        } else if was_open && !is_open && open_breakers.fetch_sub(1, Relaxed) == 1 {
+        } else if !is_open && self.open_breakers.fetch_sub(1, Relaxed) == 1 {
             tracing::info!(rule, "all breakers are closed again");
         }
+    }
+}
+
+/// What one key adds to its rule's totals.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Footprint {
+    pub heap_bytes: usize,
+    is_open_breaker: bool,
+}
+
+impl Footprint {
+    pub(super) fn of(state: &impl KeyState) -> Self {
+        Self { heap_bytes: state.heap_bytes(), is_open_breaker: state.is_open_breaker() }
     }
 }

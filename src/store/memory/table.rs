@@ -1,16 +1,26 @@
-//! An open-addressing table that is read, and its words swapped, without a lock.
+//! An open-addressing hash table that is read, and its words swapped, without a lock.
 //!
-//! A cache line holds four keys and their four words, so most look-ups touch one line and take no
-//! branch that depends on where the key stands. Only the holder of the shard's lock adds, moves or
-//! removes keys. Two things keep a reader from mistaking another key's word for its own:
+//! A cache line holds four keys and their four words, so most look-ups touch one line. Only the
+//! holder of the shard's lock adds, moves or removes keys.
 //!
-//! - A slot is locked and emptied, and the table's count of departures raised, before it is filled
-//!   again. A reader that sees the count move gives up, and looks again under the lock.
-//! - A word is stored masked with its key. A swap that comes after its key has left finds another
-//!   value there even if the two words are equal, short of a coincidence like that of two fingerprints.
+//! # Why a reader never takes another key's word for its own
 //!
-//! Safe Rust cannot free an array that others may be reading, so the table keeps the levels that it
-//! has outgrown. Each is a quarter of the next, which makes them a third more in all.
+//! A reader finds a key, loads the word beside it, and later swaps that word. Meanwhile the key
+//! may leave and another take its place. There are two gaps, and a guard for each:
+//!
+//! 1. *Between finding the key and loading the word.* The writer sets `LOCKED` in the word and
+//!    raises `departures` before it stores a new word, all with `Release`. A reader loads
+//!    `departures` before the key and again after the word, all with `Acquire`. If it loaded the
+//!    new word, it therefore also sees the higher count, gives up, and takes the lock.
+//! 2. *Between loading the word and swapping it.* A word is stored XORed with a hash of its key.
+//!    So the swap finds a different value and fails, even if both keys have the same state, short
+//!    of a coincidence as rare as two equal fingerprints.
+//!
+//! # Growth
+//!
+//! Safe Rust cannot free an array that others may be reading. So the table is a list of segments
+//! that are never replaced. To grow, it adds one and puts every key in its new place. A reader that
+//! misses its key meanwhile takes the lock, as it does for any key that it cannot find.
 
 use std::hint::select_unpredictable;
 use std::sync::OnceLock;
@@ -18,266 +28,291 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use super::sync::{AtomicU64, AtomicUsize};
 
-const LEVELS: usize = 10;
-const FEWEST_SLOTS: usize = 16;
-const PER_LINE: usize = 4;
-
+/// Enough for 16 million slots.
+const MAX_SEGMENTS: usize = 40;
+const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
-/// The key's state is under the shard's lock, and the word must not be swapped without it.
+/// Set in a word that only the holder of the shard's lock may change.
 const LOCKED: u64 = 1 << 63;
 
-/// 63 bits of a key's hash. The lowest is always set, so that no key looks like an empty slot.
+/// Names the numbers that a key's state is counted in: the rule's own, or a plan's.
+pub(super) type PlanTag = u16;
+
+/// The upper 48 bits of a key's hash. Its lower bits choose the shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {
+    /// It is never 0, which marks an empty slot.
     #[inline]
     pub(super) fn new(hash: u64) -> Self {
-        Self(hash | 1)
-    }
-
-    /// From other bits than those that choose the line.
-    #[inline]
-    pub(super) fn shard(self, shards: usize) -> usize {
-        (self.0 >> 1) as usize & (shards - 1)
+        Self((hash >> PlanTag::BITS).max(1))
     }
 
     #[inline]
-    fn home(self, lines: usize) -> usize {
-        ((u128::from(self.0) * lines as u128) >> 64) as usize
-    }
-
-    #[inline]
-    fn mask(self) -> u64 {
-        self.0 >> 1
+    fn home_line(self, lines: usize) -> usize {
+        ((u128::from(self.0 << PlanTag::BITS) * lines as u128) >> 64) as usize
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// The contents of one slot, as they are stored.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Slot {
-    pub key: Fingerprint,
-    stored: u64,
+    /// The fingerprint, and below it the plan's tag.
+    key: u64,
+    masked_word: u64,
 }
 
 impl Slot {
-    /// A word beyond 63 bits saturates: as a date, in the year 2262.
+    pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
+        Self { key: key.0 << PlanTag::BITS | u64::from(tag), masked_word: 0 }.with_word(word)
+    }
+
+    /// An unlocked slot. A word beyond 63 bits saturates: as a date, in the year 2262.
     #[inline]
-    pub(super) fn new(key: Fingerprint, word: u64) -> Self {
-        Self { key, stored: word.min(!LOCKED) ^ key.mask() }
+    pub(super) fn with_word(self, word: u64) -> Self {
+        Self { masked_word: word.min(!LOCKED) ^ self.mask(), ..self }
     }
 
     pub(super) fn locked(self) -> Self {
-        Self { stored: self.stored | LOCKED, ..self }
+        Self { masked_word: self.masked_word | LOCKED, ..self }
+    }
+
+    pub(super) fn fingerprint(self) -> Fingerprint {
+        Fingerprint(self.key >> PlanTag::BITS)
+    }
+
+    #[inline]
+    pub(super) fn tag(self) -> PlanTag {
+        self.key as PlanTag
     }
 
     #[inline]
     pub(super) fn is_locked(self) -> bool {
-        self.stored & LOCKED != 0
+        self.masked_word & LOCKED != 0
     }
 
     #[inline]
     pub(super) fn word(self) -> u64 {
-        self.stored & !LOCKED ^ self.key.mask()
+        self.masked_word & !LOCKED ^ self.mask()
+    }
+
+    /// Multiplying spreads a change of the tag alone over all bits.
+    #[inline]
+    fn mask(self) -> u64 {
+        self.key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
     }
 }
 
 /// Where a key was found, and what stood there.
 #[derive(Clone, Copy)]
-pub(super) struct Place<'a> {
-    cell: &'a AtomicU64,
-    index: usize,
+pub(super) struct SlotRef<'a> {
+    line: &'a Line,
+    pub index: usize,
     pub slot: Slot,
 }
 
-impl Place<'_> {
-    /// Fails if anyone has changed the slot since it was read, and then holds what stands there.
+impl SlotRef<'_> {
+    /// Fails if the word has changed since it was read, and then holds the new one.
     #[inline]
     pub(super) fn try_replace(&mut self, new: Slot) -> bool {
-        let swap = self.cell.compare_exchange(self.slot.stored, new.stored, AcqRel, Acquire);
-        swap.map_err(|found| self.slot.stored = found).is_ok()
+        let old = self.slot.masked_word;
+        let swap = self.word().compare_exchange(old, new.masked_word, AcqRel, Acquire);
+        self.slot.masked_word = swap.map_or_else(|current| current, |_| new.masked_word);
+        swap.is_ok()
     }
 
-    /// Stops swaps by others, and returns the slot as the last of them left it.
-    pub(super) fn lock(&self) -> Slot {
-        if self.slot.is_locked() {
-            self.slot
-        } else {
-            Slot { stored: self.cell.fetch_or(LOCKED, AcqRel), ..self.slot }
+    /// Stops swaps by others, and reads the word as the last of them left it.
+    #[inline]
+    pub(super) fn lock(&mut self) {
+        if !self.slot.is_locked() {
+            self.slot.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
         }
     }
 
-    /// Only after [`Self::lock`].
-    pub(super) fn set(&self, slot: Slot) {
-        self.cell.store(slot.stored, Release);
+    fn key(&self) -> &AtomicU64 {
+        &self.line.keys[self.index % SLOTS_PER_LINE]
+    }
+
+    #[inline]
+    fn word(&self) -> &AtomicU64 {
+        &self.line.words[self.index % SLOTS_PER_LINE]
     }
 }
 
 #[repr(align(64))]
 struct Line {
-    keys: [AtomicU64; PER_LINE],
-    words: [AtomicU64; PER_LINE],
+    keys: [AtomicU64; SLOTS_PER_LINE],
+    words: [AtomicU64; SLOTS_PER_LINE],
 }
 
-/// One level. A key stands in the first slot that was free, counting from the start of its home line.
-#[derive(Clone, Copy)]
-struct Level<'a>(&'a [Line]);
-
-impl<'a> Level<'a> {
-    fn slots(self) -> usize {
-        self.0.len() * PER_LINE
-    }
-
-    fn first_slot_for(self, key: Fingerprint) -> usize {
-        key.home(self.0.len()) * PER_LINE
-    }
-
-    /// Once round, starting at `first`.
-    fn indices(self, first: usize) -> impl Iterator<Item = usize> {
-        let slots = self.slots();
-        (first..first + slots).map(move |index| if index < slots { index } else { index - slots })
-    }
-
-    fn key(self, index: usize) -> &'a AtomicU64 {
-        &self.0[index / PER_LINE].keys[index % PER_LINE]
-    }
-
-    fn word(self, index: usize) -> &'a AtomicU64 {
-        &self.0[index / PER_LINE].words[index % PER_LINE]
-    }
-
-    fn place(self, index: usize) -> Option<Place<'a>> {
-        let (key, cell) = (self.key(index).load(Acquire), self.word(index));
-        let slot = || Slot { key: Fingerprint(key), stored: cell.load(Acquire) };
-        (key != NO_KEY).then(|| Place { cell, index, slot: slot() })
-    }
-
-    fn fill(self, index: usize, slot: Slot) -> Place<'a> {
-        self.key(index).store(slot.key.0, Release);
-        self.word(index).store(slot.stored, Release);
-        Place { cell: self.word(index), index, slot }
-    }
-}
-
-/// In this order, so that a small table is found within one cache line.
+/// A key stands in the first slot that was free, counting from the start of its home line.
 #[repr(C)]
 pub(super) struct Table {
     departures: AtomicUsize,
-    level: AtomicUsize,
-    levels: [OnceLock<Box<[Line]>>; LEVELS],
-    full_lines: usize,
-    full_level: usize,
+    /// How many lines are in use. They fill a whole number of segments.
+    lines: AtomicUsize,
+    /// Of 2, 2, 4, 4, 8, 8, … lines, so each adds about a third or a half to the table.
+    segments: [OnceLock<Box<[Line]>>; MAX_SEGMENTS],
+}
+
+/// The segment that has a line, and the line's place in it.
+#[inline]
+fn locate(line: usize) -> (usize, usize) {
+    // Counted from 4, segments begin at 4, 6, 8, 12, 16, …: the two leading bits name the segment.
+    let number = line + 4;
+    let shift = number.ilog2() as usize - 1;
+    (2 * shift + (number >> shift) - 4, number & ((1 << shift) - 1))
 }
 
 impl Table {
-    /// A table that allocates nothing yet, and will have `size` slots on one of its levels.
-    pub(super) fn new(size: usize) -> Self {
-        let full_level =
-            (1..=LEVELS / 2).take_while(|below| size >> (2 * below) >= FEWEST_SLOTS).count();
-        Self {
-            levels: Default::default(),
-            level: AtomicUsize::new(0),
-            departures: AtomicUsize::new(0),
-            full_lines: size.div_ceil(PER_LINE),
-            full_level,
-        }
+    pub(super) fn new() -> Self {
+        let segments = [const { OnceLock::new() }; MAX_SEGMENTS];
+        Self { departures: AtomicUsize::new(0), lines: AtomicUsize::new(0), segments }
     }
 
-    #[inline]
-    fn current(&self) -> Level<'_> {
-        let lines = self.levels.get(self.level.load(Acquire)).and_then(OnceLock::get);
-        Level(lines.map_or(&[], |lines| lines))
+    pub(super) fn slots(&self) -> usize {
+        self.lines.load(Acquire) * SLOTS_PER_LINE
     }
 
-    pub(super) fn size(&self) -> usize {
-        self.current().slots()
-    }
-
-    /// Without the lock, a word is its key's only if this is the same before and after it was read.
+    /// How many times a key has left its slot. See the module's first guard.
     #[inline]
     pub(super) fn departures(&self) -> usize {
         self.departures.load(Acquire)
     }
 
-    #[inline(always)]
-    pub(super) fn find(&self, key: Fingerprint) -> Option<Place<'_>> {
-        let Level(lines) = self.current();
-        let home = key.home(lines.len());
-        let mut number = home;
-        loop {
-            let Line { keys, words } = lines.get(number)?;
-            let keys = keys.each_ref().map(|key| key.load(Acquire));
-            let column = (0..PER_LINE).fold(PER_LINE, |found, column| {
-                select_unpredictable(keys[column] == key.0, column, found)
+    #[inline]
+    fn line(&self, number: usize) -> Option<&Line> {
+        let (segment, offset) = locate(number);
+        self.segments.get(segment)?.get()?.get(offset)
+    }
+
+    #[inline]
+    pub(super) fn find(&self, key: Fingerprint) -> Option<SlotRef<'_>> {
+        let lines = self.lines.load(Acquire);
+        let mut number = key.home_line(lines);
+        for _ in 0..lines {
+            let line = self.line(number)?;
+            let keys = line.keys.each_ref().map(|key| key.load(Acquire));
+            // The key's column is random, so a branch on it would often be mispredicted.
+            let column = (0..SLOTS_PER_LINE).fold(SLOTS_PER_LINE, |found, column| {
+                select_unpredictable(keys[column] >> PlanTag::BITS == key.0, column, found)
             });
-            if let Some(cell) = words.get(column) {
-                let slot = Slot { key, stored: cell.load(Acquire) };
-                return Some(Place { cell, index: number * PER_LINE + column, slot });
+            if column < SLOTS_PER_LINE {
+                let slot =
+                    Slot { key: keys[column], masked_word: line.words[column].load(Acquire) };
+                return Some(SlotRef { line, index: number * SLOTS_PER_LINE + column, slot });
             }
-            number = if number + 1 == lines.len() { 0 } else { number + 1 };
-            if keys[PER_LINE - 1] == NO_KEY || number == home {
-                return None;
+            if keys[SLOTS_PER_LINE - 1] == NO_KEY {
+                break;
             }
+            number = if number + 1 == lines { 0 } else { number + 1 };
+        }
+        None
+    }
+}
+
+/// These need the shard's lock.
+impl Table {
+    /// The key at `index`, unless that slot is empty.
+    pub(super) fn get(&self, index: usize) -> Option<SlotRef<'_>> {
+        Some(self.slot(index)).filter(|found| found.slot.key != NO_KEY)
+    }
+
+    fn slot(&self, index: usize) -> SlotRef<'_> {
+        let line = self.line(index / SLOTS_PER_LINE).expect("an index is within the table");
+        let [key, word] = [&line.keys, &line.words].map(|cells| &cells[index % SLOTS_PER_LINE]);
+        SlotRef {
+            line,
+            index,
+            slot: Slot { key: key.load(Acquire), masked_word: word.load(Acquire) },
         }
     }
 
-    /// Under the lock. The keys in so many `slots`, starting where `key` belongs.
-    pub(super) fn around(&self, key: Fingerprint, slots: usize) -> impl Iterator<Item = Place<'_>> {
-        let level = self.current();
-        let indices = level.indices(level.first_slot_for(key)).take(slots);
-        indices.filter_map(move |index| level.place(index))
+    fn home_slot(&self, key: Fingerprint) -> usize {
+        key.home_line(self.lines.load(Acquire)) * SLOTS_PER_LINE
     }
 
-    /// Under the lock, for a key that is absent. `None` if the table is full.
-    pub(super) fn insert(&self, slot: Slot) -> Option<Place<'_>> {
-        let level = self.current();
-        let mut indices = level.indices(level.first_slot_for(slot.key));
-        let free = indices.find(|index| level.key(*index).load(Acquire) == NO_KEY)?;
-        Some(level.fill(free, slot))
+    /// Every index once, starting where `key` belongs.
+    pub(super) fn probe(&self, key: Fingerprint) -> impl Iterator<Item = usize> + use<> {
+        let home = self.home_slot(key);
+        (home..self.slots()).chain(0..home)
     }
 
-    /// Under the lock. Fails if the key has been used since it was read.
-    pub(super) fn remove(&self, mut place: Place<'_>) -> bool {
-        if !place.try_replace(place.slot.locked()) {
-            return false;
+    /// Adds a key that is absent, to a table that has room.
+    pub(super) fn insert(&self, slot: Slot) -> SlotRef<'_> {
+        let mut slots = self.probe(slot.fingerprint()).map(|index| self.slot(index));
+        let free = slots.find(|found| found.slot.key == NO_KEY).expect("the table is never full");
+        self.set(free, slot);
+        SlotRef { slot, ..free }
+    }
+
+    /// Overwrites a slot that is locked or empty.
+    #[inline]
+    pub(super) fn set(&self, found: SlotRef<'_>, slot: Slot) {
+        debug_assert!(found.slot.is_locked(), "a swap by another thread would be lost");
+        if found.slot.key != slot.key {
+            found.key().store(slot.key, Release);
+            if found.slot.key != NO_KEY {
+                self.departures.store(self.departures.load(Relaxed).wrapping_add(1), Release);
+            }
         }
-        let level = self.current();
-        self.vacate(level, place);
-        // Close the gap, or the keys that were pushed past it could no longer be found.
-        let distance = |from: usize, to: usize| (to + level.slots() - from) % level.slots();
-        let mut gap = place.index;
-        for next in level.indices(gap).skip(1).map_while(|index| level.place(index)) {
-            if distance(level.first_slot_for(next.slot.key), next.index)
-                >= distance(gap, next.index)
-            {
-                level.fill(gap, self.vacate(level, next));
+        found.word().store(slot.masked_word, Release);
+    }
+
+    /// Empties a slot, and returns what it held. An empty slot's word stays locked.
+    fn vacate(&self, mut found: SlotRef<'_>) -> Slot {
+        let was_locked = found.slot.is_locked();
+        found.lock();
+        self.set(found, Slot { key: NO_KEY, masked_word: LOCKED });
+        if was_locked { found.slot } else { found.slot.with_word(found.slot.word()) }
+    }
+
+    /// Removes a key. Later keys move back to close the gap, or a search would stop before them.
+    /// `moved` is told each one's old and new index.
+    pub(super) fn remove(&self, found: SlotRef<'_>, mut moved: impl FnMut(usize, usize)) {
+        self.vacate(found);
+        let slots = self.slots();
+        let distance =
+            |from: usize, to: usize| if to >= from { to - from } else { to + slots - from };
+        let mut gap = found.index;
+        for next in (gap + 1..slots).chain(0..gap).map_while(|index| self.get(index)) {
+            let home = self.home_slot(next.slot.fingerprint());
+            if distance(home, next.index) >= distance(gap, next.index) {
+                self.set(self.slot(gap), self.vacate(next));
+                moved(next.index, gap);
                 gap = next.index;
             }
         }
-        true
     }
 
-    fn vacate(&self, level: Level<'_>, place: Place<'_>) -> Slot {
-        let slot = place.lock();
-        level.key(place.index).store(NO_KEY, Release);
-        self.departures.store(self.departures.load(Relaxed).wrapping_add(1), Release);
-        slot
+    /// The smallest size, in slots, of at least `slots`. `None` if the table cannot be so large.
+    pub(super) fn size_for(slots: usize) -> Option<usize> {
+        let (last_segment, _) = locate(slots.saturating_sub(1) / SLOTS_PER_LINE);
+        let lines: usize = (0..=last_segment).map(segment_len).sum();
+        (last_segment < MAX_SEGMENTS).then_some(lines * SLOTS_PER_LINE)
     }
 
-    /// Under the lock. Does nothing on the last level.
-    pub(super) fn grow(&self) {
-        let outgrown = self.current();
-        let level = self.level.load(Acquire) + usize::from(outgrown.slots() > 0);
-        let Some(next) = self.levels.get(level) else { return };
-        // The levels above the full size serve a reload that raises the cap.
-        let lines = ((self.full_lines as u64) << (2 * level)) >> (2 * self.full_level);
-        let empty = |_| Line {
-            keys: [NO_KEY; PER_LINE].map(AtomicU64::new),
-            words: [LOCKED; PER_LINE].map(AtomicU64::new),
+    /// Changes to a size from [`Self::size_for`]. `moved` is told each key's old and new index.
+    pub(super) fn resize(&self, slots: usize, mut moved: impl FnMut(usize, usize)) {
+        let keys = (0..self.slots()).filter_map(|index| self.get(index));
+        let keys: Vec<_> = keys.map(|found| (found.index, self.vacate(found))).collect();
+        let empty_line = |_| Line {
+            keys: [NO_KEY; SLOTS_PER_LINE].map(AtomicU64::new),
+            words: [LOCKED; SLOTS_PER_LINE].map(AtomicU64::new),
         };
-        next.get_or_init(|| (0..lines).map(empty).collect());
-        self.level.store(level, Release);
-        for place in (0..outgrown.slots()).filter_map(|index| outgrown.place(index)) {
-            self.insert(place.lock());
+        let lines = slots / SLOTS_PER_LINE;
+        for segment in 0..=locate(lines - 1).0 {
+            self.segments[segment]
+                .get_or_init(|| (0..segment_len(segment)).map(empty_line).collect());
+        }
+        self.lines.store(lines, Release);
+        for (index, slot) in keys {
+            moved(index, self.insert(slot).index);
         }
     }
+}
+
+fn segment_len(segment: usize) -> usize {
+    2 << (segment / 2)
 }

@@ -8,7 +8,7 @@ use super::key_name::KeyName;
 use super::link::Link;
 use super::wire;
 use super::wire::{Instruction, Order, Record, Records, Verdict};
-use crate::algorithm::Algorithm;
+use crate::algorithm::checked::CheckedLimit;
 use crate::error::Error;
 use crate::time::Nanos;
 
@@ -47,7 +47,7 @@ impl Batch {
         let new_group = self.groups.len();
         let mut keys = SmallVec::<[usize; 2]>::new();
         for name in call.row.iter().map(KeyName::of) {
-            keys.push(*self.indices.entry(name).or_insert_with(|| {
+            keys.push(*self.indices.entry(name.clone()).or_insert_with(|| {
                 self.keys.push(Key { name, last_group: new_group });
                 self.keys.len() - 1
             }));
@@ -93,7 +93,7 @@ impl Batch {
 
     /// The script's arguments: the limits, and the instructions that refer to them.
     fn program(&self, link: &Link) -> (Vec<u8>, Vec<u8>) {
-        let mut limits: Vec<(Nanos, Algorithm)> = Vec::new();
+        let mut limits: Vec<(Nanos, CheckedLimit)> = Vec::new();
         let mut instructions: Vec<Instruction> = Vec::new();
         for Group { calls, keys } in &self.groups {
             let call = &calls[0];

@@ -7,23 +7,12 @@ use tokio::sync::oneshot;
 
 use super::rule::RedisRule;
 use super::wire::{Code, Record, Verdict, micros};
-use crate::algorithm::{Algorithm, Level};
+use crate::algorithm::checked::CheckedLimit;
+use crate::algorithm::interface::Level;
 use crate::error::Error;
-use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT, Until};
-use crate::time::Nanos;
-
-/// Where a grant was counted.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) enum Source {
-    #[default]
-    Memory,
-    Redis {
-        shard: u8,
-        previous_turn: u64,
-    },
-    /// Let through during an outage.
-    Nowhere,
-}
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 /// One request at one of a rule's Redis keys.
 pub(super) struct Target {
@@ -91,8 +80,8 @@ impl Drop for Granted {
 }
 
 impl Target {
-    pub(super) fn algorithm(&self) -> Algorithm {
-        self.rule.numbers_of_shard(self.check.plan.as_deref(), self.shard)
+    pub(super) fn algorithm(&self) -> CheckedLimit {
+        self.rule.numbers_of_shard(&self.check.plan, self.shard)
     }
 
     fn status(&self, record: &Record) -> Status {
@@ -119,7 +108,7 @@ impl Target {
             ..record.level
         };
         let source = Source::Redis { shard: self.shard, previous_turn: record.extra - ahead };
-        let receipt = Receipt { charge: record.charge, id: self.id, source };
+        let receipt = Receipt { booking: record.booking, id: self.id, source };
         let local = &self.rule.local;
         if self.rule.is_leased() {
             let (grant, signal) = is_held.then(oneshot::channel).unzip();
@@ -180,12 +169,12 @@ impl Call {
                 [micros(check.max_wait), room, if rule.is_leased() { *id } else { ahead }]
             }
             Operation::GiveBack(Receipt {
-                charge,
+                booking,
                 source: Source::Redis { previous_turn, .. },
                 ..
-            }) if !rule.is_leased() => [charge.turn, charge.expires, previous_turn],
-            Operation::Settle(Receipt { charge, .. }, actual) => {
-                [charge.turn, charge.expires, actual]
+            }) if !rule.is_leased() => [booking.turn, booking.epoch, previous_turn],
+            Operation::Settle(Receipt { booking, .. }, actual) => {
+                [booking.turn, booking.epoch, actual]
             }
             Operation::GiveBack(_) | Operation::Reset | Operation::Renew => [0, 0, *id],
         }

@@ -1,14 +1,15 @@
 //! The name of a key in Redis, which is part of the stored format.
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use super::call::Target;
 use crate::config::key_writer::KeyId;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub(super) struct KeyName {
     digest: KeyId,
-    stem: &'static str,
+    stem: Arc<str>,
     /// Only if the rule has several.
     shard: Option<u8>,
 }
@@ -17,7 +18,7 @@ impl KeyName {
     pub(super) fn of(Target { rule, check, shard, .. }: &Target) -> Self {
         Self {
             digest: check.key,
-            stem: rule.stem,
+            stem: Arc::clone(&rule.stem),
             shard: (rule.settings.shards > 1).then_some(*shard),
         }
     }

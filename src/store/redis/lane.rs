@@ -18,7 +18,8 @@ use super::call::{Call, Operation, Outbox};
 use super::config::Address;
 use super::connection::Connection;
 use super::link::{Link, Servers};
-use crate::algorithm::breaker::{Circuit, Thresholds};
+use crate::algorithm::breaker::{Circuit, CircuitBreaker};
+use crate::algorithm::interface::{Algorithm, Booking, CallResult, KeyState};
 use crate::error::Error;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos, SECOND};
@@ -27,7 +28,7 @@ use crate::time::{FOREVER, Nanos, SECOND};
 const MAX_BATCH: usize = 1024;
 const UNSPLIT_BATCH: usize = 256;
 const MAX_QUEUE: usize = 65_536;
-const BREAKER: Thresholds = Thresholds {
+const BREAKER: CircuitBreaker = CircuitBreaker {
     failure_share: 0.5,
     min_calls: 3,
     window: 60 * SECOND,
@@ -70,7 +71,7 @@ impl Lane {
     }
 
     pub(super) fn is_down(&self) -> bool {
-        !lock(&self.state).circuit.is_closed()
+        lock(&self.state).circuit.is_open_breaker()
     }
 
     /// Returns the runtime that will send it, if it is sure to leave with the next batch.
@@ -81,7 +82,7 @@ impl Lane {
     ) -> Option<runtime::Id> {
         let mut state = lock(&self.state);
         if state.queue.len() >= MAX_QUEUE
-            || state.circuit.blocked_for(&BREAKER, call.made_at).is_some()
+            || BREAKER.turn(&state.circuit, call.made_at, 1) > call.made_at
         {
             let error = state.cause();
             drop(state);
@@ -103,10 +104,12 @@ impl Lane {
     }
 
     /// Logs an outage and its end once each, however many calls it touches.
-    fn record(&self, link: &Arc<Link>, round: u64, started: Nanos, result: Result<(), Error>) {
+    fn record(&self, link: &Arc<Link>, round: Booking, started: Nanos, result: Result<(), Error>) {
         let (now, server) = (link.clock.now(), &self.address);
         let mut state = lock(&self.state);
-        state.circuit.record(&BREAKER, now, round, result.is_err());
+        let outcome = CallResult { failed: result.is_err(), known_at: now, latency: 0 };
+        BREAKER.record(&mut state.circuit, round, outcome);
+        BREAKER.refund(&mut state.circuit, now, round, 1);
         let Err(error) = result else {
             state.round_trip = now.saturating_sub(started);
             link.round_trips.record(state.round_trip);
@@ -182,7 +185,7 @@ impl Driver {
         earlier.send();
     }
 
-    fn next_calls(&mut self) -> Option<(Calls, Result<u64, Error>)> {
+    fn next_calls(&mut self) -> Option<(Calls, Result<Booking, Error>)> {
         let mut state = lock(&self.lane.state);
         if state.queue.is_empty() {
             state.connection = self.connection.take();
@@ -190,16 +193,20 @@ impl Driver {
         }
         let count = state.next_batch_size(self.last_batch_size, self.link.config.deadline);
         self.last_batch_size = count;
-        let admitted =
-            state.circuit.admit(&BREAKER, self.link.clock.now()).map_err(|_| state.cause());
+        let now = self.link.clock.now();
+        let admitted = if BREAKER.turn(&state.circuit, now, 1) > now {
+            Err(state.cause())
+        } else {
+            Ok(BREAKER.take(&mut state.circuit, now, now, 1))
+        };
         Some((state.queue.drain(..count).collect(), admitted))
     }
 
-    async fn send(&mut self, mut calls: Calls, round: u64, out: &mut Outbox) {
+    async fn send(&mut self, mut calls: Calls, round: Booking, out: &mut Outbox) {
         let Self { lane, link, connection, .. } = self;
         calls.retain(|call| call.reply.as_ref().is_none_or(|reply| !reply.is_closed()));
         if calls.is_empty() {
-            return lock(&lane.state).circuit.cancel(round);
+            return BREAKER.refund(&mut lock(&lane.state).circuit, 0, round, 1);
         }
         let awaited = calls.iter().filter(|call| call.reply.is_some());
         let oldest = awaited.map(|call| call.made_at).min().unwrap_or_else(|| link.clock.now());
@@ -239,7 +246,7 @@ impl Driver {
 /// Only the newest turn can go back, so turns given back together unwind from the tail.
 fn newest_turn_first(calls: &mut [Box<Call>]) {
     let turn = |call: &Call| match call.operation {
-        Operation::GiveBack(receipt) => Some(receipt.charge.turn),
+        Operation::GiveBack(receipt) => Some(receipt.booking.turn),
         _ => None,
     };
     for run in calls

@@ -12,6 +12,7 @@ use super::call::{Operation, Target};
 use super::rule::RedisRule;
 use super::wire::Verdict;
 use crate::config::key_writer::KeyId;
+use crate::config::plan_table::PlanChoice;
 use crate::store::check::{Check, Receipt};
 use crate::sync::lock;
 use crate::time::{MILLISECOND, Nanos};
@@ -183,7 +184,12 @@ impl Tending {
             }
             drop(state);
             for (operation, key, holder, cost) in due {
-                rule.tell(operation, &Check { key, cost, plan: None, max_wait: 0 }, 0, holder);
+                rule.tell(
+                    operation,
+                    &Check { key, cost, plan: PlanChoice::OWN, max_wait: 0 },
+                    0,
+                    holder,
+                );
             }
             if !is_tended {
                 self.0 = None;

@@ -27,7 +27,6 @@ use std::time::Duration;
 
 use self::config::Config;
 use self::link::Link;
-use super::rule_store::Store;
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 use crate::time::nanos;
@@ -146,12 +145,6 @@ impl RedisStore {
 
     pub(super) fn snapshot(&self) -> StoreSnapshot {
         self.link().snapshot()
-    }
-}
-
-impl From<RedisStore> for Store {
-    fn from(redis: RedisStore) -> Self {
-        Self { redis: Some(redis) }
     }
 }
 

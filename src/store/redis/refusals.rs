@@ -74,8 +74,8 @@ impl Refusals {
     fn identify(&self, row: &[Target]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         for Target { rule, check, shard, .. } in row {
-            let plan = check.plan.as_ref().map(|plan| (plan.rate(), plan.capacity()));
-            (rule.stem, rule.since, check.key, shard, check.cost, check.max_wait, plan)
+            let plan = rule.settings.plans.get(&check.plan).plan_id();
+            (&rule.stem, rule.since, check.key, shard, check.cost, check.max_wait, plan)
                 .hash(&mut hasher);
         }
         hasher.finish()

@@ -6,19 +6,21 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::RedisStore;
-use super::call::{Call, Operation, Reply, Source, Target};
+use super::call::{Call, Operation, Reply, Target};
 use super::link::{Link, Pending};
 use super::local::Local;
 use crate::algorithm::bucket::Bucket;
+use crate::algorithm::checked::{CheckedLimit, Params};
+use crate::algorithm::interface::Level;
 use crate::algorithm::window::{Shape, Window};
-use crate::algorithm::{Algorithm, Level};
-use crate::clock::Clock;
+use crate::clock::{CachedTime, Clock};
+use crate::config::plan_table::PlanChoice;
 use crate::config::settings::{OnStoreError, RuleSettings};
 use crate::error::Error;
-use crate::intern;
-use crate::store::check::{Check, Decision, Ending, Reason, Receipt, Status, UNKNOWN_WAIT};
-use crate::store::memory::counts::Memory;
-use crate::time::Nanos;
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
+use crate::store::memory::counts::MemoryStore;
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 /// Each decision rewrites the whole value, at 16 bytes an entry.
 const MAX_LOG: u64 = 10_000;
@@ -27,28 +29,27 @@ pub(crate) struct RedisRule {
     pub(super) link: Arc<Link>,
     pub(super) settings: RuleSettings,
     /// Its keys' names, up to the digest.
-    pub(super) stem: &'static str,
+    pub(super) stem: Arc<str>,
     /// When its numbers came in force.
     pub(super) since: Nanos,
     pub(super) local: Arc<Local>,
     /// Shards are used in turn. Several counters, lest keys that take turns too each keep to one shard.
     next_shard: [AtomicUsize; 16],
-    fallback: Memory,
+    fallback: MemoryStore,
 }
 
-/// Refuses settings that only memory can honour.
-pub(crate) fn check(settings: &RuleSettings) -> Result<(), Error> {
-    let plans = settings.plans.iter().filter_map(|(_, plan)| plan.as_deref());
-    plans.chain([&settings.algorithm]).try_for_each(|algorithm| match algorithm {
-        Algorithm::Bucket(bucket) if bucket.initial < bucket.burst => Err(Error::about("initial", "`initial` works only in memory: remove it, or make the rule `local`")),
-        Algorithm::Window(Window { count, shape: Shape::Log, .. }) if *count > MAX_LOG => {
+impl RedisRule {
+    /// Refuses settings that only memory can honour.
+    pub(crate) fn check(settings: &RuleSettings) -> Result<(), Error> {
+        settings.plans.limits.iter().try_for_each(|limit| match &limit.params {
+        Params::Bucket(bucket) if bucket.initial < bucket.burst => Err(Error::about("initial", "`initial` works only in memory: remove it, or make the rule `local`")),
+        Params::Window(Window { count, shape: Shape::Log, .. }) if *count > MAX_LOG => {
             Err(Error::about("rate", format!("`rate` has a count of {count}, expected at most {MAX_LOG} for a sliding log in Redis")))
         }
         _ => Ok(()),
     })
-}
+    }
 
-impl RedisRule {
     pub(crate) fn new(
         store: &RedisStore,
         settings: &RuleSettings,
@@ -56,28 +57,17 @@ impl RedisRule {
         previous: Option<&Self>,
     ) -> Arc<Self> {
         let link = Arc::clone(store.link());
-        let share_of = |whole: &RuleSettings| {
-            let share = |algorithm: Algorithm| algorithm.share(link.config.instances);
-            let plans = whole
-                .plans
-                .iter()
-                .map(|(name, plan)| {
-                    (name.clone(), plan.as_deref().map(|plan| Arc::new(share(*plan))))
-                })
-                .collect();
-            RuleSettings { algorithm: share(whole.algorithm), plans, ..whole.clone() }
+        let share = RuleSettings {
+            plans: Arc::new(settings.plans.share(link.config.instances)),
+            ..settings.clone()
         };
         let fallback = match previous {
-            Some(old) => old.fallback.carry_over(&share_of(&old.settings), &share_of(settings)),
-            None => Memory::new(&share_of(settings), clock.clone()),
+            Some(old) => old.fallback.carry_over(&share),
+            None => MemoryStore::new(&share, clock.clone()),
         };
         Arc::new(Self {
-            stem: intern::text(&format!(
-                "{}{}:{}:",
-                link.config.prefix,
-                settings.name,
-                settings.algorithm.name()
-            )),
+            stem: format!("{}{}:{}:", link.config.prefix, settings.name, settings.plans.own().name)
+                .into(),
             since: link.clock.now(),
             local: previous.map(|old| Arc::clone(&old.local)).unwrap_or_default(),
             next_shard: Default::default(),
@@ -87,7 +77,7 @@ impl RedisRule {
         })
     }
 
-    pub(crate) fn fallback(&self) -> &Memory {
+    pub(crate) fn fallback(&self) -> &MemoryStore {
         &self.fallback
     }
 
@@ -97,25 +87,25 @@ impl RedisRule {
     }
 
     pub(super) fn is_leased(&self) -> bool {
-        matches!(self.settings.algorithm, Algorithm::Concurrency(_))
+        self.settings.plans.own().held_until.is_some()
     }
 
     /// The shards' bursts add up to the whole, and so do their rates.
-    pub(super) fn numbers_of_shard(&self, plan: Option<&Algorithm>, shard: u8) -> Algorithm {
-        let whole = *plan.unwrap_or(&self.settings.algorithm);
-        match (whole, self.shards(plan)) {
-            (Algorithm::Bucket(Bucket { count, period, burst, .. }), shards @ 2..) => {
+    pub(super) fn numbers_of_shard(&self, plan: &PlanChoice, shard: u8) -> CheckedLimit {
+        let whole = *self.settings.plans.get(plan);
+        match (whole.params, self.shards(plan)) {
+            (Params::Bucket(Bucket { count, period, burst, .. }), shards @ 2..) => {
                 let shards = u64::from(shards);
                 let burst = burst / shards + u64::from(u64::from(shard) < burst % shards);
-                Algorithm::Bucket(Bucket::new(count, period.saturating_mul(shards), burst, false))
+                Bucket::new(count, period.saturating_mul(shards), burst, false).into()
             }
             _ => whole,
         }
     }
 
     /// A small plan uses fewer, so that each holds a token.
-    fn shards(&self, plan: Option<&Algorithm>) -> u8 {
-        plan.map_or(u64::MAX, Algorithm::capacity).clamp(1, self.settings.shards.into()) as u8
+    fn shards(&self, plan: &PlanChoice) -> u8 {
+        self.settings.plans.get(plan).capacity.clamp(1, self.settings.shards.into()) as u8
     }
 
     /// A call with one gate.
@@ -140,7 +130,7 @@ impl RedisRule {
         let mut call = Call::new(operation, self.link.clock.now());
         for (rule, check) in checks {
             let next_shard = &rule.next_shard[check.key as usize % 16];
-            let shard = match rule.shards(check.plan.as_deref()) {
+            let shard = match rule.shards(&check.plan) {
                 1 => 0,
                 shards => (next_shard.fetch_add(moves_on, Relaxed) % usize::from(shards)) as u8,
             };
@@ -206,7 +196,7 @@ impl RedisRule {
     ) -> Result<Vec<Status>, Error> {
         let ask_shard = |shard| self.link.ask(self.call(operation, check, shard, 0));
         let mut all = Vec::new();
-        for pending in (0..self.shards(check.plan.as_deref())).map(ask_shard).collect::<Vec<_>>() {
+        for pending in (0..self.shards(&check.plan)).map(ask_shard).collect::<Vec<_>>() {
             match pending.await {
                 Reply::Statuses(statuses) => all.extend_from_slice(&statuses),
                 Reply::Unreachable(error) => return Err(error),
@@ -236,7 +226,9 @@ impl RedisRule {
 
     pub(crate) fn take_without_redis(&self, check: &Check) -> Decision {
         match self.settings.on_store_error {
-            OnStoreError::Local => self.fallback.take(&self.for_fallback(check)),
+            OnStoreError::Local => {
+                self.fallback.acquire(&self.for_fallback(check), &mut CachedTime::default())
+            }
             OnStoreError::Allow => Decision::Pass(
                 Receipt { source: Source::Nowhere, ..Receipt::default() },
                 Level::default(),
@@ -255,7 +247,12 @@ impl RedisRule {
 
     /// Anyone can compute a digest, so the table gets a seeded hash of it.
     fn for_fallback(&self, check: &Check) -> Check {
-        let plan = check.plan.as_ref().map(|plan| Arc::new(plan.share(self.link.config.instances)));
+        let plan = match &check.plan {
+            PlanChoice::Custom(plan) => {
+                PlanChoice::Custom(Arc::new(plan.share(self.link.config.instances)))
+            }
+            listed => listed.clone(),
+        };
         Check { key: self.link.hasher.hash_one(check.key).into(), plan, ..*check }
     }
 }

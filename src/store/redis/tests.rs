@@ -14,6 +14,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 
 use super::wire::Script;
+use crate::config::plan_table::PlanChoice;
 use crate::store::check::Check;
 use crate::{
     Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Rate, RedisStore, Refusal, Rule,
@@ -69,7 +70,7 @@ fn assert_alike([memory, redis]: [Option<Duration>; 2], context: &str) {
 async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, plan: Option<Plan>) {
     let (random, clock) = (&mut Rng::with_seed(seed), clock());
     server.run::<()>("FLUSHALL");
-    let has_rate = limit.checked().unwrap().rate().is_some();
+    let has_rate = limit.checked().unwrap().has_rate();
     let rule = rule(limit.clone()).settle(has_rate);
     let both = [
         Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap(),
@@ -280,7 +281,7 @@ async fn a_caller_that_may_miss_the_next_batch_keeps_its_own_deadline() {
         (Server::start(), rule(Limit::concurrency(1)).checked().unwrap().settings);
     let rule =
         super::rule::RedisRule::new(&store(&server, &clock()), &settings, &clock().into(), None);
-    let check = Check { key: 0, cost: 1, plan: None, max_wait: 0 };
+    let check = Check { key: 0, cost: 1, plan: PlanChoice::OWN, max_wait: 0 };
     let mut calls = std::iter::repeat_with(|| rule.peek([(&rule, &check)].into_iter())).take(300);
     assert_eq!(calls.position(|call| call.deadline.is_some()), Some(256));
 }
@@ -395,7 +396,7 @@ async fn fuzzed_values_never_break_the_script() {
         server.run::<()>("FLUSHALL");
         let limiter = shared(
             &server,
-            rule(limit.clone()).settle(limit.checked().unwrap().rate().is_some()),
+            rule(limit.clone()).settle(limit.checked().unwrap().has_rate()),
             &clock,
         );
         let _first = limiter.reserve((), 2).await.unwrap();

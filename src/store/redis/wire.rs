@@ -6,8 +6,9 @@ use std::sync::LazyLock;
 
 use bytes::{Buf, BufMut};
 
+use crate::algorithm::checked::{CheckedLimit, Params};
+use crate::algorithm::interface::{Booking, Level};
 use crate::algorithm::window::Shape;
-use crate::algorithm::{Algorithm, Booking, Level};
 use crate::time::Nanos;
 
 pub(super) struct Script {
@@ -96,21 +97,22 @@ pub(super) fn micros(time: Nanos) -> u64 {
 }
 
 /// `age` is how long these numbers have been in force here.
-pub(super) fn write_limit(out: &mut Vec<u8>, algorithm: &Algorithm, lease: Nanos, age: Nanos) {
-    let (kind, size) = match algorithm {
-        Algorithm::Bucket(bucket) => (1, bucket.burst as f64),
-        Algorithm::WarmUp(warm_up) => (2, warm_up.warm_up.div_ceil(1_000) as f64),
-        Algorithm::Window(window) => match window.shape {
+pub(super) fn write_limit(out: &mut Vec<u8>, algorithm: &CheckedLimit, lease: Nanos, age: Nanos) {
+    let (kind, size) = match algorithm.params {
+        Params::Bucket(bucket) => (1, bucket.burst as f64),
+        Params::WarmUp(warm_up) => (2, warm_up.warm_up.div_ceil(1_000) as f64),
+        Params::Window(window) => match window.shape {
             Shape::Cells(cells) => (3, cells.into()),
             Shape::Log => (3, 0.0),
             Shape::FromFirstRequest => (3, -1.0),
             Shape::Aligned => (3, -2.0),
             Shape::CalendarMonth => (3, -3.0),
         },
-        Algorithm::Concurrency(_) | Algorithm::Breaker(_) | Algorithm::Shed(_) => (4, 0.0),
+        Params::Slots(_) | Params::CircuitBreaker(_) | Params::Shedding(_) => (4, 0.0),
     };
-    let (count, period) = algorithm.rate().unwrap_or((algorithm.capacity(), lease));
-    out.put_slice(&[kind, algorithm.takes_any_cost().into()]);
+    let (count, period) =
+        (algorithm.count, if algorithm.has_rate() { algorithm.period } else { lease });
+    out.put_slice(&[kind, algorithm.takes_any_cost.into()]);
     // A limit of 0 is refused before it gets here, but may still be reset.
     for number in [count.max(1) as f64, period.div_ceil(1_000) as f64, size, micros(age) as f64] {
         out.put_f64_le(number);
@@ -135,7 +137,7 @@ pub(super) struct Record {
     /// After the last of them.
     pub level: Level,
     /// In the script's microseconds, and only ever handed back to it.
-    pub charge: Booking,
+    pub booking: Booking,
     /// The turn reserved before a held request's, or the tokens taken ahead by one that passed.
     pub extra: u64,
 }
@@ -175,9 +177,9 @@ impl Iterator for Records<'_> {
         let times = usize::from(self.bytes.try_get_u16_le().ok().filter(|times| *times > 0)?);
         if kind == Self::ALL_PASSED {
             let keys = self.bytes.try_get_u16_le().ok().filter(|keys| *keys > 0)?;
-            let (level, charge) = (Level::default(), Booking { turn: self.number()?, expires: 0 });
+            let (level, booking) = (Level::default(), Booking { turn: self.number()?, epoch: 0 });
             let record =
-                Record { verdict: Verdict::Passed, times, wait: 0, level, charge, extra: 0 };
+                Record { verdict: Verdict::Passed, times, wait: 0, level, booking, extra: 0 };
             self.run = Some((record, keys));
             return self.next();
         }
@@ -187,7 +189,7 @@ impl Iterator for Records<'_> {
             times,
             wait: self.nanos()?,
             level: Level { remaining: self.number()?, grows_in: self.nanos()? },
-            charge: Booking { turn: self.number()?, expires: self.number()? },
+            booking: Booking { turn: self.number()?, epoch: self.number()? },
             extra: self.number()?,
         })
     }

@@ -1,0 +1,169 @@
+//! What the rest of the crate knows of an algorithm. Waiting, refunding and settling are written
+//! once, in the stores, from the steps of [`Algorithm`].
+
+use crate::reason::Reason;
+use crate::time::Nanos;
+
+/// A kind of limit that keeps state for each key. A value holds the numbers, such as a rate and a
+/// burst, which all keys share.
+pub(crate) trait Algorithm: Copy + Send + 'static {
+    type State: KeyState;
+
+    /// The state of a key never seen, under a rule that was made at `_made_at`.
+    fn new_state(&self, _made_at: Nanos) -> Self::State {
+        Self::State::default()
+    }
+
+    /// The earliest time, `now` or later, at which `cost` passes. A cost above the capacity needs
+    /// the whole capacity: that is how a request fits one instance's share of a larger limit.
+    fn turn(&self, state: &Self::State, now: Nanos, cost: u64) -> Nanos;
+
+    /// Charges `cost` at `turn`, whether or not it fits.
+    fn take(&self, state: &mut Self::State, now: Nanos, turn: Nanos, cost: u64) -> Booking;
+
+    /// Returns `amount` of an earlier booking, never filling above the capacity.
+    fn refund(&self, state: &mut Self::State, now: Nanos, booking: Booking, amount: u64);
+
+    /// Hears how an admitted call went, under a limit that has [`Properties::held_until`].
+    /// The booking is then refunded.
+    fn record(&self, _state: &mut Self::State, _booking: Booking, _result: CallResult) {}
+
+    fn level(&self, state: &Self::State, at: Nanos) -> Level;
+
+    /// From when the key is as good as one never seen, and can be dropped.
+    fn recovers_at(&self, state: &Self::State) -> Nanos;
+
+    /// Carries the key's usage over to other numbers, after a reload or a change of plan.
+    fn convert(&self, _state: &mut Self::State, _now: Nanos, _to: &Self) {}
+
+    /// What forgetting the key would lose, in thousandths, where its time to recover does not tell.
+    /// At `max_keys` the lowest goes first. `None` if the key must stay.
+    fn eviction_cost(&self, _state: &Self::State, _now: Nanos) -> Option<u64> {
+        Some(0)
+    }
+
+    /// Numbers that admit no more than these, and keep less state. Used while memory is short.
+    fn coarser(&self) -> Self {
+        *self
+    }
+}
+
+/// One key's state. The memory store keeps 63 bits of it in its table, and the rest beside it.
+pub(crate) trait KeyState: Clone + Default {
+    type Rest: Default + Send;
+
+    fn split(self) -> (u64, Self::Rest);
+
+    fn join(word: u64, rest: Self::Rest) -> Self;
+
+    fn heap_bytes(&self) -> usize {
+        0
+    }
+
+    fn is_open_breaker(&self) -> bool {
+        false
+    }
+}
+
+/// Where a cost was booked, so that a refund finds it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Booking {
+    pub turn: Nanos,
+    /// The end of the window, or the round of the breaker, that the booking belongs to. A refund
+    /// that comes after that has passed does nothing.
+    pub epoch: u64,
+}
+
+/// How an admitted call went.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct CallResult {
+    pub failed: bool,
+    pub known_at: Nanos,
+    /// From its admission until its response began.
+    pub latency: Nanos,
+}
+
+/// What a key has left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Level {
+    pub remaining: u64,
+    /// How long until a window's oldest charge expires; 0 for other limits.
+    pub grows_in: Nanos,
+}
+
+impl Level {
+    #[inline]
+    pub(crate) fn of(remaining: u64) -> Self {
+        Self { remaining, grows_in: 0 }
+    }
+}
+
+/// What an admitted request keeps its booking for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum HeldUntil {
+    /// It is known to have succeeded or failed.
+    Result,
+    /// Its response has ended, or its permit is dropped.
+    End,
+}
+
+/// Facts about a limit. Other code asks these, and not which algorithm it is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Properties {
+    /// The algorithm's word in policy files and Redis keys.
+    pub name: &'static str,
+    pub count: u64,
+    /// 0 for a limit that has no rate.
+    pub period: Nanos,
+    /// How many requests of cost 1 a recovered key passes at once. 0 refuses everything.
+    pub capacity: u64,
+    /// A cost above the capacity passes too, and later requests wait for it.
+    pub takes_any_cost: bool,
+    /// Tokens come back one by one, and not when a window ends.
+    pub refills: bool,
+    /// Requests must leave evenly spaced, so a waiter that wakes late needs a new turn.
+    pub is_paced: bool,
+    pub follows_calendar: bool,
+    /// False for limits that guard the service and give clients no allowance. Those send no quota
+    /// headers, take no cost, and are never kept in Redis.
+    pub has_quota: bool,
+    pub can_wait: bool,
+    /// `None` if the charge is final once the request is admitted.
+    pub held_until: Option<HeldUntil>,
+    pub reason: Reason,
+}
+
+impl Properties {
+    /// Those of a plain quota of `count` in each `period`, for each algorithm to amend.
+    pub(super) fn quota(name: &'static str, count: u64, period: Nanos) -> Self {
+        Self {
+            name,
+            count,
+            period,
+            capacity: count,
+            takes_any_cost: false,
+            refills: false,
+            is_paced: false,
+            follows_calendar: false,
+            has_quota: true,
+            can_wait: true,
+            held_until: None,
+            reason: Reason::OverLimit,
+        }
+    }
+
+    /// Those of a limit that guards the service, and refuses for `reason`.
+    pub(super) fn guard(name: &'static str, reason: Reason) -> Self {
+        Self { has_quota: false, reason, ..Self::quota(name, u64::MAX, 0) }
+    }
+
+    pub(crate) fn has_rate(&self) -> bool {
+        self.period > 0
+    }
+
+    /// Whether `cost` can ever pass.
+    #[inline]
+    pub(crate) fn fits(&self, cost: u64) -> bool {
+        self.capacity > 0 && (cost <= self.capacity || self.takes_any_cost)
+    }
+}

@@ -1,0 +1,80 @@
+//! The numbers that a rule can judge a request by: its own, and those of its named plans.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use crate::algorithm::checked::CheckedLimit;
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct PlanTable {
+    /// The rule's own numbers, then those of each named plan that is not unlimited.
+    pub limits: Vec<CheckedLimit>,
+    /// The name that goes with each of `limits`. The first is empty, and is never looked up.
+    names: Vec<String>,
+    /// Each plan's index in `limits`, or `None` if it is unlimited.
+    indices: HashMap<Box<[u8]>, Option<usize>>,
+}
+
+/// The numbers that one request is judged by.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum PlanChoice {
+    /// An index into the rule's [`PlanTable`].
+    Listed(usize),
+    /// Numbers that came with the request.
+    Custom(Arc<CheckedLimit>),
+}
+
+impl PlanChoice {
+    pub(crate) const OWN: Self = Self::Listed(0);
+}
+
+impl PlanTable {
+    pub(super) fn new(own: CheckedLimit) -> Self {
+        Self { limits: vec![own], names: vec![String::new()], indices: HashMap::default() }
+    }
+
+    /// Adds a plan, whose `limit` is `None` if it is unlimited. False if the name is taken.
+    pub(super) fn add(&mut self, name: &str, limit: Option<CheckedLimit>) -> bool {
+        let index = limit.map(|limit| {
+            self.limits.push(limit);
+            self.names.push(name.to_owned());
+            self.limits.len() - 1
+        });
+        self.indices.insert(name.as_bytes().into(), index).is_none()
+    }
+
+    #[inline]
+    pub(crate) fn own(&self) -> &CheckedLimit {
+        &self.limits[0]
+    }
+
+    #[inline]
+    pub(crate) fn get<'a>(&'a self, plan: &'a PlanChoice) -> &'a CheckedLimit {
+        match plan {
+            PlanChoice::Listed(index) => &self.limits[*index],
+            PlanChoice::Custom(limit) => limit,
+        }
+    }
+
+    /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
+    #[inline]
+    pub(crate) fn named(&self, name: &[u8]) -> Option<PlanChoice> {
+        self.indices.get(name).copied().unwrap_or(Some(0)).map(PlanChoice::Listed)
+    }
+
+    /// The plan here that has the name of the one at `index` in `old`, if it has numbers.
+    pub(crate) fn namesake_of(&self, old: &Self, index: usize) -> Option<PlanChoice> {
+        if index == 0 {
+            return Some(PlanChoice::OWN);
+        }
+        self.indices.get(old.names[index].as_bytes())?.map(PlanChoice::Listed)
+    }
+
+    /// The same plans, each with a share of its numbers.
+    #[cfg(feature = "redis")]
+    pub(crate) fn share(&self, instances: u64) -> Self {
+        let limits = self.limits.iter().map(|limit| limit.share(instances)).collect();
+        Self { limits, names: self.names.clone(), indices: self.indices.clone() }
+    }
+}

@@ -1,0 +1,43 @@
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+
+use crate::clock::Clock;
+use crate::monitor::event::Event;
+use crate::store::rule_store::Store;
+
+pub(crate) type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
+
+/// What [`Builder`](crate::Builder) collects.
+#[derive(Clone)]
+pub(crate) struct Options {
+    pub store: Store,
+    pub clock: Clock,
+    pub max_waiters: usize,
+    pub observer: Option<Observer>,
+    pub most_rejected: usize,
+    pub time_responses: bool,
+    #[cfg(feature = "metrics")]
+    pub metrics: Option<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            store: Store::memory(),
+            clock: Clock::default(),
+            max_waiters: 10_000,
+            observer: None,
+            most_rejected: 0,
+            time_responses: false,
+            #[cfg(feature = "metrics")]
+            metrics: None,
+        }
+    }
+}
+
+/// What all rules of one engine share.
+pub(super) struct Environment {
+    pub options: Options,
+    /// How many requests wait now.
+    pub waiters: AtomicUsize,
+}

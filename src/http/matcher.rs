@@ -1,0 +1,234 @@
+//! Which rules cover a request's method and path. A router stops at the best match, and this finds all.
+
+use foldhash::HashMap;
+use http::Method;
+use smallvec::SmallVec;
+
+use super::path;
+use super::path::Reading;
+use super::request::RequestView;
+use crate::config::policy::Policy;
+use crate::config::request::Found;
+use crate::config::route::{Affixes, Route, Segment};
+
+pub(super) struct RuleMatcher {
+    /// The rules that have no route.
+    everywhere: Vec<Hit>,
+    /// `None` if the policy names no route at all.
+    root: Option<Node>,
+}
+
+/// A rule that covers the request.
+pub(super) struct Match {
+    pub rule: usize,
+    /// The index of the rule's route that matched.
+    pub route: Found<usize>,
+    /// An `exempt` or `except` route matched too.
+    pub is_let_off: bool,
+}
+
+/// What a matching route means. Sorting brings each rule's hits together, with `Except` last.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Hit {
+    rule: u32,
+    kind: HitKind,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum HitKind {
+    NoRoute,
+    Route(u32),
+    Except,
+    /// From every rule.
+    Exempt,
+}
+
+/// One position in the tree of patterns.
+#[derive(Default)]
+struct Node {
+    literals: HashMap<Box<[u8]>, Node>,
+    /// A longer segment is not worth hashing.
+    longest_literal: usize,
+    params: HashMap<Affixes, Node>,
+    endings: Vec<RouteEnd>,
+}
+
+/// A route whose pattern leads to a node.
+struct RouteEnd {
+    method: Option<Method>,
+    tail: Tail,
+    hit: Hit,
+}
+
+/// What a route takes after its node.
+#[derive(Clone, Copy)]
+enum Tail {
+    Nothing {
+        trailing_slash: bool,
+    },
+    /// `{*rest}`, which is one segment or more.
+    Rest,
+    /// The pattern `*`.
+    Anything,
+}
+
+impl RuleMatcher {
+    pub(super) fn new(policy: &Policy) -> Self {
+        let (mut everywhere, mut root) = (Vec::new(), None::<Node>);
+        let mut insert =
+            |route, rule, kind| root.get_or_insert_default().insert(route, Hit { rule, kind });
+        for route in &policy.0.exempt {
+            insert(route, 0, HitKind::Exempt);
+        }
+        for (rule, config) in (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.key.is_manual()) {
+            if config.routes.is_empty() {
+                everywhere.push(Hit { rule, kind: HitKind::NoRoute });
+            }
+            for (index, route) in (0..).zip(&config.routes) {
+                insert(route, rule, HitKind::Route(index));
+            }
+            for route in &config.except {
+                insert(route, rule, HitKind::Except);
+            }
+        }
+        Self { everywhere, root }
+    }
+
+    /// Calls `visit` once for each rule that covers the request, in the order of the rules.
+    #[inline]
+    pub(super) fn for_each_match(&self, request: &RequestView<'_>, mut visit: impl FnMut(Match)) {
+        let mut search = Search { hits: SmallVec::new(), is_exempt: false, reading: Reading::Only };
+        if let Some(root) = &self.root {
+            search.run(root, request.head.method, request.path());
+        }
+        let mut hits = &self.everywhere[..];
+        if !search.hits.is_empty() {
+            search.hits.extend_from_slice(hits);
+            search.hits.sort_unstable();
+            hits = &search.hits;
+        }
+        for hits in hits.chunk_by(|a, b| a.rule == b.rule) {
+            let route = match hits[0].kind {
+                HitKind::NoRoute => Found::None,
+                HitKind::Route(_) if search.is_in_doubt(hits) => Found::Several,
+                HitKind::Route(index) => Found::One(index as usize),
+                HitKind::Except | HitKind::Exempt => continue,
+            };
+            let is_let_off = search.is_exempt || hits[hits.len() - 1].kind == HitKind::Except;
+            visit(Match { rule: hits[0].rule as usize, route, is_let_off });
+        }
+    }
+}
+
+/// What the tree has for one request.
+struct Search {
+    hits: SmallVec<[Hit; 8]>,
+    is_exempt: bool,
+    reading: Reading,
+}
+
+impl Search {
+    fn run(&mut self, root: &Node, method: &Method, path: &str) {
+        path::for_each_reading(path, |segments, reading| {
+            self.reading = reading;
+            root.walk(segments, reading, &mut |end, reading| {
+                if !end.covers(method) {
+                    return;
+                }
+                let is_exact = match end.tail {
+                    Tail::Nothing { trailing_slash } => {
+                        reading == Reading::Only && trailing_slash == path.ends_with('/')
+                    }
+                    Tail::Rest => reading == Reading::Only,
+                    Tail::Anything => true,
+                };
+                // Any reading brings a request under a rule, and only the exact spelling lets it off.
+                match end.hit.kind {
+                    HitKind::Exempt => self.is_exempt |= is_exact,
+                    HitKind::Except if !is_exact => {}
+                    _ => self.hits.push(end.hit),
+                }
+            });
+        });
+    }
+
+    /// Whether different readings of the path match different routes of one rule. The client could
+    /// then choose which route it is counted under.
+    #[inline]
+    fn is_in_doubt(&self, hits: &[Hit]) -> bool {
+        let is_other_route = |hit: &Hit| matches!(hit.kind, HitKind::Route(_)) && *hit != hits[0];
+        self.reading != Reading::Only && hits.iter().any(is_other_route)
+    }
+}
+
+impl RouteEnd {
+    fn covers(&self, method: &Method) -> bool {
+        self.method
+            .as_ref()
+            .is_none_or(|own| own == method || (own == Method::GET && method == Method::HEAD))
+    }
+}
+
+impl Node {
+    fn insert(&mut self, route: &Route, hit: Hit) {
+        let mut node = self;
+        let mut tail = Tail::Nothing { trailing_slash: route.pattern.ends_with('/') };
+        for segment in &route.segments {
+            match segment {
+                Segment::Literal(text) => {
+                    node.longest_literal = node.longest_literal.max(text.len());
+                    node = node.literals.entry(text[..].into()).or_default();
+                }
+                Segment::Param { affixes, .. } => {
+                    node = node.params.entry(affixes.clone()).or_default()
+                }
+                Segment::Rest { .. } => tail = Tail::Rest,
+                Segment::Anything => tail = Tail::Anything,
+            }
+        }
+        node.endings.push(RouteEnd { method: route.method.clone(), tail, hit });
+    }
+
+    /// Calls `found` with each route that matches `segments` from here.
+    fn walk(
+        &self,
+        segments: &[&[u8]],
+        reading: Reading,
+        found: &mut impl FnMut(&RouteEnd, Reading),
+    ) {
+        let is_open_ended = segments.is_empty() && reading == Reading::Prefix;
+        for end in &self.endings {
+            let matches = match end.tail {
+                Tail::Nothing { .. } => segments.is_empty(),
+                Tail::Rest => !segments.is_empty() || is_open_ended,
+                Tail::Anything => true,
+            };
+            if matches {
+                found(end, reading);
+            }
+        }
+        let Some((segment, rest)) = segments.split_first() else {
+            if is_open_ended {
+                for child in self.literals.values().chain(self.params.values()) {
+                    child.walk(&[], reading, found);
+                }
+            }
+            return;
+        };
+        if segment.len() <= self.longest_literal
+            && let Some(child) = self.literals.get(*segment)
+        {
+            child.walk(rest, reading, found);
+        }
+        for (affixes, child) in &self.params {
+            match affixes.strip(segment) {
+                // Routers differ on whether a parameter may be empty.
+                Some([]) if reading == Reading::Only => {
+                    child.walk(rest, Reading::OneOfSeveral, found)
+                }
+                Some(_) => child.walk(rest, reading, found),
+                None => {}
+            }
+        }
+    }
+}

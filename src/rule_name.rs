@@ -1,0 +1,54 @@
+use std::fmt;
+use std::ops::Deref;
+
+/// A rule's name, held in place. Refusals and headers outlive their rule, and can copy its name
+/// without allocating and without touching a reference count that all threads share.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct RuleName {
+    bytes: [u8; Self::MAX_LEN],
+    len: u8,
+}
+
+impl RuleName {
+    pub(crate) const MAX_LEN: usize = 64;
+
+    /// Accepts only names that need no escaping in a header, in JSON or in a Redis key.
+    pub(crate) fn new(name: &str) -> Option<Self> {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        if name.is_empty() || !name.bytes().all(is_allowed) {
+            return None;
+        }
+        let mut bytes = [0; Self::MAX_LEN];
+        bytes.get_mut(..name.len())?.copy_from_slice(name.as_bytes());
+        Some(Self { bytes, len: name.len() as u8 })
+    }
+
+    #[inline]
+    pub(crate) fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len.into()]
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        str::from_utf8(self.as_bytes()).expect("`new` accepts only ASCII")
+    }
+}
+
+impl Deref for RuleName {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        self.as_str()
+    }
+}
+
+impl fmt::Display for RuleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self)
+    }
+}
+
+impl fmt::Debug for RuleName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.as_str(), f)
+    }
+}

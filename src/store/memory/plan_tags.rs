@@ -1,0 +1,107 @@
+//! Which numbers each key of a shard is counted in. A key holds only a 16-bit tag for them.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::table::PlanTag;
+use crate::algorithm::checked::{CheckedLimit, PlanId};
+use crate::config::plan_table::{PlanChoice, PlanTable};
+
+/// A lower tag is an index into the rule's [`PlanTable`], and means the same in every shard. A tag
+/// from here up stands for numbers that came with a request, and lasts while a key of this shard has it.
+pub(super) const FIRST_CUSTOM_TAG: usize = 1 << 15;
+
+pub(super) struct PlanTags {
+    configured: Arc<PlanTable>,
+    custom: Vec<CustomPlan>,
+    by_id: HashMap<PlanId, PlanTag>,
+    unused: Vec<PlanTag>,
+}
+
+struct CustomPlan {
+    limit: CheckedLimit,
+    keys: usize,
+}
+
+impl PlanTags {
+    pub(super) fn new(configured: Arc<PlanTable>) -> Self {
+        Self { configured, custom: Vec::new(), by_id: HashMap::default(), unused: Vec::new() }
+    }
+
+    #[inline]
+    pub(super) fn get(&self, tag: PlanTag) -> &CheckedLimit {
+        match usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
+            Some(index) => &self.custom[index].limit,
+            None => &self.configured.limits[usize::from(tag)],
+        }
+    }
+
+    /// The tag for one more key that follows `plan` of the table `plans`. `None` if all are taken.
+    ///
+    /// A request that began before a reload brings the old table. The rule's own numbers then mean
+    /// the new ones, and any other plan counts as custom.
+    #[inline]
+    pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: &PlanChoice) -> Option<PlanTag> {
+        match *plan {
+            PlanChoice::Listed(0) => Some(0),
+            PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG)
+                if Arc::ptr_eq(plans, &self.configured) =>
+            {
+                Some(index as PlanTag)
+            }
+            _ => self.retain_custom(plans.get(plan)),
+        }
+    }
+
+    fn retain_custom(&mut self, limit: &CheckedLimit) -> Option<PlanTag> {
+        let tag = match self.by_id.get(&limit.plan_id()) {
+            Some(tag) => *tag,
+            None => self.add_custom(limit)?,
+        };
+        self.custom[usize::from(tag) - FIRST_CUSTOM_TAG].keys += 1;
+        Some(tag)
+    }
+
+    fn add_custom(&mut self, limit: &CheckedLimit) -> Option<PlanTag> {
+        let plan = CustomPlan { limit: *limit, keys: 0 };
+        let tag = match self.unused.pop() {
+            Some(tag) => tag,
+            None => PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len()).ok()?,
+        };
+        match self.custom.get_mut(usize::from(tag) - FIRST_CUSTOM_TAG) {
+            Some(unused) => *unused = plan,
+            None => self.custom.push(plan),
+        }
+        self.by_id.insert(limit.plan_id(), tag);
+        Some(tag)
+    }
+
+    /// Notes that a key has this tag no longer.
+    #[inline]
+    pub(super) fn release(&mut self, tag: PlanTag) {
+        if let Some(index) = usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
+            let plan = &mut self.custom[index];
+            plan.keys -= 1;
+            if plan.keys == 0 {
+                self.by_id.remove(&plan.limit.plan_id());
+                self.unused.push(tag);
+            }
+        }
+    }
+
+    /// After a reload, the tag for a key that had `tag` in `old`. A named plan follows its name. If
+    /// that is gone, or the plan had none, the key keeps its numbers until its next request.
+    pub(super) fn successor(&mut self, old: &Self, tag: PlanTag) -> PlanTag {
+        let configured = Arc::clone(&self.configured);
+        let namesake = match usize::from(tag) {
+            index @ ..FIRST_CUSTOM_TAG => configured.namesake_of(&old.configured, index),
+            _ => None,
+        };
+        let successor = match namesake {
+            Some(plan) => self.retain(&configured, &plan),
+            None => self.retain_custom(old.get(tag)),
+        };
+        successor.unwrap_or(0)
+    }
+}

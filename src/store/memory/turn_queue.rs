@@ -1,0 +1,127 @@
+//! Waiters that have reserved a turn at a known time.
+//!
+//! Each waiter sleeps by itself; this list exists to undo turns. Two requests must never share a
+//! turn, so a dropped one stays charged while a later one is reserved, and goes back once it is last.
+
+use std::collections::VecDeque;
+
+use super::queue::{LockedKey, Queue};
+use crate::algorithm::interface::{Algorithm, Booking};
+use crate::store::check::{Check, Decision, Receipt, Status, Until};
+use crate::time::Nanos;
+
+#[derive(Default)]
+pub(super) struct TurnQueue {
+    /// Earliest first. The last one is never a dropped one.
+    turns: VecDeque<Turn>,
+    dropped: usize,
+}
+
+struct Turn {
+    id: u64,
+    at: Nanos,
+    booking: Booking,
+    cost: u64,
+    is_dropped: bool,
+}
+
+impl TurnQueue {
+    fn last_turn(&self) -> Option<Nanos> {
+        self.turns.back().map(|turn| turn.at)
+    }
+
+    /// Dropped turns count too, up to as many again. Otherwise a client that keeps leaving and
+    /// coming back could push the queue's end away without limit.
+    fn has_room(&self, max_queue: usize) -> bool {
+        let all = self.turns.len();
+        all - self.dropped < max_queue && all < max_queue.saturating_mul(2)
+    }
+
+    fn remove_past_turns(&mut self, now: Nanos) {
+        while let Some(first) = self.turns.pop_front_if(|first| first.at <= now) {
+            self.dropped -= usize::from(first.is_dropped);
+        }
+    }
+}
+
+impl Queue for TurnQueue {
+    #[inline]
+    fn status<A: Algorithm>(
+        &mut self,
+        key: &LockedKey<'_, A>,
+        check: &Check,
+        max_queue: usize,
+    ) -> Status {
+        self.remove_past_turns(key.now);
+        // Nobody overtakes a waiter, even if a refund has made room.
+        let wait = key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now;
+        let may_wait = key.limit.can_wait && wait <= check.max_wait && self.has_room(max_queue);
+        Status::of(wait, may_wait, key.limit.reason, key.level(key.now))
+    }
+
+    #[inline]
+    fn acquire<A: Algorithm>(
+        &mut self,
+        key: &mut LockedKey<'_, A>,
+        check: &Check,
+        max_queue: usize,
+        id: u64,
+    ) -> Decision {
+        let status = self.status(key, check, max_queue);
+        if status.refusal.is_some() {
+            return Decision::Refuse(status);
+        }
+        let at = key.now + status.wait;
+        let booking = key.take(at, check.cost);
+        if status.wait == 0 {
+            return Decision::Pass(Receipt::new(booking, 0), key.level(at));
+        }
+        debug_assert!(self.last_turn() <= Some(at), "turns are reserved in order");
+        self.turns.push_back(Turn { id, at, booking, cost: check.cost, is_dropped: false });
+        Decision::Wait(Receipt::new(booking, id), key.level(at), Until::Turn(status.wait))
+    }
+
+    fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64) {
+        self.remove_past_turns(key.now);
+        let Some(first) = self.turns.front() else { return key.refund(receipt.booking, cost) };
+        match self.turns.binary_search_by_key(&receipt.id, |turn| turn.id) {
+            Ok(index) if receipt.id != 0 => self.turns[index].is_dropped = true,
+            // This request passed before the waiters came, so it goes back only if they all leave.
+            _ => {
+                let (at, booking) = (first.at, receipt.booking);
+                self.turns.push_front(Turn { id: 0, at, booking, cost, is_dropped: true });
+            }
+        }
+        self.dropped += 1;
+        while let Some(last) = self.turns.pop_back_if(|last| last.is_dropped) {
+            self.dropped -= 1;
+            key.refund(last.booking, last.cost);
+        }
+    }
+
+    /// At the last turn, a bucket must still have room for the requests that take that turn. With a
+    /// larger refund the next request could leave beside them, and together they would exceed the burst.
+    fn room_for_surplus<A: Algorithm>(&mut self, key: &LockedKey<'_, A>) -> u64 {
+        self.remove_past_turns(key.now);
+        let (Some(last), true) = (self.last_turn(), key.limit.refills) else { return u64::MAX };
+        let mut room = key.limit.capacity.saturating_sub(key.level(last).remaining);
+        for turn in self.turns.iter().rev().take_while(|turn| turn.booking.turn == last) {
+            room = room.saturating_sub(turn.cost);
+        }
+        room
+    }
+
+    /// The turns stand, but have nothing left to give back.
+    fn reset<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
+        self.turns.iter_mut().for_each(|turn| turn.cost = 0);
+        *key.state = A::State::default();
+    }
+
+    fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    fn has_waiters(&self, now: Nanos) -> bool {
+        self.last_turn() > Some(now)
+    }
+}
