@@ -31,7 +31,7 @@ pub(crate) struct Bucket {
     pub period: Nanos,
     pub burst: u64,
     pub pay_later: bool,
-    /// Tokens held when the limit was made.
+    /// Tokens held when the limit was made. The burst or more means full.
     pub initial: u64,
     token: Ticks,
     /// The share of each nanosecond by which ticks fall behind, out of 2^64.
@@ -48,7 +48,13 @@ impl Bucket {
         let token = (period / count.max(1)).min(MAX_CAPACITY / burst.max(1)).max(1);
         let lost_per_period = period.saturating_sub(token * count.max(1));
         let lag = saturate((u128::from(lost_per_period) << 64) / u128::from(period));
-        Self { count, period, burst, pay_later, initial: burst, token, lag }
+        Self { count, period, burst, pay_later, initial: u64::MAX, token, lag }
+    }
+
+    pub(super) fn resized(&self, count: u64, period: Nanos, capacity: u64) -> Self {
+        let burst = capacity.saturating_sub(self.pay_later.into());
+        let burst = if self.is_leaky() { 0 } else { burst.max(1) };
+        Self { initial: self.initial, ..Self::new(count, period, burst, self.pay_later) }
     }
 
     pub(crate) fn is_leaky(&self) -> bool {
@@ -124,7 +130,7 @@ impl Algorithm for Bucket {
         full_at.0 = full_at.0.saturating_sub(surplus);
     }
 
-    #[inline]
+    #[inline(always)]
     fn level(&self, full_at: &FullAt, at: Nanos) -> Level {
         let missing = full_at.0.saturating_sub(self.ticks(at));
         let Some(held) = (self.burst * self.token).checked_sub(missing) else {

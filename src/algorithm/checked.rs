@@ -4,12 +4,11 @@ use std::ops::Deref;
 
 use super::breaker::CircuitBreaker;
 use super::bucket::Bucket;
-use super::interface::Properties;
+use super::interface::{Numbers, Properties};
 use super::shed::Shedding;
 use super::slots::Slots;
 use super::warm_up::WarmUp;
 use super::window::Window;
-use crate::time::Nanos;
 
 /// Gets an algorithm's own numbers out of a [`CheckedLimit`] that is known to be of its kind.
 pub(crate) trait FromLimit {
@@ -54,28 +53,30 @@ pub(crate) struct CheckedLimit {
 }
 
 impl CheckedLimit {
-    /// Tells apart the plans of one rule, which differ in nothing else.
-    pub(crate) fn plan_id(&self) -> PlanId {
-        (self.count, self.period, self.capacity)
+    /// The same limit with other numbers.
+    pub(crate) fn with_numbers(&self, Numbers { count, period, capacity }: Numbers) -> Self {
+        match self.params {
+            Params::Bucket(bucket) => bucket.resized(count, period, capacity).into(),
+            Params::WarmUp(warm_up) => WarmUp { count, period, ..warm_up }.into(),
+            Params::Window(window) => Window { count, period, ..window }.into(),
+            Params::Slots(_) => Slots { count }.into(),
+            Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
+        }
     }
 
     /// One of `instances` equal parts of this limit, rounded up.
     #[cfg(feature = "redis")]
     pub(crate) fn share(&self, instances: u64) -> Self {
-        let count = self.count.div_ceil(instances);
-        match self.params {
-            Params::Bucket(Bucket { period, burst, pay_later, .. }) => {
-                Bucket::new(count, period, burst.div_ceil(instances), pay_later).into()
-            }
-            Params::WarmUp(whole) => WarmUp { count, ..whole }.into(),
-            Params::Window(whole) => Window { count, ..whole }.into(),
-            Params::Slots(_) => Slots { count }.into(),
-            Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
-        }
+        // The request that pays later comes on top of the burst, and is not divided.
+        let on_top = u64::from(self.takes_any_cost).min(self.capacity);
+        let capacity = (self.capacity - on_top).div_ceil(instances) + on_top;
+        self.with_numbers(Numbers {
+            count: self.count.div_ceil(instances),
+            period: self.period,
+            capacity,
+        })
     }
 }
-
-pub(crate) type PlanId = (u64, Nanos, u64);
 
 impl Deref for CheckedLimit {
     type Target = Properties;

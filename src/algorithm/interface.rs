@@ -107,6 +107,14 @@ pub(crate) enum HeldUntil {
     End,
 }
 
+/// What a plan may change of its rule's limit. The fields are those of [`Properties`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Numbers {
+    pub count: u64,
+    pub period: Nanos,
+    pub capacity: u64,
+}
+
 /// Facts about a limit. Other code asks these, and not which algorithm it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Properties {
@@ -161,9 +169,14 @@ impl Properties {
         self.period > 0
     }
 
-    /// Whether `cost` can ever pass.
     #[inline]
-    pub(crate) fn fits(&self, cost: u64) -> bool {
-        self.capacity > 0 && (cost <= self.capacity || self.takes_any_cost)
+    pub(crate) fn numbers(&self) -> Numbers {
+        Numbers { count: self.count, period: self.period, capacity: self.capacity }
+    }
+
+    /// Whether `cost` can ever pass, under a plan of this `capacity`.
+    #[inline]
+    pub(crate) fn fits(&self, cost: u64, capacity: u64) -> bool {
+        capacity > 0 && (cost <= capacity || self.takes_any_cost)
     }
 }

@@ -159,7 +159,7 @@ fn rule_warnings(
         }
         CostKind::Header(_) if rule.default_cost == 1 => warnings
             .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
-        CostKind::Fixed(cost) if limit.capacity > 0 && !limit.fits(*cost) => {
+        CostKind::Fixed(cost) if limit.capacity > 0 && !limit.fits(*cost, limit.capacity) => {
             warnings.push((
                 "cost",
                 format!("a cost of {cost} never fits this limit, so every request is refused."),
@@ -167,7 +167,10 @@ fn rule_warnings(
         }
         _ => {}
     }
-    if rule.cost.fixed().is_none() && limit.capacity > 0 && !limit.fits(rule.default_cost) {
+    if rule.cost.fixed().is_none()
+        && limit.capacity > 0
+        && !limit.fits(rule.default_cost, limit.capacity)
+    {
         warnings.push(("default_cost", "`default_cost` never fits, so requests that state no cost are refused, those without a body too.".to_owned()));
     }
     if !limit.has_rate()

@@ -51,8 +51,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     for name in &rule.plan_names {
         let choice = settings.plans.named(name.as_bytes());
         sentences.push(
-            match (choice.as_ref().map(|choice| settings.plans.get(choice)), settings.limit.rate())
-            {
+            match (choice.map(|choice| settings.plans.numbers(choice)), settings.limit.rate()) {
                 (None, _) => format!("Plan {name} is unlimited"),
                 (Some(plan), Some(rate)) => {
                     format!("Plan {name} gets {}", rate.with_count(plan.count, plan.period))

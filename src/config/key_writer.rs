@@ -57,7 +57,7 @@ enum Sink {
 }
 
 /// The values are part of the Redis format.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Tag {
     Text = 1,
     Number = 2,
@@ -131,31 +131,36 @@ impl KeyWriter {
 
     #[inline]
     fn text(&mut self, text: &[u8]) {
-        match &mut self.sink {
-            Sink::Fingerprint(so_far, seed) => {
-                let mut hasher = FoldHasher::with_seed(*so_far, seed);
-                hasher.write(text);
-                hasher.write_u64((text.len() as u64) << 8 | Tag::Text as u64);
-                *so_far = hasher.finish();
-            }
-            #[cfg(feature = "redis")]
-            Sink::Digest(digest) => digest_part(digest, Tag::Text, text),
-            Sink::Label(label) => label_text(label, text, self.shows_text),
-        }
+        let Sink::Fingerprint(so_far, seed) = &mut self.sink else {
+            return self.write_part(Tag::Text, text);
+        };
+        let mut hasher = FoldHasher::with_seed(*so_far, seed);
+        hasher.write(text);
+        hasher.write_u64((text.len() as u64) << 8 | Tag::Text as u64);
+        *so_far = hasher.finish();
     }
 
     #[inline]
     fn word(&mut self, tag: Tag, word: u128) {
-        match &mut self.sink {
-            Sink::Fingerprint(so_far, seed) => {
-                let mut hasher = FoldHasher::with_seed(*so_far, seed);
-                hasher.write_u128(word);
-                hasher.write_u64(tag as u64);
-                *so_far = hasher.finish();
-            }
+        let Sink::Fingerprint(so_far, seed) = &mut self.sink else {
+            return self.write_part(tag, &word.to_be_bytes());
+        };
+        let mut hasher = FoldHasher::with_seed(*so_far, seed);
+        hasher.write_u128(word);
+        hasher.write_u64(tag as u64);
+        *so_far = hasher.finish();
+    }
+
+    /// Writes to a digest or a label.
+    fn write_part(&mut self, tag: Tag, bytes: &[u8]) {
+        match (&mut self.sink, bytes.try_into()) {
             #[cfg(feature = "redis")]
-            Sink::Digest(digest) => digest_part(digest, tag, &word.to_be_bytes()),
-            Sink::Label(label) => label_word(label, tag, word, self.ipv6_prefix),
+            (Sink::Digest(digest), _) => digest_part(digest, tag, bytes),
+            (Sink::Label(label), Ok(word)) if tag != Tag::Text => {
+                label_word(label, tag, u128::from_be_bytes(word), self.ipv6_prefix);
+            }
+            (Sink::Label(label), _) => label_text(label, bytes, self.shows_text),
+            (Sink::Fingerprint(..), _) => unreachable!("the callers write fingerprints themselves"),
         }
     }
 }
@@ -245,12 +250,18 @@ impl AsKey for Ipv6Addr {
 }
 
 impl AsKey for IpAddr {
-    #[inline]
+    #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
-        match self {
-            Self::V4(address) => address.write_key(key),
-            Self::V6(address) => address.write_key(key),
-        }
+        key.address(address_bits(*self));
+    }
+}
+
+/// An address as IPv6, where IPv4 is mapped.
+#[inline]
+pub(crate) fn address_bits(address: IpAddr) -> u128 {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
+        IpAddr::V6(address) => address.to_bits(),
     }
 }
 
@@ -278,7 +289,7 @@ macro_rules! as_key {
     )*};
     (pointers: $($type:ty),*) => {$(
         impl<K: AsKey + ?Sized> AsKey for $type {
-            #[inline]
+            #[inline(always)]
             fn write_key(&self, key: &mut KeyWriter) {
                 K::write_key(self, key);
             }

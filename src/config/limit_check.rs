@@ -111,7 +111,7 @@ impl Limit {
                     ));
                 }
                 let mut bucket = Bucket::new(count, period, burst, self.pay_later);
-                bucket.initial = self.initial.map_or(burst, |initial| initial.min(burst));
+                bucket.initial = self.initial.unwrap_or(u64::MAX);
                 return Ok(bucket.into());
             }
             (Family::LeakyBucket, _) => {

@@ -1,10 +1,9 @@
 //! The numbers that a rule can judge a request by: its own, and those of its named plans.
 
-use std::sync::Arc;
-
 use foldhash::HashMap;
 
 use crate::algorithm::checked::CheckedLimit;
+use crate::algorithm::interface::Numbers;
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct PlanTable {
@@ -17,12 +16,12 @@ pub(crate) struct PlanTable {
 }
 
 /// The numbers that one request is judged by.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum PlanChoice {
     /// An index into the rule's [`PlanTable`].
     Listed(usize),
     /// Numbers that came with the request.
-    Custom(Arc<CheckedLimit>),
+    Custom(Numbers),
 }
 
 impl PlanChoice {
@@ -50,10 +49,17 @@ impl PlanTable {
     }
 
     #[inline]
-    pub(crate) fn get<'a>(&'a self, plan: &'a PlanChoice) -> &'a CheckedLimit {
+    pub(crate) fn numbers(&self, plan: PlanChoice) -> Numbers {
         match plan {
-            PlanChoice::Listed(index) => &self.limits[*index],
-            PlanChoice::Custom(limit) => limit,
+            PlanChoice::Listed(index) => self.limits[index].numbers(),
+            PlanChoice::Custom(numbers) => numbers,
+        }
+    }
+
+    pub(crate) fn get(&self, plan: PlanChoice) -> CheckedLimit {
+        match plan {
+            PlanChoice::Listed(index) => self.limits[index],
+            PlanChoice::Custom(numbers) => self.own().with_numbers(numbers),
         }
     }
 

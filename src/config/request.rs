@@ -53,6 +53,7 @@ impl<T> Found<T> {
 }
 
 impl<T: AsRef<[u8]>> Found<T> {
+    #[inline]
     pub(crate) fn among(mut values: impl Iterator<Item = T>) -> Self {
         match (values.next(), values.next()) {
             (Some(_), Some(_)) => Self::Several,
@@ -81,14 +82,13 @@ impl HeaderSetting {
     }
 
     /// Its lines, trimmed.
+    #[inline]
     pub(crate) fn values<'a>(
         &'a self,
         request: &'a RequestHead<'a>,
     ) -> impl DoubleEndedIterator<Item = &'a [u8]> {
-        self.0
-            .iter()
-            .flat_map(|name| request.headers.get_all(name))
-            .map(|value| value.as_bytes().trim_ascii())
+        let name = self.0.as_ref().expect("a policy with a bad header name is never built");
+        request.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
     }
 
     pub(crate) fn as_str(&self) -> &str {

@@ -13,7 +13,7 @@ const MAX_SEGMENTS: usize = 64;
 pub(crate) struct Route {
     pub method: Option<Method>,
     pub pattern: String,
-    pub segments: Vec<Segment>,
+    pub segments: Box<[Segment]>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ pub(crate) enum Segment {
 }
 
 /// The text before and after a parameter, as in `/img-{id}.png`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Affixes(Vec<u8>, Vec<u8>);
 
 impl Affixes {
@@ -76,7 +76,7 @@ impl Route {
         if segments.len() > MAX_SEGMENTS {
             return Err(expected("at most 64 segments"));
         }
-        Ok(Self { method, pattern: pattern.to_owned(), segments })
+        Ok(Self { method, pattern: pattern.to_owned(), segments: segments.into() })
     }
 
     pub(crate) fn has_param(&self, wanted: &str) -> bool {

@@ -159,7 +159,7 @@ impl Rule {
     }
 
     /// The most keys held in memory. Past it, the least used are forgotten. Default:
-    /// 1,000,000, which is 31 MB for a bucket.
+    /// 1,000,000, which is 26 MB for a bucket.
     pub fn max_keys(mut self, keys: usize) -> Self {
         self.max_keys = Some(keys);
         self

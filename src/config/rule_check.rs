@@ -22,8 +22,8 @@ const MAX_SHARDS: u8 = 64;
 pub(crate) struct CheckedRule {
     pub settings: RuleSettings,
     pub key: Key,
-    pub routes: Vec<Route>,
-    pub except: Vec<Route>,
+    pub routes: Box<[Route]>,
+    pub except: Box<[Route]>,
     pub when: Option<Callback<bool>>,
     pub cost: Cost,
     pub default_cost: u64,
@@ -45,7 +45,7 @@ impl Rule {
         })?;
         let limit = self.limit.checked()?;
         let parse = |setting, texts: &[String]| {
-            texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Vec<_>, _>>()
+            texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Box<_>, _>>()
         };
         let routes = parse("route", &self.routes)?;
         self.key.check(&routes)?;

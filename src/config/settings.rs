@@ -61,6 +61,12 @@ impl RuleSettings {
         self.count_statuses.as_ref().is_none_or(|counted| counted.contains(&status))
     }
 
+    /// Whether `cost` can ever pass under this plan.
+    #[inline]
+    pub(crate) fn fits(&self, cost: u64, plan: PlanChoice) -> bool {
+        cost <= self.max_cost && self.plans.own().fits(cost, self.plans.numbers(plan).capacity)
+    }
+
     /// The numbers for a request with this plan. `None` if it is unlimited.
     pub(crate) fn choose(&self, plan: &Plan) -> Option<PlanChoice> {
         if let PlanKind::Named(name) = &plan.kind {
@@ -69,7 +75,7 @@ impl RuleSettings {
         match self.limit.under(plan) {
             Ok(None) => None,
             Ok(Some(limit)) if limit != *self.plans.own() => {
-                Some(PlanChoice::Custom(Arc::new(limit)))
+                Some(PlanChoice::Custom(limit.numbers()))
             }
             // A plan that does not suit the rule gets the rule's own numbers.
             _ => Some(PlanChoice::OWN),

@@ -5,21 +5,20 @@
 //! rules took is rolled back. [`Acquisition::advance`] goes as far as it can without waiting, which
 //! for most requests is all the way. `resume.rs` has the rest.
 
-use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
 
-use super::charge::Charge;
+use super::charge::{Charge, RuleRef};
 use super::permit::Permit;
-use super::quota::QuotaReport;
 use super::refusal::Refusal;
 use super::rule::ActiveRule;
 use super::wait::Wait;
+use crate::algorithm::interface::Level;
 use crate::clock::CachedTime;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Status, Until};
+use crate::store::check::{Check, Decision, Ending, Receipt, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
 /// How far [`Acquisition::advance`] has come.
@@ -31,10 +30,16 @@ pub(crate) enum Progress {
     NeedsRedis,
 }
 
+impl Progress {
+    #[inline]
+    pub(crate) fn is_decided(self) -> bool {
+        matches!(self, Self::Passed | Self::Refused)
+    }
+}
+
 /// It has room for `N` charges in place, and puts any more on the heap.
-#[derive(Default)]
-pub(crate) struct Acquisition<'a, const N: usize = 1> {
-    pub(super) charges: SmallVec<[Charge<'a>; N]>,
+pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>, const N: usize = 1> {
+    pub(super) charges: SmallVec<[Charge<R>; N]>,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
@@ -45,18 +50,23 @@ pub(crate) struct Acquisition<'a, const N: usize = 1> {
     pub wants_ticket: bool,
 }
 
-impl<'a, const N: usize> Acquisition<'a, N> {
+impl<R: RuleRef, const N: usize> Acquisition<R, N> {
+    #[inline]
+    pub(crate) fn new() -> Self {
+        Self {
+            charges: SmallVec::new(),
+            current: 0,
+            is_refused: false,
+            wait: None,
+            arrived_at: None,
+            wants_ticket: false,
+        }
+    }
+
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
     #[inline]
-    pub(crate) fn push(
-        &mut self,
-        rule: Cow<'a, Arc<ActiveRule>>,
-        check: Check,
-        refusal: Option<Reason>,
-    ) {
-        let settings = &rule.settings;
-        let fits =
-            check.cost <= settings.max_cost && settings.plans.get(&check.plan).fits(check.cost);
+    pub(crate) fn push(&mut self, rule: R, check: Check, refusal: Option<Reason>) {
+        let fits = rule.borrow().settings.fits(check.cost, check.plan);
         self.charges.push(Charge::new(rule, check));
         if refusal.is_some() || !fits {
             self.refuse_last(refusal.unwrap_or(Reason::NeverFits));
@@ -70,7 +80,7 @@ impl<'a, const N: usize> Acquisition<'a, N> {
         let charge = &mut self.charges[index];
         charge.refused = Some(reason);
         // For a cost that is too large, the roll-back looks up what the key has left.
-        if reason != Reason::NeverFits || charge.limit().capacity == 0 {
+        if reason != Reason::NeverFits || charge.numbers().capacity == 0 {
             charge.status = Some(Status::refused(reason, 0));
         }
         if !charge.is_shadow() && !self.is_refused {
@@ -81,10 +91,7 @@ impl<'a, const N: usize> Acquisition<'a, N> {
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
         let mut now = CachedTime::default();
-        while !self.is_refused {
-            if self.wait.is_some() {
-                return Progress::Waiting;
-            }
+        while !self.is_refused && self.wait.is_none() {
             let Some(charge) = self.charges.get_mut(self.current) else { return Progress::Passed };
             if charge.refused.is_some() {
                 debug_assert!(charge.is_shadow(), "any other refusal ends the loop");
@@ -92,38 +99,36 @@ impl<'a, const N: usize> Acquisition<'a, N> {
                 continue;
             }
             if let Some(arrived_at) = self.arrived_at {
-                let waited = now.get(charge.rule.clock()).saturating_sub(arrived_at);
+                let waited = now.get(charge.rule().clock()).saturating_sub(arrived_at);
                 charge.check.max_wait = charge.max_wait.saturating_sub(waited);
             }
-            match charge.rule.store.acquire(&charge.check, &mut now) {
+            match charge.acquire(&mut now) {
+                None => self.current += 1,
+                Some(Decision::NeedsRedis) => return Progress::NeedsRedis,
                 Some(decision) => self.apply(decision),
-                None => return Progress::NeedsRedis,
             }
         }
-        self.roll_back()
+        if self.is_refused { self.roll_back() } else { Progress::Waiting }
     }
 
-    /// Applies the current rule's decision.
-    #[inline]
+    /// Applies a decision of the current rule.
+    #[cold]
     pub(super) fn apply(&mut self, decision: Decision) {
-        let charge = &mut self.charges[self.current];
         match decision {
             Decision::Pass(receipt, level) => {
-                debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
+                let charge = &mut self.charges[self.current];
                 (charge.receipt, charge.level) = (Some(receipt), level);
                 self.current += 1;
             }
-            Decision::Wait(receipt, level, until) => {
-                (charge.receipt, charge.level) = (Some(receipt), level);
-                self.begin_wait(until);
-            }
+            Decision::Wait(receipt, level, until) => self.begin_wait(receipt, level, until),
             Decision::Refuse(status) => self.refuse(status),
+            Decision::NeedsRedis => {}
         }
     }
 
     /// The current rule refuses. If it is a shadow rule, the request goes on all the same.
-    #[inline]
-    pub(crate) fn refuse(&mut self, status: Status) {
+    #[cold]
+    pub(super) fn refuse(&mut self, status: Status) {
         let charge = &mut self.charges[self.current];
         (charge.refused, charge.status) = (status.refusal, Some(status));
         if charge.is_shadow() {
@@ -133,17 +138,20 @@ impl<'a, const N: usize> Acquisition<'a, N> {
         }
     }
 
-    fn begin_wait(&mut self, until: Until) {
+    #[cold]
+    fn begin_wait(&mut self, receipt: Receipt, level: Level, until: Until) {
         let charge = &mut self.charges[self.current];
+        debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
+        (charge.receipt, charge.level) = (Some(receipt), level);
         let turn = until.turn();
         if charge.is_shadow() {
             charge.waited = Some(turn.unwrap_or(0));
             // The request will not be there to be woken, and no permit would end its place in the queue.
-            if turn.is_none() && !charge.rule.outlasts_admission {
+            if turn.is_none() && !charge.rule().outlasts_admission {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
-        } else if let Some(wait) = Wait::new(&charge.rule, until, charge.check.max_wait) {
+        } else if let Some(wait) = Wait::new(charge.rule(), until, charge.check.max_wait) {
             self.wait = Some(Box::new(wait));
             self.time_since_arrival();
         } else {
@@ -153,19 +161,19 @@ impl<'a, const N: usize> Acquisition<'a, N> {
 
     /// The first call counts as the arrival.
     pub(super) fn time_since_arrival(&mut self) -> Nanos {
-        let now = self.charges[0].rule.clock().now();
+        let now = self.charges[0].rule().clock().now();
         now.saturating_sub(*self.arrived_at.get_or_insert(now))
     }
 
     /// Refunds everything, and looks at the other rules, since the retry time must satisfy them all.
-    #[inline]
+    #[cold]
     fn roll_back(&mut self) -> Progress {
         self.refund_all();
         let mut progress = Progress::Refused;
         for charge in &mut self.charges {
             if charge.status.is_none() && !charge.is_shadow() {
                 charge.check.max_wait = charge.max_wait;
-                charge.status = charge.rule.store.peek(&charge.check);
+                charge.status = charge.rule().store.peek(&charge.check);
                 if charge.status.is_none() {
                     progress = Progress::NeedsRedis;
                 }
@@ -174,7 +182,6 @@ impl<'a, const N: usize> Acquisition<'a, N> {
         progress
     }
 
-    #[inline]
     fn refund_all(&mut self) {
         for charge in self.charges.iter_mut().rev() {
             charge.end(Ending::Refund);
@@ -185,21 +192,20 @@ impl<'a, const N: usize> Acquisition<'a, N> {
         self.is_refused
     }
 
-    /// For an admitted request, the quota with the smallest share left.
+    /// For an admitted request, the rule that has the smallest share of its quota left.
     #[inline]
-    pub(crate) fn tightest_quota(&self) -> Option<QuotaReport> {
-        let is_reported = |charge: &&Charge<'_>| {
+    pub(crate) fn tightest(&self) -> Option<&Charge<R>> {
+        let is_reported = |charge: &&Charge<R>| {
             charge.receipt.is_some_and(|receipt| receipt.is_counted())
                 && !charge.is_shadow()
-                && charge.limit().has_quota
+                && charge.rule().properties.has_quota
         };
         // a / A < b / B exactly when a · B < b · A, which needs no division.
-        let scaled = |charge: &Charge<'_>, other: &Charge<'_>| {
-            u128::from(charge.level.remaining) * u128::from(other.limit().capacity)
+        let scaled = |charge: &Charge<R>, other: &Charge<R>| {
+            u128::from(charge.level.remaining) * u128::from(other.numbers().capacity)
         };
         let reported = self.charges.iter().filter(is_reported);
-        let tightest = reported.min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))?;
-        Some(QuotaReport::of_pass(tightest.rule.settings.name, tightest.limit(), tightest.level))
+        reported.min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))
     }
 
     /// Counts the outcome, and makes an admitted request's charges final. `label` gives the
@@ -214,30 +220,40 @@ impl<'a, const N: usize> Acquisition<'a, N> {
             "it is still undecided"
         );
         if self.is_refused {
-            for (index, charge) in self.charges.iter().enumerate() {
-                if index == self.current || (charge.is_shadow() && charge.refused.is_some()) {
-                    charge.count(&label);
-                }
-            }
-            return Err(Refusal::new(&self.charges, self.current));
+            return Err(self.commit_refusal(&label));
         }
-        let mut needs_permit = self.wants_ticket;
-        for charge in &self.charges {
+        let mut permit = Permit::EMPTY;
+        for charge in &mut self.charges {
             charge.count(&label);
-            needs_permit |= charge.rule.outlasts_admission;
+            if self.wants_ticket || charge.rule().outlasts_admission {
+                permit.add(charge);
+            }
+            charge.receipt = None;
         }
-        if !needs_permit {
-            self.charges.iter_mut().for_each(|charge| charge.receipt = None);
-            return Ok(Permit::EMPTY);
+        self.charges.clear();
+        Ok(permit)
+    }
+
+    /// A refused request counts only at the rule that refused it, and at shadow rules that would have.
+    #[cold]
+    fn commit_refusal(&self, label: &impl Fn(&ActiveRule) -> String) -> Refusal {
+        let charge = &self.charges[self.current];
+        let status = Status { refusal: charge.refused, ..charge.status.unwrap_or_default() };
+        let mut refusal = Refusal::new(charge.rule(), charge.check.plan, status);
+        for (index, other) in self.charges.iter().enumerate() {
+            if index == self.current || (other.is_shadow() && other.refused.is_some()) {
+                other.count(label);
+            } else if !other.is_shadow() {
+                refusal.add_other_rule(other);
+            }
         }
-        let is_kept = |charge: &Charge<'_>| self.wants_ticket || charge.rule.outlasts_admission;
-        Ok(Permit::new(self.charges.drain(..).filter(is_kept)))
+        refusal
     }
 
     /// Moves it where it can outlive the call that began it.
-    pub(crate) fn detach(&mut self) -> Acquisition<'static> {
+    pub(crate) fn detach(&mut self) -> Acquisition {
         Acquisition {
-            charges: self.charges.drain(..).map(Charge::into_owned).collect(),
+            charges: self.charges.drain(..).map(|charge| charge.to_owned()).collect(),
             current: self.current,
             is_refused: self.is_refused,
             wait: self.wait.take(),
@@ -250,19 +266,26 @@ impl<'a, const N: usize> Acquisition<'a, N> {
     pub(crate) fn reserved_wait(&self) -> Option<Nanos> {
         self.wait.as_ref().map_or(Some(0), |wait| wait.turn())
     }
-}
 
-impl<const N: usize> Drop for Acquisition<'_, N> {
-    #[inline]
-    fn drop(&mut self) {
+    #[cold]
+    fn cancel(&mut self) {
         if let Some(wait) = &self.wait {
             let charge = &mut self.charges[self.current];
-            charge.rule.counters.cancelled.fetch_add(1, Relaxed);
+            charge.rule().counters.cancelled.fetch_add(1, Relaxed);
             // A turn that has come stays charged, since later requests may have been paced after it.
             if wait.has_had_turn() {
                 charge.receipt = None;
             }
         }
         self.refund_all();
+    }
+}
+
+impl<R: RuleRef, const N: usize> Drop for Acquisition<R, N> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.charges.is_empty() {
+            self.cancel();
+        }
     }
 }

@@ -1,19 +1,24 @@
-use std::borrow::Cow;
+use std::borrow::Borrow;
 use std::sync::Arc;
 
-use super::quota::Quota;
+use super::quota::{Quota, QuotaReport};
 use super::rule::ActiveRule;
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::interface::{Level, Properties};
-use crate::monitor::event::Outcome;
+use crate::algorithm::interface::{Level, Numbers};
+use crate::clock::CachedTime;
 use crate::reason::Reason;
-use crate::store::check::{Check, Ending, Receipt, Status};
-use crate::time::Nanos;
+use crate::store::check::{Check, Decision, Ending, Receipt, Status};
+use crate::time::{Nanos, scale_up};
 
-/// One request's business with one rule.
-pub(crate) struct Charge<'a> {
-    /// Borrowed until the request has to wait. All threads would contend for the reference count.
-    pub rule: Cow<'a, Arc<ActiveRule>>,
+/// A borrowed or an owned `Arc` of a rule. A request borrows its rules until it has to wait, since
+/// all threads would contend for their reference counts.
+pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> {}
+
+impl<R: Borrow<Arc<ActiveRule>>> RuleRef for R {}
+
+/// One request's record at one rule: what it asks, and what came of it.
+#[derive(Clone, Copy)]
+pub(crate) struct Charge<R = Arc<ActiveRule>> {
+    rule: R,
     pub check: Check,
     /// The longest it may wait, counted from its arrival. `check` has what is left of that.
     pub max_wait: Nanos,
@@ -28,9 +33,9 @@ pub(crate) struct Charge<'a> {
     pub status: Option<Status>,
 }
 
-impl<'a> Charge<'a> {
+impl<R: RuleRef> Charge<R> {
     #[inline]
-    pub(super) fn new(rule: Cow<'a, Arc<ActiveRule>>, check: Check) -> Self {
+    pub(crate) fn new(rule: R, check: Check) -> Self {
         let (max_wait, level) = (check.max_wait, Level::default());
         Self {
             rule,
@@ -44,60 +49,100 @@ impl<'a> Charge<'a> {
         }
     }
 
+    #[inline]
+    pub(crate) fn rule(&self) -> &Arc<ActiveRule> {
+        self.rule.borrow()
+    }
+
     /// The rule's numbers, or those of the request's plan.
     #[inline]
-    pub(super) fn limit(&self) -> &CheckedLimit {
-        self.rule.settings.plans.get(&self.check.plan)
+    pub(super) fn numbers(&self) -> Numbers {
+        self.rule().settings.plans.numbers(self.check.plan)
     }
 
     #[inline]
     pub(super) fn is_shadow(&self) -> bool {
-        self.rule.settings.shadow
+        self.rule().settings.shadow
     }
 
-    /// How long until the request would pass this rule, once some rule has refused it.
-    #[inline]
-    pub(super) fn retry_after(&self) -> Nanos {
-        self.status.map_or(0, |status| status.wait)
+    /// Asks the rule's store. A pass is recorded here, and any other decision is returned.
+    #[inline(always)]
+    pub(super) fn acquire(&mut self, now: &mut CachedTime) -> Option<Decision> {
+        self.rule.borrow().store.acquire(
+            &self.check,
+            now,
+            #[inline(always)]
+            |decision| match decision {
+                Decision::Pass(receipt, level) => {
+                    (self.receipt, self.level) = (Some(receipt), level);
+                    None
+                }
+                Decision::Wait(receipt, level, until) => {
+                    Some(Decision::Wait(receipt, level, until))
+                }
+                Decision::Refuse(status) => Some(Decision::Refuse(status)),
+                Decision::NeedsRedis => Some(Decision::NeedsRedis),
+            },
+        )
     }
 
     /// Ends what the request has taken. False if that has been done, or it took nothing.
     #[inline]
     pub(super) fn end(&mut self, ending: Ending) -> bool {
         let Some(receipt) = self.receipt.take() else { return false };
-        self.rule.store.end(&self.check, receipt, ending);
+        self.rule().store.end(&self.check, receipt, ending);
         true
     }
 
     /// Counts what the rule did with the request. `label` gives the readable key.
     #[inline]
-    pub(super) fn count(&self, label: impl FnOnce(&ActiveRule) -> String) {
-        let (rule, counters) = (&self.rule, &self.rule.counters);
-        let wait = match (self.refused, self.waited) {
-            (None, None) => return counters.count(Outcome::Pass),
-            (None, Some(waited)) => {
-                counters.count(Outcome::Delay);
-                counters.waits.record(waited);
-                waited
-            }
-            (Some(_), _) => {
-                counters.count(Outcome::Reject);
-                self.retry_after()
-            }
+    pub(super) fn count(&self, label: &impl Fn(&ActiveRule) -> String) {
+        let (rule, key) = (self.rule(), self.check.key);
+        match (self.refused, self.waited) {
+            (None, None) => rule.count_pass(),
+            (None, Some(waited)) => rule.count_delay(key, waited, label),
+            (Some(reason), _) => rule.count_refusal(key, reason, self.retry_after(), label),
+        }
+    }
+
+    /// How long until the request would pass this rule, once some rule has refused it.
+    pub(super) fn retry_after(&self) -> Nanos {
+        self.status.map_or(0, |status| status.wait)
+    }
+
+    pub(super) fn quota(&self) -> Option<Quota> {
+        self.rule().quota(self.check.plan, self.status.map_or(self.level, |status| status.level))
+    }
+
+    /// What to tell the client of a request that was admitted.
+    #[inline]
+    pub(crate) fn quota_report(&self) -> QuotaReport<'_> {
+        let Numbers { count, period, .. } = self.numbers();
+        let Level { remaining, grows_in } = self.level;
+        let reset = if self.rule().properties.refills {
+            scale_up(remaining.max(1), period, count)
+        } else {
+            grows_in
         };
-        if rule.is_watched() {
-            rule.emit_event(self.check.key, label(rule), self.refused, wait);
+        QuotaReport {
+            rule: &self.rule().settings.name,
+            quota: Quota { count, period, remaining },
+            reset,
         }
     }
 
     #[inline]
-    pub(super) fn quota(&self) -> Option<Quota> {
-        let Properties { count, period, has_quota, .. } = **self.limit();
-        let remaining = self.status.map_or(self.level, |status| status.level).remaining;
-        has_quota.then_some(Quota { count, period, remaining })
-    }
-
-    pub(super) fn into_owned(self) -> Charge<'static> {
-        Charge { rule: Cow::Owned(self.rule.into_owned()), ..self }
+    pub(super) fn to_owned(&self) -> Charge {
+        let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
+        Charge {
+            rule: Arc::clone(self.rule()),
+            check,
+            max_wait,
+            receipt,
+            level,
+            waited,
+            refused,
+            status,
+        }
     }
 }

@@ -6,22 +6,23 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::acquisition::{Acquisition, Progress};
+use super::acquisition::Acquisition;
+use super::charge::RuleRef;
 use super::resume;
 
 const POLLED_AGAIN: &str = "a future is not polled after it has finished";
 
 /// What HTTP and other calls do differently, once a request's rules have decided.
-pub(crate) trait Frontend<Request>: Clone {
+pub(crate) trait Frontend<Request> {
     /// Is kept while the inner service works on the request.
     type Admitted;
     /// Is given to the caller in place of the inner service's response.
     type Rejection;
 
     /// Commits an acquisition that has passed or is refused.
-    fn admit<const N: usize>(
+    fn admit<R: RuleRef, const N: usize>(
         &self,
-        acquisition: &mut Acquisition<'_, N>,
+        acquisition: &mut Acquisition<R, N>,
         request: &mut Request,
     ) -> Result<Self::Admitted, Self::Rejection>;
 }
@@ -43,49 +44,34 @@ pin_project! {
 /// A request that waits for its turn or for Redis, and then for the inner service to be ready.
 pub(crate) struct Waiter<S, Request, F> {
     /// Has the acquisition until that is decided.
-    deciding: Option<Pin<Box<dyn Future<Output = Acquisition<'static>> + Send + Sync>>>,
+    deciding: Option<Pin<Box<dyn Future<Output = Acquisition> + Send + Sync>>>,
     /// Is committed only once the service is ready, so that a drop until then still rolls back.
-    decided: Acquisition<'static>,
+    decided: Acquisition,
     service: S,
     request: Request,
     frontend: F,
 }
 
-/// How a [`LimitedFuture`] ends.
-pub(crate) enum Finished<'a, Response, E, Admitted, Rejection> {
-    Responded(Response, &'a mut Admitted),
-    Failed(E, &'a mut Admitted),
-    Refused(Rejection),
-    /// The inner service failed to get ready after a wait.
-    NotReady(E),
+/// A request whose wait, if it had one, is over.
+pub(crate) enum Decided<'a, S: Service<Request>, Request, F: Frontend<Request>> {
+    /// The inner service's future is for the frontend to poll.
+    Called(Pin<&'a mut S::Future>, &'a mut F::Admitted),
+    Refused(F::Rejection),
 }
 
-type FinishedBy<'a, S, Request, F> = Finished<
-    'a,
-    <S as Service<Request>>::Response,
-    <S as Service<Request>>::Error,
-    <F as Frontend<Request>>::Admitted,
-    <F as Frontend<Request>>::Rejection,
->;
-
 impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Request, F> {
-    /// Goes as far as it can without waiting, and calls `service` if the request passes. A waiter's
-    /// turn in memory is reserved before this returns.
+    /// Calls `service` with a request that has been admitted.
     #[inline]
-    pub(crate) fn start<const N: usize>(
-        frontend: &F,
-        acquisition: &mut Acquisition<'_, N>,
+    pub(crate) fn decided(
+        admission: Result<F::Admitted, F::Rejection>,
         service: &mut S,
-        mut request: Request,
+        request: Request,
     ) -> Self
     where
         S: Clone,
     {
-        if let Progress::Waiting | Progress::NeedsRedis = acquisition.advance() {
-            return Self::wait(frontend, acquisition.detach(), service, request);
-        }
-        match frontend.admit(acquisition, &mut request) {
-            Ok(admitted) => Self::Called { future: service.call(request), admitted },
+        match admission {
+            Ok(admitted) => Self::Called { admitted, future: service.call(request) },
             Err(rejection) => {
                 release_readiness(service);
                 Self::Refused { rejection: Some(rejection) }
@@ -93,9 +79,10 @@ impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Reques
         }
     }
 
-    fn wait(
-        frontend: &F,
-        mut acquisition: Acquisition<'static>,
+    /// For a request that has to wait for its turn or for Redis.
+    pub(crate) fn waiting(
+        frontend: F,
+        mut acquisition: Acquisition,
         service: &mut S,
         request: Request,
     ) -> Self
@@ -107,35 +94,31 @@ impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Reques
             resume::finish(&mut acquisition).await;
             acquisition
         });
-        let (decided, service, frontend) =
-            (Acquisition::default(), service.clone(), frontend.clone());
+        let (decided, service) = (Acquisition::new(), service.clone());
         let waiter = Waiter { deciding: Some(deciding), decided, service, request, frontend };
         Self::Waiting { waiter: Some(Box::new(waiter)) }
     }
 
+    /// Fails if the inner service does, when it is asked to get ready after a wait.
     #[inline]
-    pub(crate) fn poll<'a>(
+    pub(crate) fn poll_decided<'a>(
         mut self: Pin<&'a mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<FinishedBy<'a, S, Request, F>> {
-        if let Self::Waiting { .. } = &*self
-            && let Err(error) = ready!(self.as_mut().poll_waiter(cx))
-        {
-            return Poll::Ready(Finished::NotReady(error));
+    ) -> Poll<Result<Decided<'a, S, Request, F>, S::Error>> {
+        if let Self::Waiting { .. } = &*self {
+            ready!(self.as_mut().poll_waiter(cx))?;
         }
-        Poll::Ready(match self.project() {
-            Projection::Called { future, admitted } => match ready!(future.poll(cx)) {
-                Ok(response) => Finished::Responded(response, admitted),
-                Err(error) => Finished::Failed(error, admitted),
-            },
+        Poll::Ready(Ok(match self.project() {
+            Projection::Called { future, admitted } => Decided::Called(future, admitted),
             Projection::Refused { rejection } => {
-                Finished::Refused(rejection.take().expect(POLLED_AGAIN))
+                Decided::Refused(rejection.take().expect(POLLED_AGAIN))
             }
             Projection::Waiting { .. } => unreachable!("the wait has just ended"),
-        })
+        }))
     }
 
     /// Becomes `Called` or `Refused` once the wait is over.
+    #[cold]
     fn poll_waiter(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         let Projection::Waiting { waiter: slot } = self.as_mut().project() else {
             return Poll::Ready(Ok(()));

@@ -1,12 +1,12 @@
 //! What is left to do for a request once it has been admitted: settle, report, release.
 
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use smallvec::SmallVec;
 
-use super::charge::Charge;
+use super::charge::{Charge, RuleRef};
 use crate::algorithm::interface::{CallResult, HeldUntil};
 use crate::clock::Clock;
 use crate::config::settings::RuleSettings;
@@ -27,10 +27,11 @@ enum Ownership {
 }
 
 /// The charges of an admitted request that may yet be settled, told a result or released.
+#[derive(Default)]
 pub(crate) struct OpenCharges {
-    charges: Mutex<SmallVec<[Charge<'static>; 1]>>,
-    /// Once they are shared: how many permits keep the slots.
-    permits: AtomicUsize,
+    charges: Mutex<SmallVec<[Charge; 1]>>,
+    /// How many permits keep the slots, besides the first.
+    other_permits: AtomicIsize,
     can_settle: bool,
     /// Present only if a rule awaits the call's result.
     timer: Option<Box<CallTimer>>,
@@ -45,22 +46,22 @@ struct CallTimer {
 impl Permit {
     pub(crate) const EMPTY: Self = Self(Ownership::Nothing);
 
-    #[inline]
-    pub(super) fn new<'a>(charges: impl Iterator<Item = Charge<'a>>) -> Self {
-        let (no_charges, permits) = (Mutex::default(), 1.into());
-        let mut open =
-            Box::new(OpenCharges { charges: no_charges, permits, can_settle: false, timer: None });
-        let kept = open.charges.get_mut().unwrap_or_else(PoisonError::into_inner);
-        for charge in charges {
-            open.can_settle |= charge.rule.settings.settles;
-            if open.timer.is_none() && awaits_result(&charge) {
-                let (clock, responded_at) = (charge.rule.clock().clone(), OnceLock::new());
-                open.timer =
-                    Some(Box::new(CallTimer { admitted_at: clock.now(), clock, responded_at }));
-            }
-            kept.push(charge.into_owned());
+    /// Takes over a charge of the request that has just been admitted.
+    pub(crate) fn add(&mut self, charge: &Charge<impl RuleRef>) {
+        if let Ownership::Nothing = self.0 {
+            self.0 = Ownership::Sole(Box::default());
         }
-        Self(Ownership::Sole(open))
+        let Ownership::Sole(open) = &mut self.0 else {
+            unreachable!("it is shared only once it is whole")
+        };
+        let rule = charge.rule();
+        open.can_settle |= rule.settings.settles;
+        if open.timer.is_none() && rule.properties.held_until == Some(HeldUntil::Result) {
+            let (clock, responded_at) = (rule.clock().clone(), OnceLock::new());
+            open.timer =
+                Some(Box::new(CallTimer { admitted_at: clock.now(), clock, responded_at }));
+        }
+        open.charges.get_mut().unwrap_or_else(PoisonError::into_inner).push(charge.to_owned());
     }
 
     /// Replaces the estimate that was charged by the true cost. An excess becomes debt, and a surplus
@@ -118,7 +119,7 @@ impl OpenCharges {
         }
         let mut has_settled = false;
         for charge in lock(&self.charges).iter_mut() {
-            if charge.rule.settings.settles && chosen(&charge.rule.settings) {
+            if charge.rule().settings.settles && chosen(&charge.rule().settings) {
                 has_settled |= charge.end(Ending::Settle(cost));
             }
         }
@@ -142,41 +143,50 @@ impl OpenCharges {
 
     pub(crate) fn remaining(&self, rule: &str) -> Option<u64> {
         let charges = lock(&self.charges);
-        let charge = charges.iter().find(|charge| *charge.rule.settings.name == *rule)?;
+        let charge = charges.iter().find(|charge| *charge.rule().settings.name == *rule)?;
         charge.quota().map(|quota| quota.remaining)
     }
 
     /// Another permit for the same slots, if they are still held.
     pub(crate) fn another_permit(self: &Arc<Self>) -> Permit {
-        self.permits.fetch_add(1, Ordering::AcqRel);
+        self.other_permits.fetch_add(1, Ordering::AcqRel);
         Permit(Ownership::Shared(Arc::clone(self)))
     }
 }
 
-fn awaits_result(charge: &Charge<'_>) -> bool {
-    charge.limit().held_until == Some(HeldUntil::Result)
+fn awaits_result(charge: &Charge) -> bool {
+    charge.rule().properties.held_until == Some(HeldUntil::Result)
 }
 
-fn release(charges: &mut [Charge<'_>]) {
-    for charge in charges.iter_mut().filter(|charge| charge.limit().held_until.is_some()) {
+fn release(charges: &mut [Charge]) {
+    for charge in charges.iter_mut().filter(|charge| charge.rule().properties.held_until.is_some())
+    {
         charge.end(Ending::Complete(None));
     }
 }
 
-impl Drop for Permit {
-    #[inline]
-    fn drop(&mut self) {
-        if self.open_charges().is_some() && std::thread::panicking() {
+impl Permit {
+    fn release(&mut self) {
+        if std::thread::panicking() {
             self.report(true);
         }
         match &mut self.0 {
             Ownership::Sole(open) => {
                 release(open.charges.get_mut().unwrap_or_else(PoisonError::into_inner))
             }
-            Ownership::Shared(open) if open.permits.fetch_sub(1, Ordering::AcqRel) == 1 => {
+            Ownership::Shared(open) if open.other_permits.fetch_sub(1, Ordering::AcqRel) == 0 => {
                 release(&mut lock(&open.charges));
             }
             _ => {}
+        }
+    }
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        if self.open_charges().is_some() {
+            self.release();
         }
     }
 }

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use crate::algorithm::interface::{Level, Properties};
+use crate::algorithm::interface::Properties;
 use crate::rule_name::RuleName;
 use crate::store::check::Status;
-use crate::time::{Nanos, scale_up};
+use crate::time::Nanos;
 
 /// A rule's numbers, and what one key has left of them.
 #[derive(Clone, Copy, Debug)]
@@ -15,25 +15,12 @@ pub(crate) struct Quota {
 }
 
 /// What a response's quota headers say.
-pub(crate) struct QuotaReport {
-    pub rule: RuleName,
+pub(crate) struct QuotaReport<'a> {
+    pub rule: &'a RuleName,
     pub quota: Quota,
     /// The time over which to spread what remains, or until a refused request would pass.
     /// [`FOREVER`] if it never would.
     pub reset: Nanos,
-}
-
-impl QuotaReport {
-    #[inline]
-    pub(super) fn of_pass(rule: RuleName, limit: &Properties, level: Level) -> Self {
-        let quota = Quota { count: limit.count, period: limit.period, remaining: level.remaining };
-        let reset = if limit.refills {
-            scale_up(level.remaining.max(1), limit.period, limit.count)
-        } else {
-            level.grows_in
-        };
-        Self { rule, quota, reset }
-    }
 }
 
 /// How a key stands under one rule.

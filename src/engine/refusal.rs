@@ -3,10 +3,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::charge::Charge;
+use super::charge::{Charge, RuleRef};
 use super::quota::{Quota, QuotaReport};
+use super::rule::ActiveRule;
+use crate::config::plan_table::PlanChoice;
 use crate::reason::Reason;
 use crate::rule_name::RuleName;
+use crate::store::check::Status;
 use crate::time::{FOREVER, Nanos};
 
 /// How the layer that a limiter belongs to words its answers. Opaque here, where HTTP is unknown.
@@ -36,32 +39,17 @@ struct Details {
 }
 
 impl Refusal {
-    /// `refusing` is the index of the charge that was refused.
-    #[inline]
-    pub(super) fn new(charges: &[Charge<'_>], refusing: usize) -> Self {
-        let charge = &charges[refusing];
-        let reason = charge.refused.unwrap_or(Reason::OverLimit);
-        let mut refusal = Self {
-            reason,
-            rule: charge.rule.settings.name,
-            wait: charge.retry_after(),
-            quota: if matches!(reason, Reason::OverLimit | Reason::NeverFits) {
-                charge.quota()
-            } else {
-                None
-            },
-            details: None,
-        };
-        for (index, other) in charges.iter().enumerate() {
-            if index != refusing && !other.is_shadow() {
-                refusal.add_other_rule(other);
-            }
-        }
-        refusal
+    #[inline(always)]
+    pub(crate) fn new(rule: &ActiveRule, plan: PlanChoice, status: Status) -> Self {
+        let reason = status.refusal.unwrap_or(Reason::OverLimit);
+        let is_about_quota = matches!(reason, Reason::OverLimit | Reason::NeverFits);
+        let quota = if is_about_quota { rule.quota(plan, status.level) } else { None };
+        Self { reason, rule: rule.settings.name, wait: status.wait, quota, details: None }
     }
 
-    fn add_other_rule(&mut self, other: &Charge<'_>) {
-        let name = other.rule.settings.name;
+    /// Takes in how the request stands under another of its rules.
+    pub(super) fn add_other_rule(&mut self, other: &Charge<impl RuleRef>) {
+        let name = other.rule().settings.name;
         if other.refused.is_some() || other.status.is_some_and(|status| status.refusal.is_some()) {
             self.details.get_or_insert_default().other_rules.push(name);
         }
@@ -74,17 +62,23 @@ impl Refusal {
         }
     }
 
-    pub(crate) fn set_wording(&mut self, wording: &Wording) {
-        self.details.get_or_insert_default().wording = Some(Arc::clone(wording));
+    pub(crate) fn worded(mut self, wording: Option<&Wording>) -> Self {
+        if let Some(wording) = wording {
+            self.details.get_or_insert_default().wording = Some(Arc::clone(wording));
+        }
+        self
     }
 
     pub(crate) fn take_wording(&mut self) -> Option<Wording> {
         self.details.as_mut()?.wording.take()
     }
 
-    pub(crate) fn quota_report(&self) -> Option<QuotaReport> {
-        let rule =
-            self.details.as_ref().and_then(|details| details.slowest_rule).unwrap_or(self.rule);
+    pub(crate) fn quota_report(&self) -> Option<QuotaReport<'_>> {
+        let rule = self
+            .details
+            .as_ref()
+            .and_then(|details| details.slowest_rule.as_ref())
+            .unwrap_or(&self.rule);
         let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
         Some(QuotaReport { rule, quota: self.quota?, reset })
     }

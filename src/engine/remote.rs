@@ -16,7 +16,7 @@ use crate::store::redis::rule::RedisRule;
 type Row = SmallVec<[usize; 4]>;
 
 /// Takes the request through as many rules as one call can. After a refusal, it only looks at them.
-pub(super) async fn round_trip(acquisition: &mut Acquisition<'static>) {
+pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     let row = next_row(acquisition);
     if acquisition.charges.iter().any(|charge| charge.max_wait > 0) {
         let waited = acquisition.time_since_arrival();
@@ -37,7 +37,7 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition<'static>) {
     }
 }
 
-fn next_row(acquisition: &Acquisition<'_>) -> Row {
+fn next_row(acquisition: &Acquisition) -> Row {
     let charges = &acquisition.charges;
     // A shadow rule travels alone, since its refusal must not stop the others.
     let can_join = |index: &usize| {
@@ -55,7 +55,7 @@ fn next_row(acquisition: &Acquisition<'_>) -> Row {
     undecided
 }
 
-fn apply_statuses(acquisition: &mut Acquisition<'_>, row: &[usize], statuses: &[Status]) {
+fn apply_statuses(acquisition: &mut Acquisition, row: &[usize], statuses: &[Status]) {
     for (index, status) in row.iter().zip(statuses) {
         acquisition.charges[*index].status = Some(*status);
     }
@@ -69,19 +69,19 @@ fn apply_statuses(acquisition: &mut Acquisition<'_>, row: &[usize], statuses: &[
 }
 
 /// Decides the whole row without Redis, so that the request pays the deadline once.
-fn fall_back(acquisition: &mut Acquisition<'_>, row: &[usize]) {
+fn fall_back(acquisition: &mut Acquisition, row: &[usize]) {
     for index in row {
         let charge = &acquisition.charges[*index];
         let Some((rule, check)) = in_redis(charge) else { continue };
         if acquisition.is_refused {
             acquisition.charges[*index].status = Some(rule.peek_without_redis(check));
         } else if acquisition.current == *index {
-            charge.rule.counters.store_fallbacks.fetch_add(1, Relaxed);
+            charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
             acquisition.apply(rule.take_without_redis(check));
         }
     }
 }
 
-fn in_redis<'a>(charge: &'a Charge<'_>) -> Option<(&'a Arc<RedisRule>, &'a Check)> {
-    Some((charge.rule.store.as_redis()?, &charge.check))
+fn in_redis(charge: &Charge) -> Option<(&Arc<RedisRule>, &Check)> {
+    Some((charge.rule().store.as_redis()?, &charge.check))
 }

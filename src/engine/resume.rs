@@ -8,7 +8,7 @@ use crate::store::check::{Ending, Status};
 use crate::time::UNKNOWN_WAIT;
 
 /// Goes on until the request has passed, is refused or has its place among a rule's waiters.
-pub(crate) async fn reserve(acquisition: &mut Acquisition<'static>) -> Progress {
+pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
     #[cfg(feature = "redis")]
     while acquisition.advance() == Progress::NeedsRedis {
         remote::round_trip(acquisition).await;
@@ -17,7 +17,7 @@ pub(crate) async fn reserve(acquisition: &mut Acquisition<'static>) -> Progress 
 }
 
 /// Goes on until the request has passed or is refused.
-pub(crate) async fn finish(acquisition: &mut Acquisition<'static>) {
+pub(crate) async fn finish(acquisition: &mut Acquisition) {
     while reserve(acquisition).await == Progress::Waiting {
         let Some(wait) = &mut acquisition.wait else { return };
         let charge = &mut acquisition.charges[acquisition.current];
@@ -30,7 +30,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition<'static>) {
             Wakeup::MissedTurn => charge.receipt = None,
             Wakeup::AskAgain => _ = charge.end(Ending::Refund),
             Wakeup::TimedOut => {
-                let reason = charge.limit().reason;
+                let reason = charge.rule().properties.reason;
                 acquisition.refuse(Status::refused(reason, UNKNOWN_WAIT));
             }
         }

@@ -1,15 +1,21 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use tracing::level_filters::LevelFilter;
+
 use super::options::{Environment, Options};
+use super::quota::Quota;
+use crate::algorithm::interface::{Level, Numbers, Properties};
 use crate::clock::Clock;
-use crate::config::key_writer::{KeyId, KeyWriter};
+use crate::config::key_writer::{AsKey, KeyId, KeyWriter};
+use crate::config::plan_table::PlanChoice;
 use crate::config::settings::RuleSettings;
 use crate::monitor::counters::RuleCounters;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::{GaugeSnapshot, RuleSnapshot};
 use crate::monitor::timings::{Distribution, Timings};
 use crate::reason::Reason;
+use crate::store::check::{Check, Status};
 use crate::store::rule_store::RuleStore;
 use crate::time::Nanos;
 
@@ -18,11 +24,13 @@ pub(crate) struct ActiveRule {
     /// Its place in the order that requests pass the rules.
     pub index: usize,
     pub settings: RuleSettings,
+    /// Of the rule's own limit. Its plans differ only in their numbers.
+    pub properties: Properties,
     pub store: RuleStore,
     pub(super) counters: Arc<RuleCounters>,
     pub(super) environment: Arc<Environment>,
     /// Whether an admitted request has something left to do here: to settle, report or release.
-    pub(super) outlasts_admission: bool,
+    pub outlasts_admission: bool,
     ipv6_prefix: u8,
 }
 
@@ -45,6 +53,7 @@ impl ActiveRule {
         Self {
             index,
             settings: settings.clone(),
+            properties: **settings.plans.own(),
             store: store.open(settings, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
@@ -57,6 +66,13 @@ impl ActiveRule {
     #[inline]
     pub(crate) fn key_writer(&self) -> KeyWriter {
         self.store.key_writer(self.ipv6_prefix)
+    }
+
+    #[inline(always)]
+    pub(crate) fn key_id(&self, key: &impl AsKey) -> KeyId {
+        let mut writer = self.key_writer();
+        key.write_key(&mut writer);
+        writer.finish()
     }
 
     /// The key that `write` writes, for people to read.
@@ -74,18 +90,61 @@ impl ActiveRule {
         let options = &self.environment.options;
         options.observer.is_some()
             || options.most_rejected > 0
-            || tracing::enabled!(tracing::Level::DEBUG)
+            || (LevelFilter::current() >= LevelFilter::DEBUG && is_logged())
+    }
+
+    /// The refusal of a cost that can never pass, with what the key has left if that is known here.
+    #[cold]
+    pub(crate) fn never_fits(&self, check: Check) -> Status {
+        let has_counts = self.settings.plans.numbers(check.plan).capacity > 0;
+        let status = if has_counts { self.store.peek(&check) } else { None };
+        Status { refusal: Some(Reason::NeverFits), ..status.unwrap_or_default() }
+    }
+
+    /// `None` for a limit that gives clients no allowance.
+    #[inline]
+    pub(super) fn quota(&self, plan: PlanChoice, level: Level) -> Option<Quota> {
+        let Numbers { count, period, .. } = self.settings.plans.numbers(plan);
+        self.properties.has_quota.then_some(Quota { count, period, remaining: level.remaining })
+    }
+
+    #[inline]
+    pub(crate) fn count_pass(&self) {
+        self.counters.count(Outcome::Pass);
+    }
+
+    /// `label` gives the readable key, and is called only if someone is watching.
+    #[cold]
+    pub(super) fn count_delay(
+        &self,
+        key: KeyId,
+        waited: Nanos,
+        label: impl FnOnce(&Self) -> String,
+    ) {
+        self.counters.count(Outcome::Delay);
+        self.counters.waits.record(waited);
+        if self.is_watched() {
+            self.emit_event(key, label(self), None, waited);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn count_refusal(
+        &self,
+        key: KeyId,
+        reason: Reason,
+        wait: Nanos,
+        label: impl FnOnce(&Self) -> String,
+    ) {
+        self.counters.count(Outcome::Reject);
+        if self.is_watched() {
+            self.emit_event(key, label(self), Some(reason), wait);
+        }
     }
 
     /// Tells the watchers of a refusal for `reason`, or else of a delay.
     #[cold]
-    pub(super) fn emit_event(
-        &self,
-        key: KeyId,
-        label: String,
-        reason: Option<Reason>,
-        wait: Nanos,
-    ) {
+    fn emit_event(&self, key: KeyId, label: String, reason: Option<Reason>, wait: Nanos) {
         let RuleSettings { name, shadow, .. } = self.settings;
         let event = Event { rule: name, key: label, shadow, reason, wait };
         if let Some(reason) = reason {
@@ -120,4 +179,9 @@ impl ActiveRule {
             most_rejected: counters.most_rejected(),
         }
     }
+}
+
+#[cold]
+fn is_logged() -> bool {
+    tracing::enabled!(tracing::Level::DEBUG)
 }

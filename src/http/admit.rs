@@ -9,21 +9,19 @@ use http_body::Body;
 use super::body::ResponseBody;
 use super::compiled::CompiledPolicy;
 use super::grpc;
-use super::headers::write_quota;
+use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
-use crate::config::policy::Headers;
 use crate::engine::acquisition::Acquisition;
+use crate::engine::charge::RuleRef;
 use crate::engine::future::Frontend;
 use crate::engine::in_flight::InFlight;
-use crate::engine::quota::QuotaReport;
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
     /// Moves on to the response's body.
     in_flight: Option<InFlight>,
-    headers: Headers,
-    quota: Option<QuotaReport>,
+    quota: Option<QuotaHeaders>,
     is_head: bool,
 }
 
@@ -32,24 +30,22 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
     type Rejection = Box<Response<Bytes>>;
 
     #[inline]
-    fn admit<const N: usize>(
+    fn admit<R: RuleRef, const N: usize>(
         &self,
-        acquisition: &mut Acquisition<'_, N>,
+        acquisition: &mut Acquisition<R, N>,
         request: &mut Request<B>,
     ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
-        let headers = self.style.headers;
-        let quota = if headers == Headers::None { None } else { acquisition.tightest_quota() };
-        let view = self.view(request);
-        let mut permit = match acquisition.commit(|rule| self.label(&view, rule)) {
+        let quota = self.quota_headers(acquisition);
+        let mut permit = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
             Ok(permit) => permit,
             Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
         };
         if acquisition.wants_ticket {
-            let client_ip = view.client().ip();
+            let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut permit, client_ip, request.extensions_mut());
         }
         let in_flight = Some(InFlight::start(&self.engine.calls, permit));
-        Ok(AwaitedResponse { in_flight, headers, quota, is_head: request.method() == Method::HEAD })
+        Ok(AwaitedResponse { in_flight, quota, is_head: request.method() == Method::HEAD })
     }
 }
 
@@ -63,22 +59,19 @@ impl AwaitedResponse {
 
     /// Adds the quota headers, and keeps the request in flight until the body ends.
     #[inline]
-    pub(super) fn respond<B: Body>(
-        &mut self,
-        mut response: Response<B>,
-    ) -> Response<ResponseBody<B>> {
-        if let Some(in_flight) = &mut self.in_flight {
-            judge(in_flight, &response);
-            // Such a body may never be polled.
-            if self.is_head || response.body().is_end_stream() {
-                in_flight.report(false);
-                self.in_flight = None;
-            }
+    pub(super) fn respond<B: Body>(&mut self, response: &mut Response<ResponseBody<B>>) {
+        let Some(in_flight) = &mut self.in_flight else { return };
+        judge(in_flight, response);
+        if let Some(quota) = &mut self.quota {
+            quota.append_to(response.headers_mut());
         }
-        if let Some(quota) = &self.quota {
-            write_quota(self.headers, quota, response.headers_mut());
+        // Such a body may never be polled.
+        if self.is_head || response.body().has_ended() {
+            in_flight.report(false);
+            self.in_flight = None;
+        } else {
+            response.body_mut().keep_in_flight(self.in_flight.take());
         }
-        response.map(|body| ResponseBody::new(body, self.in_flight.take()))
     }
 }
 

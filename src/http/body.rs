@@ -27,10 +27,25 @@ pin_project! {
 }
 
 impl<B: Body> ResponseBody<B> {
+    #[inline]
+    pub(super) fn new(body: B) -> Self {
+        Self { kind: Kind::Inner { body, in_flight: None } }
+    }
+
     /// Keeps the request in flight until the body ends.
     #[inline]
-    pub(super) fn new(body: B, in_flight: Option<InFlight>) -> Self {
-        Self { kind: Kind::Inner { body, in_flight } }
+    pub(super) fn keep_in_flight(&mut self, request: Option<InFlight>) {
+        if let Kind::Inner { in_flight, .. } = &mut self.kind {
+            *in_flight = request;
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Own { bytes } => bytes.is_empty(),
+        }
     }
 }
 
@@ -79,10 +94,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
-            Kind::Own { bytes } => bytes.is_empty(),
-        }
+        self.has_ended()
     }
 
     fn size_hint(&self) -> SizeHint {

@@ -1,6 +1,8 @@
 //! Finding the client's address, believing no more than the policy says.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::ops::ControlFlow::{self, Break, Continue};
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,6 +10,7 @@ use ipnet::IpNet;
 
 use super::forwarded;
 use crate::config::client_ip::ClientIp;
+use crate::config::key_writer::address_bits;
 use crate::config::request::RequestHead;
 
 /// How many requests are searched for a forwarding header that the policy ignores. Behind a proxy
@@ -17,6 +20,10 @@ const REQUESTS_TO_INSPECT: usize = 1000;
 /// Finds a request's client by a policy's settings.
 pub(super) struct ClientResolver {
     settings: ClientIp,
+    trusted: Vec<RangeInclusive<u128>>,
+    exempt: Vec<RangeInclusive<u128>>,
+    /// Whether the header is RFC 7239's `Forwarded`, and not a plain list.
+    is_standard: bool,
     inspections_left: AtomicUsize,
 }
 
@@ -38,19 +45,15 @@ pub(super) struct Address(pub u128);
 impl Address {
     #[inline]
     fn of(address: IpAddr) -> Self {
-        Self(match address {
-            IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),
-            IpAddr::V6(address) => address.to_bits(),
-        })
+        Self(address_bits(address))
     }
 
     fn ip(self) -> IpAddr {
         Ipv6Addr::from_bits(self.0).to_canonical()
     }
 
-    fn is_in(self, networks: &[IpNet]) -> bool {
-        let address = self.ip();
-        networks.iter().any(|network| network.contains(&address))
+    fn is_in(self, networks: &[RangeInclusive<u128>]) -> bool {
+        networks.iter().any(|network| network.contains(&self.0))
     }
 }
 
@@ -65,16 +68,22 @@ impl Client {
 
 impl ClientResolver {
     pub(super) fn new(settings: ClientIp) -> Self {
-        Self { settings, inspections_left: REQUESTS_TO_INSPECT.into() }
+        let (trusted, exempt) = (ranges(&settings.trusted), ranges(&settings.exempt));
+        let is_standard = settings.header.as_str() == "forwarded";
+        Self {
+            settings,
+            is_standard,
+            trusted,
+            exempt,
+            inspections_left: REQUESTS_TO_INSPECT.into(),
+        }
     }
 
     pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
         match (self.settings.hops, peer(request)) {
             (Some(hops), peer) => self.count_hops(request, hops, peer),
             (None, None) => Client::NoPeer,
-            (None, Some(peer)) if !self.settings.trusted.is_empty() => {
-                self.walk_trusted(request, peer)
-            }
+            (None, Some(peer)) if !self.trusted.is_empty() => self.walk_trusted(request, peer),
             (None, Some(peer)) => {
                 if self.inspections_left.load(Relaxed) > 0 {
                     self.warn_of_ignored_headers(request);
@@ -84,53 +93,58 @@ impl ClientResolver {
         }
     }
 
-    /// Right to left; `None` is an entry that cannot be read.
-    fn entries<'a>(
-        &'a self,
-        request: &'a RequestHead<'a>,
-    ) -> impl Iterator<Item = Option<Address>> + 'a {
-        let is_standard = self.settings.header.as_str() == "forwarded";
-        self.settings
-            .header
-            .values(request)
-            .rev()
-            .flat_map(move |line| forwarded::addresses_from_right(line, is_standard))
-            .map(|entry| entry.map(Address::of))
+    /// Calls `visit` with the forwarding header's entries from the right, until it finds the client.
+    fn walk(
+        &self,
+        request: &RequestHead<'_>,
+        mut visit: impl FnMut(Option<Address>) -> ControlFlow<Client>,
+    ) -> Option<Client> {
+        let mut lines = self.settings.header.values(request).rev();
+        let walk = lines.try_for_each(|line| {
+            forwarded::visit_from_right(line, self.is_standard, |entry| {
+                visit(entry.map(Address::of))
+            })
+        });
+        walk.break_value()
     }
 
     fn walk_trusted(&self, request: &RequestHead<'_>, peer: Address) -> Client {
-        if !peer.is_in(&self.settings.trusted) {
+        if !peer.is_in(&self.trusted) {
             return Client::Known(peer);
         }
         let mut last_good = peer;
-        for address in self.entries(request).map_while(|entry| entry) {
-            if !address.is_in(&self.settings.trusted) {
-                return Client::Known(address);
+        let client = self.walk(request, |entry| match entry {
+            Some(proxy) if proxy.is_in(&self.trusted) => {
+                last_good = proxy;
+                Continue(())
             }
-            last_good = address;
-        }
-        Client::Assumed(last_good)
+            Some(address) => Break(Client::Known(address)),
+            None => Break(Client::Assumed(last_good)),
+        });
+        client.unwrap_or(Client::Assumed(last_good))
     }
 
     fn count_hops(&self, request: &RequestHead<'_>, hops: usize, peer: Option<Address>) -> Client {
         let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
-        let mut last_good = peer;
-        for (hop, entry) in (1..).zip(self.entries(request)) {
+        let (mut hop, mut last_good) = (0, peer);
+        let client = self.walk(request, |entry| {
+            hop += 1;
             match entry {
-                Some(address) if hop == hops => return Client::Known(address),
+                Some(address) if hop == hops => return Break(Client::Known(address)),
                 Some(address) => last_good = Some(address),
-                None => return assumed(last_good),
+                None => return Break(assumed(last_good)),
             }
-        }
-        assumed(peer)
+            Continue(())
+        });
+        client.unwrap_or(assumed(peer))
     }
 
     pub(super) fn has_exemptions(&self) -> bool {
-        !self.settings.exempt.is_empty()
+        !self.exempt.is_empty()
     }
 
     pub(super) fn exempts(&self, client: Client) -> bool {
-        matches!(client, Client::Known(address) if address.is_in(&self.settings.exempt))
+        matches!(client, Client::Known(address) if address.is_in(&self.exempt))
     }
 
     #[cold]
@@ -173,4 +187,21 @@ fn peer(request: &RequestHead<'_>) -> Option<Address> {
         return Some(Address::of(info.0.ip()));
     }
     extensions.get::<SocketAddr>().map(|peer| Address::of(peer.ip()))
+}
+
+/// The addresses in `networks`. An IPv6 network, such as `::/0`, takes in no IPv4 address.
+fn ranges(networks: &[IpNet]) -> Vec<RangeInclusive<u128>> {
+    let [first_ipv4, last_ipv4] =
+        [Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST].map(|address| Address::of(address.into()).0);
+    let mut ranges = Vec::new();
+    for network in networks {
+        let [first, last] =
+            [network.network(), network.broadcast()].map(|address| Address::of(address).0);
+        if first < first_ipv4 && last >= last_ipv4 {
+            ranges.extend([first..=first_ipv4 - 1, last_ipv4 + 1..=last]);
+        } else {
+            ranges.push(first..=last);
+        }
+    }
+    ranges
 }

@@ -1,14 +1,14 @@
 //! A policy made ready for requests: it finds the rules that apply to one, and what to ask of each.
 
-use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use http::Request;
+use http::{HeaderValue, Request};
 use smallvec::SmallVec;
 
 use super::client_ip::ClientResolver;
 use super::extract::Missing;
+use super::headers::{QuotaHeaders, policy_field};
 use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
@@ -16,11 +16,13 @@ use super::{extract, grpc};
 use crate::config::key::OnMissingKey;
 use crate::config::key_writer::{KeyId, KeyWriter};
 use crate::config::plan_table::PlanChoice;
-use crate::config::policy::Policy;
+use crate::config::policy::{Headers, Policy};
 use crate::config::request::Found;
 use crate::config::rule_check::CheckedRule;
+use crate::config::settings::RuleSettings;
 use crate::engine::Engine;
 use crate::engine::acquisition::Acquisition;
+use crate::engine::charge::RuleRef;
 use crate::engine::rule::ActiveRule;
 use crate::reason::Reason;
 use crate::store::check::Check;
@@ -44,9 +46,14 @@ struct CompiledRule {
     active: Arc<ActiveRule>,
     /// The same for all rules that find the same key in any request. `None` if there is no other.
     key_source: Option<usize>,
+    /// The `RateLimit-Policy` of each listed plan.
+    policy_fields: Box<[HeaderValue]>,
     missing_key_warning: Once,
     missing_peer_warning: Once,
 }
+
+/// A request under up to four rules allocates nothing for them.
+type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>, 4>;
 
 /// The keys that one request has been found to have, by their [`CompiledRule::key_source`].
 type KnownKeys = SmallVec<[(usize, Result<KeyId, Missing>); 4]>;
@@ -74,7 +81,15 @@ impl CompiledPolicy {
                 }
             }
             let (missing_key_warning, missing_peer_warning) = Default::default();
+            // The first clone of a header value allocates, so it is made here and not by a request.
+            let RuleSettings { name, plans, .. } = &config.settings;
+            let policy_fields = plans
+                .limits
+                .iter()
+                .map(|limit| policy_field(name, limit.count, limit.period).clone())
+                .collect();
             rules.push(CompiledRule {
+                policy_fields,
                 config,
                 active,
                 key_source,
@@ -102,7 +117,7 @@ impl CompiledPolicy {
     pub(super) fn resolve<'a>(
         &'a self,
         request: &RequestView<'_>,
-        acquisition: &mut Acquisition<'a, INLINE_RULES>,
+        acquisition: &mut BorrowedAcquisition<'a>,
     ) {
         let is_exempt = self.clients.has_exemptions() && self.clients.exempts(request.client());
         let mut keys = KnownKeys::new();
@@ -115,6 +130,24 @@ impl CompiledPolicy {
                 rule.add_to(acquisition, request, matched.route, &mut keys);
             }
         });
+    }
+
+    /// The headers for the response to an admitted request.
+    #[inline]
+    pub(super) fn quota_headers<R: RuleRef, const N: usize>(
+        &self,
+        acquisition: &Acquisition<R, N>,
+    ) -> Option<QuotaHeaders> {
+        if self.style.headers == Headers::None {
+            return None;
+        }
+        let charge = acquisition.tightest()?;
+        let report = charge.quota_report();
+        let policy = match charge.check.plan {
+            PlanChoice::Listed(plan) => self.rules[charge.rule().index].policy_fields[plan].clone(),
+            PlanChoice::Custom(plan) => policy_field(report.rule, plan.count, plan.period),
+        };
+        Some(QuotaHeaders::new(self.style.headers, &report, policy))
     }
 
     /// The request's key under `rule`, for people to read.
@@ -135,15 +168,12 @@ impl CompiledPolicy {
     }
 }
 
-/// A request under up to this many rules allocates nothing for them.
-pub(super) const INLINE_RULES: usize = 4;
-
 impl CompiledRule {
     /// `route` is the index of the rule's route that matched.
     #[inline]
     fn add_to<'a>(
         &'a self,
-        acquisition: &mut Acquisition<'a, INLINE_RULES>,
+        acquisition: &mut BorrowedAcquisition<'a>,
         request: &RequestView<'_>,
         route: Found<usize>,
         keys: &mut KnownKeys,
@@ -169,7 +199,7 @@ impl CompiledRule {
             None => 0,
         };
         let cost = config.cost.of(head, config.default_cost);
-        acquisition.push(Cow::Borrowed(&self.active), Check { key, cost, plan, max_wait }, refusal);
+        acquisition.push(&self.active, Check { key, cost, plan, max_wait }, refusal);
     }
 
     #[inline]

@@ -4,14 +4,23 @@
 //! from the right: no unmatched quote further left can change what the proxies' entries mean.
 
 use std::net::IpAddr;
+use std::ops::ControlFlow;
 
-/// The addresses on one line, last first; `None` for an entry that cannot be read.
-pub(crate) fn addresses_from_right(
+/// Calls `visit` with each address on a line, last first, until it breaks. `None` is an entry that
+/// cannot be read.
+pub(super) fn visit_from_right<B>(
     line: &[u8],
     is_standard: bool,
-) -> impl Iterator<Item = Option<IpAddr>> {
-    split_from_right(line, b',')
-        .map(move |entry| parse_address(if is_standard { client_of(entry)? } else { entry }))
+    visit: impl FnMut(Option<IpAddr>) -> ControlFlow<B>,
+) -> ControlFlow<B> {
+    if is_standard {
+        split_from_right(line, b',')
+            .map(|element| parse_address(client_of(element)?))
+            .try_for_each(visit)
+    } else {
+        let entries = line.rsplit(|byte| *byte == b',').map(<[u8]>::trim_ascii);
+        entries.filter(|entry| !entry.is_empty()).map(parse_address).try_for_each(visit)
+    }
 }
 
 /// The pieces between separators that are outside quotes, trimmed, leaving out empty ones.
@@ -43,6 +52,9 @@ fn client_of(element: &[u8]) -> Option<&[u8]> {
 /// An address with or without quotes, brackets and a port.
 pub(crate) fn parse_address(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry).ok()?;
+    if let Ok(bare) = text.parse::<IpAddr>() {
+        return Some(bare.to_canonical());
+    }
     let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
     let host = match (text.strip_prefix('['), text.split_once(':')) {
         (Some(bracketed), _) => {

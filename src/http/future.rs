@@ -10,7 +10,7 @@ use tower_service::Service;
 
 use super::body::ResponseBody;
 use super::compiled::CompiledPolicy;
-use crate::engine::future::{Finished, LimitedFuture};
+use crate::engine::future::{Decided, LimitedFuture};
 
 pin_project! {
     /// The future of [`RateLimit`](crate::service::RateLimit). Dropping it while it waits gives its turn back.
@@ -32,15 +32,18 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Poll::Ready(match ready!(self.project().inner.poll(cx)) {
-            Finished::Responded(response, awaited) => Ok(awaited.respond(response)),
-            Finished::Failed(error, awaited) => {
-                awaited.fail();
-                Err(error)
-            }
-            Finished::Refused(response) => Ok(response.map(ResponseBody::from)),
-            Finished::NotReady(error) => Err(error),
-        })
+        let (future, awaited) = match ready!(self.project().inner.poll_decided(cx))? {
+            Decided::Called(future, awaited) => (future, awaited),
+            Decided::Refused(response) => return Poll::Ready(Ok(response.map(ResponseBody::from))),
+        };
+        // The response is changed in place, since it is large enough that each move of it shows.
+        let mut output = future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
+        match &mut output {
+            Poll::Ready(Ok(response)) => awaited.respond(response),
+            Poll::Ready(Err(_)) => awaited.fail(),
+            Poll::Pending => {}
+        }
+        output
     }
 }
 

@@ -4,7 +4,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use crate::config::policy::Headers;
 use crate::engine::quota::{Quota, QuotaReport};
-use crate::time::{FOREVER, SECOND, scale_down};
+use crate::rule_name::RuleName;
+use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
 const STATE: HeaderName = HeaderName::from_static("ratelimit");
@@ -15,40 +16,68 @@ const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 /// Structured fields allow 15 digits.
 const MAX_NUMBER: u64 = 999_999_999_999_999;
 
-/// Adds the headers of that `kind` to a response's.
-pub(super) fn write_quota(kind: Headers, report: &QuotaReport, headers: &mut HeaderMap) {
-    let Quota { count, period, remaining } = report.quota;
-    // The headers count in whole seconds, so 5 in 100 ms is told as 50 in 1 s.
-    let window = period.div_ceil(SECOND);
-    let count =
-        if window * SECOND == period { count } else { scale_down(count, window * SECOND, period) };
-    let reset = (period > 0 && report.reset != FOREVER).then(|| report.reset.div_ceil(SECOND));
+/// What a response's quota headers will say.
+pub(super) struct QuotaHeaders {
+    kind: Headers,
+    /// It begins with the rule's name in quotes, and so does `RateLimit`.
+    policy: HeaderValue,
+    name_length: usize,
+    quota: Quota,
+    reset: Nanos,
+}
 
-    if matches!(kind, Headers::Ietf | Headers::Both) {
-        let mut field = Field { bytes: [0; _], length: 0 };
-        let name_length = field.text(b"\"").text(report.rule.as_bytes()).text(b"\"").length;
-        field.text(b";q=").number(count);
-        match period {
-            0 => field.text(b";qu=\"concurrent-requests\""),
-            _ => field.text(b";w=").number(window),
-        };
-        field.append_to(headers, POLICY);
-
-        field.length = name_length;
-        field.text(b";r=").number(remaining);
-        if let Some(reset) = reset {
-            field.text(b";t=").number(reset);
-        }
-        field.append_to(headers, STATE);
+impl QuotaHeaders {
+    /// `policy` is the report's [`policy_field`], which the caller may have at hand.
+    #[inline]
+    pub(super) fn new(kind: Headers, report: &QuotaReport<'_>, policy: HeaderValue) -> Self {
+        let name_length = report.rule.as_bytes().len() + 2;
+        Self { kind, policy, name_length, quota: report.quota, reset: report.reset }
     }
-    // These hold one number each, so those of an inner layer stay as they are.
-    if matches!(kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
-        for (name, number) in [(LIMIT, Some(count)), (REMAINING, Some(remaining)), (RESET, reset)] {
-            if let Some(number) = number {
-                append(headers, name, number.into());
+
+    /// Is called once. It takes no ownership, which would cost a copy.
+    #[inline]
+    pub(super) fn append_to(&mut self, headers: &mut HeaderMap) {
+        let Quota { count, period, remaining } = self.quota;
+        let reset = (period > 0 && self.reset != FOREVER).then(|| self.reset.div_ceil(SECOND));
+        if matches!(self.kind, Headers::Ietf | Headers::Both) {
+            let mut state = Field::new();
+            state.text(&self.policy.as_bytes()[..self.name_length]).text(b";r=").number(remaining);
+            if let Some(reset) = reset {
+                state.text(b";t=").number(reset);
+            }
+            append(
+                headers,
+                POLICY,
+                std::mem::replace(&mut self.policy, const { HeaderValue::from_static("") }),
+            );
+            append(headers, STATE, state.value());
+        }
+        // These hold one number each, so those of an inner layer stay as they are.
+        if matches!(self.kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
+            append(headers, LIMIT, in_whole_seconds(count, period).0.into());
+            append(headers, REMAINING, remaining.into());
+            if let Some(reset) = reset {
+                append(headers, RESET, reset.into());
             }
         }
     }
+}
+
+/// The value of `RateLimit-Policy`. It is the same for all requests under one rule and plan.
+pub(super) fn policy_field(rule: &RuleName, count: u64, period: Nanos) -> HeaderValue {
+    let (count, seconds) = in_whole_seconds(count, period);
+    let mut field = Field::new();
+    field.text(b"\"").text(rule.as_bytes()).text(b"\";q=").number(count);
+    match seconds {
+        0 => field.text(b";qu=\"concurrent-requests\"").value(),
+        _ => field.text(b";w=").number(seconds).value(),
+    }
+}
+
+/// The count and the period as headers can tell them: 5 in 100 ms becomes 50 in 1 s.
+fn in_whole_seconds(count: u64, period: Nanos) -> (u64, u64) {
+    let seconds = period.div_ceil(SECOND);
+    (if period == 0 { count } else { scale_down(count, seconds * SECOND, period) }, seconds)
 }
 
 #[inline]
@@ -65,6 +94,11 @@ struct Field {
 
 impl Field {
     #[inline]
+    fn new() -> Self {
+        Self { bytes: [0; _], length: 0 }
+    }
+
+    #[inline]
     fn text(&mut self, text: &[u8]) -> &mut Self {
         self.bytes[self.length..][..text.len()].copy_from_slice(text);
         self.length += text.len();
@@ -77,9 +111,8 @@ impl Field {
     }
 
     #[inline]
-    fn append_to(&self, headers: &mut HeaderMap, name: HeaderName) {
-        if let Ok(value) = HeaderValue::from_bytes(&self.bytes[..self.length]) {
-            append(headers, name, value);
-        }
+    fn value(&self) -> HeaderValue {
+        let value = HeaderValue::from_bytes(&self.bytes[..self.length]);
+        value.expect("names and numbers are printable ASCII")
     }
 }

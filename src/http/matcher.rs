@@ -46,11 +46,14 @@ enum HitKind {
 /// One position in the tree of patterns.
 #[derive(Default)]
 struct Node {
-    literals: HashMap<Box<[u8]>, Node>,
+    literals: HashMap<Box<[u8]>, Box<Node>>,
     /// A longer segment is not worth hashing.
     longest_literal: usize,
-    params: HashMap<Affixes, Node>,
-    endings: Vec<RouteEnd>,
+    /// For `{name}` as a whole segment.
+    param: Option<Box<Node>>,
+    /// For a parameter with text around it, such as `img-{id}.png`.
+    affixed_params: HashMap<Affixes, Node>,
+    endings: SmallVec<[RouteEnd; 1]>,
 }
 
 /// A route whose pattern leads to a node.
@@ -98,13 +101,13 @@ impl RuleMatcher {
     #[inline]
     pub(super) fn for_each_match(&self, request: &RequestView<'_>, mut visit: impl FnMut(Match)) {
         let mut search = Search { hits: SmallVec::new(), is_exempt: false, reading: Reading::Only };
-        if let Some(root) = &self.root {
-            search.run(root, request.head.method, request.path());
-        }
         let mut hits = &self.everywhere[..];
-        if !search.hits.is_empty() {
-            search.hits.extend_from_slice(hits);
-            search.hits.sort_unstable();
+        if let Some(root) = &self.root {
+            hits.iter().for_each(|hit| search.hits.push(*hit));
+            search.run(root, request.head.method, request.path());
+            if !search.hits.is_sorted() {
+                search.hits.sort_unstable();
+            }
             hits = &search.hits;
         }
         for hits in hits.chunk_by(|a, b| a.rule == b.rule) {
@@ -179,8 +182,11 @@ impl Node {
                     node.longest_literal = node.longest_literal.max(text.len());
                     node = node.literals.entry(text[..].into()).or_default();
                 }
+                Segment::Param { affixes, .. } if *affixes == Affixes::default() => {
+                    node = node.param.get_or_insert_default()
+                }
                 Segment::Param { affixes, .. } => {
-                    node = node.params.entry(affixes.clone()).or_default()
+                    node = node.affixed_params.entry(affixes.clone()).or_default()
                 }
                 Segment::Rest { .. } => tail = Tail::Rest,
                 Segment::Anything => tail = Tail::Anything,
@@ -192,43 +198,57 @@ impl Node {
     /// Calls `found` with each route that matches `segments` from here.
     fn walk(
         &self,
-        segments: &[&[u8]],
+        mut segments: &[&[u8]],
         reading: Reading,
         found: &mut impl FnMut(&RouteEnd, Reading),
     ) {
-        let is_open_ended = segments.is_empty() && reading == Reading::Prefix;
-        for end in &self.endings {
-            let matches = match end.tail {
-                Tail::Nothing { .. } => segments.is_empty(),
-                Tail::Rest => !segments.is_empty() || is_open_ended,
-                Tail::Anything => true,
-            };
-            if matches {
+        // Routers differ on whether a parameter may be empty.
+        let reading_with = |value: &[u8]| {
+            if value.is_empty() { reading.max(Reading::OneOfSeveral) } else { reading }
+        };
+        let mut node = self;
+        while let Some((segment, rest)) = segments.split_first() {
+            for end in node.endings.iter().filter(|end| !matches!(end.tail, Tail::Nothing { .. })) {
                 found(end, reading);
             }
-        }
-        let Some((segment, rest)) = segments.split_first() else {
-            if is_open_ended {
-                for child in self.literals.values().chain(self.params.values()) {
-                    child.walk(&[], reading, found);
+            if let Some(child) = &node.param {
+                child.walk(rest, reading_with(segment), found);
+            }
+            if !node.affixed_params.is_empty() {
+                for (affixes, child) in &node.affixed_params {
+                    if let Some(value) = affixes.strip(segment) {
+                        child.walk(rest, reading_with(value), found);
+                    }
                 }
             }
-            return;
-        };
-        if segment.len() <= self.longest_literal
-            && let Some(child) = self.literals.get(*segment)
+            let literal = if segment.len() <= node.longest_literal {
+                node.literals.get(*segment)
+            } else {
+                None
+            };
+            let Some(child) = literal else { return };
+            (node, segments) = (child, rest);
+        }
+        if reading == Reading::Prefix {
+            return node.visit_all(found);
+        }
+        for end in node.endings.iter().filter(|end| !matches!(end.tail, Tail::Rest)) {
+            found(end, reading);
+        }
+    }
+
+    /// Calls `found` with every route from here down.
+    #[cold]
+    fn visit_all(&self, found: &mut dyn FnMut(&RouteEnd, Reading)) {
+        self.endings.iter().for_each(|end| found(end, Reading::Prefix));
+        for child in self
+            .literals
+            .values()
+            .map(Box::as_ref)
+            .chain(self.param.as_deref())
+            .chain(self.affixed_params.values())
         {
-            child.walk(rest, reading, found);
-        }
-        for (affixes, child) in &self.params {
-            match affixes.strip(segment) {
-                // Routers differ on whether a parameter may be empty.
-                Some([]) if reading == Reading::Only => {
-                    child.walk(rest, Reading::OneOfSeveral, found)
-                }
-                Some(_) => child.walk(rest, reading, found),
-                None => {}
-            }
+            child.visit_all(found);
         }
     }
 }

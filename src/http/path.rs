@@ -25,8 +25,8 @@ const ALWAYS: u8 = 0;
 /// Decoded segments.
 type Segments<'a> = SmallVec<[&'a [u8]; 12]>;
 
-/// How a list of segments stands to its path.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// How a list of segments stands to its path, from the most to the least certain.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reading {
     /// The path is plain, and every server reads it so.
     Only,

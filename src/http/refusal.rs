@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::grpc;
-use super::headers::write_quota;
+use super::headers::{QuotaHeaders, policy_field};
 use crate::config::policy::Headers;
 use crate::engine::refusal::Refusal;
 use crate::reason::Reason;
@@ -49,7 +49,8 @@ impl RefusalStyle {
     /// The extension tells outer breakers, and users' logging, that this response is ours.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some(report) = refusal.quota_report() {
-            write_quota(self.headers, &report, response.headers_mut());
+            let policy = policy_field(report.rule, report.quota.count, report.quota.period);
+            QuotaHeaders::new(self.headers, &report, policy).append_to(response.headers_mut());
         }
         response.extensions_mut().insert(refusal);
         response

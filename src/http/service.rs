@@ -10,6 +10,7 @@ use super::body::ResponseBody;
 use super::future::ResponseFuture;
 use super::state::LayerState;
 use crate::engine::acquisition::Acquisition;
+use crate::engine::future::Frontend as _;
 use crate::engine::future::LimitedFuture;
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
@@ -56,13 +57,20 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let policy = self.mode.0.policy.load();
-        let mut acquisition = Acquisition::default();
-        policy.resolve(&policy.view(&request), &mut acquisition);
-        ResponseFuture {
-            inner: LimitedFuture::start(&*policy, &mut acquisition, &mut self.inner, request),
-        }
+    fn call(&mut self, mut request: Request<RequestBody>) -> Self::Future {
+        let admission = {
+            let policy = self.mode.0.policy.load();
+            let mut acquisition = Acquisition::new();
+            policy.resolve(&policy.view(&request), &mut acquisition);
+            if !acquisition.advance().is_decided() {
+                let (policy, acquisition) = (Arc::clone(&policy), acquisition.detach());
+                return ResponseFuture {
+                    inner: LimitedFuture::waiting(policy, acquisition, &mut self.inner, request),
+                };
+            }
+            policy.admit(&mut acquisition, &mut request)
+        };
+        ResponseFuture { inner: LimitedFuture::decided(admission, &mut self.inner, request) }
     }
 }
 

@@ -13,7 +13,8 @@ use super::reservation::{Caller, Reservation};
 use crate::config::key_writer::AsKey;
 use crate::engine::Engine;
 use crate::engine::acquisition::Acquisition;
-use crate::engine::future::{Finished, Frontend, LimitedFuture};
+use crate::engine::charge::RuleRef;
+use crate::engine::future::{Decided, Frontend, LimitedFuture};
 use crate::engine::in_flight::InFlight;
 use crate::engine::refusal::Refusal;
 use crate::http::layer::RateLimitLayer;
@@ -64,17 +65,20 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
         self.inner.poll_ready(cx).map_err(CallError::Inner)
     }
 
-    fn call(&mut self, request: Request) -> Self::Future {
+    fn call(&mut self, mut request: Request) -> Self::Future {
         let limiter = &self.mode.limiter;
         let Reservation { mut acquisition, caller } = (self.mode.prepare)(limiter, &request);
         let frontend = CallFrontend { caller, engine: Arc::clone(&limiter.engine) };
-        CallFuture {
-            inner: LimitedFuture::start(&frontend, &mut acquisition, &mut self.inner, request),
-        }
+        let inner = if acquisition.advance().is_decided() {
+            let admission = frontend.admit(&mut acquisition, &mut request);
+            LimitedFuture::decided(admission, &mut self.inner, request)
+        } else {
+            LimitedFuture::waiting(frontend, acquisition, &mut self.inner, request)
+        };
+        CallFuture { inner }
     }
 }
 
-#[derive(Clone)]
 struct CallFrontend {
     caller: Caller,
     engine: Arc<Engine>,
@@ -84,9 +88,9 @@ impl<Request> Frontend<Request> for CallFrontend {
     type Admitted = Option<InFlight>;
     type Rejection = Refusal;
 
-    fn admit<const N: usize>(
+    fn admit<R: RuleRef, const N: usize>(
         &self,
-        acquisition: &mut Acquisition<'_, N>,
+        acquisition: &mut Acquisition<R, N>,
         _request: &mut Request,
     ) -> Result<Option<InFlight>, Refusal> {
         Ok(Some(InFlight::start(&self.engine.calls, self.caller.commit(acquisition)?)))
@@ -108,13 +112,13 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
     type Output = Result<S::Response, CallError<S::Error>>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let (result, in_flight) = match ready!(self.project().inner.poll(cx)) {
-            Finished::Responded(response, in_flight) => (Ok(response), in_flight.take()),
-            Finished::Failed(error, in_flight) => (Err(CallError::Inner(error)), in_flight.take()),
-            Finished::Refused(refusal) => (Err(CallError::Refused(refusal)), None),
-            Finished::NotReady(error) => (Err(CallError::Inner(error)), None),
+        let decided = ready!(self.project().inner.poll_decided(cx)).map_err(CallError::Inner)?;
+        let (future, in_flight) = match decided {
+            Decided::Called(future, in_flight) => (future, in_flight),
+            Decided::Refused(refusal) => return Poll::Ready(Err(CallError::Refused(refusal))),
         };
-        if let Some(mut in_flight) = in_flight {
+        let result = ready!(future.poll(cx)).map_err(CallError::Inner);
+        if let Some(mut in_flight) = in_flight.take() {
             in_flight.responded();
             in_flight.report(result.is_err());
         }

@@ -3,12 +3,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::reservation::{Caller, Reservation, commit};
+use super::reservation::{Caller, Reservation};
+use crate::clock::CachedTime;
 use crate::config::key_writer::AsKey;
 use crate::config::plan::Plan;
 use crate::config::plan_table::PlanChoice;
 use crate::engine::Engine;
-use crate::engine::acquisition::{Acquisition, Progress};
+use crate::engine::acquisition::Acquisition;
+use crate::engine::charge::Charge;
 use crate::engine::permit::Permit;
 use crate::engine::quota::Usage;
 use crate::engine::refusal::{Refusal, Wording};
@@ -18,7 +20,7 @@ use crate::http::layer::RateLimitLayer;
 use crate::http::refusal::StyleSource;
 use crate::monitor::snapshot::Snapshot;
 use crate::reason::Reason;
-use crate::store::check::{Check, Status};
+use crate::store::check::{Check, Decision, Status};
 use crate::time::{FOREVER, Nanos, nanos};
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
@@ -122,16 +124,57 @@ impl Limiter {
 
     /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a limit in Redis
     /// it refuses with [`Reason::NeedsAsync`].
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
-        let mut acquisition: Acquisition<'_> = Acquisition::default();
-        if let Some((rule, check)) = self.check(&key, cost, 0) {
-            acquisition.push(rule, check, None);
+        match (&self.rule, &self.plan) {
+            (RuleSource::Own(rule), None) => Self::decide_now(rule, key, cost, PlanChoice::OWN),
+            _ => self.look_up_and_decide_now(key, cost),
         }
-        if acquisition.advance() == Progress::NeedsRedis && !acquisition.is_refused() {
-            acquisition.refuse(Status::refused(Reason::NeedsAsync, 0));
+    }
+
+    /// The same for a limiter that must first look up its rule or its plan.
+    #[inline(never)]
+    fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
+        let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
+        Self::decide_now(&rule, key, cost, plan).map_err(|refusal| refusal.worded(self.wording()))
+    }
+
+    /// With one rule and no waiting there is nothing to roll back or resume, so no `Acquisition` is needed.
+    #[inline(always)]
+    fn decide_now(
+        rule: &Arc<ActiveRule>,
+        key: impl AsKey,
+        cost: u64,
+        plan: PlanChoice,
+    ) -> Result<Permit, Refusal> {
+        let check = Check { key: rule.key_id(&key), cost, plan, max_wait: 0 };
+        if !rule.settings.fits(cost, check.plan) {
+            return refuse(rule, &key, check, rule.never_fits(check));
         }
-        commit(&mut acquisition, |rule| rule.label(|writer| key.write_key(writer)), self.wording())
+        rule.store.acquire(
+            &check,
+            &mut CachedTime::default(),
+            #[inline(always)]
+            |decision| match decision {
+                Decision::Pass(receipt, level) => {
+                    rule.count_pass();
+                    let mut permit = Permit::EMPTY;
+                    if rule.outlasts_admission {
+                        let mut charge = Charge::new(rule, check);
+                        (charge.receipt, charge.level) = (Some(receipt), level);
+                        permit.add(&charge);
+                    }
+                    Ok(permit)
+                }
+                Decision::Refuse(status) => refuse(rule, &key, check, status),
+                Decision::NeedsRedis => {
+                    refuse(rule, &key, check, Status::refused(Reason::NeedsAsync, 0))
+                }
+                Decision::Wait(_, _, _until) => {
+                    unreachable!("a request that may not wait is never queued")
+                }
+            },
+        )
     }
 
     /// How the key stands, without spending anything. Fails only if Redis is out of reach.
@@ -139,15 +182,15 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
-        let checked = self.check(&key, 1, 0).map(|(rule, check)| (rule.into_owned(), check));
+        let checked = self.rule_and_check(&key, 1, 0);
         async move {
             let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
-            let limit = rule.settings.plans.get(&check.plan);
+            let limit = rule.settings.plans.get(check.plan);
             let status = match limit.capacity {
                 0 => Status::refused(Reason::NeverFits, FOREVER),
                 _ => rule.store.look_up(&check).await?,
             };
-            Ok(Usage::new(limit, status))
+            Ok(Usage::new(&limit, status))
         }
     }
 
@@ -157,7 +200,7 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let checked = self.check(&key, 1, 0).map(|(rule, check)| (rule.into_owned(), check));
+        let checked = self.rule_and_check(&key, 1, 0);
         async move {
             let Some((rule, check)) = checked else { return Ok(()) };
             rule.store.reset(&check).await
@@ -177,24 +220,18 @@ impl Limiter {
 
     /// Does everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
     pub(super) fn prepare(&self, key: &impl AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let (mut acquisition, mut label) = (Acquisition::default(), String::new());
-        if let Some((rule, check)) = self.check(key, cost, max_wait) {
+        let (mut acquisition, mut label) = (Acquisition::new(), String::new());
+        if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {
             if rule.is_watched() {
                 label = rule.label(|writer| key.write_key(writer));
             }
-            acquisition.push(Cow::Owned(rule.into_owned()), check, None);
+            acquisition.push(rule, check, None);
         }
         Reservation { acquisition, caller: Caller { label, wording: self.wording().cloned() } }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
-    #[inline]
-    fn check(
-        &self,
-        key: &impl AsKey,
-        cost: u64,
-        max_wait: Nanos,
-    ) -> Option<(Cow<'_, Arc<ActiveRule>>, Check)> {
+    fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
         let rule = match &self.rule {
             RuleSource::Own(rule) => Cow::Borrowed(rule),
             RuleSource::Layer { name, .. } => Cow::Owned(self.engine.rule(name)?),
@@ -203,10 +240,19 @@ impl Limiter {
             Some(plan) => rule.settings.choose(plan)?,
             None => PlanChoice::OWN,
         };
+        Some((rule, plan))
+    }
+
+    fn rule_and_check(
+        &self,
+        key: &impl AsKey,
+        cost: u64,
+        max_wait: Nanos,
+    ) -> Option<(Arc<ActiveRule>, Check)> {
+        let (rule, plan) = self.look_up()?;
         let max_wait = max_wait.min(rule.settings.max_wait.unwrap_or(FOREVER));
-        let mut writer = rule.key_writer();
-        key.write_key(&mut writer);
-        Some((rule, Check { key: writer.finish(), cost, plan, max_wait }))
+        let check = Check { key: rule.key_id(key), cost, plan, max_wait };
+        Some((rule.into_owned(), check))
     }
 
     #[inline]
@@ -215,6 +261,25 @@ impl Limiter {
             RuleSource::Own(_) => None,
             RuleSource::Layer { wording, .. } => Some(wording),
         }
+    }
+}
+
+/// Counts a refusal by a limiter's rule. A shadow rule lets the call through all the same.
+#[inline(always)]
+fn refuse(
+    rule: &ActiveRule,
+    key: &impl AsKey,
+    check: Check,
+    status: Status,
+) -> Result<Permit, Refusal> {
+    let reason = status.refusal.unwrap_or(Reason::OverLimit);
+    rule.count_refusal(check.key, reason, status.wait, |rule| {
+        rule.label(|writer| key.write_key(writer))
+    });
+    if rule.settings.shadow {
+        Ok(Permit::EMPTY)
+    } else {
+        Err(Refusal::new(rule, check.plan, status))
     }
 }
 

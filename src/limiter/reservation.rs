@@ -3,20 +3,19 @@ use std::pin::Pin;
 use std::time::Duration;
 
 use crate::engine::acquisition::{Acquisition, Progress};
+use crate::engine::charge::RuleRef;
 use crate::engine::permit::Permit;
 use crate::engine::refusal::{Refusal, Wording};
 use crate::engine::resume;
-use crate::engine::rule::ActiveRule;
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
-    pub(super) acquisition: Acquisition<'static>,
+    pub(super) acquisition: Acquisition,
     pub(super) caller: Caller,
 }
 
 /// What the end of a limiter's call needs to know of its beginning.
-#[derive(Clone)]
 pub(super) struct Caller {
     /// The readable key, if anyone is watching.
     pub label: String,
@@ -24,26 +23,14 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    pub(super) fn commit<const N: usize>(
+    pub(super) fn commit<R: RuleRef, const N: usize>(
         &self,
-        acquisition: &mut Acquisition<'_, N>,
+        acquisition: &mut Acquisition<R, N>,
     ) -> Result<Permit, Refusal> {
-        commit(acquisition, |_| self.label.clone(), self.wording.as_ref())
+        acquisition
+            .commit(|_| self.label.clone())
+            .map_err(|refusal| refusal.worded(self.wording.as_ref()))
     }
-}
-
-/// [`Acquisition::commit`], with a refusal worded as the limiter's layer would, if it has one.
-#[inline]
-pub(super) fn commit<const N: usize>(
-    acquisition: &mut Acquisition<'_, N>,
-    label: impl Fn(&ActiveRule) -> String,
-    wording: Option<&Wording>,
-) -> Result<Permit, Refusal> {
-    let mut result = acquisition.commit(label);
-    if let (Err(refusal), Some(wording)) = (&mut result, wording) {
-        refusal.set_wording(wording);
-    }
-    result
 }
 
 impl Reservation {

@@ -1,41 +1,18 @@
 //! Counters that a passing request can bump without meeting another thread.
 
-use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::event::Outcome;
 use super::snapshot::KeySnapshot;
+use super::striped::Striped;
 use super::timings::{Distribution, Histogram};
 use super::top_keys::TopKeys;
 use crate::clock::Clock;
 use crate::config::key_writer::KeyId;
 use crate::sync::{Padded, lock};
 use crate::time::Nanos;
-
-/// One value per thread, as long as threads are at most twice the cores.
-struct Striped<T>(Box<[T]>);
-
-static STRIPES: LazyLock<usize> = LazyLock::new(|| {
-    (2 * std::thread::available_parallelism().map_or(1, usize::from)).next_power_of_two().min(128)
-});
-
-impl<T> Striped<T> {
-    fn new(make: impl FnMut() -> T) -> Self {
-        Self(std::iter::repeat_with(make).take(*STRIPES).collect())
-    }
-
-    #[inline]
-    fn mine(&self) -> &T {
-        static THREADS: AtomicUsize = AtomicUsize::new(0);
-        thread_local!(static STRIPE: Cell<usize> = const { Cell::new(usize::MAX) });
-        self.0.get(STRIPE.get()).unwrap_or_else(|| {
-            STRIPE.set(THREADS.fetch_add(1, Relaxed) % self.0.len());
-            &self.0[STRIPE.get()]
-        })
-    }
-}
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
 pub(crate) struct RuleCounters {
@@ -64,11 +41,17 @@ impl RuleCounters {
     #[inline]
     pub(crate) fn count(&self, outcome: Outcome) {
         let stripes = self.outcomes.get_or_init(|| Striped::new(Padded::default));
-        stripes.mine().0[outcome as usize].fetch_add(1, Relaxed);
+        let counter = &stripes.mine().0[outcome as usize];
+        // A counter with one writer needs no atomic addition, which would be a quarter of a decision's time.
+        if stripes.is_mine_alone() {
+            counter.store(counter.load(Relaxed) + 1, Relaxed);
+        } else {
+            counter.fetch_add(1, Relaxed);
+        }
     }
 
     pub(crate) fn total(&self, outcome: Outcome) -> u64 {
-        let stripes = self.outcomes.get().into_iter().flat_map(|stripes| &stripes.0);
+        let stripes = self.outcomes.get().into_iter().flat_map(Striped::iter);
         stripes.map(|stripe| stripe.0[outcome as usize].load(Relaxed)).sum()
     }
 
@@ -117,15 +100,15 @@ impl CallCounters {
     }
 
     pub(crate) fn in_progress(&self) -> usize {
-        self.0.0.iter().map(|stripe| Arc::strong_count(stripe) - 1).sum()
+        self.0.iter().map(|stripe| Arc::strong_count(stripe) - 1).sum()
     }
 
     pub(crate) fn failures(&self) -> u64 {
-        self.0.0.iter().map(|stripe| stripe.0.failures.load(Relaxed)).sum()
+        self.0.iter().map(|stripe| stripe.0.failures.load(Relaxed)).sum()
     }
 
     pub(crate) fn response_times(&self) -> Distribution {
-        Distribution::of(self.0.0.iter().map(|stripe| &stripe.0.response_times))
+        Distribution::of(self.0.iter().map(|stripe| &stripe.0.response_times))
     }
 }
 

@@ -9,7 +9,7 @@ use crate::reason::Reason;
 use crate::time::Nanos;
 
 /// What one request asks of one rule.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Check {
     pub key: KeyId,
     pub cost: u64,
@@ -24,6 +24,8 @@ pub(crate) enum Decision {
     Pass(Receipt, Level),
     Wait(Receipt, Level, Until),
     Refuse(Status),
+    /// The store cannot tell without a round trip. Nothing has been taken.
+    NeedsRedis,
 }
 
 /// What a waiter waits for.
@@ -46,7 +48,7 @@ impl Until {
 }
 
 /// How a key stands, with nothing taken.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Status {
     /// Why the request would be refused, if it would.
     pub refusal: Option<Reason>,
@@ -85,11 +87,12 @@ pub(crate) struct Receipt {
 /// Where a grant was counted.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis has the other sources"))]
+#[repr(u32)]
 pub(crate) enum Source {
     #[default]
     Memory,
     Redis {
-        shard: u8,
+        shard: u32,
         previous_turn: u64,
     },
     /// It was let through during an outage.

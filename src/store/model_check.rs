@@ -59,14 +59,18 @@ fn ask(key: u128, cost: u64, max_wait: u64) -> Check {
     Check { key: key << 16, cost, plan: PlanChoice::OWN, max_wait }
 }
 
+fn acquire(memory: &MemoryStore, check: Check) -> Decision {
+    memory.acquire(&check, &mut CachedTime::default(), |decision| decision)
+}
+
 fn passes(memory: &MemoryStore, key: u128, cost: u64) -> bool {
-    matches!(memory.acquire(&ask(key, cost, 0), &mut CachedTime::default()), Decision::Pass(..))
+    matches!(acquire(memory, ask(key, cost, 0)), Decision::Pass(..))
 }
 
 fn receipt(answer: &Decision) -> Receipt {
     match answer {
         Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) => *receipt,
-        Decision::Refuse(_) => panic!("refused"),
+        other => panic!("{other:?}"),
     }
 }
 
@@ -119,11 +123,11 @@ fn a_swap_never_lands_on_the_next_key_in_its_slot() {
 fn a_table_that_grows_loses_no_take() {
     check(|| {
         let memory = memory(&settings(bucket(1, 3), 40));
-        (1..7).for_each(|key| assert!(passes(&memory, key << 43, 1)));
-        let racer =
-            spawn(&memory, |memory| passes(memory, 1 << 43, 1) && passes(memory, 1 << 43, 1));
+        // The fourth key makes the table grow.
+        (1..4).for_each(|key| assert!(passes(&memory, key << 45, 1)));
+        let racer = spawn(&memory, |memory| passes(memory, 1 << 45, 2));
         assert!(
-            passes(&memory, 9 << 43, 1) && racer.join().unwrap() && !passes(&memory, 1 << 43, 1)
+            passes(&memory, 4 << 45, 1) && racer.join().unwrap() && !passes(&memory, 1 << 45, 1)
         );
     });
 }
@@ -137,7 +141,7 @@ fn a_change_of_plan_loses_no_take() {
         assert!(passes(&memory, 1, 1));
         let racer = spawn(&memory, |memory| passes(memory, 1, 1));
         let fast = Check { plan: PlanChoice::Listed(1), ..ask(1, 1, 0) };
-        assert!(matches!(memory.acquire(&fast, &mut CachedTime::default()), Decision::Pass(..)));
+        assert!(matches!(acquire(&memory, fast), Decision::Pass(..)));
         assert!(racer.join().unwrap() && !passes(&memory, 1, 1));
     });
 }
@@ -159,13 +163,8 @@ fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
     check(|| {
         let memory = memory(&settings(bucket(1, 1), 2));
         assert!(passes(&memory, 1, 1));
-        let racer = spawn(&memory, |memory| {
-            receipt(&memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default()))
-        });
-        let receipts = [
-            receipt(&memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default())),
-            racer.join().unwrap(),
-        ];
+        let racer = spawn(&memory, |memory| receipt(&acquire(memory, ask(1, 1, FOREVER))));
+        let receipts = [receipt(&acquire(&memory, ask(1, 1, FOREVER))), racer.join().unwrap()];
         assert_eq!(receipts[0].booking.turn.abs_diff(receipts[1].booking.turn), SECOND);
         let leavers = receipts.map(|receipt| {
             spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
@@ -179,8 +178,7 @@ fn waiters_who_race_never_share_a_turn_and_leave_no_queue() {
 fn a_slot_handed_to_a_waiter_who_is_leaving_goes_to_the_next() {
     check(|| {
         let memory = memory(&settings(Limit::concurrency(1), 2));
-        let [holder, leaver, next] =
-            [(); 3].map(|()| memory.acquire(&ask(1, 1, FOREVER), &mut CachedTime::default()));
+        let [holder, leaver, next] = [(); 3].map(|()| acquire(&memory, ask(1, 1, FOREVER)));
         let ends = [&holder, &leaver].map(receipt).map(|receipt| {
             spawn(&memory, move |memory| memory.end(&ask(1, 1, 0), receipt, Ending::Refund))
         });

@@ -89,6 +89,7 @@ impl From<RedisStore> for Store {
 }
 
 /// One rule's counts in its store.
+#[repr(u8)]
 pub(crate) enum RuleStore {
     Memory(MemoryStore),
     Shed(Arc<Shedder>),
@@ -106,15 +107,24 @@ impl RuleStore {
         }
     }
 
-    /// Decides and takes. `None` if that needs a round trip.
-    #[inline]
-    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Option<Decision> {
-        match self {
-            Self::Memory(memory) => Some(memory.acquire(check, now)),
-            Self::Shed(shedder) => Some(shedder.acquire(check)),
+    /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
+    ///
+    /// The decision is not returned, because one that may come from several stores goes through
+    /// memory. That would take longer than to make it.
+    #[inline(always)]
+    pub(crate) fn acquire<T>(
+        &self,
+        check: &Check,
+        now: &mut CachedTime,
+        then: impl FnOnce(Decision) -> T,
+    ) -> T {
+        let decision = match self {
+            Self::Memory(memory) => return memory.acquire(check, now, then),
+            Self::Shed(shedder) => shedder.acquire(check),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.take_prefetched(check),
-        }
+            Self::Redis(rule) => rule.take_prefetched(check).unwrap_or(Decision::NeedsRedis),
+        };
+        then(decision)
     }
 
     /// Looks without taking. `None` if that needs a round trip.

@@ -144,3 +144,30 @@ fn a_shadow_rule_counts_and_touches_nothing() {
         .collect();
     assert_eq!(counts, [(2, 3, 5), (0, 0, 10)]);
 }
+
+#[test]
+fn rules_with_the_same_key_find_it_once_and_like_closures_stay_apart() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let counted = Key::from_fn(|_| Some(CALLS.fetch_add(1, Relaxed)));
+    let rule = |name, key| Rule::new(name, key, bucket(1));
+    let app = App::new([
+        rule("a", counted.clone()),
+        rule("b", counted),
+        rule("c", Key::from_fn(|_| Some(0))),
+    ]);
+    assert_eq!((app.passing(3, || get("/")), CALLS.load(Relaxed)), (1, 3));
+}
+
+#[test]
+fn each_of_many_keys_keeps_its_own_numbers_through_a_reload() {
+    let rule = |count| manual(Limit::token_bucket(Rate::per_hour(count))).max_keys(2000);
+    let app = App::new([rule(1)]);
+    let limiter = app.layer.limiter("manual").unwrap();
+    let customer = |number| limiter.with_plan(Plan::rate(Rate::per_hour(10 + number)));
+    (0..1000).for_each(|number| drop(customer(number).try_acquire_sync(number, 10).unwrap()));
+    app.layer.reload(policy([rule(2)]).build().unwrap()).unwrap();
+    for number in 0..1000 {
+        assert_eq!(now(customer(number).usage(number)).unwrap().remaining(), number);
+    }
+}

@@ -164,3 +164,28 @@ fn an_empty_parameter_before_a_trailing_slash_escapes_no_rule() {
         assert_eq!(app.status(get(path)), 429, "{path} escapes {pattern}");
     }
 }
+
+#[test]
+fn a_path_too_odd_to_read_meets_every_rule_that_it_could() {
+    let (backslashes, climbs) = ("a\\".repeat(30_000), "..\\".repeat(100));
+    let routes = ["/u/{id}/{*rest}", "/u/1/exact", "/u/2/{*rest}", "/login"];
+    for (path, covering) in [
+        (format!("/u/1/%41;./{backslashes}"), [true, true, false, false]),
+        (format!("/u/1/{}exact", "./".repeat(100)), [true, true, false, false]),
+        (format!("/u/1/{}{climbs}../../login", &backslashes[..200]), [true; 4]),
+        (format!("/u/1/{}%2e%2E/%2e%2e/login", "/".repeat(100)), [true; 4]),
+        // Length alone is not odd.
+        (format!("/u/1/{}", "a%20b/".repeat(1000)), [true, false, false, false]),
+        (format!("/u/1/a%2F{}", "b".repeat(30_000)), [true, false, false, false]),
+    ] {
+        let refused = routes.map(|route| is_refused(&App::new([wall().route(route)]), &path));
+        assert_eq!(refused, covering, "{}", &path[..40]);
+    }
+    let exempt = App::of(policy([wall()]).exempt("/u/{*rest}"));
+    assert!(is_refused(&exempt, &format!("/u/{backslashes}")));
+    let by_param = App::new([once(Key::param("id")).route(routes[0])]);
+    assert_eq!(
+        ["1", "2"].map(|id| is_refused(&by_param, &format!("/u/{id}/{backslashes}"))),
+        [false, true]
+    );
+}

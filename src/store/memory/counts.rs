@@ -9,12 +9,12 @@ use super::queue::Queue;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
-use super::table::{Fingerprint, Table};
+use super::table::{Fingerprint, PlanTag, Table};
 use super::turn_queue::TurnQueue;
 use crate::algorithm::breaker::CircuitBreaker;
 use crate::algorithm::bucket::{Bucket, FullAt};
-use crate::algorithm::checked::{FromLimit, Params};
-use crate::algorithm::interface::Algorithm;
+use crate::algorithm::checked::{CheckedLimit, FromLimit, Params};
+use crate::algorithm::interface::{Algorithm, Booking, Level};
 use crate::algorithm::slots::Slots;
 use crate::algorithm::warm_up::WarmUp;
 use crate::algorithm::window::Window;
@@ -33,6 +33,8 @@ const SWEEP_INTERVAL: Nanos = SECOND;
 pub(crate) struct MemoryStore {
     shards: Arc<Shards>,
     plans: Arc<PlanTable>,
+    /// The plans that have a tag of their own, by that tag, if the rule is a bucket.
+    buckets: Box<[Bucket]>,
     /// Words can be read in terms of `plans` only while the shards are of this generation.
     generation: usize,
     max_queue: usize,
@@ -40,8 +42,10 @@ pub(crate) struct MemoryStore {
 }
 
 struct Shards {
-    /// Each is made when it gets its first key.
-    list: Box<[OnceLock<Box<Shard>>]>,
+    /// The list is made for the first key, and each shard for its own first, so an unused rule is small.
+    list: OnceLock<Box<[OnceLock<Box<Shard>>]>>,
+    /// A power of two.
+    count: usize,
     /// How many reloads have changed the rule's numbers.
     generation: AtomicUsize,
     /// The numbers that a new shard starts with.
@@ -85,7 +89,8 @@ impl MemoryStore {
         let count = (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096);
         let now = clock.now();
         let shards = Shards {
-            list: (0..count.next_power_of_two()).map(|_| OnceLock::new()).collect(),
+            list: OnceLock::new(),
+            count: count.next_power_of_two(),
             generation: AtomicUsize::new(0),
             newest_plans: Mutex::new(Arc::clone(&settings.plans)),
             next_sweep_at: now.saturating_add(LINGER).into(),
@@ -99,7 +104,11 @@ impl MemoryStore {
     fn over(shards: Arc<Shards>, plans: Arc<PlanTable>, settings: &RuleSettings) -> Self {
         let generation = shards.generation.load(Acquire);
         let follows_calendar = plans.own().follows_calendar;
-        Self { shards, plans, generation, max_queue: settings.max_queue, follows_calendar }
+        let bucket = |limit: &CheckedLimit| {
+            if let Params::Bucket(bucket) = limit.params { Some(bucket) } else { None }
+        };
+        let buckets = plans.limits.iter().take(FIRST_CUSTOM_TAG).filter_map(bucket).collect();
+        Self { shards, plans, buckets, generation, max_queue: settings.max_queue, follows_calendar }
     }
 
     /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
@@ -115,7 +124,7 @@ impl MemoryStore {
         // A shard is made under this lock, so it either starts with the new numbers or is seen below.
         *lock(&shards.newest_plans) = Arc::clone(&settings.plans);
         let store = Self::over(shards, Arc::clone(&settings.plans), settings);
-        for shard in store.shards.list.iter().filter_map(OnceLock::get) {
+        for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
             lock(&shard.keys.0).convert(&shard.table, store.read_clock(), &store.plans);
         }
         store
@@ -125,71 +134,80 @@ impl MemoryStore {
         &self.shards.stats
     }
 
-    #[inline]
-    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Decision {
-        let decision = match self.acquire_lock_free(check, now) {
-            Some(decision) => decision,
-            None => self.acquire_locked(check, now),
-        };
-        let now = now.get(&self.shards.clock);
-        if now >= self.shards.next_sweep_at.load(Relaxed) {
-            self.sweep(now);
+    /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
+    #[inline(always)]
+    pub(crate) fn acquire<T>(
+        &self,
+        check: &Check,
+        now: &mut CachedTime,
+        then: impl FnOnce(Decision) -> T,
+    ) -> T {
+        match self.acquire_lock_free(check, now) {
+            Some(Ok((booking, level))) => then(Decision::Pass(Receipt::new(booking, 0), level)),
+            Some(Err((wait, level))) => {
+                then(Decision::Refuse(Status::of(wait, false, Reason::OverLimit, level)))
+            }
+            None => then(self.acquire_locked(check, now)),
         }
-        decision
     }
 
-    /// A pass is one compare-and-swap, and a refusal writes nothing. `None` if the state is more
-    /// than a bucket's word, or the key is new, has waiters, changes its plan or has to wait.
-    #[inline]
-    fn acquire_lock_free(&self, check: &Check, now: &mut CachedTime) -> Option<Decision> {
-        let PlanChoice::Listed(tag @ ..FIRST_CUSTOM_TAG) = check.plan else { return None };
-        let Params::Bucket(bucket) = &self.plans.limits[tag].params else { return None };
-        let (table, clock) = (&self.shard_for(check).get()?.table, &self.shards.clock);
+    /// A pass is one compare-and-swap, and gives the booking. A refusal writes nothing, and gives the
+    /// wait. `None` if the lock is needed: the state is more than a bucket's word, or the key is new,
+    /// has waiters, changes its plan or has to wait.
+    #[inline(always)]
+    fn acquire_lock_free(
+        &self,
+        check: &Check,
+        now: &mut CachedTime,
+    ) -> Option<Result<(Booking, Level), (Nanos, Level)>> {
+        let PlanChoice::Listed(tag) = check.plan else { return None };
+        let bucket = self.buckets.get(tag)?;
+        let (table, clock) =
+            (&shard_for(self.shards.list.get()?, check).get()?.table, &self.shards.clock);
         let departures = table.departures();
-        let mut found = table.find(Fingerprint::new(check.key as u64))?;
+        let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag as PlanTag)?;
         // To refuse, the clock must have been read after the word. Otherwise another thread could
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
         let mut time = now.get(clock);
-        loop {
-            // These come after the load of the word, which proves it to be this key's and in our terms.
-            if found.slot.is_locked()
-                || usize::from(found.slot.tag()) != tag
-                || table.departures() != departures
-                || self.shards.generation.load(Acquire) != self.generation
-            {
-                return None;
-            }
+        // These tests come after the load of the word, and prove it to be this key's and in our terms.
+        while !found.slot.is_locked()
+            && table.departures() == departures
+            && self.shards.generation.load(Acquire) == self.generation
+            && !self.is_sweep_due(time)
+        {
             let mut state = FullAt(found.slot.word());
             let wait = bucket.turn(&state, time, check.cost) - time;
             if wait == 0 {
                 let booking = bucket.take(&mut state, time, time, check.cost);
                 if found.try_replace(found.slot.with_word(state.0)) {
-                    return Some(Decision::Pass(
-                        Receipt::new(booking, 0),
-                        bucket.level(&state, time),
-                    ));
+                    return Some(Ok((booking, bucket.level(&state, time))));
                 }
                 is_time_fresh = false;
             } else if !is_time_fresh {
                 (time, is_time_fresh) = (now.refresh(clock), true);
             } else if wait > check.max_wait {
-                let level = bucket.level(&state, time);
-                return Some(Decision::Refuse(Status::of(wait, false, Reason::OverLimit, level)));
+                return Some(Err((wait, bucket.level(&state, time))));
             } else {
-                return None;
+                break;
             }
         }
+        None
     }
 
     fn acquire_locked(&self, check: &Check, now: &mut CachedTime) -> Decision {
         let clock = &self.shards.clock;
+        if self.is_sweep_due(now.get(clock)) {
+            self.sweep(now.get(clock));
+        }
         self.with_lock(check, |keys, access| {
-            // Buckets are also written without the lock, so after waiting for it the time may be old.
-            let time = match self.plans.own().params {
-                Params::Bucket(_) => now.refresh(clock),
-                _ if self.follows_calendar => self.read_clock(),
-                _ => now.get(clock),
+            let time = if self.follows_calendar {
+                self.read_clock()
+            } else if self.buckets.is_empty() {
+                now.get(clock)
+            } else {
+                // Buckets are also written without the lock, so after waiting for it the time may be old.
+                now.refresh(clock)
             };
             keys.acquire(access, time)
         })
@@ -212,10 +230,16 @@ impl MemoryStore {
         self.with_lock(check, |keys, access| keys.reset(access, self.read_clock()));
     }
 
+    #[inline]
+    fn is_sweep_due(&self, now: Nanos) -> bool {
+        now >= self.shards.next_sweep_at.load(Relaxed)
+    }
+
     /// Requests pay for reclaiming, a stretch of one shard at a time, so no background task is needed.
     #[cold]
     fn sweep(&self, now: Nanos) {
         let Shards { list, next_sweep_at, next_to_sweep, .. } = &*self.shards;
+        let Some(list) = list.get() else { return };
         next_sweep_at.store(now.saturating_add(SWEEP_INTERVAL), Relaxed);
         let mut in_turn =
             list.iter().map(|_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()]);
@@ -232,18 +256,13 @@ impl MemoryStore {
     }
 
     #[inline]
-    fn shard_for(&self, check: &Check) -> &OnceLock<Box<Shard>> {
-        let list = &self.shards.list;
-        &list[check.key as usize & (list.len() - 1)]
-    }
-
-    #[inline]
     fn with_lock<R>(
         &self,
         check: &Check,
         work: impl FnOnce(&mut dyn AnyKeys, &Access<'_>) -> R,
     ) -> R {
-        let cell = self.shard_for(check);
+        let new_list = || (0..self.shards.count).map(|_| OnceLock::new()).collect();
+        let cell = shard_for(self.shards.list.get_or_init(new_list), check);
         let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
             let plans = lock(&self.shards.newest_plans);
             cell.get_or_init(|| new_shard(Arc::clone(&plans), Arc::clone(&self.shards.stats)))
@@ -251,4 +270,9 @@ impl MemoryStore {
         let (key, plans) = (Fingerprint::new(check.key as u64), &self.plans);
         work(&mut *lock(&keys.0), &Access { table, key, check, plans, max_queue: self.max_queue })
     }
+}
+
+#[inline]
+fn shard_for<'a, T>(list: &'a [T], check: &Check) -> &'a T {
+    &list[check.key as usize & (list.len() - 1)]
 }

@@ -85,7 +85,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     /// Adds no key, and leaves a key under the plan that it has.
     fn peek(&mut self, access: &Access<'_>, now: Nanos) -> Status {
         self.latest = self.latest.max(now);
-        let limit = access.plans.get(&access.check.plan);
+        let limit = &access.plans.get(access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
         let status = |state: &mut A::State, queue: &mut Q| {
             queue.status(
@@ -223,7 +223,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
     #[inline]
     fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
-        let (old, new) = (found.slot.tag(), self.tags.retain(access.plans, &access.check.plan)?);
+        let (old, new) = (found.slot.tag(), self.tags.retain(access.plans, access.check.plan)?);
         if old == new {
             self.tags.release(old);
             return Some(found);
@@ -252,7 +252,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     fn add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
-        let tag = self.tags.retain(access.plans, &access.check.plan)?;
+        let tag = self.tags.retain(access.plans, access.check.plan)?;
         if !self.make_room(access.table, access.key) {
             self.tags.release(tag);
             return None;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::table::PlanTag;
-use crate::algorithm::checked::{CheckedLimit, PlanId};
+use crate::algorithm::checked::CheckedLimit;
+use crate::algorithm::interface::Numbers;
 use crate::config::plan_table::{PlanChoice, PlanTable};
 
 /// A lower tag is an index into the rule's [`PlanTable`], and means the same in every shard. A tag
@@ -15,7 +16,7 @@ pub(super) const FIRST_CUSTOM_TAG: usize = 1 << 15;
 pub(super) struct PlanTags {
     configured: Arc<PlanTable>,
     custom: Vec<CustomPlan>,
-    by_id: HashMap<PlanId, PlanTag>,
+    by_numbers: HashMap<Numbers, PlanTag>,
     unused: Vec<PlanTag>,
 }
 
@@ -26,7 +27,7 @@ struct CustomPlan {
 
 impl PlanTags {
     pub(super) fn new(configured: Arc<PlanTable>) -> Self {
-        Self { configured, custom: Vec::new(), by_id: HashMap::default(), unused: Vec::new() }
+        Self { configured, custom: Vec::new(), by_numbers: HashMap::default(), unused: Vec::new() }
     }
 
     #[inline]
@@ -42,29 +43,29 @@ impl PlanTags {
     /// A request that began before a reload brings the old table. The rule's own numbers then mean
     /// the new ones, and any other plan counts as custom.
     #[inline]
-    pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: &PlanChoice) -> Option<PlanTag> {
-        match *plan {
+    pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: PlanChoice) -> Option<PlanTag> {
+        match plan {
             PlanChoice::Listed(0) => Some(0),
             PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG)
                 if Arc::ptr_eq(plans, &self.configured) =>
             {
                 Some(index as PlanTag)
             }
-            _ => self.retain_custom(plans.get(plan)),
+            _ => self.retain_custom(plans.numbers(plan)),
         }
     }
 
-    fn retain_custom(&mut self, limit: &CheckedLimit) -> Option<PlanTag> {
-        let tag = match self.by_id.get(&limit.plan_id()) {
+    fn retain_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
+        let tag = match self.by_numbers.get(&numbers) {
             Some(tag) => *tag,
-            None => self.add_custom(limit)?,
+            None => self.add_custom(numbers)?,
         };
         self.custom[usize::from(tag) - FIRST_CUSTOM_TAG].keys += 1;
         Some(tag)
     }
 
-    fn add_custom(&mut self, limit: &CheckedLimit) -> Option<PlanTag> {
-        let plan = CustomPlan { limit: *limit, keys: 0 };
+    fn add_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
+        let plan = CustomPlan { limit: self.configured.own().with_numbers(numbers), keys: 0 };
         let tag = match self.unused.pop() {
             Some(tag) => tag,
             None => PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len()).ok()?,
@@ -73,7 +74,7 @@ impl PlanTags {
             Some(unused) => *unused = plan,
             None => self.custom.push(plan),
         }
-        self.by_id.insert(limit.plan_id(), tag);
+        self.by_numbers.insert(numbers, tag);
         Some(tag)
     }
 
@@ -84,7 +85,7 @@ impl PlanTags {
             let plan = &mut self.custom[index];
             plan.keys -= 1;
             if plan.keys == 0 {
-                self.by_id.remove(&plan.limit.plan_id());
+                self.by_numbers.remove(&plan.limit.numbers());
                 self.unused.push(tag);
             }
         }
@@ -98,10 +99,7 @@ impl PlanTags {
             index @ ..FIRST_CUSTOM_TAG => configured.namesake_of(&old.configured, index),
             _ => None,
         };
-        let successor = match namesake {
-            Some(plan) => self.retain(&configured, &plan),
-            None => self.retain_custom(old.get(tag)),
-        };
-        successor.unwrap_or(0)
+        let plan = namesake.unwrap_or(PlanChoice::Custom(old.get(tag).numbers()));
+        self.retain(&configured, plan).unwrap_or(0)
     }
 }

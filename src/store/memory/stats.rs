@@ -10,8 +10,8 @@ use crate::time::Nanos;
 
 /// The lists of a rule's windows may take this many bytes for each of its `max_keys`, and
 /// [`MIN_HEAP_BUDGET`] under any cap. Past that, they count more coarsely.
-const HEAP_BYTES_PER_KEY: usize = 128;
-const MIN_HEAP_BUDGET: usize = 16_000_000;
+const HEAP_BYTES_PER_KEY: usize = 100;
+const MIN_HEAP_BUDGET: usize = 12_000_000;
 
 pub(crate) struct TableStats {
     rule: RuleName,

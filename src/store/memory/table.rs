@@ -29,7 +29,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use super::sync::{AtomicU64, AtomicUsize};
 
 /// Enough for 16 million slots.
-const MAX_SEGMENTS: usize = 40;
+const MAX_SEGMENTS: usize = 36;
+/// In lines.
+/// The model check needs a small one, to finish in seconds.
+const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
 /// Set in a word that only the holder of the shard's lock may change.
@@ -64,6 +67,7 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    #[inline]
     pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
         Self { key: key.0 << PlanTag::BITS | u64::from(tag), masked_word: 0 }.with_word(word)
     }
@@ -112,7 +116,13 @@ pub(super) struct SlotRef<'a> {
     pub slot: Slot,
 }
 
-impl SlotRef<'_> {
+impl<'a> SlotRef<'a> {
+    #[inline]
+    fn read(line: &'a Line, index: usize, key: u64) -> Self {
+        let masked_word = line.words[index % SLOTS_PER_LINE].load(Acquire);
+        Self { line, index, slot: Slot { key, masked_word } }
+    }
+
     /// Fails if the word has changed since it was read, and then holds the new one.
     #[inline]
     pub(super) fn try_replace(&mut self, new: Slot) -> bool {
@@ -152,17 +162,18 @@ pub(super) struct Table {
     departures: AtomicUsize,
     /// How many lines are in use. They fill a whole number of segments.
     lines: AtomicUsize,
-    /// Of 2, 2, 4, 4, 8, 8, … lines, so each adds about a third or a half to the table.
+    /// Of 8, 8, 16, 16, 32, 32, … lines, so each soon adds only a third or a half to the table.
     segments: [OnceLock<Box<[Line]>>; MAX_SEGMENTS],
 }
 
 /// The segment that has a line, and the line's place in it.
 #[inline]
 fn locate(line: usize) -> (usize, usize) {
-    // Counted from 4, segments begin at 4, 6, 8, 12, 16, …: the two leading bits name the segment.
-    let number = line + 4;
-    let shift = number.ilog2() as usize - 1;
-    (2 * shift + (number >> shift) - 4, number & ((1 << shift) - 1))
+    // Counted from 16, segments begin at 16, 24, 32, 48, 64, …: the two leading bits name the segment.
+    let number = line + 2 * FIRST_SEGMENT;
+    let shift = (number >> 1 | 1).ilog2();
+    let segment = 2 * (shift - FIRST_SEGMENT.ilog2()) as usize + (number >> shift) - 2;
+    (segment, number & ((1 << shift) - 1))
 }
 
 impl Table {
@@ -187,28 +198,41 @@ impl Table {
         self.segments.get(segment)?.get()?.get(offset)
     }
 
+    /// The key, under whichever plan it has.
     #[inline]
     pub(super) fn find(&self, key: Fingerprint) -> Option<SlotRef<'_>> {
+        let (line, index) = self.search(key, |stored| stored >> PlanTag::BITS == key.0)?;
+        Some(SlotRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire)))
+    }
+
+    /// The key, if it has the plan with this tag.
+    #[inline]
+    pub(super) fn find_tagged(&self, key: Fingerprint, tag: PlanTag) -> Option<SlotRef<'_>> {
+        let wanted = Slot::new(key, tag, 0).key;
+        let (line, index) = self.search(key, |stored| stored == wanted)?;
+        Some(SlotRef::read(line, index, wanted))
+    }
+
+    #[inline]
+    fn search(&self, key: Fingerprint, is_wanted: impl Fn(u64) -> bool) -> Option<(&Line, usize)> {
         let lines = self.lines.load(Acquire);
-        let mut number = key.home_line(lines);
-        for _ in 0..lines {
+        let home = key.home_line(lines);
+        let mut number = home;
+        loop {
             let line = self.line(number)?;
             let keys = line.keys.each_ref().map(|key| key.load(Acquire));
             // The key's column is random, so a branch on it would often be mispredicted.
             let column = (0..SLOTS_PER_LINE).fold(SLOTS_PER_LINE, |found, column| {
-                select_unpredictable(keys[column] >> PlanTag::BITS == key.0, column, found)
+                select_unpredictable(is_wanted(keys[column]), column, found)
             });
             if column < SLOTS_PER_LINE {
-                let slot =
-                    Slot { key: keys[column], masked_word: line.words[column].load(Acquire) };
-                return Some(SlotRef { line, index: number * SLOTS_PER_LINE + column, slot });
+                return Some((line, number * SLOTS_PER_LINE + column));
             }
-            if keys[SLOTS_PER_LINE - 1] == NO_KEY {
-                break;
+            number = if number + 1 >= lines { 0 } else { number + 1 };
+            if keys[SLOTS_PER_LINE - 1] == NO_KEY || number == home {
+                return None;
             }
-            number = if number + 1 == lines { 0 } else { number + 1 };
         }
-        None
     }
 }
 
@@ -221,12 +245,7 @@ impl Table {
 
     fn slot(&self, index: usize) -> SlotRef<'_> {
         let line = self.line(index / SLOTS_PER_LINE).expect("an index is within the table");
-        let [key, word] = [&line.keys, &line.words].map(|cells| &cells[index % SLOTS_PER_LINE]);
-        SlotRef {
-            line,
-            index,
-            slot: Slot { key: key.load(Acquire), masked_word: word.load(Acquire) },
-        }
+        SlotRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire))
     }
 
     fn home_slot(&self, key: Fingerprint) -> usize {
@@ -314,5 +333,5 @@ impl Table {
 }
 
 fn segment_len(segment: usize) -> usize {
-    2 << (segment / 2)
+    FIRST_SEGMENT << (segment / 2)
 }

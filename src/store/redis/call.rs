@@ -81,7 +81,7 @@ impl Drop for Granted {
 
 impl Target {
     pub(super) fn algorithm(&self) -> CheckedLimit {
-        self.rule.numbers_of_shard(&self.check.plan, self.shard)
+        self.rule.numbers_of_shard(self.check.plan, self.shard)
     }
 
     fn status(&self, record: &Record) -> Status {
@@ -107,7 +107,8 @@ impl Target {
             remaining: remaining.saturating_mul(self.rule.settings.shards.into()),
             ..record.level
         };
-        let source = Source::Redis { shard: self.shard, previous_turn: record.extra - ahead };
+        let source =
+            Source::Redis { shard: self.shard.into(), previous_turn: record.extra - ahead };
         let receipt = Receipt { booking: record.booking, id: self.id, source };
         let local = &self.rule.local;
         if self.rule.is_leased() {

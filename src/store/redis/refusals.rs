@@ -74,7 +74,7 @@ impl Refusals {
     fn identify(&self, row: &[Target]) -> u64 {
         let mut hasher = self.hasher.build_hasher();
         for Target { rule, check, shard, .. } in row {
-            let plan = rule.settings.plans.get(&check.plan).plan_id();
+            let plan = rule.settings.plans.numbers(check.plan);
             (&rule.stem, rule.since, check.key, shard, check.cost, check.max_wait, plan)
                 .hash(&mut hasher);
         }

@@ -91,8 +91,8 @@ impl RedisRule {
     }
 
     /// The shards' bursts add up to the whole, and so do their rates.
-    pub(super) fn numbers_of_shard(&self, plan: &PlanChoice, shard: u8) -> CheckedLimit {
-        let whole = *self.settings.plans.get(plan);
+    pub(super) fn numbers_of_shard(&self, plan: PlanChoice, shard: u8) -> CheckedLimit {
+        let whole = self.settings.plans.get(plan);
         match (whole.params, self.shards(plan)) {
             (Params::Bucket(Bucket { count, period, burst, .. }), shards @ 2..) => {
                 let shards = u64::from(shards);
@@ -104,8 +104,8 @@ impl RedisRule {
     }
 
     /// A small plan uses fewer, so that each holds a token.
-    fn shards(&self, plan: &PlanChoice) -> u8 {
-        self.settings.plans.get(plan).capacity.clamp(1, self.settings.shards.into()) as u8
+    fn shards(&self, plan: PlanChoice) -> u8 {
+        self.settings.plans.numbers(plan).capacity.clamp(1, self.settings.shards.into()) as u8
     }
 
     /// A call with one gate.
@@ -117,7 +117,7 @@ impl RedisRule {
         id: u64,
     ) -> Box<Call> {
         let mut call = Call::new(operation, self.link.clock.now());
-        call.row.push(Target { rule: Arc::clone(self), check: check.clone(), shard, id });
+        call.row.push(Target { rule: Arc::clone(self), check: *check, shard, id });
         call
     }
 
@@ -130,12 +130,12 @@ impl RedisRule {
         let mut call = Call::new(operation, self.link.clock.now());
         for (rule, check) in checks {
             let next_shard = &rule.next_shard[check.key as usize % 16];
-            let shard = match rule.shards(&check.plan) {
+            let shard = match rule.shards(check.plan) {
                 1 => 0,
                 shards => (next_shard.fetch_add(moves_on, Relaxed) % usize::from(shards)) as u8,
             };
             let id = if check.max_wait > 0 || rule.is_leased() { rule.link.new_id() } else { 0 };
-            call.row.push(Target { rule: Arc::clone(rule), check: check.clone(), shard, id });
+            call.row.push(Target { rule: Arc::clone(rule), check: *check, shard, id });
         }
         self.link.ask(call)
     }
@@ -168,9 +168,10 @@ impl RedisRule {
             (Source::Nowhere, _) => {}
             (Source::Memory, _) => self.fallback.end(&self.for_fallback(check), receipt, ending),
             (Source::Redis { shard, .. }, Ending::Settle(actual)) => {
-                self.tell(Operation::Settle(receipt, actual), check, shard, 0)
+                self.tell(Operation::Settle(receipt, actual), check, shard as u8, 0)
             }
             (Source::Redis { shard, .. }, _) => {
+                let shard = shard as u8;
                 let next =
                     (receipt.id != 0).then(|| self.local.leave(check.key, receipt.id)).flatten();
                 if !self.is_leased() {
@@ -196,7 +197,7 @@ impl RedisRule {
     ) -> Result<Vec<Status>, Error> {
         let ask_shard = |shard| self.link.ask(self.call(operation, check, shard, 0));
         let mut all = Vec::new();
-        for pending in (0..self.shards(&check.plan)).map(ask_shard).collect::<Vec<_>>() {
+        for pending in (0..self.shards(check.plan)).map(ask_shard).collect::<Vec<_>>() {
             match pending.await {
                 Reply::Statuses(statuses) => all.extend_from_slice(&statuses),
                 Reply::Unreachable(error) => return Err(error),
@@ -226,9 +227,11 @@ impl RedisRule {
 
     pub(crate) fn take_without_redis(&self, check: &Check) -> Decision {
         match self.settings.on_store_error {
-            OnStoreError::Local => {
-                self.fallback.acquire(&self.for_fallback(check), &mut CachedTime::default())
-            }
+            OnStoreError::Local => self.fallback.acquire(
+                &self.for_fallback(check),
+                &mut CachedTime::default(),
+                |decision| decision,
+            ),
             OnStoreError::Allow => Decision::Pass(
                 Receipt { source: Source::Nowhere, ..Receipt::default() },
                 Level::default(),
@@ -247,12 +250,11 @@ impl RedisRule {
 
     /// Anyone can compute a digest, so the table gets a seeded hash of it.
     fn for_fallback(&self, check: &Check) -> Check {
-        let plan = match &check.plan {
-            PlanChoice::Custom(plan) => {
-                PlanChoice::Custom(Arc::new(plan.share(self.link.config.instances)))
-            }
-            listed => listed.clone(),
-        };
+        let mut plan = check.plan;
+        if let PlanChoice::Custom(numbers) = &mut plan {
+            *numbers =
+                self.settings.plans.get(check.plan).share(self.link.config.instances).numbers();
+        }
         Check { key: self.link.hasher.hash_one(check.key).into(), plan, ..*check }
     }
 }
