@@ -7,23 +7,14 @@ use bytes::Bytes;
 use http::Response;
 
 use crate::clock::Clock;
-use crate::config::key::Key;
 use crate::config::key_writer::DEFAULT_IPV6_PREFIX;
-use crate::config::limit::Limit;
-use crate::config::policy::Policy;
-use crate::config::rate::Rate;
-use crate::config::rule::Rule;
-use crate::engine::Engine;
-use crate::engine::options::Options;
-use crate::engine::refusal::Refusal;
-use crate::error::Error;
-use crate::http::layer::RateLimitLayer;
-use crate::http::refusal::Rewrite;
-use crate::http::service::Http;
-use crate::http::state::LayerState;
+use crate::config::{Key, Limit, Policy, Rate, Rule};
+use crate::engine::{Engine, Options, Refusal};
+use crate::error::{Error, require};
+use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer};
 use crate::limiter::handle::Limiter;
 use crate::monitor::event::Event;
-use crate::store::rule_store::Store;
+use crate::store::Store;
 
 /// The settings that outlive a reload: `Builder<Policy>` builds a [`RateLimitLayer`], and
 /// `Builder<Rule>` a [`Limiter`].
@@ -31,13 +22,12 @@ use crate::store::rule_store::Store;
 pub struct Builder<T> {
     limits: T,
     options: Options,
-    rewrite: Option<Rewrite>,
-    tickets: bool,
+    http: HttpOptions,
 }
 
 impl<T> Builder<T> {
     pub(crate) fn new(limits: T) -> Self {
-        Self { limits, options: Options::default(), rewrite: None, tickets: false }
+        Self { limits, options: Options::default(), http: HttpOptions::default() }
     }
 
     /// Where the counts live. Default: memory.
@@ -91,10 +81,8 @@ impl<T> Builder<T> {
     }
 
     fn check_options(&self) -> Result<(), Error> {
-        match self.options.most_rejected {
-            0..=100 => Ok(()),
-            keys => Err(Error::expected("most_rejected", keys, "at most 100")),
-        }
+        let keys = self.options.most_rejected;
+        require(keys <= 100, "most_rejected", keys, "at most 100")
     }
 }
 
@@ -102,7 +90,7 @@ impl Builder<Policy> {
     /// Gives every request a [`Ticket`](crate::Ticket), which allocates. Default: only those on the
     /// routes of a rule that settles.
     pub fn tickets(mut self, tickets: bool) -> Self {
-        self.tickets = tickets;
+        self.http.tickets = tickets;
         self
     }
 
@@ -112,7 +100,7 @@ impl Builder<Policy> {
         mut self,
         rewrite: impl Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
-        self.rewrite = Some(Arc::new(rewrite));
+        self.http.rewrite = Some(Arc::new(rewrite));
         self
     }
 
@@ -126,8 +114,7 @@ impl Builder<Policy> {
     }
 
     pub(crate) fn assemble(self) -> RateLimitLayer {
-        let state =
-            LayerState::new(Engine::new(self.options), &self.limits, self.rewrite, self.tickets);
+        let state = LayerState::new(Engine::new(self.options), &self.limits, self.http);
         RateLimitLayer { mode: Http(Arc::new(state)) }
     }
 }
@@ -138,19 +125,14 @@ impl Builder<Rule> {
         self.check_options()?;
         let rule = self.limits.checked()?;
         if !rule.key.is_manual() {
-            let error = Error::expected(
-                "key",
-                &rule.key,
-                "Key::manual(): a limiter is given its key at each call",
-            );
-            return Err(error.in_rule(&rule.settings.name));
+            let expected = "Key::manual(): a limiter is given its key at each call";
+            return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.settings.name));
         }
         self.options.store.check([&rule.settings])?;
         let engine = Engine::new(self.options);
-        let active =
-            engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut rules| rules.remove(0));
+        let rule = engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut all| all.remove(0));
         engine.start()?;
-        Ok(Limiter::own(engine, active))
+        Ok(Limiter::own(engine, rule))
     }
 }
 
@@ -165,18 +147,14 @@ impl RateLimitLayer {
     /// A rate that [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse is logged as an
     /// error, and the layer refuses everything. Use a policy for rates that come from configuration.
     pub fn per_ip(rate: Rate) -> Self {
-        let policy = |rate| {
-            Policy::builder()
-                .rule(Rule::new("per-ip", Key::ip(), Limit::token_bucket(rate)))
-                .build()
-        };
-        policy(rate).map_or_else(
-            |error| {
+        let rule = Rule::new("per-ip", Key::ip(), Limit::token_bucket(rate));
+        match Policy::builder().rule(rule).build() {
+            Ok(policy) => Self::new(policy),
+            Err(error) => {
                 tracing::error!(%error, "refusing every request");
                 Self::per_ip(Rate::per_second(0))
-            },
-            Self::new,
-        )
+            }
+        }
     }
 
     /// A layer with more settings: a store, a clock, monitoring.

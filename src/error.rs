@@ -65,6 +65,16 @@ pub(crate) fn ensure(holds: bool, setting: &'static str, message: &str) -> Resul
     if holds { Ok(()) } else { Err(Error::about(setting, format!("`{setting}` {message}"))) }
 }
 
+/// Fails with [`Error::expected`] unless `holds`.
+pub(crate) fn require(
+    holds: bool,
+    setting: &'static str,
+    value: impl fmt::Debug,
+    expected: impl fmt::Display,
+) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::expected(setting, value, expected)) }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(place) = &self.0.place {

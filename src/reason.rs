@@ -34,10 +34,8 @@ impl fmt::Display for Reason {
 
 impl Reason {
     pub(crate) fn passes_with_time(self) -> bool {
-        !matches!(
-            self,
-            Self::NeverFits | Self::MissingKey | Self::MissingPeerAddress | Self::NeedsAsync
-        )
+        use Reason::{MissingKey, MissingPeerAddress, NeedsAsync, NeverFits};
+        !matches!(self, NeverFits | MissingKey | MissingPeerAddress | NeedsAsync)
     }
 
     pub(crate) fn text(self) -> &'static str {

@@ -79,9 +79,8 @@ impl Algorithm for CircuitBreaker {
         match circuit.state {
             State::Open => open_until.max(now),
             // Probes that never come back are written off after `open_for`.
-            State::Probing { out, succeeded }
-                if out + succeeded >= self.probes && now < open_until =>
-            {
+            State::Probing { .. } if now >= open_until => now,
+            State::Probing { out, succeeded } if out + succeeded >= self.probes => {
                 now.saturating_add(UNKNOWN_WAIT)
             }
             _ => now,

@@ -61,17 +61,14 @@ impl Bucket {
         self.pay_later && self.burst == 0
     }
 
-    #[inline]
     fn ticks(&self, time: Nanos) -> Ticks {
         if self.lag == 0 {
-            time
-        } else {
-            time - ((u128::from(time) * u128::from(self.lag)) >> 64) as u64
+            return time;
         }
+        time - ((u128::from(time) * u128::from(self.lag)) >> 64) as u64
     }
 
     /// The first nanosecond at which the tick count reaches `ticks`.
-    #[inline]
     fn time(&self, ticks: Ticks) -> Nanos {
         if self.lag == 0 || ticks == 0 {
             return ticks;
@@ -79,7 +76,6 @@ impl Bucket {
         saturate((u128::from(ticks - 1) << 64) / u128::from(self.lag.wrapping_neg()) + 1)
     }
 
-    #[inline]
     fn worth(&self, tokens: u64) -> Ticks {
         tokens.saturating_mul(self.token)
     }
@@ -108,8 +104,8 @@ impl Algorithm for Bucket {
 
     #[inline]
     fn turn(&self, full_at: &FullAt, now: Nanos, cost: u64) -> Nanos {
-        let may_be_missing =
-            if self.pay_later { self.burst } else { self.burst.saturating_sub(cost) };
+        let own_cost = if self.pay_later { 0 } else { cost };
+        let may_be_missing = self.burst.saturating_sub(own_cost);
         let turn = full_at.0.saturating_sub(may_be_missing * self.token);
         if turn <= self.ticks(now) { now } else { self.time(turn) }
     }

@@ -31,7 +31,6 @@ macro_rules! algorithms {
             }
 
             impl FromLimit for $name {
-                #[inline]
                 fn from_limit(limit: &CheckedLimit) -> &Self {
                     match &limit.params {
                         Params::$name(params) => params,
@@ -70,18 +69,14 @@ impl CheckedLimit {
         // The request that pays later comes on top of the burst, and is not divided.
         let on_top = u64::from(self.takes_any_cost).min(self.capacity);
         let capacity = (self.capacity - on_top).div_ceil(instances) + on_top;
-        self.with_numbers(Numbers {
-            count: self.count.div_ceil(instances),
-            period: self.period,
-            capacity,
-        })
+        let count = self.count.div_ceil(instances);
+        self.with_numbers(Numbers { count, period: self.period, capacity })
     }
 }
 
 impl Deref for CheckedLimit {
     type Target = Properties;
 
-    #[inline]
     fn deref(&self) -> &Properties {
         &self.properties
     }

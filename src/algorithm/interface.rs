@@ -1,5 +1,5 @@
 //! What the rest of the crate knows of an algorithm. Waiting, refunding and settling are written
-//! once, in the stores, from the steps of [`Algorithm`].
+//! once, in the stores, from the methods of [`Algorithm`].
 
 use crate::reason::Reason;
 use crate::time::Nanos;
@@ -92,7 +92,6 @@ pub(crate) struct Level {
 }
 
 impl Level {
-    #[inline]
     pub(crate) fn of(remaining: u64) -> Self {
         Self { remaining, grows_in: 0 }
     }
@@ -169,13 +168,11 @@ impl Properties {
         self.period > 0
     }
 
-    #[inline]
     pub(crate) fn numbers(&self) -> Numbers {
         Numbers { count: self.count, period: self.period, capacity: self.capacity }
     }
 
     /// Whether `cost` can ever pass, under a plan of this `capacity`.
-    #[inline]
     pub(crate) fn fits(&self, cost: u64, capacity: u64) -> bool {
         capacity > 0 && (cost <= capacity || self.takes_any_cost)
     }

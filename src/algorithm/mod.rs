@@ -9,3 +9,14 @@ pub(crate) mod shed;
 pub(crate) mod slots;
 pub(crate) mod warm_up;
 pub(crate) mod window;
+
+pub(crate) use self::breaker::CircuitBreaker;
+pub(crate) use self::bucket::{Bucket, FullAt};
+pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
+pub(crate) use self::interface::{
+    Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Numbers, Properties,
+};
+pub(crate) use self::shed::{Credit, Shedding};
+pub(crate) use self::slots::Slots;
+pub(crate) use self::warm_up::WarmUp;
+pub(crate) use self::window::{Shape, Window};

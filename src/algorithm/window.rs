@@ -59,15 +59,14 @@ impl Window {
 
     /// When a charge at `turn` expires, given when the newest one does.
     fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
+        let period = self.period;
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
         let expiry = match self.shape {
             Shape::FromFirstRequest if newest > turn => newest,
-            Shape::FromFirstRequest | Shape::Log => turn.saturating_add(self.period),
-            Shape::Aligned => end_of(self.period),
+            Shape::FromFirstRequest | Shape::Log => turn.saturating_add(period),
+            Shape::Aligned => end_of(period),
             Shape::CalendarMonth => calendar::end_of_month(turn),
-            Shape::Cells(cells) => {
-                end_of(self.period.div_ceil(cells.into())).saturating_add(self.period)
-            }
+            Shape::Cells(cells) => end_of(period.div_ceil(cells.into())).saturating_add(period),
         };
         expiry.max(newest)
     }
@@ -134,12 +133,8 @@ impl Algorithm for Window {
     }
 
     fn coarser(&self) -> Self {
-        match self.shape {
-            Shape::Log | Shape::Cells(COARSE_CELLS..) => {
-                Self { shape: Shape::Cells(COARSE_CELLS), ..*self }
-            }
-            _ => *self,
-        }
+        let is_fine = matches!(self.shape, Shape::Log | Shape::Cells(COARSE_CELLS..));
+        if is_fine { Self { shape: Shape::Cells(COARSE_CELLS), ..*self } } else { *self }
     }
 }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use crate::algorithm::breaker::CircuitBreaker;
-use crate::error::{Error, ensure};
+use crate::algorithm::CircuitBreaker;
+use crate::error::{Error, ensure, require};
 use crate::time::{SECOND, nanos};
 
 /// The settings of a circuit breaker, for [`Limit::breaker`](crate::Limit::breaker).
@@ -73,25 +73,16 @@ impl Breaker {
     }
 
     pub(super) fn checked(&self) -> Result<CircuitBreaker, Error> {
-        let CircuitBreaker { failure_share, min_calls, window, open_for, probes, slow_call } =
-            self.0;
-        if !(failure_share > 0.0 && failure_share <= 1.0) {
-            return Err(Error::expected(
-                "failure_share",
-                failure_share,
-                "a share above 0 and at most 1",
-            ));
-        }
+        let CircuitBreaker { failure_share: share, min_calls, probes, .. } = self.0;
+        let is_share = share > 0.0 && share <= 1.0;
+        require(is_share, "failure_share", share, "a share above 0 and at most 1")?;
         for (setting, calls) in [("min_calls", min_calls), ("probes", probes)] {
-            if !(1..=1_000_000).contains(&calls) {
-                return Err(Error::expected(setting, calls, "1 to 1000000"));
-            }
+            require((1..=1_000_000).contains(&calls), setting, calls, "1 to 1000000")?;
         }
-        for (setting, time) in
-            [("window", Some(window)), ("open_for", Some(open_for)), ("slow_call", slow_call)]
-        {
-            ensure(time != Some(0), setting, "is 0, expected a time above 0")?;
-        }
+        let is_zero = "is 0, expected a time above 0";
+        ensure(self.0.window > 0, "window", is_zero)?;
+        ensure(self.0.open_for > 0, "open_for", is_zero)?;
+        ensure(self.0.slow_call != Some(0), "slow_call", is_zero)?;
         Ok(self.0)
     }
 }

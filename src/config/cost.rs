@@ -44,29 +44,17 @@ impl Cost {
         Self(CostKind::Custom(Callback(Arc::new(cost))))
     }
 
-    #[inline]
     pub(crate) fn fixed(&self) -> Option<u64> {
-        match self.0 {
-            CostKind::Fixed(cost) => Some(cost),
-            _ => None,
-        }
+        if let CostKind::Fixed(cost) = self.0 { Some(cost) } else { None }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        match &self.0 {
-            CostKind::Header(header) => header.check("cost"),
-            _ => Ok(()),
-        }
+        if let CostKind::Header(header) = &self.0 { header.check("cost") } else { Ok(()) }
     }
 
-    #[inline]
     pub(crate) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
-        self.fixed().unwrap_or_else(|| self.read(request, default))
-    }
-
-    fn read(&self, request: &RequestHead<'_>, default: u64) -> u64 {
         let read = match &self.0 {
-            CostKind::Fixed(cost) => Some(*cost),
+            CostKind::Fixed(cost) => return *cost,
             CostKind::Header(header) => {
                 header.values(request).map(|value| whole_number(value).unwrap_or(default)).max()
             }
@@ -79,12 +67,11 @@ impl Cost {
 /// Saturates, so that a number too long to read is too large to fit rather than cheap.
 pub(crate) fn whole_number(text: &[u8]) -> Option<u64> {
     let digits = text.strip_prefix(b"+").unwrap_or(text);
-    let push = |number: u64, digit: &u8| {
-        digit
-            .is_ascii_digit()
-            .then(|| number.saturating_mul(10).saturating_add((digit - b'0').into()))
-    };
-    digits.iter().try_fold(0, push).filter(|_| !digits.is_empty())
+    if digits.is_empty() || !digits.iter().all(u8::is_ascii_digit) {
+        return None;
+    }
+    let values = digits.iter().map(|digit| u64::from(digit - b'0'));
+    Some(values.fold(0, |number, digit| number.saturating_mul(10).saturating_add(digit)))
 }
 
 /// Where a request's [`Plan`] comes from.
@@ -118,28 +105,15 @@ impl PlanSource {
     }
 
     pub(crate) fn header_name(&self) -> Option<&HeaderSetting> {
-        match &self.0 {
-            Source::Header(header) => Some(header),
-            Source::Extension | Source::Custom(_) => None,
-        }
-    }
-
-    pub(crate) fn check(&self) -> Result<(), Error> {
-        self.header_name().map_or(Ok(()), |header| header.check("plan"))
+        if let Source::Header(header) = &self.0 { Some(header) } else { None }
     }
 
     /// The numbers that `rule` judges this request by. `None` if its plan is unlimited.
-    pub(crate) fn choose(
-        &self,
-        request: &RequestHead<'_>,
-        rule: &RuleSettings,
-    ) -> Option<PlanChoice> {
-        let choose =
-            |plan: Option<&Plan>| plan.map_or(Some(PlanChoice::OWN), |plan| rule.choose(plan));
+    pub(crate) fn choose(&self, head: &RequestHead<'_>, rule: &RuleSettings) -> Option<PlanChoice> {
         match &self.0 {
-            Source::Extension => choose(request.extensions.get()),
-            Source::Custom(plan) => choose(plan.0(request).as_ref()),
-            Source::Header(header) => match Found::among(header.values(request)) {
+            Source::Extension => rule.choose(head.extensions.get()),
+            Source::Custom(plan) => rule.choose(plan.0(head).as_ref()),
+            Source::Header(header) => match Found::among(header.values(head)) {
                 Found::One(name) => rule.plans.named(name),
                 _ => Some(PlanChoice::OWN),
             },

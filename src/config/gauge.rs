@@ -33,12 +33,8 @@ pub(crate) trait Reader: Send + Sync {
 impl Gauge {
     /// A gauge that reads 0. Policy files and metrics know it by `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        let state = State { value: 0.0, stale_after: 30 * SECOND, readers: Vec::new() };
-        Self(Arc::new(Shared {
-            name: name.into(),
-            state: Mutex::new(state),
-            bad_value: Once::default(),
-        }))
+        let state = Mutex::new(State { value: 0.0, stale_after: 30 * SECOND, readers: Vec::new() });
+        Self(Arc::new(Shared { name: name.into(), state, bad_value: Once::default() }))
     }
 
     /// How long after a feeding the gauge is ignored, in all its clones. Default: 30 s.
@@ -59,10 +55,9 @@ impl Gauge {
         }
         let mut state = lock(&self.0.state);
         state.value = value;
-        let fresh_for = state.stale_after;
-        state.readers.retain(|reader| {
-            reader.upgrade().inspect(|reader| reader.fed(value, fresh_for)).is_some()
-        });
+        for reader in state.readers.iter().filter_map(Weak::upgrade) {
+            reader.fed(value, state.stale_after);
+        }
     }
 
     /// The last reading.

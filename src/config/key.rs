@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::key_writer::{AsKey, KeyWriter};
 use super::request::{HeaderSetting, RequestHead};
 use super::route::Route;
-use crate::error::{Error, ensure};
+use crate::error::{Error, ensure, require};
 
 /// Who is counted.
 ///
@@ -98,11 +98,8 @@ impl Key {
         let write = |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             request.extensions.get::<T>().map(|key| key.write_key(writer)).is_some()
         };
-        Self(KeyKind::Custom {
-            name: type_name::<T>().to_owned(),
-            write: Arc::new(write),
-            is_readable: true,
-        })
+        let name = type_name::<T>().to_owned();
+        Self(KeyKind::Custom { name, write: Arc::new(write), is_readable: true })
     }
 
     /// Whatever `key` finds. It may be called more than once for a request.
@@ -112,11 +109,8 @@ impl Key {
         let write = move |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             key(request).map(|key| key.write_key(writer)).is_some()
         };
-        Self(KeyKind::Custom {
-            name: "closure".to_owned(),
-            write: Arc::new(write),
-            is_readable: false,
-        })
+        let name = "closure".to_owned();
+        Self(KeyKind::Custom { name, write: Arc::new(write), is_readable: false })
     }
 
     /// The rule matches no request. A handler gets its [`Limiter`](crate::Limiter) from
@@ -135,43 +129,28 @@ impl Key {
     /// Falls back to `other` where this one is missing. The two never share a bucket.
     #[must_use]
     pub fn or(self, other: Self) -> Self {
-        let alternatives =
-            |key: Self| if let KeyKind::First(keys) = key.0 { keys } else { vec![key] };
-        Self(KeyKind::First([alternatives(self), alternatives(other)].concat()))
+        let choices = |key: Self| if let KeyKind::First(keys) = key.0 { keys } else { vec![key] };
+        Self(KeyKind::First([choices(self), choices(other)].concat()))
     }
 
     /// The simple keys that it is made of.
     pub(crate) fn leaves(&self) -> Vec<&KeyKind> {
-        match &self.0 {
-            KeyKind::All(keys) | KeyKind::First(keys) => {
-                keys.iter().flat_map(Self::leaves).collect()
-            }
-            leaf => vec![leaf],
-        }
+        let (KeyKind::All(keys) | KeyKind::First(keys)) = &self.0 else { return vec![&self.0] };
+        keys.iter().flat_map(Self::leaves).collect()
     }
 
     /// Is the same for two keys only if they find the same value in any request. `None` for a key
     /// whose value depends on its rule's routes.
-    pub(crate) fn identity(&self) -> Option<(String, Vec<usize>)> {
-        let mut closures = Vec::new();
-        for leaf in self.leaves() {
-            match leaf {
-                KeyKind::Route | KeyKind::Param(_) => return None,
-                KeyKind::Custom { write, .. } => closures.push(Arc::as_ptr(write).addr()),
-                _ => {}
-            }
-        }
-        Some((self.structure(), closures))
-    }
-
-    /// Like the key's text, but with no two keys alike whatever characters their names have.
-    fn structure(&self) -> String {
-        let list = |keys: &[Self]| keys.iter().map(Self::structure).collect::<Vec<_>>().join(",");
-        match &self.0 {
-            KeyKind::All(parts) => format!("all({})", list(parts)),
-            KeyKind::First(alternatives) => format!("first({})", list(alternatives)),
+    pub(crate) fn identity(&self) -> Option<String> {
+        let list = |keys: &[Self]| keys.iter().map(Self::identity).collect::<Option<Vec<_>>>();
+        Some(match &self.0 {
+            KeyKind::Route | KeyKind::Param(_) => return None,
+            KeyKind::Custom { write, .. } => Arc::as_ptr(write).addr().to_string(),
+            KeyKind::All(parts) => format!("all({})", list(parts)?.join(",")),
+            KeyKind::First(alternatives) => format!("first({})", list(alternatives)?.join(",")),
+            // In quotes, so that no name can pass for a list.
             _ => format!("{self:?}"),
-        }
+        })
     }
 
     pub(crate) fn is_manual(&self) -> bool {
@@ -187,26 +166,24 @@ impl Key {
     }
 
     pub(crate) fn check(&self, routes: &[Route]) -> Result<(), Error> {
-        self.leaves().into_iter().try_for_each(|leaf| match leaf {
-            KeyKind::Manual => {
-                ensure(self.is_manual(), "key", "is manual, which does not combine with other keys")
+        for leaf in self.leaves() {
+            if let KeyKind::Cookie(name) | KeyKind::Query(name) | KeyKind::Param(name) = leaf {
+                require(!name.is_empty(), "key", self, "a name after the colon")?;
             }
-            KeyKind::Header(header) => header.check("key"),
-            KeyKind::Cookie(name) | KeyKind::Query(name) | KeyKind::Param(name)
-                if name.is_empty() =>
-            {
-                Err(Error::expected("key", self, "a name after the colon"))
+            match leaf {
+                KeyKind::Manual => {
+                    let why = "is manual, which does not combine with other keys";
+                    ensure(self.is_manual(), "key", why)?;
+                }
+                KeyKind::Header(header) => header.check("key")?,
+                KeyKind::Param(name) if !routes.is_empty() => {
+                    let why = format!("is {self:?}, but no route of the rule has {{{name}}}");
+                    ensure(routes.iter().any(|route| route.has_param(name)), "key", &why)?;
+                }
+                _ => {}
             }
-            KeyKind::Param(name)
-                if !routes.is_empty() && !routes.iter().any(|route| route.has_param(name)) =>
-            {
-                Err(Error::about(
-                    "key",
-                    format!("`key` is {self:?}, but no route of the rule has {{{name}}}"),
-                ))
-            }
-            _ => Ok(()),
-        })
+        }
+        Ok(())
     }
 }
 

@@ -104,7 +104,7 @@ impl KeyWriter {
         match &mut self.sink {
             Sink::Fingerprint(fingerprint, _) => (*fingerprint).into(),
             #[cfg(feature = "redis")]
-            Sink::Digest(digest) => first_half(digest),
+            Sink::Digest(digest) => KeyId::from_be_bytes(leading_bytes(&digest.finalize_reset())),
             Sink::Label(_) => 0,
         }
     }
@@ -155,7 +155,11 @@ impl KeyWriter {
     fn write_part(&mut self, tag: Tag, bytes: &[u8]) {
         match (&mut self.sink, bytes.try_into()) {
             #[cfg(feature = "redis")]
-            (Sink::Digest(digest), _) => digest_part(digest, tag, bytes),
+            (Sink::Digest(digest), _) => {
+                digest.update([tag as u8]);
+                digest.update((bytes.len() as u64).to_be_bytes());
+                digest.update(bytes);
+            }
             (Sink::Label(label), Ok(word)) if tag != Tag::Text => {
                 label_word(label, tag, u128::from_be_bytes(word), self.ipv6_prefix);
             }
@@ -165,17 +169,8 @@ impl KeyWriter {
     }
 }
 
-#[cfg(feature = "redis")]
-fn digest_part(digest: &mut Sha256, tag: Tag, bytes: &[u8]) {
-    let mut head = [tag as u8; 9];
-    head[1..].copy_from_slice(&(bytes.len() as u64).to_be_bytes());
-    digest.update(head);
-    digest.update(bytes);
-}
-
-#[cfg(feature = "redis")]
-fn first_half(digest: &mut Sha256) -> KeyId {
-    digest.finalize_reset().first_chunk().map_or(0, |half| KeyId::from_be_bytes(*half))
+fn leading_bytes<const N: usize>(digest: &[u8]) -> [u8; N] {
+    *digest.first_chunk().expect("a digest has 32 bytes")
 }
 
 fn label_text(label: &mut String, text: &[u8], shown: bool) {
@@ -184,10 +179,7 @@ fn label_text(label: &mut String, text: &[u8], shown: bool) {
         let start = String::from_utf8_lossy(&text[..text.len().min(MAX_SHOWN)]);
         append(label, format_args!("{start}{}", if text.len() > MAX_SHOWN { "…" } else { "" }));
     } else {
-        let start = Sha256::digest(text)
-            .iter()
-            .take(4)
-            .fold(0, |start, byte| start << 8 | u32::from(*byte));
+        let start = u32::from_be_bytes(leading_bytes(&Sha256::digest(text)));
         append(label, format_args!("#{start:08x}"));
     }
 }
@@ -257,7 +249,6 @@ impl AsKey for IpAddr {
 }
 
 /// An address as IPv6, where IPv4 is mapped.
-#[inline]
 pub(crate) fn address_bits(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),

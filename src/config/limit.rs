@@ -1,4 +1,4 @@
-//! Limits as users write them, and their checking.
+//! Limits as users write them.
 
 use std::time::Duration;
 
@@ -84,15 +84,8 @@ impl Limit {
     }
 
     fn of(kind: Kind) -> Self {
-        Self {
-            kind,
-            burst: None,
-            initial: None,
-            pay_later: false,
-            warm_up: None,
-            aligned: false,
-            cells: None,
-        }
+        let (burst, initial, pay_later, warm_up, aligned, cells) = Default::default();
+        Self { kind, burst, initial, pay_later, warm_up, aligned, cells }
     }
 
     /// The most tokens a token bucket holds. Default: the rate's count, at least 1.
@@ -135,17 +128,11 @@ impl Limit {
     }
 
     pub(crate) fn gauge(&self) -> Option<&Gauge> {
-        match &self.kind {
-            Kind::Shed { gauge, .. } => Some(gauge),
-            _ => None,
-        }
+        if let Kind::Shed { gauge, .. } = &self.kind { Some(gauge) } else { None }
     }
 
     #[cfg(feature = "cli")]
     pub(crate) fn rate(&self) -> Option<Rate> {
-        match self.kind {
-            Kind::Rated(_, rate) => Some(rate),
-            _ => None,
-        }
+        if let Kind::Rated(_, rate) = self.kind { Some(rate) } else { None }
     }
 }

@@ -1,19 +1,11 @@
-//! From a [`Limit`] to an [`CheckedLimit`], or to the error that says why not.
+//! From a [`Limit`] to a [`CheckedLimit`], or to the error that says why not.
 
 use super::limit::{Family, Kind, Limit};
 use super::plan::{Plan, PlanKind};
 use super::rate::{MAX_COUNT, MAX_PERIOD, Period, Rate};
-use crate::algorithm::bucket::Bucket;
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::shed::Shedding;
-use crate::algorithm::slots::Slots;
-use crate::algorithm::warm_up::WarmUp;
-use crate::algorithm::window::{Shape, Window};
-use crate::error::{Error, ensure};
+use crate::algorithm::{Bucket, CheckedLimit, Shape, Shedding, Slots, WarmUp, Window};
+use crate::error::{Error, ensure, require};
 use crate::time::nanos;
-
-const MAX_LOG: u64 = 100_000;
-const MAX_CELLS: u32 = 1_000;
 
 impl Limit {
     pub(crate) fn checked(&self) -> Result<CheckedLimit, Error> {
@@ -22,7 +14,7 @@ impl Limit {
             Kind::Rated(family, rate) => self.rated(family, rate, self.burst),
             Kind::Concurrency(slots) => concurrency(slots),
             Kind::Breaker(ref breaker) => breaker.checked().map(CheckedLimit::from),
-            Kind::Shed { from, to, .. } => ramp(from, to).map(CheckedLimit::from),
+            Kind::Shed { from, to, .. } => shedding(from, to),
         }
     }
 
@@ -33,14 +25,11 @@ impl Limit {
         match (&self.kind, &plan.kind) {
             (_, PlanKind::Unlimited) => Ok(None),
             (Kind::Concurrency(_), PlanKind::Concurrency(slots)) => concurrency(*slots).map(Some),
-            (Kind::Rated(family, own), PlanKind::Rate(rate)) if own.period == rate.period => {
+            (Kind::Rated(family, own), PlanKind::Rate(rate)) => {
+                let expected = format_args!("the same period as the rule's {own}");
+                require(own.period == rate.period, "rate", rate, expected)?;
                 self.rated(*family, *rate, plan.burst).map(Some)
             }
-            (Kind::Rated(_, own), PlanKind::Rate(rate)) => Err(Error::expected(
-                "rate",
-                rate,
-                format_args!("the same period as the rule's {own}"),
-            )),
             (Kind::Rated(..), _) => Err(Error::new("expected a `rate`, or unlimited")),
             (Kind::Concurrency(_), _) => Err(Error::new("expected a `concurrency`, or unlimited")),
             _ => Err(Error::new("expected unlimited: shedding and breakers take no other plan")),
@@ -61,89 +50,56 @@ impl Limit {
             ensure(!is_set || self.is(Family::TokenBucket), setting, "needs a token bucket")?;
         }
         ensure(!self.aligned || self.is(Family::FixedWindow), "aligned", "needs a fixed window")?;
-        ensure(
-            self.cells.is_none() || self.is(Family::SlidingWindow),
-            "cells",
-            "needs a sliding window",
-        )?;
+        let is_sliding = self.is(Family::SlidingWindow);
+        ensure(self.cells.is_none() || is_sliding, "cells", "needs a sliding window")?;
         if let (Some(initial), Kind::Rated(_, rate)) = (self.initial, &self.kind) {
             let burst = burst_or_default(self.burst, *rate);
-            if initial > burst {
-                return Err(Error::expected(
-                    "initial",
-                    initial,
-                    format_args!("at most the burst, which is {burst}"),
-                ));
-            }
+            let expected = format_args!("at most the burst, which is {burst}");
+            require(initial <= burst, "initial", initial, expected)?;
         }
         Ok(())
     }
 
     fn rated(&self, family: Family, rate: Rate, burst: Option<u64>) -> Result<CheckedLimit, Error> {
         let (count, period) = rate.checked()?;
-        if rate.period == Period::Month && family != Family::FixedWindow {
-            return Err(Error::expected(
-                "rate",
-                rate,
-                "a period of fixed length, such as 30d: only a fixed window follows the calendar",
-            ));
+        let is_monthly = rate.period == Period::Month;
+        let expected =
+            "a period of fixed length, such as 30d: only a fixed window follows the calendar";
+        require(!is_monthly || family == Family::FixedWindow, "rate", rate, expected)?;
+        if let Some(time) = self.warm_up {
+            ensure(burst.is_none(), "burst", "does not go with `warm_up`")?;
+            ensure(self.initial.is_none(), "initial", "does not go with `warm_up`")?;
+            let expected = "a time above 0 and of at most 10 years";
+            require((1..=MAX_PERIOD).contains(&nanos(time)), "warm_up", time, expected)?;
+            return Ok(WarmUp { count, period, warm_up: nanos(time) }.into());
         }
-        let shape = match (family, self.warm_up) {
-            (Family::TokenBucket, Some(time)) => {
-                ensure(burst.is_none(), "burst", "does not go with `warm_up`")?;
-                ensure(self.initial.is_none(), "initial", "does not go with `warm_up`")?;
-                if !(1..=MAX_PERIOD).contains(&nanos(time)) {
-                    return Err(Error::expected(
-                        "warm_up",
-                        time,
-                        "a time above 0 and of at most 10 years",
-                    ));
-                }
-                return Ok(WarmUp { count, period, warm_up: nanos(time) }.into());
-            }
-            (Family::TokenBucket, None) => {
+        let shape = match family {
+            Family::TokenBucket => {
                 let burst = burst_or_default(burst, rate);
-                if !(1..=MAX_COUNT).contains(&burst) {
-                    return Err(Error::expected(
-                        "burst",
-                        burst,
-                        "1 to 2^53 (a rate of 0 refuses everything)",
-                    ));
-                }
+                let expected = "1 to 2^53 (a rate of 0 refuses everything)";
+                require((1..=MAX_COUNT).contains(&burst), "burst", burst, expected)?;
                 let mut bucket = Bucket::new(count, period, burst, self.pay_later);
                 bucket.initial = self.initial.unwrap_or(u64::MAX);
                 return Ok(bucket.into());
             }
-            (Family::LeakyBucket, _) => {
-                return Ok(Bucket::new(count, period, 0, true).into());
+            Family::LeakyBucket => return Ok(Bucket::new(count, period, 0, true).into()),
+            Family::FixedWindow if is_monthly => Shape::CalendarMonth,
+            Family::FixedWindow if self.aligned => Shape::Aligned,
+            Family::FixedWindow => Shape::FromFirstRequest,
+            Family::SlidingWindow => {
+                let cells = self.cells.unwrap_or(10);
+                require((1..=1_000).contains(&cells), "cells", cells, "1 to 1000")?;
+                Shape::Cells(cells)
             }
-            (Family::FixedWindow, _) if rate.period == Period::Month => Shape::CalendarMonth,
-            (Family::FixedWindow, _) if self.aligned => Shape::Aligned,
-            (Family::FixedWindow, _) => Shape::FromFirstRequest,
-            (Family::SlidingWindow, _) => match self.cells.unwrap_or(10) {
-                cells @ 1..=MAX_CELLS => Shape::Cells(cells),
-                cells => {
-                    return Err(Error::expected("cells", cells, format_args!("1 to {MAX_CELLS}")));
-                }
-            },
-            (Family::SlidingLog, _) if count <= MAX_LOG => Shape::Log,
-            (Family::SlidingLog, _) => {
-                return Err(Error::expected(
-                    "rate",
-                    rate,
-                    format_args!(
-                        "a count of at most {MAX_LOG} in a sliding log; a sliding window takes any"
-                    ),
-                ));
+            Family::SlidingLog => {
+                let expected =
+                    "a count of at most 100000 in a sliding log; a sliding window takes any";
+                require(count <= 100_000, "rate", rate, expected)?;
+                Shape::Log
             }
         };
-        if !rate.count.is_whole() {
-            return Err(Error::expected(
-                "rate",
-                rate,
-                "a whole count in a window, such as 1/5s for 0.2/s",
-            ));
-        }
+        let expected = "a whole count in a window, such as 1/5s for 0.2/s";
+        require(rate.count.is_whole(), "rate", rate, expected)?;
         Ok(Window { count, period, shape }.into())
     }
 }
@@ -153,19 +109,13 @@ fn burst_or_default(burst: Option<u64>, rate: Rate) -> u64 {
 }
 
 fn concurrency(slots: u64) -> Result<CheckedLimit, Error> {
-    if slots > u32::MAX.into() {
-        return Err(Error::expected("concurrency", slots, "less than 2^32"));
-    }
+    require(slots <= u32::MAX.into(), "concurrency", slots, "less than 2^32")?;
     Ok(Slots { count: slots }.into())
 }
 
-fn ramp(from: f64, to: f64) -> Result<Shedding, Error> {
-    if !to.is_finite() {
-        Err(Error::expected("to", to, "a finite number"))
-    } else if (0.0..to).contains(&from) {
-        Ok(Shedding { from, to })
-    } else {
-        let expected = format_args!("a number below `to`, which is {to}, and not negative");
-        Err(Error::expected("from", format_args!("{from}"), expected))
-    }
+fn shedding(from: f64, to: f64) -> Result<CheckedLimit, Error> {
+    require(to.is_finite(), "to", to, "a finite number")?;
+    let expected = format_args!("a number below `to`, which is {to}, and not negative");
+    require((0.0..to).contains(&from), "from", format_args!("{from}"), expected)?;
+    Ok(Shedding { from, to }.into())
 }

@@ -2,8 +2,7 @@
 
 use foldhash::HashMap;
 
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::interface::Numbers;
+use crate::algorithm::{CheckedLimit, Numbers};
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct PlanTable {
@@ -64,7 +63,6 @@ impl PlanTable {
     }
 
     /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
-    #[inline]
     pub(crate) fn named(&self, name: &[u8]) -> Option<PlanChoice> {
         self.indices.get(name).copied().unwrap_or(Some(0)).map(PlanChoice::Listed)
     }

@@ -82,19 +82,15 @@ impl PolicyBuilder {
     /// Checks everything.
     pub fn build(self) -> Result<Policy, Error> {
         if self.rules.len() > MAX_RULES {
-            return Err(Error::new(format!(
-                "the policy has {} rules, expected at most {MAX_RULES}",
-                self.rules.len()
-            )));
+            let count = self.rules.len();
+            let message = format!("the policy has {count} rules, expected at most {MAX_RULES}");
+            return Err(Error::new(message));
         }
         let mut rules = self.rules.into_iter().map(Rule::checked).collect::<Result<Vec<_>, _>>()?;
         let mut names = HashSet::new();
         if let Some(second) = rules.iter().find(|rule| !names.insert(rule.settings.name.as_str())) {
-            return Err(Error::about(
-                "name",
-                "an earlier rule has this name, expected each name once",
-            )
-            .in_rule(&second.settings.name));
+            let message = "an earlier rule has this name, expected each name once";
+            return Err(Error::about("name", message).in_rule(&second.settings.name));
         }
         rules.sort_by_key(|rule| rule.key.is_shared());
 

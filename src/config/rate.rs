@@ -3,7 +3,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::units::{Decimal, Span, parse_duration};
-use crate::error::Error;
+use crate::error::{Error, require};
 use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, YEAR, nanos};
 
 /// Redis computes in doubles, which hold whole numbers up to here.
@@ -67,10 +67,8 @@ impl Rate {
     /// A plan's rate, from its [checked](Self::checked) numbers. A month stays a month.
     #[cfg(feature = "cli")]
     pub(crate) fn with_count(self, count: u64, period: Nanos) -> Self {
-        Self::per(
-            count,
-            if self.period == Period::Month { Period::Month } else { Period::Fixed(period) },
-        )
+        let is_monthly = self.period == Period::Month;
+        Self::per(count, if is_monthly { Period::Month } else { Period::Fixed(period) })
     }
 
     /// A whole count and its period. A month is given its longest length.
@@ -81,13 +79,11 @@ impl Rate {
         };
         let (count, divisor) = self.count.as_fraction();
         let period = period.saturating_mul(divisor);
-        if period == 0 || period > MAX_PERIOD {
-            Err(Error::expected("rate", self, "a period above 0 and of at most 10 years"))
-        } else if count > period || count > MAX_COUNT {
-            Err(Error::expected("rate", self, "at most 10^9 a second and a count of at most 2^53"))
-        } else {
-            Ok((count, period))
-        }
+        let expected = "a period above 0 and of at most 10 years";
+        require((1..=MAX_PERIOD).contains(&period), "rate", self, expected)?;
+        let expected = "at most 10^9 a second and a count of at most 2^53";
+        require(count <= period.min(MAX_COUNT), "rate", self, expected)?;
+        Ok((count, period))
     }
 }
 
@@ -99,10 +95,8 @@ impl FromStr for Rate {
         let expected = |what: &str| Error::expected("rate", text, what);
         let form = r#"a count and a period, such as "100/s", "5/15min" or "1000 per day""#;
         let lower = text.to_ascii_lowercase();
-        let (count, period) = lower
-            .split_once('/')
-            .or_else(|| lower.split_once("per"))
-            .ok_or_else(|| expected(form))?;
+        let halves = lower.split_once('/').or_else(|| lower.split_once("per"));
+        let (count, period) = halves.ok_or_else(|| expected(form))?;
         if count.contains(',') {
             return Err(expected("no comma: write 1000 for a thousand, or 1.5 for one and a half"));
         }
@@ -110,35 +104,26 @@ impl FromStr for Rate {
         if !matches!(noun.trim(), "" | "r" | "req" | "reqs" | "request" | "requests") {
             return Err(expected(form));
         }
-        let period = period.trim();
-        let period = if matches!(period.trim_start_matches('1').trim(), "mo" | "month")
-            && !period.starts_with("11")
-        {
-            Period::Month
-        } else {
-            let length = parse_duration(period).or_else(|| {
-                parse_duration(&format!("1{period}"))
-                    .filter(|_| period.chars().all(char::is_alphabetic))
-            });
-            Period::Fixed(length.ok_or_else(|| {
-                expected("a period in ms, s, min, h, d, week or year, or one month")
-            })?)
-        };
-        Ok(Self { count, period })
+        let units = "a period in ms, s, min, h, d, week or year, or one month";
+        Ok(Self { count, period: parse_period(period.trim()).ok_or_else(|| expected(units))? })
     }
+}
+
+/// A unit with no number, such as `min`, means one of it.
+fn parse_period(text: &str) -> Option<Period> {
+    if matches!(text.strip_prefix('1').unwrap_or(text).trim(), "mo" | "month") {
+        return Some(Period::Month);
+    }
+    let number = if text.chars().all(char::is_alphabetic) { "1" } else { "" };
+    parse_duration(&format!("{number}{text}")).map(Period::Fixed)
 }
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.period {
-            Period::Month => write!(f, "{}/month", self.count),
-            Period::Fixed(period) => {
-                let span = Span(period).to_string();
-                let unit =
-                    span.strip_prefix('1').filter(|rest| rest.starts_with(char::is_alphabetic));
-                write!(f, "{}/{}", self.count, unit.unwrap_or(&span))
-            }
-        }
+        let Period::Fixed(period) = self.period else { return write!(f, "{}/month", self.count) };
+        let span = Span(period).to_string();
+        let unit = span.strip_prefix('1').filter(|rest| rest.starts_with(char::is_alphabetic));
+        write!(f, "{}/{}", self.count, unit.unwrap_or(&span))
     }
 }
 

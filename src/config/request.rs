@@ -22,19 +22,14 @@ pub struct RequestHead<'a> {
 }
 
 impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
-    #[inline]
     fn from(request: &'a Request<B>) -> Self {
-        Self {
-            method: request.method(),
-            uri: request.uri(),
-            headers: request.headers(),
-            extensions: request.extensions(),
-        }
+        let (headers, extensions) = (request.headers(), request.extensions());
+        Self { method: request.method(), uri: request.uri(), headers, extensions }
     }
 }
 
 /// The search for a value that should be there once.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy)]
 pub(crate) enum Found<T> {
     None,
     One(T),
@@ -43,16 +38,17 @@ pub(crate) enum Found<T> {
 }
 
 impl<T> Found<T> {
-    pub(crate) fn and_then<U>(self, next: impl FnOnce(T) -> Found<U>) -> Found<U> {
+    pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Found<U> {
         match self {
             Self::None => Found::None,
-            Self::One(value) => next(value),
+            Self::One(value) => Found::One(convert(value)),
             Self::Several => Found::Several,
         }
     }
 }
 
 impl<T: AsRef<[u8]>> Found<T> {
+    /// An empty value counts as none.
     #[inline]
     pub(crate) fn among(mut values: impl Iterator<Item = T>) -> Self {
         match (values.next(), values.next()) {
@@ -73,22 +69,19 @@ impl HeaderSetting {
     }
 
     pub(crate) fn check(&self, setting: &'static str) -> Result<(), Error> {
-        self.0.as_ref().map(drop).map_err(|name| {
-            Error::about(
-                setting,
-                format!("`{setting}` has {name:?}, expected a header's name, such as x-api-key"),
-            )
-        })
+        let Err(name) = &self.0 else { return Ok(()) };
+        let expected = "a header's name, such as x-api-key";
+        Err(Error::about(setting, format!("`{setting}` has {name:?}, expected {expected}")))
     }
 
     /// Its lines, trimmed.
     #[inline]
     pub(crate) fn values<'a>(
-        &'a self,
-        request: &'a RequestHead<'a>,
+        &self,
+        head: &RequestHead<'a>,
     ) -> impl DoubleEndedIterator<Item = &'a [u8]> {
         let name = self.0.as_ref().expect("a policy with a bad header name is never built");
-        request.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
+        head.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
     }
 
     pub(crate) fn as_str(&self) -> &str {

@@ -19,14 +19,9 @@ pub(crate) struct Route {
 #[derive(Clone, Debug)]
 pub(crate) enum Segment {
     Literal(Vec<u8>),
-    Param {
-        name: String,
-        affixes: Affixes,
-    },
+    Param(String, Affixes),
     /// One segment or more.
-    Rest {
-        name: String,
-    },
+    Rest(String),
     /// The pattern `*`.
     Anything,
 }
@@ -36,7 +31,6 @@ pub(crate) enum Segment {
 pub(crate) struct Affixes(Vec<u8>, Vec<u8>);
 
 impl Affixes {
-    #[inline]
     pub(crate) fn strip<'a>(&self, segment: &'a [u8]) -> Option<&'a [u8]> {
         segment.strip_prefix(&*self.0)?.strip_suffix(&*self.1)
     }
@@ -46,31 +40,25 @@ impl Route {
     pub(crate) fn parse(setting: &'static str, text: &str) -> Result<Self, Error> {
         let expected = |what: &str| Error::expected(setting, text, what);
         let form = r#"[METHOD ]PATTERN, such as "POST /users/{id}", "/files/{*rest}" or "*""#;
+        let is_method = |word: &str| word.chars().all(|c| c.is_ascii_alphabetic() || c == '-');
         let (method, pattern) = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [pattern] => (None, pattern),
             [method, _] if ["any", "all"].contains(&&*method.to_ascii_lowercase()) => {
                 return Err(expected("the pattern alone, which covers every method"));
             }
-            [method, pattern]
-                if method.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-') =>
-            {
+            [method, pattern] if is_method(method) => {
                 (Some(method.to_ascii_uppercase().parse().map_err(|_| expected(form))?), pattern)
             }
             _ => return Err(expected(form)),
         };
         let segments = match pattern.strip_prefix('/') {
-            _ if pattern == "*" => vec![Segment::Anything],
-            Some(_) if pattern.contains(['?', '#']) => {
-                return Err(expected("a path with no query"));
-            }
-            Some(path) => path
-                .split_terminator('/')
-                .map(parse_segment)
-                .collect::<Result<_, _>>()
-                .map_err(expected)?,
-            None => return Err(expected(form)),
+            _ if pattern == "*" => Ok(vec![Segment::Anything]),
+            Some(path) if path.contains(['?', '#']) => Err("a path with no query"),
+            Some(path) => path.split_terminator('/').map(parse_segment).collect(),
+            None => Err(form),
         };
-        if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest { .. })) {
+        let segments = segments.map_err(expected)?;
+        if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest(_))) {
             return Err(expected("{*rest} only at the end"));
         }
         if segments.len() > MAX_SEGMENTS {
@@ -80,7 +68,7 @@ impl Route {
     }
 
     pub(crate) fn has_param(&self, wanted: &str) -> bool {
-        self.segments.iter().any(|segment| matches!(segment, Segment::Param { name, .. } | Segment::Rest { name } if name == wanted))
+        self.segments.iter().any(|segment| matches!(segment, Segment::Param(name, _) | Segment::Rest(name) if name == wanted))
     }
 
     /// A parameter's value, if the pattern matches these segments.
@@ -90,17 +78,16 @@ impl Route {
             let text = path.get(index)?;
             match segment {
                 Segment::Literal(literal) if **literal == **text => {}
-                Segment::Param { name, affixes } if name == wanted => {
-                    value = Some(affixes.strip(text)?.to_vec())
+                Segment::Param(name, affixes) if name == wanted => {
+                    value = Some(affixes.strip(text)?)
                 }
-                Segment::Param { affixes, .. } => _ = affixes.strip(text)?,
-                Segment::Rest { name } => {
-                    return if name == wanted { Some(path[index..].join(&b'/')) } else { value };
-                }
+                Segment::Param(_, affixes) => _ = affixes.strip(text)?,
+                Segment::Rest(name) if name == wanted => return Some(path[index..].join(&b'/')),
+                Segment::Rest(_) => return value.map(<[u8]>::to_vec),
                 Segment::Literal(_) | Segment::Anything => return None,
             }
         }
-        value.filter(|_| path.len() == self.segments.len())
+        if path.len() == self.segments.len() { value.map(<[u8]>::to_vec) } else { None }
     }
 }
 
@@ -111,9 +98,8 @@ fn parse_segment(text: &str) -> Result<Segment, &'static str> {
         true => Err("matching braces, and at most one {name} in a segment"),
         false => Ok(percent_decode_str(text).collect::<Vec<u8>>()),
     };
-    let Some((before, (name, after))) =
-        text.split_once('{').and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
-    else {
+    let (before, rest) = text.split_once('{').unwrap_or_default();
+    let Some((name, after)) = rest.split_once('}') else {
         return match text.as_str() {
             "" | "." | ".." => Err("no empty, `.` or `..` segment"),
             _ if text.starts_with([':', '*']) || text.ends_with('*') => {
@@ -122,18 +108,13 @@ fn parse_segment(text: &str) -> Result<Segment, &'static str> {
             _ => literal(&text).map(Segment::Literal),
         };
     };
+    if name.trim_start_matches('*').is_empty() || name.contains('{') {
+        return Err("a name between the braces");
+    }
     match name.strip_prefix('*') {
-        _ if name.trim_start_matches('*').is_empty() || name.contains('{') => {
-            Err("a name between the braces")
-        }
-        Some(name) if before.is_empty() && after.is_empty() => {
-            Ok(Segment::Rest { name: name.to_owned() })
-        }
+        Some(name) if before.is_empty() && after.is_empty() => Ok(Segment::Rest(name.to_owned())),
         Some(_) => Err("{*rest} as a whole segment"),
-        None => Ok(Segment::Param {
-            name: name.to_owned(),
-            affixes: Affixes(literal(before)?, literal(after)?),
-        }),
+        None => Ok(Segment::Param(name.to_owned(), Affixes(literal(before)?, literal(after)?))),
     }
 }
 

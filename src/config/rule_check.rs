@@ -9,14 +9,13 @@ use super::request::Callback;
 use super::route::Route;
 use super::rule::Rule;
 use super::settings::{DEFAULT_MAX_KEYS, MAX_WAITERS_PER_KEY, RuleSettings};
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::interface::Properties;
-use crate::error::{Error, ensure};
+use crate::algorithm::{CheckedLimit, Properties};
+use crate::error::{Error, ensure, require};
 use crate::rule_name::RuleName;
 use crate::time::{FOREVER, nanos};
 
 const MAX_KEYS: usize = 1_000_000_000;
-const MAX_SHARDS: u8 = 64;
+const MAX_SHARDS: u64 = 64;
 
 /// A rule without mistakes.
 pub(crate) struct CheckedRule {
@@ -40,9 +39,10 @@ impl Rule {
     }
 
     fn check(&self) -> Result<CheckedRule, Error> {
-        let name = RuleName::new(&self.name).ok_or_else(|| {
-            Error::expected("name", &self.name, "1 to 64 letters, digits, `-`, `_` or `.`")
-        })?;
+        let expected = "1 to 64 letters, digits, `-`, `_` or `.`";
+        let Some(name) = RuleName::new(&self.name) else {
+            return Err(Error::expected("name", &self.name, expected));
+        };
         let limit = self.limit.checked()?;
         let parse = |setting, texts: &[String]| {
             texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Box<_>, _>>()
@@ -70,22 +70,19 @@ impl Rule {
     }
 
     fn settings(&self, name: RuleName, limit: CheckedLimit) -> Result<RuleSettings, Error> {
-        let max_keys =
-            self.max_keys.unwrap_or(if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS });
-        if !(1..=MAX_KEYS).contains(&max_keys) {
-            return Err(Error::expected("max_keys", max_keys, format_args!("1 to {MAX_KEYS}")));
+        let default_max_keys = if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS };
+        let max_keys = self.max_keys.unwrap_or(default_max_keys);
+        let expected = format_args!("1 to {MAX_KEYS}");
+        require((1..=MAX_KEYS).contains(&max_keys), "max_keys", max_keys, expected)?;
+        if let Some(header) = self.plan.as_ref().and_then(PlanSource::header_name) {
+            header.check("plan")?;
         }
-        self.plan.iter().try_for_each(PlanSource::check)?;
-        ensure(
-            self.plans.is_empty() || self.plan.is_some() || self.key.is_manual(),
-            "plans",
-            "needs `plan`, which says where a request's plan comes from",
-        )?;
+        let why = "needs `plan`, which says where a request's plan comes from";
+        ensure(self.plans.is_empty() || self.plan.is_some() || self.key.is_manual(), "plans", why)?;
         let mut plans = PlanTable::new(limit);
         for (name, plan) in &self.plans {
-            if !plans.add(name, self.limit.under(plan).map_err(|error| error.in_plan(name))?) {
-                return Err(Error::about("plans", format!("`plans` has {name:?} twice")));
-            }
+            let limit = self.limit.under(plan).map_err(|error| error.in_plan(name))?;
+            ensure(plans.add(name, limit), "plans", &format!("has {name:?} twice"))?;
         }
         Ok(RuleSettings {
             name,
@@ -116,40 +113,26 @@ impl Rule {
             ("plan", self.plan.is_some()),
             ("on_missing_key", self.on_missing_key.is_some()),
         ];
-        forbid(
-            self.key.is_manual(),
-            &reads_requests,
-            "does not go with a manual key: such a rule sees no requests",
-        )
+        let why = "does not go with a manual key: such a rule sees no requests";
+        forbid(self.key.is_manual(), &reads_requests, why)
     }
 
     fn check_cost(&self, limit: &Properties) -> Result<(), Error> {
         self.cost.check()?;
         let fixed = self.cost.fixed();
-        ensure(
-            fixed != Some(0) || self.settle,
-            "cost",
-            "is 0, expected at least 1 unless it is an estimate to `settle`",
-        )?;
-        ensure(
-            self.default_cost.is_none() || fixed.is_none(),
-            "default_cost",
-            "needs a `cost` that is read from the request",
-        )?;
+        let why = "is 0, expected at least 1 unless it is an estimate to `settle`";
+        ensure(fixed != Some(0) || self.settle, "cost", why)?;
+        let why = "needs a `cost` that is read from the request";
+        ensure(self.default_cost.is_none() || fixed.is_none(), "default_cost", why)?;
         ensure(self.default_cost != Some(0), "default_cost", "is 0, expected at least 1")?;
         let usual = fixed.or(self.default_cost).unwrap_or(1).max(1);
-        match self.max_cost {
-            Some(max_cost) if max_cost < usual => Err(Error::expected(
-                "max_cost",
-                max_cost,
-                format_args!("at least the usual cost, which is {usual}"),
-            )),
-            None if fixed.is_none() && limit.takes_any_cost => Err(Error::about(
-                "cost",
-                "`cost` is read from the request and this algorithm takes any cost, so one request could lock its key for years: set `max_cost`",
-            )),
-            _ => Ok(()),
+        if let Some(max_cost) = self.max_cost {
+            let expected = format_args!("at least the usual cost, which is {usual}");
+            return require(max_cost >= usual, "max_cost", max_cost, expected);
         }
+        let why = "is read from the request and this algorithm takes any cost, \
+                   so one request could lock its key for years: set `max_cost`";
+        ensure(fixed.is_some() || !limit.takes_any_cost, "cost", why)
     }
 
     fn check_algorithm_suits(&self, limit: &Properties) -> Result<(), Error> {
@@ -158,22 +141,14 @@ impl Rule {
         let waiting =
             [("max_wait", self.max_wait.is_some()), ("max_queue", self.max_queue.is_some())];
         forbid(!limit.can_wait, &waiting, "does not go with a breaker, which refuses at once")?;
-        forbid(
-            !limit.has_quota,
-            &[("cost", self.cost.fixed() != Some(1))],
-            "does not go with shedding or a breaker, which count requests",
-        )?;
-        ensure(
-            self.count_statuses.as_ref().is_none_or(|statuses| !statuses.is_empty()),
-            "count_statuses",
-            "is empty, so nothing would count",
-        )?;
-        match self.count_statuses.iter().flatten().find(|status| !(100..600).contains(*status)) {
-            Some(status) => {
-                Err(Error::expected("count_statuses", status, "HTTP statuses from 100 to 599"))
-            }
-            None => Ok(()),
+        let why = "does not go with shedding or a breaker, which count requests";
+        ensure(limit.has_quota || self.cost.fixed() == Some(1), "cost", why)?;
+        let Some(statuses) = &self.count_statuses else { return Ok(()) };
+        let expected = "HTTP statuses from 100 to 599";
+        for status in statuses {
+            require((100..600).contains(status), "count_statuses", status, expected)?;
         }
+        ensure(!statuses.is_empty(), "count_statuses", "is empty, so nothing would count")
     }
 
     fn check_sharing(&self, limit: &Properties) -> Result<(), Error> {
@@ -182,43 +157,21 @@ impl Rule {
             ("shards", self.shards.is_some()),
             ("on_store_error", self.on_store_error.is_some()),
         ];
-        forbid(
-            self.local || !limit.has_quota,
-            &for_redis,
-            "concerns Redis, and this rule is always kept in memory",
-        )?;
-        let is_plain = limit.refills
-            && !limit.takes_any_cost
-            && self.max_wait.is_none()
-            && self.max_queue.is_none()
-            && !self.settle
-            && self.count_statuses.is_none();
-        forbid(
-            !is_plain,
-            &for_redis[..2],
-            "needs a plain token bucket that neither waits nor settles",
-        )?;
-        ensure(
-            self.prefetch.is_none() || self.shards.is_none(),
-            "shards",
-            "does not go with `prefetch`",
-        )?;
+        let why = "concerns Redis, and this rule is always kept in memory";
+        forbid(self.local || !limit.has_quota, &for_redis, why)?;
+        let waits = self.max_wait.is_some() || self.max_queue.is_some();
+        let settles = self.settle || self.count_statuses.is_some();
+        let why = "needs a plain token bucket that neither waits nor settles";
+        forbid(!limit.refills || limit.takes_any_cost || waits || settles, &for_redis[..2], why)?;
         let burst = limit.capacity.max(1);
-        match (self.prefetch, self.shards) {
-            (Some(tokens), _) if !(1..=burst).contains(&tokens) => Err(Error::expected(
-                "prefetch",
-                tokens,
-                format_args!("1 to the burst, which is {burst}"),
-            )),
-            (_, Some(shards)) if !(1..=burst.min(MAX_SHARDS.into())).contains(&shards.into()) => {
-                Err(Error::expected(
-                    "shards",
-                    shards,
-                    format_args!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}"),
-                ))
-            }
-            _ => Ok(()),
+        if let Some(tokens) = self.prefetch {
+            ensure(self.shards.is_none(), "shards", "does not go with `prefetch`")?;
+            let expected = format_args!("1 to the burst, which is {burst}");
+            require((1..=burst).contains(&tokens), "prefetch", tokens, expected)?;
         }
+        let shards = u64::from(self.shards.unwrap_or(1));
+        let expected = format_args!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}");
+        require((1..=burst.min(MAX_SHARDS)).contains(&shards), "shards", shards, expected)
     }
 }
 

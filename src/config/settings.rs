@@ -67,19 +67,16 @@ impl RuleSettings {
         cost <= self.max_cost && self.plans.own().fits(cost, self.plans.numbers(plan).capacity)
     }
 
-    /// The numbers for a request with this plan. `None` if it is unlimited.
-    pub(crate) fn choose(&self, plan: &Plan) -> Option<PlanChoice> {
+    /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
+    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<PlanChoice> {
+        let Some(plan) = plan else { return Some(PlanChoice::OWN) };
         if let PlanKind::Named(name) = &plan.kind {
             return self.plans.named(name.as_bytes());
         }
-        match self.limit.under(plan) {
-            Ok(None) => None,
-            Ok(Some(limit)) if limit != *self.plans.own() => {
-                Some(PlanChoice::Custom(limit.numbers()))
-            }
-            // A plan that does not suit the rule gets the rule's own numbers.
-            _ => Some(PlanChoice::OWN),
-        }
+        // A plan that does not suit the rule gets the rule's own numbers.
+        let own = *self.plans.own();
+        let limit = self.limit.under(plan).unwrap_or(Some(own))?;
+        Some(if limit == own { PlanChoice::OWN } else { PlanChoice::Custom(limit.numbers()) })
     }
 
     #[cfg(feature = "redis")]

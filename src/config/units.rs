@@ -84,13 +84,11 @@ pub(crate) fn parse_duration(text: &str) -> Option<Nanos> {
     loop {
         let (number, after) = Decimal::parse_prefix(rest)?;
         let after = after.trim_start();
-        let (word, after) =
-            after.split_at(after.find(|c: char| !c.is_alphabetic()).unwrap_or(after.len()));
-        let (unit, _) = UNITS
-            .iter()
-            .find(|(_, names)| names.iter().any(|name| name.eq_ignore_ascii_case(word)))?;
+        rest = after.trim_start_matches(char::is_alphabetic);
+        let word = after[..after.len() - rest.len()].to_ascii_lowercase();
+        let (unit, _) = UNITS.iter().find(|(_, names)| names.contains(&word.as_str()))?;
         total = total.checked_add(number.times(*unit)?)?;
-        rest = after.trim_start();
+        rest = rest.trim_start();
         if rest.is_empty() {
             return Some(total);
         }

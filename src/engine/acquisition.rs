@@ -15,11 +15,14 @@ use super::permit::Permit;
 use super::refusal::Refusal;
 use super::rule::ActiveRule;
 use super::wait::Wait;
-use crate::algorithm::interface::Level;
+use crate::algorithm::Level;
 use crate::clock::CachedTime;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Status, Until};
+use crate::store::{Check, Decision, Ending, Receipt, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
+
+/// How an acquisition ends.
+pub(crate) type Admission = Result<Permit, Refusal>;
 
 /// How far [`Acquisition::advance`] has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,15 +34,14 @@ pub(crate) enum Progress {
 }
 
 impl Progress {
-    #[inline]
     pub(crate) fn is_decided(self) -> bool {
         matches!(self, Self::Passed | Self::Refused)
     }
 }
 
-/// It has room for `N` charges in place, and puts any more on the heap.
-pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>, const N: usize = 1> {
-    pub(super) charges: SmallVec<[Charge<R>; N]>,
+/// One request's charges, and how far it has come through them.
+pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
+    pub(super) charges: SmallVec<R::InPlace>,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
@@ -50,17 +52,10 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>, const N: usize = 1> 
     pub wants_ticket: bool,
 }
 
-impl<R: RuleRef, const N: usize> Acquisition<R, N> {
-    #[inline]
+impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn new() -> Self {
-        Self {
-            charges: SmallVec::new(),
-            current: 0,
-            is_refused: false,
-            wait: None,
-            arrived_at: None,
-            wants_ticket: false,
-        }
+        let (charges, wait, arrived_at) = (SmallVec::new(), None, None);
+        Self { charges, current: 0, is_refused: false, wait, arrived_at, wants_ticket: false }
     }
 
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
@@ -88,6 +83,7 @@ impl<R: RuleRef, const N: usize> Acquisition<R, N> {
         }
     }
 
+    /// Asks the rules in order, until one does not pass the request at once.
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
         let mut now = CachedTime::default();
@@ -188,10 +184,6 @@ impl<R: RuleRef, const N: usize> Acquisition<R, N> {
         }
     }
 
-    pub(crate) fn is_refused(&self) -> bool {
-        self.is_refused
-    }
-
     /// For an admitted request, the rule that has the smallest share of its quota left.
     #[inline]
     pub(crate) fn tightest(&self) -> Option<&Charge<R>> {
@@ -211,25 +203,19 @@ impl<R: RuleRef, const N: usize> Acquisition<R, N> {
     /// Counts the outcome, and makes an admitted request's charges final. `label` gives the
     /// readable key under a rule.
     #[inline]
-    pub(crate) fn commit(
-        &mut self,
-        label: impl Fn(&ActiveRule) -> String,
-    ) -> Result<Permit, Refusal> {
-        debug_assert!(
-            self.is_refused || self.current == self.charges.len(),
-            "it is still undecided"
-        );
+    pub(crate) fn commit(&mut self, label: impl Fn(&ActiveRule) -> String) -> Admission {
         if self.is_refused {
             return Err(self.commit_refusal(&label));
         }
+        debug_assert!(self.current == self.charges.len(), "it is still undecided");
         let mut permit = Permit::EMPTY;
         for charge in &mut self.charges {
             charge.count(&label);
             if self.wants_ticket || charge.rule().outlasts_admission {
                 permit.add(charge);
             }
-            charge.receipt = None;
         }
+        // With no charges left, dropping the acquisition refunds nothing.
         self.charges.clear();
         Ok(permit)
     }
@@ -281,8 +267,7 @@ impl<R: RuleRef, const N: usize> Acquisition<R, N> {
     }
 }
 
-impl<R: RuleRef, const N: usize> Drop for Acquisition<R, N> {
-    #[inline]
+impl<R: RuleRef> Drop for Acquisition<R> {
     fn drop(&mut self) {
         if !self.charges.is_empty() {
             self.cancel();

@@ -1,19 +1,30 @@
+//! What an acquisition knows of each of its rules.
+
 use std::borrow::Borrow;
 use std::sync::Arc;
 
 use super::quota::{Quota, QuotaReport};
 use super::rule::ActiveRule;
-use crate::algorithm::interface::{Level, Numbers};
+use crate::algorithm::{Level, Numbers};
 use crate::clock::CachedTime;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Status};
+use crate::store::{Check, Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, scale_up};
 
 /// A borrowed or an owned `Arc` of a rule. A request borrows its rules until it has to wait, since
 /// all threads would contend for their reference counts.
-pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> {}
+pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> + Sized {
+    /// The charges that an acquisition holds without allocating.
+    type InPlace: smallvec::Array<Item = Charge<Self>>;
+}
 
-impl<R: Borrow<Arc<ActiveRule>>> RuleRef for R {}
+impl RuleRef for &Arc<ActiveRule> {
+    type InPlace = [Charge<Self>; 4];
+}
+
+impl RuleRef for Arc<ActiveRule> {
+    type InPlace = [Charge; 1];
+}
 
 /// One request's record at one rule: what it asks, and what came of it.
 #[derive(Clone, Copy)]
@@ -34,33 +45,20 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
 }
 
 impl<R: RuleRef> Charge<R> {
-    #[inline]
     pub(crate) fn new(rule: R, check: Check) -> Self {
-        let (max_wait, level) = (check.max_wait, Level::default());
-        Self {
-            rule,
-            check,
-            max_wait,
-            receipt: None,
-            level,
-            waited: None,
-            refused: None,
-            status: None,
-        }
+        let (receipt, level, waited, refused, status) = Default::default();
+        Self { rule, check, max_wait: check.max_wait, receipt, level, waited, refused, status }
     }
 
-    #[inline]
     pub(crate) fn rule(&self) -> &Arc<ActiveRule> {
         self.rule.borrow()
     }
 
     /// The rule's numbers, or those of the request's plan.
-    #[inline]
     pub(super) fn numbers(&self) -> Numbers {
         self.rule().settings.plans.numbers(self.check.plan)
     }
 
-    #[inline]
     pub(super) fn is_shadow(&self) -> bool {
         self.rule().settings.shadow
     }
@@ -68,26 +66,14 @@ impl<R: RuleRef> Charge<R> {
     /// Asks the rule's store. A pass is recorded here, and any other decision is returned.
     #[inline(always)]
     pub(super) fn acquire(&mut self, now: &mut CachedTime) -> Option<Decision> {
-        self.rule.borrow().store.acquire(
-            &self.check,
-            now,
-            #[inline(always)]
-            |decision| match decision {
-                Decision::Pass(receipt, level) => {
-                    (self.receipt, self.level) = (Some(receipt), level);
-                    None
-                }
-                Decision::Wait(receipt, level, until) => {
-                    Some(Decision::Wait(receipt, level, until))
-                }
-                Decision::Refuse(status) => Some(Decision::Refuse(status)),
-                Decision::NeedsRedis => Some(Decision::NeedsRedis),
-            },
-        )
+        self.rule.borrow().store.acquire(&self.check, now, |decision| {
+            let Decision::Pass(receipt, level) = decision else { return Some(decision) };
+            (self.receipt, self.level) = (Some(receipt), level);
+            None
+        })
     }
 
     /// Ends what the request has taken. False if that has been done, or it took nothing.
-    #[inline]
     pub(super) fn end(&mut self, ending: Ending) -> bool {
         let Some(receipt) = self.receipt.take() else { return false };
         self.rule().store.end(&self.check, receipt, ending);
@@ -97,11 +83,10 @@ impl<R: RuleRef> Charge<R> {
     /// Counts what the rule did with the request. `label` gives the readable key.
     #[inline]
     pub(super) fn count(&self, label: &impl Fn(&ActiveRule) -> String) {
-        let (rule, key) = (self.rule(), self.check.key);
-        match (self.refused, self.waited) {
-            (None, None) => rule.count_pass(),
-            (None, Some(waited)) => rule.count_delay(key, waited, label),
-            (Some(reason), _) => rule.count_refusal(key, reason, self.retry_after(), label),
+        let wait = if self.refused.is_some() { Some(self.retry_after()) } else { self.waited };
+        match wait {
+            None => self.rule().count_pass(),
+            Some(wait) => self.rule().count_event(self.check.key, self.refused, wait, label),
         }
     }
 
@@ -119,30 +104,15 @@ impl<R: RuleRef> Charge<R> {
     pub(crate) fn quota_report(&self) -> QuotaReport<'_> {
         let Numbers { count, period, .. } = self.numbers();
         let Level { remaining, grows_in } = self.level;
-        let reset = if self.rule().properties.refills {
-            scale_up(remaining.max(1), period, count)
-        } else {
-            grows_in
-        };
-        QuotaReport {
-            rule: &self.rule().settings.name,
-            quota: Quota { count, period, remaining },
-            reset,
-        }
+        let ActiveRule { settings, properties, .. } = &**self.rule();
+        let reset =
+            if properties.refills { scale_up(remaining.max(1), period, count) } else { grows_in };
+        QuotaReport { rule: &settings.name, quota: Quota { count, period, remaining }, reset }
     }
 
-    #[inline]
     pub(super) fn to_owned(&self) -> Charge {
         let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
-        Charge {
-            rule: Arc::clone(self.rule()),
-            check,
-            max_wait,
-            receipt,
-            level,
-            waited,
-            refused,
-            status,
-        }
+        let rule = Arc::clone(self.rule());
+        Charge { rule, check, max_wait, receipt, level, waited, refused, status }
     }
 }

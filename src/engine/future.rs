@@ -10,7 +10,7 @@ use super::acquisition::Acquisition;
 use super::charge::RuleRef;
 use super::resume;
 
-const POLLED_AGAIN: &str = "a future is not polled after it has finished";
+const FINISHED: &str = "a future is not polled after it has finished";
 
 /// What HTTP and other calls do differently, once a request's rules have decided.
 pub(crate) trait Frontend<Request> {
@@ -20,60 +20,53 @@ pub(crate) trait Frontend<Request> {
     type Rejection;
 
     /// Commits an acquisition that has passed or is refused.
-    fn admit<R: RuleRef, const N: usize>(
+    fn admit(
         &self,
-        acquisition: &mut Acquisition<R, N>,
+        acquisition: &mut Acquisition<impl RuleRef>,
         request: &mut Request,
     ) -> Result<Self::Admitted, Self::Rejection>;
 }
 
 pin_project! {
     #[project = Projection]
-    pub(crate) enum LimitedFuture<S, Request, F>
-    where
-        S: Service<Request>,
-        F: Frontend<Request>,
-    {
+    pub(crate) enum LimitedFuture<S: Service<R>, R, F: Frontend<R>> {
         Called { #[pin] future: S::Future, admitted: F::Admitted },
         Refused { rejection: Option<F::Rejection> },
         // Boxed, so that requests which pass at once do not carry its size.
-        Waiting { waiter: Option<Box<Waiter<S, Request, F>>> },
+        Waiting { waiter: Option<Box<Waiter<S, R, F>>> },
     }
 }
 
 /// A request that waits for its turn or for Redis, and then for the inner service to be ready.
-pub(crate) struct Waiter<S, Request, F> {
+pub(crate) struct Waiter<S, R, F> {
     /// Has the acquisition until that is decided.
     deciding: Option<Pin<Box<dyn Future<Output = Acquisition> + Send + Sync>>>,
     /// Is committed only once the service is ready, so that a drop until then still rolls back.
     decided: Acquisition,
     service: S,
-    request: Request,
+    request: R,
     frontend: F,
 }
 
 /// A request whose wait, if it had one, is over.
-pub(crate) enum Decided<'a, S: Service<Request>, Request, F: Frontend<Request>> {
+pub(crate) enum Decided<'a, S: Service<R>, R, F: Frontend<R>> {
     /// The inner service's future is for the frontend to poll.
     Called(Pin<&'a mut S::Future>, &'a mut F::Admitted),
     Refused(F::Rejection),
 }
 
-impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Request, F> {
-    /// Calls `service` with a request that has been admitted.
+impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
+    /// Calls `inner` if the request has been admitted.
     #[inline]
-    pub(crate) fn decided(
-        admission: Result<F::Admitted, F::Rejection>,
-        service: &mut S,
-        request: Request,
-    ) -> Self
-    where
-        S: Clone,
-    {
-        match admission {
-            Ok(admitted) => Self::Called { admitted, future: service.call(request) },
+    pub(crate) fn new(
+        result: Result<F::Admitted, F::Rejection>,
+        inner: &mut S,
+        request: R,
+    ) -> Self {
+        match result {
+            Ok(admitted) => Self::Called { admitted, future: inner.call(request) },
             Err(rejection) => {
-                release_readiness(service);
+                release_readiness(inner);
                 Self::Refused { rejection: Some(rejection) }
             }
         }
@@ -82,36 +75,35 @@ impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Reques
     /// For a request that has to wait for its turn or for Redis.
     pub(crate) fn waiting(
         frontend: F,
-        mut acquisition: Acquisition,
-        service: &mut S,
-        request: Request,
-    ) -> Self
-    where
-        S: Clone,
-    {
-        release_readiness(service);
+        mut pending: Acquisition,
+        inner: &mut S,
+        request: R,
+    ) -> Self {
+        release_readiness(inner);
         let deciding = Box::pin(async move {
-            resume::finish(&mut acquisition).await;
-            acquisition
+            resume::finish(&mut pending).await;
+            pending
         });
-        let (decided, service) = (Acquisition::new(), service.clone());
+        let (decided, service) = (Acquisition::new(), inner.clone());
         let waiter = Waiter { deciding: Some(deciding), decided, service, request, frontend };
         Self::Waiting { waiter: Some(Box::new(waiter)) }
     }
+}
 
+impl<S: Service<R>, R, F: Frontend<R>> LimitedFuture<S, R, F> {
     /// Fails if the inner service does, when it is asked to get ready after a wait.
     #[inline]
     pub(crate) fn poll_decided<'a>(
         mut self: Pin<&'a mut Self>,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Decided<'a, S, Request, F>, S::Error>> {
+    ) -> Poll<Result<Decided<'a, S, R, F>, S::Error>> {
         if let Self::Waiting { .. } = &*self {
             ready!(self.as_mut().poll_waiter(cx))?;
         }
         Poll::Ready(Ok(match self.project() {
             Projection::Called { future, admitted } => Decided::Called(future, admitted),
             Projection::Refused { rejection } => {
-                Decided::Refused(rejection.take().expect(POLLED_AGAIN))
+                Decided::Refused(rejection.take().expect(FINISHED))
             }
             Projection::Waiting { .. } => unreachable!("the wait has just ended"),
         }))
@@ -123,16 +115,16 @@ impl<S: Service<Request>, Request, F: Frontend<Request>> LimitedFuture<S, Reques
         let Projection::Waiting { waiter: slot } = self.as_mut().project() else {
             return Poll::Ready(Ok(()));
         };
-        let waiter = slot.as_mut().expect(POLLED_AGAIN);
+        let waiter = slot.as_mut().expect(FINISHED);
         if let Some(deciding) = &mut waiter.deciding {
             waiter.decided = ready!(deciding.as_mut().poll(cx));
             waiter.deciding = None;
         }
-        if !waiter.decided.is_refused() {
+        if !waiter.decided.is_refused {
             ready!(waiter.service.poll_ready(cx))?;
         }
-        let Waiter { mut decided, mut service, mut request, frontend, .. } =
-            *slot.take().expect(POLLED_AGAIN);
+        let waiter = slot.take().expect(FINISHED);
+        let Waiter { mut decided, mut service, mut request, frontend, .. } = *waiter;
         self.set(match frontend.admit(&mut decided, &mut request) {
             Ok(admitted) => Self::Called { future: service.call(request), admitted },
             Err(rejection) => Self::Refused { rejection: Some(rejection) },

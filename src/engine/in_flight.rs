@@ -1,10 +1,12 @@
+//! The guard that an admitted request holds, over HTTP and in any other call.
+
 use super::permit::Permit;
 use crate::monitor::counters::{CallCounters, InProgress};
 
 /// An admitted request, for as long as the inner service works on it. Dropping it frees its slots.
 pub(crate) struct InFlight {
     in_progress: InProgress,
-    permit: Permit,
+    pub permit: Permit,
     verdict: Verdict,
 }
 
@@ -21,11 +23,6 @@ impl InFlight {
     #[inline]
     pub(crate) fn start(calls: &CallCounters, permit: Permit) -> Self {
         Self { in_progress: calls.start(), permit, verdict: Verdict::Awaited }
-    }
-
-    #[inline]
-    pub(crate) fn permit(&self) -> &Permit {
-        &self.permit
     }
 
     /// The inner service's future has finished, though a response's body may still be to come.

@@ -21,16 +21,24 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
-use self::options::{Environment, Options};
-use self::rule::ActiveRule;
-use crate::config::settings::RuleSettings;
+pub(crate) use self::acquisition::{Acquisition, Admission, Progress};
+pub(crate) use self::charge::{Charge, RuleRef};
+pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
+pub(crate) use self::in_flight::InFlight;
+use self::options::Environment;
+pub(crate) use self::options::Options;
+pub(crate) use self::permit::{OpenCharges, Permit};
+pub(crate) use self::quota::{Quota, QuotaReport, Usage};
+pub(crate) use self::refusal::{Refusal, Wording};
+pub(crate) use self::rule::ActiveRule;
+use crate::config::RuleSettings;
 use crate::error::Error;
 use crate::monitor::counters::CallCounters;
 #[cfg(feature = "metrics")]
 use crate::monitor::metrics::Publisher;
 use crate::monitor::snapshot::Snapshot;
 use crate::monitor::timings::Timings;
-use crate::store::rule_store::Store;
+use crate::store::Store;
 use crate::sync::lock;
 
 /// The rules in force for one layer or limiter, and the counts that outlive a reload.

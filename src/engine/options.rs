@@ -3,7 +3,7 @@ use std::sync::atomic::AtomicUsize;
 
 use crate::clock::Clock;
 use crate::monitor::event::Event;
-use crate::store::rule_store::Store;
+use crate::store::Store;
 
 pub(crate) type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 

@@ -7,20 +7,20 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use smallvec::SmallVec;
 
 use super::charge::{Charge, RuleRef};
-use crate::algorithm::interface::{CallResult, HeldUntil};
+use crate::algorithm::{CallResult, HeldUntil};
 use crate::clock::Clock;
-use crate::config::settings::RuleSettings;
-use crate::store::check::Ending;
+use crate::config::RuleSettings;
+use crate::store::Ending;
 use crate::sync::lock;
 use crate::time::Nanos;
 
 /// Leave to go ahead. It holds a concurrency limit's slots until it is dropped.
 ///
 /// Under a rate limit it can be dropped at once: the cost stays charged.
-pub struct Permit(Ownership);
+pub struct Permit(Option<Holder>);
 
-enum Ownership {
-    Nothing,
+/// Keeps a request's slots. The last holder to be dropped frees them.
+enum Holder {
     Sole(Box<OpenCharges>),
     /// With a ticket.
     Shared(Arc<OpenCharges>),
@@ -44,24 +44,20 @@ struct CallTimer {
 }
 
 impl Permit {
-    pub(crate) const EMPTY: Self = Self(Ownership::Nothing);
+    pub(crate) const EMPTY: Self = Self(None);
 
     /// Takes over a charge of the request that has just been admitted.
     pub(crate) fn add(&mut self, charge: &Charge<impl RuleRef>) {
-        if let Ownership::Nothing = self.0 {
-            self.0 = Ownership::Sole(Box::default());
-        }
-        let Ownership::Sole(open) = &mut self.0 else {
-            unreachable!("it is shared only once it is whole")
-        };
+        let holder = self.0.get_or_insert_with(|| Holder::Sole(Box::default()));
+        let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };
         let rule = charge.rule();
         open.can_settle |= rule.settings.settles;
-        if open.timer.is_none() && rule.properties.held_until == Some(HeldUntil::Result) {
+        if open.timer.is_none() && awaits_result(charge) {
             let (clock, responded_at) = (rule.clock().clone(), OnceLock::new());
-            open.timer =
-                Some(Box::new(CallTimer { admitted_at: clock.now(), clock, responded_at }));
+            let timer = CallTimer { admitted_at: clock.now(), clock, responded_at };
+            open.timer = Some(Box::new(timer));
         }
-        open.charges.get_mut().unwrap_or_else(PoisonError::into_inner).push(charge.to_owned());
+        open.charges_mut().push(charge.to_owned());
     }
 
     /// Replaces the estimate that was charged by the true cost. An excess becomes debt, and a surplus
@@ -92,26 +88,25 @@ impl Permit {
 
     #[inline]
     pub(crate) fn open_charges(&self) -> Option<&OpenCharges> {
-        match &self.0 {
-            Ownership::Nothing => None,
-            Ownership::Sole(open) => Some(open),
-            Ownership::Shared(open) => Some(open),
-        }
+        self.0.as_ref().map(Holder::open)
     }
 
     /// A handle to the charges that outlives the permit, but does not keep its slots.
     pub(crate) fn share(&mut self) -> Option<Arc<OpenCharges>> {
-        let open = match std::mem::replace(&mut self.0, Ownership::Nothing) {
-            Ownership::Nothing => return None,
-            Ownership::Sole(open) => Arc::from(open),
-            Ownership::Shared(open) => open,
+        let open = match self.0.as_mut()? {
+            Holder::Sole(open) => Arc::new(std::mem::take(&mut **open)),
+            Holder::Shared(open) => return Some(Arc::clone(open)),
         };
-        self.0 = Ownership::Shared(Arc::clone(&open));
+        self.0 = Some(Holder::Shared(Arc::clone(&open)));
         Some(open)
     }
 }
 
 impl OpenCharges {
+    fn charges_mut(&mut self) -> &mut SmallVec<[Charge; 1]> {
+        self.charges.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Settles the charges of the rules that are `chosen`. False if none was left to settle.
     pub(crate) fn settle(&self, chosen: impl Fn(&RuleSettings) -> bool, cost: u64) -> bool {
         if !self.can_settle {
@@ -150,43 +145,41 @@ impl OpenCharges {
     /// Another permit for the same slots, if they are still held.
     pub(crate) fn another_permit(self: &Arc<Self>) -> Permit {
         self.other_permits.fetch_add(1, Ordering::AcqRel);
-        Permit(Ownership::Shared(Arc::clone(self)))
+        Permit(Some(Holder::Shared(Arc::clone(self))))
     }
 }
 
-fn awaits_result(charge: &Charge) -> bool {
+fn awaits_result(charge: &Charge<impl RuleRef>) -> bool {
     charge.rule().properties.held_until == Some(HeldUntil::Result)
 }
 
 fn release(charges: &mut [Charge]) {
-    for charge in charges.iter_mut().filter(|charge| charge.rule().properties.held_until.is_some())
-    {
-        charge.end(Ending::Complete(None));
-    }
-}
-
-impl Permit {
-    fn release(&mut self) {
-        if std::thread::panicking() {
-            self.report(true);
-        }
-        match &mut self.0 {
-            Ownership::Sole(open) => {
-                release(open.charges.get_mut().unwrap_or_else(PoisonError::into_inner))
-            }
-            Ownership::Shared(open) if open.other_permits.fetch_sub(1, Ordering::AcqRel) == 0 => {
-                release(&mut lock(&open.charges));
-            }
-            _ => {}
+    for charge in charges {
+        if charge.rule().properties.held_until.is_some() {
+            charge.end(Ending::Complete(None));
         }
     }
 }
 
-impl Drop for Permit {
+impl Holder {
     #[inline]
+    fn open(&self) -> &OpenCharges {
+        match self {
+            Self::Sole(open) => open,
+            Self::Shared(open) => open,
+        }
+    }
+}
+
+impl Drop for Holder {
     fn drop(&mut self) {
-        if self.open_charges().is_some() {
-            self.release();
+        if std::thread::panicking() {
+            self.open().report(true);
+        }
+        if let Self::Sole(open) = self {
+            release(open.charges_mut());
+        } else if self.open().other_permits.fetch_sub(1, Ordering::AcqRel) == 0 {
+            release(&mut lock(&self.open().charges));
         }
     }
 }

@@ -1,8 +1,10 @@
+//! What a key has left, as response headers and [`Usage`] tell it.
+
 use std::time::Duration;
 
-use crate::algorithm::interface::Properties;
+use crate::algorithm::Properties;
 use crate::rule_name::RuleName;
-use crate::store::check::Status;
+use crate::store::Status;
 use crate::time::Nanos;
 
 /// A rule's numbers, and what one key has left of them.
@@ -19,7 +21,7 @@ pub(crate) struct QuotaReport<'a> {
     pub rule: &'a RuleName,
     pub quota: Quota,
     /// The time over which to spread what remains, or until a refused request would pass.
-    /// [`FOREVER`] if it never would.
+    /// `FOREVER` if it never would.
     pub reset: Nanos,
 }
 

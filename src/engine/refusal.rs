@@ -6,13 +6,13 @@ use std::time::Duration;
 use super::charge::{Charge, RuleRef};
 use super::quota::{Quota, QuotaReport};
 use super::rule::ActiveRule;
-use crate::config::plan_table::PlanChoice;
+use crate::config::PlanChoice;
 use crate::reason::Reason;
 use crate::rule_name::RuleName;
-use crate::store::check::Status;
+use crate::store::Status;
 use crate::time::{FOREVER, Nanos};
 
-/// How the layer that a limiter belongs to words its answers. Opaque here, where HTTP is unknown.
+/// Leads from a limiter's refusal to its layer's style of response. Opaque here, where HTTP is unknown.
 pub(crate) type Wording = Arc<dyn Any + Send + Sync>;
 
 /// A request that was not let through. It has been charged nothing.
@@ -74,13 +74,9 @@ impl Refusal {
     }
 
     pub(crate) fn quota_report(&self) -> Option<QuotaReport<'_>> {
-        let rule = self
-            .details
-            .as_ref()
-            .and_then(|details| details.slowest_rule.as_ref())
-            .unwrap_or(&self.rule);
+        let slowest = self.details.as_ref().and_then(|details| details.slowest_rule.as_ref());
         let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
-        Some(QuotaReport { rule, quota: self.quota?, reset })
+        Some(QuotaReport { rule: slowest.unwrap_or(&self.rule), quota: self.quota?, reset })
     }
 
     /// Why it was refused.
@@ -114,8 +110,7 @@ impl fmt::Display for Refusal {
 
 impl fmt::Debug for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut refusal = f.debug_struct("Refusal");
-        refusal
+        f.debug_struct("Refusal")
             .field("reason", &self.reason)
             .field("rule", &self.rule)
             .field("retry_after", &self.retry_after())

@@ -4,7 +4,7 @@ use super::acquisition::{Acquisition, Progress};
 #[cfg(feature = "redis")]
 use super::remote;
 use super::wait::Wakeup;
-use crate::store::check::{Ending, Status};
+use crate::store::{Ending, Status};
 use crate::time::UNKNOWN_WAIT;
 
 /// Goes on until the request has passed, is refused or has its place among a rule's waiters.

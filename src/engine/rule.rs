@@ -1,3 +1,5 @@
+//! A rule in force, and the counting of what it decides.
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -5,18 +7,15 @@ use tracing::level_filters::LevelFilter;
 
 use super::options::{Environment, Options};
 use super::quota::Quota;
-use crate::algorithm::interface::{Level, Numbers, Properties};
+use crate::algorithm::{Level, Numbers, Properties};
 use crate::clock::Clock;
-use crate::config::key_writer::{AsKey, KeyId, KeyWriter};
-use crate::config::plan_table::PlanChoice;
-use crate::config::settings::RuleSettings;
+use crate::config::{AsKey, Gauge, KeyId, KeyWriter, PlanChoice, RuleSettings};
 use crate::monitor::counters::RuleCounters;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::{GaugeSnapshot, RuleSnapshot};
 use crate::monitor::timings::{Distribution, Timings};
 use crate::reason::Reason;
-use crate::store::check::{Check, Status};
-use crate::store::rule_store::RuleStore;
+use crate::store::{Check, RuleStore, Status};
 use crate::time::Nanos;
 
 /// A rule in force: its settings, its keys' state, and its counters.
@@ -87,10 +86,9 @@ impl ActiveRule {
     /// Whether anyone wants to know whose request was refused or delayed.
     #[inline]
     pub(crate) fn is_watched(&self) -> bool {
-        let options = &self.environment.options;
-        options.observer.is_some()
-            || options.most_rejected > 0
-            || (LevelFilter::current() >= LevelFilter::DEBUG && is_logged())
+        let Options { observer, most_rejected, .. } = &self.environment.options;
+        let may_be_logged = LevelFilter::current() >= LevelFilter::DEBUG;
+        observer.is_some() || *most_rejected > 0 || (may_be_logged && is_logged())
     }
 
     /// The refusal of a cost that can never pass, with what the key has left if that is known here.
@@ -113,36 +111,27 @@ impl ActiveRule {
         self.counters.count(Outcome::Pass);
     }
 
-    /// `label` gives the readable key, and is called only if someone is watching.
-    #[cold]
-    pub(super) fn count_delay(
-        &self,
-        key: KeyId,
-        waited: Nanos,
-        label: impl FnOnce(&Self) -> String,
-    ) {
-        self.counters.count(Outcome::Delay);
-        self.counters.waits.record(waited);
-        if self.is_watched() {
-            self.emit_event(key, label(self), None, waited);
-        }
-    }
-
+    /// Counts a refusal for `reason`, or else a delay. `label` gives the readable key, and is called
+    /// only if someone is watching.
     #[inline(always)]
-    pub(crate) fn count_refusal(
+    pub(crate) fn count_event(
         &self,
         key: KeyId,
-        reason: Reason,
+        reason: Option<Reason>,
         wait: Nanos,
         label: impl FnOnce(&Self) -> String,
     ) {
-        self.counters.count(Outcome::Reject);
+        if reason.is_some() {
+            self.counters.count(Outcome::Reject);
+        } else {
+            self.counters.count(Outcome::Delay);
+            self.counters.waits.record(wait);
+        }
         if self.is_watched() {
-            self.emit_event(key, label(self), Some(reason), wait);
+            self.emit_event(key, label(self), reason, wait);
         }
     }
 
-    /// Tells the watchers of a refusal for `reason`, or else of a delay.
     #[cold]
     fn emit_event(&self, key: KeyId, label: String, reason: Option<Reason>, wait: Nanos) {
         let RuleSettings { name, shadow, .. } = self.settings;
@@ -159,7 +148,8 @@ impl ActiveRule {
 
     pub(super) fn snapshot(&self) -> RuleSnapshot {
         let (counters, stats) = (&self.counters, self.store.table_stats());
-        let gauge = self.settings.limit.gauge();
+        let read =
+            |gauge: &Gauge| GaugeSnapshot { name: gauge.name().into(), value: gauge.value() };
         RuleSnapshot {
             name: self.settings.name.to_string(),
             shadow: self.settings.shadow,
@@ -172,8 +162,7 @@ impl ActiveRule {
             keys: stats.map_or(0, |stats| stats.keys.0.load(Relaxed)),
             keys_forgotten: stats.map_or(0, |stats| stats.forgotten.load(Relaxed)),
             open_breakers: stats.map_or(0, |stats| stats.open_breakers.load(Relaxed)),
-            gauge: gauge
-                .map(|gauge| GaugeSnapshot { name: gauge.name().to_owned(), value: gauge.value() }),
+            gauge: self.settings.limit.gauge().map(read),
             shed_share: self.store.share_shed(),
             store_fallbacks: counters.store_fallbacks.load(Relaxed),
             most_rejected: counters.most_rejected(),

@@ -9,14 +9,15 @@ use std::task::Poll;
 use super::options::Environment;
 use super::rule::ActiveRule;
 use crate::clock::Moment;
-use crate::store::check::Until;
+use crate::store::Until;
 use crate::time::{FOREVER, MILLISECOND, Nanos};
 
 /// A paced waiter that wakes later than this would leave in a clump with those behind it.
 const MAX_LATENESS: Nanos = 10 * MILLISECOND;
 
+/// It counts against the engine's `max_waiters` until it is dropped.
 pub(super) struct Wait {
-    slot: WaiterSlot,
+    rule: Arc<ActiveRule>,
     until: Until,
     since: Nanos,
     alarm: Moment,
@@ -37,12 +38,16 @@ pub(super) enum Wakeup {
 impl Wait {
     /// `None` if the engine has all the waiters that it may.
     pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, max_wait: Nanos) -> Option<Self> {
+        let Environment { waiters, options } = &*rule.environment;
+        let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
+        waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
+        rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {
             Until::Turn(wait) => wait,
             Until::Granted { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(max_wait),
         };
         Some(Self {
-            slot: WaiterSlot::take(rule)?,
+            rule: Arc::clone(rule),
             until,
             since: rule.clock().now(),
             alarm: rule.clock().after(alarm),
@@ -60,7 +65,6 @@ impl Wait {
 
     /// Also returns how long it has waited.
     pub(super) async fn sleep(&mut self) -> (Wakeup, Nanos) {
-        let rule = &self.slot.0;
         let wakeup = if let Until::Granted { signal, .. } = &mut self.until {
             let mut alarm = pin!(self.alarm.reached());
             let signal_or_alarm = poll_fn(|cx| match Pin::new(&mut *signal).poll(cx) {
@@ -73,30 +77,16 @@ impl Wait {
             signal_or_alarm.await
         } else {
             self.alarm.reached().await;
-            let is_late =
-                rule.settings.plans.own().is_paced && self.alarm.passed() > Some(MAX_LATENESS);
+            let is_late = self.rule.properties.is_paced && self.alarm.passed() > Some(MAX_LATENESS);
             if is_late { Wakeup::MissedTurn } else { Wakeup::Granted }
         };
-        (wakeup, rule.clock().now().saturating_sub(self.since))
+        (wakeup, self.rule.clock().now().saturating_sub(self.since))
     }
 }
 
-/// One of an engine's `max_waiters` places.
-struct WaiterSlot(Arc<ActiveRule>);
-
-impl WaiterSlot {
-    fn take(rule: &Arc<ActiveRule>) -> Option<Self> {
-        let Environment { waiters, options } = &*rule.environment;
-        let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
-        waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
-        rule.counters.waiting.fetch_add(1, Relaxed);
-        Some(Self(Arc::clone(rule)))
-    }
-}
-
-impl Drop for WaiterSlot {
+impl Drop for Wait {
     fn drop(&mut self) {
-        self.0.environment.waiters.fetch_sub(1, Relaxed);
-        self.0.counters.waiting.fetch_sub(1, Relaxed);
+        self.rule.environment.waiters.fetch_sub(1, Relaxed);
+        self.rule.counters.waiting.fetch_sub(1, Relaxed);
     }
 }

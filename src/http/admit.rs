@@ -12,10 +12,7 @@ use super::grpc;
 use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
-use crate::engine::acquisition::Acquisition;
-use crate::engine::charge::RuleRef;
-use crate::engine::future::Frontend;
-use crate::engine::in_flight::InFlight;
+use crate::engine::{Acquisition, Frontend, InFlight, RuleRef};
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
@@ -30,9 +27,9 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
     type Rejection = Box<Response<Bytes>>;
 
     #[inline]
-    fn admit<R: RuleRef, const N: usize>(
+    fn admit(
         &self,
-        acquisition: &mut Acquisition<R, N>,
+        acquisition: &mut Acquisition<impl RuleRef>,
         request: &mut Request<B>,
     ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
         let quota = self.quota_headers(acquisition);
@@ -82,7 +79,7 @@ fn judge<B>(in_flight: &mut InFlight, response: &Response<B>) {
     let (status, headers) = (response.status(), response.headers());
     // The response decides this, since a client could call any request gRPC.
     let is_grpc = grpc::is_grpc(headers);
-    if !is_grpc && let Some(open) = in_flight.permit().open_charges() {
+    if !is_grpc && let Some(open) = in_flight.permit.open_charges() {
         open.settle(|rule| !rule.counts_status(status.as_u16()), 0);
     }
     if !response.extensions().is_empty() && is_refusal(response.extensions()) {

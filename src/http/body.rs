@@ -7,7 +7,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::grpc;
-use crate::engine::in_flight::InFlight;
+use crate::engine::InFlight;
 
 pin_project! {
     /// The inner service's response body, or a refusal's. It holds the request's concurrency slots
@@ -27,20 +27,17 @@ pin_project! {
 }
 
 impl<B: Body> ResponseBody<B> {
-    #[inline]
     pub(super) fn new(body: B) -> Self {
         Self { kind: Kind::Inner { body, in_flight: None } }
     }
 
     /// Keeps the request in flight until the body ends.
-    #[inline]
     pub(super) fn keep_in_flight(&mut self, request: Option<InFlight>) {
         if let Kind::Inner { in_flight, .. } = &mut self.kind {
             *in_flight = request;
         }
     }
 
-    #[inline]
     pub(super) fn has_ended(&self) -> bool {
         match &self.kind {
             Kind::Inner { body, .. } => body.is_end_stream(),
@@ -69,28 +66,26 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        match self.project().kind.project() {
-            KindProjection::Own { bytes } => Poll::Ready(
-                (!bytes.is_empty()).then(|| Ok(Frame::data(std::mem::take(bytes).into()))),
-            ),
-            KindProjection::Inner { mut body, in_flight } => {
-                let frame = ready!(body.as_mut().poll_frame(cx));
-                let failed_at_end = match &frame {
-                    None => Some(false),
-                    Some(Err(_)) => Some(true),
-                    Some(Ok(frame)) => match frame.trailers_ref() {
-                        Some(trailers) => Some(grpc::is_failure(trailers) == Some(true)),
-                        None => body.is_end_stream().then_some(false),
-                    },
-                };
-                if let Some(failed) = failed_at_end
-                    && let Some(mut in_flight) = in_flight.take()
-                {
-                    in_flight.report(failed);
-                }
-                Poll::Ready(frame)
+        let (mut body, in_flight) = match self.project().kind.project() {
+            KindProjection::Inner { body, in_flight } => (body, in_flight),
+            KindProjection::Own { bytes } if bytes.is_empty() => return Poll::Ready(None),
+            KindProjection::Own { bytes } => {
+                return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes).into()))));
             }
+        };
+        let frame = ready!(body.as_mut().poll_frame(cx));
+        let (has_ended, failed) = match &frame {
+            None => (true, false),
+            Some(Err(_)) => (true, true),
+            Some(Ok(frame)) => match frame.trailers_ref() {
+                Some(trailers) => (true, grpc::is_failure(trailers) == Some(true)),
+                None => (body.is_end_stream(), false),
+            },
+        };
+        if has_ended && let Some(mut in_flight) = in_flight.take() {
+            in_flight.report(failed);
         }
+        Poll::Ready(frame)
     }
 
     fn is_end_stream(&self) -> bool {

@@ -1,17 +1,16 @@
 //! Finding the client's address, believing no more than the policy says.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+#[cfg(feature = "axum")]
+use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
 use ipnet::IpNet;
 
 use super::forwarded;
-use crate::config::client_ip::ClientIp;
-use crate::config::key_writer::address_bits;
-use crate::config::request::RequestHead;
+use crate::config::{ClientIp, RequestHead, address_bits};
 
 /// How many requests are searched for a forwarding header that the policy ignores. Behind a proxy
 /// the first has one, and a server that has no proxy must not search for ever.
@@ -20,8 +19,8 @@ const REQUESTS_TO_INSPECT: usize = 1000;
 /// Finds a request's client by a policy's settings.
 pub(super) struct ClientResolver {
     settings: ClientIp,
-    trusted: Vec<RangeInclusive<u128>>,
-    exempt: Vec<RangeInclusive<u128>>,
+    trusted: Vec<RangeInclusive<Address>>,
+    exempt: Vec<RangeInclusive<Address>>,
     /// Whether the header is RFC 7239's `Forwarded`, and not a plain list.
     is_standard: bool,
     inspections_left: AtomicUsize,
@@ -39,30 +38,12 @@ pub(super) enum Client {
 
 /// The bits of an IPv6 address, with IPv4 mapped. An `IpAddr` is 17 unaligned bytes, and each copy
 /// of one stalls the CPU.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Address(pub u128);
-
-impl Address {
-    #[inline]
-    fn of(address: IpAddr) -> Self {
-        Self(address_bits(address))
-    }
-
-    fn ip(self) -> IpAddr {
-        Ipv6Addr::from_bits(self.0).to_canonical()
-    }
-
-    fn is_in(self, networks: &[RangeInclusive<u128>]) -> bool {
-        networks.iter().any(|network| network.contains(&self.0))
-    }
-}
+type Address = u128;
 
 impl Client {
     pub(super) fn ip(self) -> Option<IpAddr> {
-        match self {
-            Self::Known(address) | Self::Assumed(address) => Some(address.ip()),
-            Self::Unknown | Self::NoPeer => None,
-        }
+        let (Self::Known(address) | Self::Assumed(address)) = self else { return None };
+        Some(Ipv6Addr::from_bits(address).to_canonical())
     }
 }
 
@@ -70,89 +51,52 @@ impl ClientResolver {
     pub(super) fn new(settings: ClientIp) -> Self {
         let (trusted, exempt) = (ranges(&settings.trusted), ranges(&settings.exempt));
         let is_standard = settings.header.as_str() == "forwarded";
-        Self {
-            settings,
-            is_standard,
-            trusted,
-            exempt,
-            inspections_left: REQUESTS_TO_INSPECT.into(),
-        }
+        let inspections_left = if trusted.is_empty() { REQUESTS_TO_INSPECT } else { 0 }.into();
+        Self { settings, is_standard, trusted, exempt, inspections_left }
     }
 
     pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
-        match (self.settings.hops, peer(request)) {
-            (Some(hops), peer) => self.count_hops(request, hops, peer),
-            (None, None) => Client::NoPeer,
-            (None, Some(peer)) if !self.trusted.is_empty() => self.walk_trusted(request, peer),
-            (None, Some(peer)) => {
-                if self.inspections_left.load(Relaxed) > 0 {
-                    self.warn_of_ignored_headers(request);
-                }
-                Client::Known(peer)
-            }
+        let peer = peer(request);
+        if self.settings.hops.is_some() || peer.is_some_and(|peer| contains(&self.trusted, peer)) {
+            return self.behind_proxies(request, peer);
         }
-    }
-
-    /// Calls `visit` with the forwarding header's entries from the right, until it finds the client.
-    fn walk(
-        &self,
-        request: &RequestHead<'_>,
-        mut visit: impl FnMut(Option<Address>) -> ControlFlow<Client>,
-    ) -> Option<Client> {
-        let mut lines = self.settings.header.values(request).rev();
-        let walk = lines.try_for_each(|line| {
-            forwarded::visit_from_right(line, self.is_standard, |entry| {
-                visit(entry.map(Address::of))
-            })
-        });
-        walk.break_value()
-    }
-
-    fn walk_trusted(&self, request: &RequestHead<'_>, peer: Address) -> Client {
-        if !peer.is_in(&self.trusted) {
-            return Client::Known(peer);
+        let Some(peer) = peer else { return Client::NoPeer };
+        if self.inspections_left.load(Relaxed) > 0 {
+            self.warn_of_ignored_headers(request);
         }
-        let mut last_good = peer;
-        let client = self.walk(request, |entry| match entry {
-            Some(proxy) if proxy.is_in(&self.trusted) => {
-                last_good = proxy;
-                Continue(())
-            }
-            Some(address) => Break(Client::Known(address)),
-            None => Break(Client::Assumed(last_good)),
-        });
-        client.unwrap_or(Client::Assumed(last_good))
+        Client::Known(peer)
     }
 
-    fn count_hops(&self, request: &RequestHead<'_>, hops: usize, peer: Option<Address>) -> Client {
+    /// Walks the forwarding header from the right, to the first entry that is not a proxy.
+    fn behind_proxies(&self, request: &RequestHead<'_>, peer: Option<Address>) -> Client {
         let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
-        let (mut hop, mut last_good) = (0, peer);
-        let client = self.walk(request, |entry| {
-            hop += 1;
-            match entry {
-                Some(address) if hop == hops => return Break(Client::Known(address)),
-                Some(address) => last_good = Some(address),
-                None => return Break(assumed(last_good)),
+        let (mut hop, mut last_proxy) = (0, peer);
+        for line in self.settings.header.values(request).rev() {
+            for entry in forwarded::entries_from_right(line, self.is_standard) {
+                let Some(address) = entry.map(address_bits) else { return assumed(last_proxy) };
+                hop += 1;
+                let is_proxy = self.settings.hops.is_some_and(|hops| hop < hops);
+                if !is_proxy && !contains(&self.trusted, address) {
+                    return Client::Known(address);
+                }
+                last_proxy = Some(address);
             }
-            Continue(())
-        });
-        client.unwrap_or(assumed(peer))
+        }
+        // With fewer entries than hops, the client may have written them all.
+        assumed(if self.settings.hops.is_some() { peer } else { last_proxy })
     }
 
-    pub(super) fn has_exemptions(&self) -> bool {
+    /// `client` is called only if the policy exempts some address.
+    pub(super) fn exempts(&self, client: impl FnOnce() -> Client) -> bool {
         !self.exempt.is_empty()
-    }
-
-    pub(super) fn exempts(&self, client: Client) -> bool {
-        matches!(client, Client::Known(address) if address.is_in(&self.exempt))
+            && matches!(client(), Client::Known(address) if contains(&self.exempt, address))
     }
 
     #[cold]
     fn warn_of_ignored_headers(&self, request: &RequestHead<'_>) {
         let mut names = ["x-forwarded-for", "forwarded", "x-real-ip"].into_iter();
         let Some(header) = names.find(|name| request.headers.contains_key(*name)) else {
-            let _ =
-                self.inspections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
+            _ = self.inspections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
             return;
         };
         if self.inspections_left.swap(0, Relaxed) > 0 {
@@ -161,42 +105,43 @@ impl ClientResolver {
     }
 }
 
-#[inline]
 fn peer(request: &RequestHead<'_>) -> Option<Address> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]
-    if let Some(info) = extensions.get::<axum::extract::ConnectInfo<SocketAddr>>() {
-        return Some(Address::of(info.0.ip()));
+    if let Some(ConnectInfo::<SocketAddr>(peer)) = extensions.get() {
+        return Some(address_bits(peer.ip()));
     }
     #[cfg(feature = "tonic")]
-    {
-        use tonic::transport::server::{Connected, TcpConnectInfo};
-        // tonic exports this name only with a TLS provider, which is for the app to choose.
-        type TlsConnectInfo =
-            <tokio_rustls::server::TlsStream<tokio::net::TcpStream> as Connected>::ConnectInfo;
-        let over_tls = || extensions.get::<TlsConnectInfo>().map(TlsConnectInfo::get_ref);
-        if let Some(address) =
-            extensions.get().or_else(over_tls).and_then(TcpConnectInfo::remote_addr)
-        {
-            return Some(Address::of(address.ip()));
-        }
+    if let Some(peer) = tonic_peer(extensions) {
+        return Some(address_bits(peer.ip()));
     }
     #[cfg(feature = "axum")]
-    if let Some(info) = extensions.get::<axum::extract::connect_info::MockConnectInfo<SocketAddr>>()
-    {
-        return Some(Address::of(info.0.ip()));
+    if let Some(MockConnectInfo::<SocketAddr>(peer)) = extensions.get() {
+        return Some(address_bits(peer.ip()));
     }
-    extensions.get::<SocketAddr>().map(|peer| Address::of(peer.ip()))
+    extensions.get::<SocketAddr>().map(|peer| address_bits(peer.ip()))
+}
+
+#[cfg(feature = "tonic")]
+fn tonic_peer(extensions: &http::Extensions) -> Option<SocketAddr> {
+    use tonic::transport::server::{Connected, TcpConnectInfo};
+    // tonic exports the name of this stream's info only with a TLS provider, which is for the app to choose.
+    type TlsStream = tokio_rustls::server::TlsStream<tokio::net::TcpStream>;
+    let over_tls = || Some(extensions.get::<<TlsStream as Connected>::ConnectInfo>()?.get_ref());
+    extensions.get::<TcpConnectInfo>().or_else(over_tls)?.remote_addr()
+}
+
+fn contains(networks: &[RangeInclusive<Address>], address: Address) -> bool {
+    networks.iter().any(|network| network.contains(&address))
 }
 
 /// The addresses in `networks`. An IPv6 network, such as `::/0`, takes in no IPv4 address.
-fn ranges(networks: &[IpNet]) -> Vec<RangeInclusive<u128>> {
-    let [first_ipv4, last_ipv4] =
-        [Ipv4Addr::UNSPECIFIED, Ipv4Addr::BROADCAST].map(|address| Address::of(address.into()).0);
+fn ranges(networks: &[IpNet]) -> Vec<RangeInclusive<Address>> {
+    let first_ipv4 = address_bits(Ipv4Addr::UNSPECIFIED.into());
+    let last_ipv4 = address_bits(Ipv4Addr::BROADCAST.into());
     let mut ranges = Vec::new();
     for network in networks {
-        let [first, last] =
-            [network.network(), network.broadcast()].map(|address| Address::of(address).0);
+        let (first, last) = (address_bits(network.network()), address_bits(network.broadcast()));
         if first < first_ipv4 && last >= last_ipv4 {
             ranges.extend([first..=first_ipv4 - 1, last_ipv4 + 1..=last]);
         } else {

@@ -7,34 +7,34 @@ use http::{HeaderValue, Request};
 use smallvec::SmallVec;
 
 use super::client_ip::ClientResolver;
-use super::extract::Missing;
+use super::extract::{self, Missing};
+use super::grpc;
 use super::headers::{QuotaHeaders, policy_field};
 use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
-use super::{extract, grpc};
-use crate::config::key::OnMissingKey;
-use crate::config::key_writer::{KeyId, KeyWriter};
-use crate::config::plan_table::PlanChoice;
-use crate::config::policy::{Headers, Policy};
-use crate::config::request::Found;
-use crate::config::rule_check::CheckedRule;
-use crate::config::settings::RuleSettings;
-use crate::engine::Engine;
-use crate::engine::acquisition::Acquisition;
-use crate::engine::charge::RuleRef;
-use crate::engine::rule::ActiveRule;
+use crate::config::{
+    CheckedRule, Found, Headers, KeyId, KeyWriter, OnMissingKey, PlanChoice, Policy,
+};
+use crate::engine::{Acquisition, ActiveRule, Engine, RuleRef};
 use crate::reason::Reason;
-use crate::store::check::Check;
+use crate::store::Check;
 use crate::sync::Once;
 use crate::time::FOREVER;
+
+/// The settings of a [`Builder`](crate::Builder) that concern only HTTP.
+#[derive(Default)]
+pub(crate) struct HttpOptions {
+    pub rewrite: Option<Rewrite>,
+    pub tickets: bool,
+}
 
 /// A request keeps the policy that it arrived under.
 pub(crate) struct CompiledPolicy {
     pub policy: Policy,
     pub engine: Arc<Engine>,
     pub style: RefusalStyle,
-    pub(super) always_tickets: bool,
+    always_tickets: bool,
     /// In the order that requests pass them.
     rules: Vec<CompiledRule>,
     matcher: RuleMatcher,
@@ -47,13 +47,12 @@ struct CompiledRule {
     /// The same for all rules that find the same key in any request. `None` if there is no other.
     key_source: Option<usize>,
     /// The `RateLimit-Policy` of each listed plan.
-    policy_fields: Box<[HeaderValue]>,
-    missing_key_warning: Once,
-    missing_peer_warning: Once,
+    policy_fields: Vec<HeaderValue>,
+    key_warning: Once,
+    peer_warning: Once,
 }
 
-/// A request under up to four rules allocates nothing for them.
-type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>, 4>;
+type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
 
 /// The keys that one request has been found to have, by their [`CompiledRule::key_source`].
 type KnownKeys = SmallVec<[(usize, Result<KeyId, Missing>); 4]>;
@@ -64,84 +63,59 @@ impl CompiledPolicy {
         policy: &Policy,
         engine: &Arc<Engine>,
         active: Vec<Arc<ActiveRule>>,
-        rewrite: Option<Rewrite>,
-        always_tickets: bool,
+        options: &HttpOptions,
     ) -> Self {
         let mut rules = Vec::<CompiledRule>::new();
         let mut first_with_key = HashMap::new();
-        for (config, active) in policy.0.rules.iter().cloned().zip(active) {
-            let mut key_source = None;
-            // Redis knows a key by another number than memory does.
+        for (config, active) in policy.0.rules.iter().zip(active) {
+            let mut rule = CompiledRule::new(Arc::clone(config), active);
             if let Some(identity) = config.key.identity() {
-                let first = *first_with_key
-                    .entry((identity, active.store.is_remote()))
-                    .or_insert(active.index);
+                // Redis knows a key by another number than memory does.
+                let source = (identity, rule.active.store.is_remote());
+                let first = *first_with_key.entry(source).or_insert(rules.len());
                 if let Some(earlier) = rules.get_mut(first) {
-                    (earlier.key_source, key_source) = (Some(first), Some(first));
+                    (earlier.key_source, rule.key_source) = (Some(first), Some(first));
                 }
             }
-            let (missing_key_warning, missing_peer_warning) = Default::default();
-            // The first clone of a header value allocates, so it is made here and not by a request.
-            let RuleSettings { name, plans, .. } = &config.settings;
-            let policy_fields = plans
-                .limits
-                .iter()
-                .map(|limit| policy_field(name, limit.count, limit.period).clone())
-                .collect();
-            rules.push(CompiledRule {
-                policy_fields,
-                config,
-                active,
-                key_source,
-                missing_key_warning,
-                missing_peer_warning,
-            });
+            rules.push(rule);
         }
         Self {
             policy: policy.clone(),
             engine: Arc::clone(engine),
-            style: RefusalStyle { headers: policy.0.headers, rewrite },
-            always_tickets,
+            style: RefusalStyle { headers: policy.0.headers, rewrite: options.rewrite.clone() },
+            always_tickets: options.tickets,
             rules,
             matcher: RuleMatcher::new(policy),
             clients: ClientResolver::new(policy.0.client_ip.clone()),
         }
     }
 
-    #[inline]
     pub(super) fn view<'a, B>(&'a self, request: &'a Request<B>) -> RequestView<'a> {
         RequestView::new(request.into(), &self.clients)
     }
 
-    /// Adds the rules that apply to the request to `acquisition`. Nothing is taken yet.
-    pub(super) fn resolve<'a>(
-        &'a self,
-        request: &RequestView<'_>,
-        acquisition: &mut BorrowedAcquisition<'a>,
-    ) {
-        let is_exempt = self.clients.has_exemptions() && self.clients.exempts(request.client());
+    /// Adds the rules that apply to the request to an acquisition. Nothing is taken yet.
+    pub(super) fn resolve<'a>(&'a self, request: &RequestView, into: &mut BorrowedAcquisition<'a>) {
+        let is_exempt = self.clients.exempts(|| request.client());
         let mut keys = KnownKeys::new();
-        acquisition.wants_ticket = self.always_tickets;
+        into.wants_ticket = self.always_tickets;
         self.matcher.for_each_match(request, |matched| {
             let rule = &self.rules[matched.rule];
             // A handler may expect its ticket even when the request is let off.
-            acquisition.wants_ticket |= rule.config.wants_ticket;
+            into.wants_ticket |= rule.config.wants_ticket;
             if !is_exempt && !matched.is_let_off {
-                rule.add_to(acquisition, request, matched.route, &mut keys);
+                rule.add_to(into, request, matched.route, &mut keys);
             }
         });
     }
 
     /// The headers for the response to an admitted request.
     #[inline]
-    pub(super) fn quota_headers<R: RuleRef, const N: usize>(
-        &self,
-        acquisition: &Acquisition<R, N>,
-    ) -> Option<QuotaHeaders> {
+    pub(super) fn quota_headers(&self, passed: &Acquisition<impl RuleRef>) -> Option<QuotaHeaders> {
         if self.style.headers == Headers::None {
             return None;
         }
-        let charge = acquisition.tightest()?;
+        let charge = passed.tightest()?;
         let report = charge.quota_report();
         let policy = match charge.check.plan {
             PlanChoice::Listed(plan) => self.rules[charge.rule().index].policy_fields[plan].clone(),
@@ -169,8 +143,17 @@ impl CompiledPolicy {
 }
 
 impl CompiledRule {
+    fn new(config: Arc<CheckedRule>, active: Arc<ActiveRule>) -> Self {
+        let mut policy_fields = Vec::new();
+        for limit in &config.settings.plans.limits {
+            let field = policy_field(&config.settings.name, limit.count, limit.period);
+            // The first clone of a header value allocates, so it is made here and not by a request.
+            policy_fields.push(field.clone());
+        }
+        let (key_source, key_warning, peer_warning) = Default::default();
+        Self { config, active, key_source, policy_fields, key_warning, peer_warning }
+    }
     /// `route` is the index of the rule's route that matched.
-    #[inline]
     fn add_to<'a>(
         &'a self,
         acquisition: &mut BorrowedAcquisition<'a>,
@@ -202,7 +185,6 @@ impl CompiledRule {
         acquisition.push(&self.active, Check { key, cost, plan, max_wait }, refusal);
     }
 
-    #[inline]
     fn key(
         &self,
         request: &RequestView<'_>,
@@ -220,14 +202,13 @@ impl CompiledRule {
         key
     }
 
-    #[inline]
     fn write_key(
         &self,
         request: &RequestView<'_>,
         route: Found<usize>,
         writer: &mut KeyWriter,
     ) -> Result<(), Missing> {
-        let route = route.and_then(|index| Found::One(&self.config.routes[index]));
+        let route = route.map(|index| &self.config.routes[index]);
         extract::write_key(&self.config.key, request, route, writer)
     }
 
@@ -247,13 +228,13 @@ impl CompiledRule {
             (_, Some(OnMissingKey::Reject)) => Err(Reason::MissingKey),
             (_, Some(action)) => Ok(action),
             (Missing::PeerAddress, None) => {
-                if self.missing_peer_warning.is_first() {
+                if self.peer_warning.is_first() {
                     tracing::error!(rule, "{}", Reason::MissingPeerAddress);
                 }
                 Err(Reason::MissingPeerAddress)
             }
             (Missing::Absent, None) => {
-                if self.missing_key_warning.is_first() {
+                if self.key_warning.is_first() {
                     tracing::warn!(rule, key = ?self.config.key, "requests without the key share one bucket: `on_missing_key` chooses otherwise");
                 }
                 Ok(OnMissingKey::Share)

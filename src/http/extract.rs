@@ -1,15 +1,14 @@
 //! Reading a [`Key`] out of a request.
 
+use std::borrow::Cow;
+
 use http::Method;
 
 use super::client_ip::Client;
-use super::path::Reading;
+use super::grpc;
+use super::path::{self, Reading};
 use super::request::RequestView;
-use super::{grpc, path};
-use crate::config::key::{Key, KeyKind};
-use crate::config::key_writer::{AsKey, KeyWriter};
-use crate::config::request::Found;
-use crate::config::route::Route;
+use crate::config::{AsKey, Found, Key, KeyKind, KeyWriter, Route};
 
 /// Why a request has no key, from the least to the most serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,10 +25,8 @@ pub(super) fn write_key(
     route: Found<&Route>,
     writer: &mut KeyWriter,
 ) -> Result<(), Missing> {
-    writer.shows_text = matches!(
-        key.0,
-        KeyKind::Route | KeyKind::Param(_) | KeyKind::Custom { is_readable: true, .. }
-    );
+    let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
+    writer.shows_text = is_readable || matches!(key.0, KeyKind::Route | KeyKind::Param(_));
     match &key.0 {
         KeyKind::Global | KeyKind::Manual => Ok(()),
         KeyKind::Ip => write_address(request.client(), writer),
@@ -43,9 +40,8 @@ pub(super) fn write_key(
         KeyKind::Custom { .. } => Err(Missing::Absent),
         KeyKind::All(parts) => {
             // The most serious reason wins, so that a key given twice is never skipped.
-            let missing =
-                parts.iter().filter_map(|part| write_key(part, request, route, writer).err());
-            missing.max().map_or(Ok(()), Err)
+            let results = parts.iter().map(|part| write_key(part, request, route, writer));
+            results.filter_map(Result::err).max().map_or(Ok(()), Err)
         }
         KeyKind::First(alternatives) => write_first(alternatives, request, route, writer),
     }
@@ -79,7 +75,7 @@ fn write_first(
 
 fn write_address(client: Client, writer: &mut KeyWriter) -> Result<(), Missing> {
     match client {
-        Client::Known(address) | Client::Assumed(address) => writer.address(address.0),
+        Client::Known(address) | Client::Assumed(address) => writer.address(address),
         Client::Unknown => return Err(Missing::Absent),
         Client::NoPeer => return Err(Missing::PeerAddress),
     }
@@ -98,15 +94,15 @@ fn write_text(found: Found<impl AsRef<[u8]>>, writer: &mut KeyWriter) -> Result<
 /// The rule's pattern, or else the gRPC method, or else the router's pattern.
 fn route_name<'a>(request: &RequestView<'a>, route: Found<&'a Route>) -> Found<&'a str> {
     if !matches!(route, Found::None) {
-        return route.and_then(|route| Found::One(&*route.pattern));
+        return route.map(|route| &*route.pattern);
     }
     // Any client can claim to speak gRPC, so that is believed only where no router knows better.
     let matched = request.matched_route();
     let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
+    let is_wildcard_of_service =
+        |pattern: &str| pattern.split_once("/{*").is_some_and(|(name, _)| is_service(name));
     let is_grpc_method = request.head.method == Method::POST
-        && matched.is_none_or(|pattern| {
-            pattern.split_once("/{*").is_some_and(|(name, _)| is_service(name))
-        })
+        && matched.is_none_or(is_wildcard_of_service)
         && grpc::is_grpc(request.head.headers)
         && grpc::is_method_path(request.path());
     if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
@@ -115,20 +111,13 @@ fn route_name<'a>(request: &RequestView<'a>, route: Found<&'a Route>) -> Found<&
 /// A parameter of the rule's route, or else of the router's. If the path's readings disagree on its
 /// value, the client could choose its bucket, and so it counts as given twice.
 fn param(name: &str, request: &RequestView<'_>, route: Found<&Route>) -> Found<Vec<u8>> {
-    let of_router;
+    let of_router = || Route::parse("route", request.matched_route()?).ok();
     let route = match route {
-        Found::One(route) => route,
+        Found::One(route) => Some(Cow::Borrowed(route)),
+        Found::None => of_router().map(Cow::Owned),
         Found::Several => return Found::Several,
-        Found::None => {
-            match request.matched_route().map(|pattern| Route::parse("route", pattern)) {
-                Some(Ok(parsed)) => {
-                    of_router = parsed;
-                    &of_router
-                }
-                _ => return Found::None,
-            }
-        }
     };
+    let Some(route) = route else { return Found::None };
     let (mut first, mut is_in_doubt) = (None, false);
     path::for_each_reading(request.path(), |segments, reading| {
         is_in_doubt |= reading == Reading::Prefix;

@@ -10,14 +10,11 @@ use tower_service::Service;
 
 use super::body::ResponseBody;
 use super::compiled::CompiledPolicy;
-use crate::engine::future::{Decided, LimitedFuture};
+use crate::engine::{Decided, LimitedFuture};
 
 pin_project! {
     /// The future of [`RateLimit`](crate::service::RateLimit). Dropping it while it waits gives its turn back.
-    pub struct ResponseFuture<S, RequestBody>
-    where
-        S: Service<Request<RequestBody>>,
-    {
+    pub struct ResponseFuture<S: Service<Request<RequestBody>>, RequestBody> {
         #[pin]
         pub(super) inner: LimitedFuture<S, Request<RequestBody>, Arc<CompiledPolicy>>,
     }

@@ -3,7 +3,7 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::config::cost::whole_number;
+use crate::config::whole_number;
 use crate::time::{HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
 pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -12,12 +12,10 @@ const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// The content type, if it is one of gRPC's or gRPC-Web's.
 #[inline]
 pub(super) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
-    headers.get(CONTENT_TYPE).filter(|value| match value.as_bytes().split_at_checked(16) {
-        Some((start, [] | [b'+' | b'-' | b';', ..])) => {
-            start.eq_ignore_ascii_case(b"application/grpc")
-        }
-        _ => false,
-    })
+    let value = headers.get(CONTENT_TYPE)?;
+    let (start, rest) = value.as_bytes().split_at_checked(16)?;
+    let ends_there = matches!(rest, [] | [b'+' | b'-' | b';', ..]);
+    (ends_there && start.eq_ignore_ascii_case(b"application/grpc")).then_some(value)
 }
 
 #[inline]
@@ -27,9 +25,9 @@ pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
 
 /// `grpc-timeout`: up to 8 digits and a unit.
 pub(super) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
-    let (unit, digits) =
-        headers.get(TIMEOUT)?.as_bytes().split_last().filter(|(_, digits)| digits.len() <= 8)?;
+    let (unit, digits) = headers.get(TIMEOUT)?.as_bytes().split_last()?;
     let unit = match unit {
+        _ if digits.len() > 8 => return None,
         b'H' => HOUR,
         b'M' => MINUTE,
         b'S' => SECOND,
@@ -44,9 +42,8 @@ pub(super) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
 /// Whether the status blames the server: unknown, deadline exceeded, internal, unavailable or data
 /// loss. `None` if there is no status here.
 pub(super) fn is_failure(headers: &HeaderMap) -> Option<bool> {
-    headers
-        .get(STATUS)
-        .map(|status| matches!(whole_number(status.as_bytes()), Some(2 | 4 | 13 | 14 | 15)))
+    let status = whole_number(headers.get(STATUS)?.as_bytes());
+    Some(matches!(status, Some(2 | 4 | 13 | 14 | 15)))
 }
 
 /// Whether it has the form `/package.Service/Method`.
@@ -55,7 +52,6 @@ pub(super) fn is_method_path(path: &str) -> bool {
         name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')
             && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._".contains(&byte))
     };
-    path.strip_prefix('/')
-        .and_then(|path| path.split_once('/'))
-        .is_some_and(|(service, method)| is_name(service) && is_name(method))
+    let names = path.strip_prefix('/').and_then(|path| path.split_once('/'));
+    names.is_some_and(|(service, method)| is_name(service) && is_name(method))
 }

@@ -2,8 +2,8 @@
 
 use http::{HeaderMap, HeaderName, HeaderValue};
 
-use crate::config::policy::Headers;
-use crate::engine::quota::{Quota, QuotaReport};
+use crate::config::Headers;
+use crate::engine::{Quota, QuotaReport};
 use crate::rule_name::RuleName;
 use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
@@ -12,6 +12,8 @@ const STATE: HeaderName = HeaderName::from_static("ratelimit");
 const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+const EMPTY: HeaderValue = HeaderValue::from_static("");
 
 /// Structured fields allow 15 digits.
 const MAX_NUMBER: u64 = 999_999_999_999_999;
@@ -45,11 +47,7 @@ impl QuotaHeaders {
             if let Some(reset) = reset {
                 state.text(b";t=").number(reset);
             }
-            append(
-                headers,
-                POLICY,
-                std::mem::replace(&mut self.policy, const { HeaderValue::from_static("") }),
-            );
+            append(headers, POLICY, std::mem::replace(&mut self.policy, EMPTY));
             append(headers, STATE, state.value());
         }
         // These hold one number each, so those of an inner layer stay as they are.

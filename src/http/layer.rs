@@ -3,7 +3,7 @@ use std::fmt;
 use tower_layer::Layer;
 
 use super::service::{Http, RateLimit};
-use crate::config::policy::Policy;
+use crate::config::Policy;
 use crate::error::Error;
 use crate::monitor::snapshot::Snapshot;
 
@@ -36,7 +36,7 @@ impl RateLimitLayer {
         self.mode.0.engine.snapshot()
     }
 
-    /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`].
+    /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`](crate::Builder::metrics).
     #[cfg(feature = "metrics")]
     pub fn publish_metrics(&self) {
         self.mode.0.engine.publish_metrics();

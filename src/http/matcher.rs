@@ -4,12 +4,9 @@ use foldhash::HashMap;
 use http::Method;
 use smallvec::SmallVec;
 
-use super::path;
-use super::path::Reading;
+use super::path::{self, Reading};
 use super::request::RequestView;
-use crate::config::policy::Policy;
-use crate::config::request::Found;
-use crate::config::route::{Affixes, Route, Segment};
+use crate::config::{Affixes, Found, Policy, Route, Segment};
 
 pub(super) struct RuleMatcher {
     /// The rules that have no route.
@@ -52,7 +49,7 @@ struct Node {
     /// For `{name}` as a whole segment.
     param: Option<Box<Node>>,
     /// For a parameter with text around it, such as `img-{id}.png`.
-    affixed_params: HashMap<Affixes, Node>,
+    affixed: HashMap<Affixes, Node>,
     endings: SmallVec<[RouteEnd; 1]>,
 }
 
@@ -60,15 +57,14 @@ struct Node {
 struct RouteEnd {
     method: Option<Method>,
     tail: Tail,
+    has_trailing_slash: bool,
     hit: Hit,
 }
 
 /// What a route takes after its node.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Tail {
-    Nothing {
-        trailing_slash: bool,
-    },
+    Nothing,
     /// `{*rest}`, which is one segment or more.
     Rest,
     /// The pattern `*`.
@@ -78,20 +74,19 @@ enum Tail {
 impl RuleMatcher {
     pub(super) fn new(policy: &Policy) -> Self {
         let (mut everywhere, mut root) = (Vec::new(), None::<Node>);
-        let mut insert =
-            |route, rule, kind| root.get_or_insert_default().insert(route, Hit { rule, kind });
+        let mut insert = |route, hit| root.get_or_insert_default().insert(route, hit);
         for route in &policy.0.exempt {
-            insert(route, 0, HitKind::Exempt);
+            insert(route, Hit { rule: 0, kind: HitKind::Exempt });
         }
         for (rule, config) in (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.key.is_manual()) {
             if config.routes.is_empty() {
                 everywhere.push(Hit { rule, kind: HitKind::NoRoute });
             }
             for (index, route) in (0..).zip(&config.routes) {
-                insert(route, rule, HitKind::Route(index));
+                insert(route, Hit { rule, kind: HitKind::Route(index) });
             }
             for route in &config.except {
-                insert(route, rule, HitKind::Except);
+                insert(route, Hit { rule, kind: HitKind::Except });
             }
         }
         Self { everywhere, root }
@@ -135,18 +130,10 @@ impl Search {
         path::for_each_reading(path, |segments, reading| {
             self.reading = reading;
             root.walk(segments, reading, &mut |end, reading| {
-                if !end.covers(method) {
-                    return;
-                }
-                let is_exact = match end.tail {
-                    Tail::Nothing { trailing_slash } => {
-                        reading == Reading::Only && trailing_slash == path.ends_with('/')
-                    }
-                    Tail::Rest => reading == Reading::Only,
-                    Tail::Anything => true,
-                };
+                let is_exact = end.is_spelled_by(path, reading);
                 // Any reading brings a request under a rule, and only the exact spelling lets it off.
                 match end.hit.kind {
+                    _ if !end.covers(method) => {}
                     HitKind::Exempt => self.is_exempt |= is_exact,
                     HitKind::Except if !is_exact => {}
                     _ => self.hits.push(end.hit),
@@ -157,7 +144,6 @@ impl Search {
 
     /// Whether different readings of the path match different routes of one rule. The client could
     /// then choose which route it is counted under.
-    #[inline]
     fn is_in_doubt(&self, hits: &[Hit]) -> bool {
         let is_other_route = |hit: &Hit| matches!(hit.kind, HitKind::Route(_)) && *hit != hits[0];
         self.reading != Reading::Only && hits.iter().any(is_other_route)
@@ -166,73 +152,73 @@ impl Search {
 
 impl RouteEnd {
     fn covers(&self, method: &Method) -> bool {
-        self.method
-            .as_ref()
-            .is_none_or(|own| own == method || (own == Method::GET && method == Method::HEAD))
+        let Some(own) = &self.method else { return true };
+        own == method || (own == Method::GET && method == Method::HEAD)
+    }
+
+    /// Whether a `path` that has led here is the route's exact spelling.
+    fn is_spelled_by(&self, path: &str, reading: Reading) -> bool {
+        match self.tail {
+            Tail::Anything => true,
+            _ if reading != Reading::Only => false,
+            Tail::Rest => true,
+            Tail::Nothing => self.has_trailing_slash == path.ends_with('/'),
+        }
     }
 }
 
 impl Node {
     fn insert(&mut self, route: &Route, hit: Hit) {
-        let mut node = self;
-        let mut tail = Tail::Nothing { trailing_slash: route.pattern.ends_with('/') };
+        let (mut node, mut tail) = (self, Tail::Nothing);
         for segment in &route.segments {
             match segment {
                 Segment::Literal(text) => {
                     node.longest_literal = node.longest_literal.max(text.len());
                     node = node.literals.entry(text[..].into()).or_default();
                 }
-                Segment::Param { affixes, .. } if *affixes == Affixes::default() => {
-                    node = node.param.get_or_insert_default()
+                Segment::Param(_, affixes) if *affixes == Affixes::default() => {
+                    node = node.param.get_or_insert_default();
                 }
-                Segment::Param { affixes, .. } => {
-                    node = node.affixed_params.entry(affixes.clone()).or_default()
+                Segment::Param(_, affixes) => {
+                    node = node.affixed.entry(affixes.clone()).or_default()
                 }
-                Segment::Rest { .. } => tail = Tail::Rest,
+                Segment::Rest(_) => tail = Tail::Rest,
                 Segment::Anything => tail = Tail::Anything,
             }
         }
-        node.endings.push(RouteEnd { method: route.method.clone(), tail, hit });
+        let has_trailing_slash = route.pattern.ends_with('/');
+        node.endings.push(RouteEnd { method: route.method.clone(), tail, has_trailing_slash, hit });
     }
 
-    /// Calls `found` with each route that matches `segments` from here.
-    fn walk(
-        &self,
-        mut segments: &[&[u8]],
-        reading: Reading,
-        found: &mut impl FnMut(&RouteEnd, Reading),
-    ) {
+    /// Calls `found` with each route that matches the segments of `path` from here.
+    fn walk(&self, path: &[&[u8]], reading: Reading, found: &mut impl FnMut(&RouteEnd, Reading)) {
         // Routers differ on whether a parameter may be empty.
         let reading_with = |value: &[u8]| {
             if value.is_empty() { reading.max(Reading::OneOfSeveral) } else { reading }
         };
-        let mut node = self;
+        let (mut node, mut segments) = (self, path);
         while let Some((segment, rest)) = segments.split_first() {
-            for end in node.endings.iter().filter(|end| !matches!(end.tail, Tail::Nothing { .. })) {
+            for end in node.endings.iter().filter(|end| end.tail != Tail::Nothing) {
                 found(end, reading);
             }
             if let Some(child) = &node.param {
                 child.walk(rest, reading_with(segment), found);
             }
-            if !node.affixed_params.is_empty() {
-                for (affixes, child) in &node.affixed_params {
-                    if let Some(value) = affixes.strip(segment) {
-                        child.walk(rest, reading_with(value), found);
-                    }
+            for (affixes, child) in &node.affixed {
+                if let Some(value) = affixes.strip(segment) {
+                    child.walk(rest, reading_with(value), found);
                 }
             }
-            let literal = if segment.len() <= node.longest_literal {
-                node.literals.get(*segment)
-            } else {
-                None
-            };
-            let Some(child) = literal else { return };
+            if segment.len() > node.longest_literal {
+                return;
+            }
+            let Some(child) = node.literals.get(*segment) else { return };
             (node, segments) = (child, rest);
         }
         if reading == Reading::Prefix {
             return node.visit_all(found);
         }
-        for end in node.endings.iter().filter(|end| !matches!(end.tail, Tail::Rest)) {
+        for end in node.endings.iter().filter(|end| end.tail != Tail::Rest) {
             found(end, reading);
         }
     }
@@ -241,13 +227,8 @@ impl Node {
     #[cold]
     fn visit_all(&self, found: &mut dyn FnMut(&RouteEnd, Reading)) {
         self.endings.iter().for_each(|end| found(end, Reading::Prefix));
-        for child in self
-            .literals
-            .values()
-            .map(Box::as_ref)
-            .chain(self.param.as_deref())
-            .chain(self.affixed_params.values())
-        {
+        let params = self.param.as_deref().into_iter().chain(self.affixed.values());
+        for child in self.literals.values().map(Box::as_ref).chain(params) {
             child.visit_all(found);
         }
     }

@@ -19,3 +19,9 @@ mod request;
 pub(crate) mod service;
 pub(crate) mod state;
 pub(crate) mod ticket;
+
+pub(crate) use self::compiled::HttpOptions;
+pub(crate) use self::layer::RateLimitLayer;
+pub(crate) use self::refusal::StyleSource;
+pub(crate) use self::service::{Http, RateLimit};
+pub(crate) use self::state::LayerState;

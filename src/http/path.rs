@@ -49,7 +49,6 @@ pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Readi
 
 /// Collects segments up to the first that is empty or dots, or has an escape, backslash or
 /// semicolon. True if there is no such segment.
-#[inline]
 fn split_while_simple<'a>(path: &'a [u8], segments: &mut Segments<'a>) -> bool {
     let mut start = 0;
     for (at, byte) in path.iter().enumerate() {
@@ -77,19 +76,15 @@ fn read_with_care(path: &str, simple: &[&[u8]], visit: &mut dyn FnMut(&[&[u8]], 
     let trimmed = path.strip_suffix('/').unwrap_or(path).as_bytes();
     if trimmed.split(|byte| *byte == b'/').all(is_plain_segment) {
         let decoded = Cow::from(percent_decode(trimmed));
-        return visit(
-            &decoded.split(|byte| *byte == b'/').collect::<Segments<'_>>(),
-            Reading::Only,
-        );
+        let segments: Segments<'_> = decoded.split(|byte| *byte == b'/').collect();
+        return visit(&segments, Reading::Only);
     }
     let Some(decoded) = DecodedPath::new(path.as_bytes()) else {
         let may_climb = ["..", "%2e", "%2E"].iter().any(|dots| path.contains(dots));
         return visit(if may_climb { &[] } else { simple }, Reading::Prefix);
     };
-    let relevant = decoded
-        .separators
-        .iter()
-        .fold(DOTS_CLIMB | SLASHES_COLLAPSE, |all, (_, needs)| all | needs);
+    let needs = decoded.separators.iter().map(|(_, needs)| needs);
+    let relevant = needs.fold(DOTS_CLIMB | SLASHES_COLLAPSE, |all, needs| all | needs);
     for liberties in (0..=relevant).filter(|liberties| liberties & !relevant == 0) {
         let mut segments = decoded.segments(liberties);
         // To a router, `/files//` has something after `/files/`: an empty parameter, with or without

@@ -9,8 +9,8 @@ use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::grpc;
 use super::headers::{QuotaHeaders, policy_field};
-use crate::config::policy::Headers;
-use crate::engine::refusal::Refusal;
+use crate::config::Headers;
+use crate::engine::Refusal;
 use crate::reason::Reason;
 use crate::time::{MILLISECOND, Nanos, SECOND, nanos};
 
@@ -26,7 +26,7 @@ pub(crate) struct RefusalStyle {
     pub rewrite: Option<Rewrite>,
 }
 
-/// Lets a refusal from a layer's limiter ask for the style in force.
+/// Gives a refusal from a layer's limiter the style in force. It is that refusal's `Wording`.
 pub(crate) struct StyleSource(pub Box<dyn Fn() -> RefusalStyle + Send + Sync>);
 
 impl RefusalStyle {
@@ -59,13 +59,11 @@ impl RefusalStyle {
 
 /// The HTTP and the gRPC status.
 fn statuses(reason: Reason) -> (StatusCode, u16) {
+    const UNAVAILABLE: (StatusCode, u16) = (StatusCode::SERVICE_UNAVAILABLE, 14);
     match reason {
         Reason::OverLimit | Reason::NeverFits => (StatusCode::TOO_MANY_REQUESTS, 8),
-        Reason::Shed
-        | Reason::BreakerOpen
-        | Reason::TooManyWaiters
-        | Reason::TooManyKeys
-        | Reason::StoreDown => (StatusCode::SERVICE_UNAVAILABLE, 14),
+        Reason::Shed | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
+        Reason::TooManyWaiters | Reason::TooManyKeys => UNAVAILABLE,
         Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
         Reason::MissingPeerAddress | Reason::NeedsAsync => (StatusCode::INTERNAL_SERVER_ERROR, 13),
     }
@@ -78,13 +76,9 @@ fn retry_in(refusal: &Refusal, unit: Nanos) -> Option<u64> {
 
 fn http_response(refusal: &Refusal) -> Response<Bytes> {
     let (status, _) = statuses(refusal.reason());
-    let kind = match status {
-        StatusCode::TOO_MANY_REQUESTS => {
-            "https://iana.org/assignments/http-problem-types#quota-exceeded"
-        }
-        StatusCode::SERVICE_UNAVAILABLE => {
-            "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity"
-        }
+    let kind = match status.as_u16() {
+        429 => "https://iana.org/assignments/http-problem-types#quota-exceeded",
+        503 => "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity",
         _ => "about:blank",
     };
     // Neither a rule's name nor our own words need escaping in JSON.
@@ -132,10 +126,8 @@ impl<B: From<Bytes>> From<Refusal> for Response<B> {
     fn from(mut refusal: Refusal) -> Self {
         let wording = refusal.take_wording();
         let source = wording.as_ref().and_then(|wording| wording.downcast_ref::<StyleSource>());
-        source
-            .map_or_else(RefusalStyle::default, |source| source.0())
-            .answer_http(refusal)
-            .map(B::from)
+        let style = source.map(|source| source.0()).unwrap_or_default();
+        style.answer_http(refusal).map(B::from)
     }
 }
 
@@ -149,8 +141,8 @@ impl axum::response::IntoResponse for Refusal {
 #[cfg(feature = "tonic")]
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        let mut status =
-            Self::new(i32::from(statuses(refusal.reason()).1).into(), refusal.to_string());
+        let (_, code) = statuses(refusal.reason());
+        let mut status = Self::new(i32::from(code).into(), refusal.to_string());
         status.metadata_mut().insert(PUSHBACK, pushback(&refusal).into());
         status.set_source(Arc::new(refusal));
         status
@@ -160,10 +152,8 @@ impl From<Refusal> for tonic::Status {
 /// Whether a response is a refusal by this crate, further in.
 pub(crate) fn is_refusal(extensions: &http::Extensions) -> bool {
     #[cfg(feature = "tonic")]
-    if extensions
-        .get::<tonic::Status>()
-        .and_then(std::error::Error::source)
-        .is_some_and(|source| source.is::<Refusal>())
+    if let Some(source) = extensions.get::<tonic::Status>().and_then(std::error::Error::source)
+        && source.is::<Refusal>()
     {
         return true;
     }

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::cell::OnceCell;
 
-use http::header::{AUTHORIZATION, COOKIE};
+use http::header::{AUTHORIZATION, COOKIE, HeaderValue};
 use percent_encoding::percent_decode;
 
 use super::client_ip::{Client, ClientResolver};
-use crate::config::request::{Found, RequestHead};
+use crate::config::{Found, RequestHead};
 
 /// A request as rules see it.
 pub(super) struct RequestView<'a> {
@@ -17,7 +17,6 @@ pub(super) struct RequestView<'a> {
 }
 
 impl<'a> RequestView<'a> {
-    #[inline]
     pub(super) fn new(head: RequestHead<'a>, clients: &'a ClientResolver) -> Self {
         Self { head, clients, client: OnceCell::new() }
     }
@@ -39,11 +38,7 @@ impl<'a> RequestView<'a> {
     /// The pattern of the axum route that the request is on its way to.
     pub(super) fn matched_route(&self) -> Option<&'a str> {
         #[cfg(feature = "axum")]
-        return self
-            .head
-            .extensions
-            .get::<axum::extract::MatchedPath>()
-            .map(axum::extract::MatchedPath::as_str);
+        return self.head.extensions.get().map(axum::extract::MatchedPath::as_str);
         #[cfg(not(feature = "axum"))]
         None
     }
@@ -54,55 +49,40 @@ impl<'a> RequestView<'a> {
             Found::One(credentials) => credentials,
             other => return other,
         };
-        match credentials.split_at_checked(6) {
-            Some((scheme, [b' ' | b'\t', token @ ..]))
-                if scheme.eq_ignore_ascii_case(b"bearer") =>
-            {
-                Found::One(token.trim_ascii())
-            }
-            _ => Found::None,
-        }
+        let (scheme, rest) = credentials.split_at_checked(6).unwrap_or_default();
+        let is_bearer =
+            matches!(rest, [b' ' | b'\t', ..]) && scheme.eq_ignore_ascii_case(b"bearer");
+        if is_bearer { Found::One(rest.trim_ascii()) } else { Found::None }
     }
 
     /// Decoded as servers do, so that a second spelling of a value is not a second key.
     pub(super) fn cookie(&self, name: &str) -> Found<Cow<'a, [u8]>> {
-        let pairs = self
-            .head
-            .headers
-            .get_all(COOKIE)
-            .iter()
-            .flat_map(|line| line.as_bytes().split(|byte| *byte == b';'));
+        let lines = self.head.headers.get_all(COOKIE).iter().map(HeaderValue::as_bytes);
+        let pairs = lines.flat_map(|line| line.split(|byte| *byte == b';')).map(name_and_value);
         let unquoted = |value: &'a [u8]| {
             value.strip_prefix(b"\"").and_then(|value| value.strip_suffix(b"\"")).unwrap_or(value)
         };
-        let named = pairs
-            .map(name_and_value)
-            .filter(|(key, _)| percent_decode(key.trim_ascii()).eq(name.bytes()));
+        let named = pairs.filter(|(key, _)| percent_decode(key.trim_ascii()).eq(name.bytes()));
         Found::among(named.map(|(_, value)| percent_decode(unquoted(value.trim_ascii())).into()))
     }
 
     pub(super) fn query(&self, name: &str) -> Found<Cow<'a, [u8]>> {
-        let pairs = self.head.uri.query().unwrap_or("").as_bytes().split(|byte| *byte == b'&');
-        Found::among(
-            pairs
-                .map(name_and_value)
-                .filter(|(key, _)| *form_decoded(key) == *name.as_bytes())
-                .map(|(_, value)| form_decoded(value)),
-        )
+        let query = self.head.uri.query().unwrap_or("").as_bytes();
+        let pairs = query.split(|byte| *byte == b'&').map(name_and_value);
+        let named = pairs.filter(|(key, _)| *form_decoded(key) == *name.as_bytes());
+        Found::among(named.map(|(_, value)| form_decoded(value)))
     }
 }
 
 fn name_and_value(pair: &[u8]) -> (&[u8], &[u8]) {
-    pair.iter()
-        .position(|byte| *byte == b'=')
-        .map_or((pair, &[]), |at| (&pair[..at], &pair[at + 1..]))
+    let mut halves = pair.splitn(2, |byte| *byte == b'=');
+    (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
 }
 
 fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
     if !text.contains(&b'+') {
         return percent_decode(text).into();
     }
-    let spaced: Vec<u8> =
-        text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect();
-    percent_decode(&spaced).collect()
+    let spaced = text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte });
+    percent_decode(&spaced.collect::<Vec<_>>()).collect()
 }

@@ -9,9 +9,7 @@ use tower_service::Service;
 use super::body::ResponseBody;
 use super::future::ResponseFuture;
 use super::state::LayerState;
-use crate::engine::acquisition::Acquisition;
-use crate::engine::future::Frontend as _;
-use crate::engine::future::LimitedFuture;
+use crate::engine::{Acquisition, Frontend, LimitedFuture};
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
@@ -64,13 +62,12 @@ where
             policy.resolve(&policy.view(&request), &mut acquisition);
             if !acquisition.advance().is_decided() {
                 let (policy, acquisition) = (Arc::clone(&policy), acquisition.detach());
-                return ResponseFuture {
-                    inner: LimitedFuture::waiting(policy, acquisition, &mut self.inner, request),
-                };
+                let inner = LimitedFuture::waiting(policy, acquisition, &mut self.inner, request);
+                return ResponseFuture { inner };
             }
             policy.admit(&mut acquisition, &mut request)
         };
-        ResponseFuture { inner: LimitedFuture::decided(admission, &mut self.inner, request) }
+        ResponseFuture { inner: LimitedFuture::new(admission, &mut self.inner, request) }
     }
 }
 

@@ -1,10 +1,11 @@
+//! A layer's policy in force, and its reloading.
+
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
 
-use super::compiled::CompiledPolicy;
-use super::refusal::Rewrite;
-use crate::config::policy::Policy;
+use super::compiled::{CompiledPolicy, HttpOptions};
+use crate::config::Policy;
 use crate::engine::Engine;
 use crate::error::Error;
 
@@ -12,37 +13,23 @@ use crate::error::Error;
 pub(crate) struct LayerState {
     pub engine: Arc<Engine>,
     pub policy: ArcSwap<CompiledPolicy>,
+    options: HttpOptions,
 }
 
 impl LayerState {
-    pub(crate) fn new(
-        engine: Arc<Engine>,
-        policy: &Policy,
-        rewrite: Option<Rewrite>,
-        always_tickets: bool,
-    ) -> Self {
-        let compiled = engine.install(policy.settings(), policy.0.client_ip.ipv6_prefix, |rules| {
-            CompiledPolicy::new(policy, &engine, rules, rewrite, always_tickets)
-        });
-        Self { engine, policy: ArcSwap::from_pointee(compiled) }
+    pub(crate) fn new(engine: Arc<Engine>, policy: &Policy, options: HttpOptions) -> Self {
+        let compile = |rules| CompiledPolicy::new(policy, &engine, rules, &options);
+        let compiled = engine.install(policy.settings(), policy.0.client_ip.ipv6_prefix, compile);
+        Self { engine, policy: ArcSwap::from_pointee(compiled), options }
     }
 
     /// Takes a failure to read the policy too, so that all failed reloads are logged and counted alike.
     pub(crate) fn reload(&self, policy: Result<Policy, Error>) -> Result<(), Error> {
         let engine = &self.engine;
-        let checked =
-            policy.and_then(|policy| engine.store().check(policy.settings()).map(|()| policy));
-        let policy = checked.inspect_err(|error| engine.reload_failed(error))?;
+        let check = |policy: Policy| engine.store().check(policy.settings()).map(|()| policy);
+        let policy = policy.and_then(check).inspect_err(|error| engine.reload_failed(error))?;
         engine.install(policy.settings(), policy.0.client_ip.ipv6_prefix, |rules| {
-            let old = self.policy.load_full();
-            let new = CompiledPolicy::new(
-                &policy,
-                engine,
-                rules,
-                old.style.rewrite.clone(),
-                old.always_tickets,
-            );
-            self.policy.store(Arc::new(new));
+            self.policy.store(Arc::new(CompiledPolicy::new(&policy, engine, rules, &self.options)));
         });
         tracing::info!(rules = policy.0.rules.len(), "a new policy is in force");
         Ok(())

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use crate::engine::permit::{OpenCharges, Permit};
+use crate::engine::{OpenCharges, Permit};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -20,14 +20,10 @@ pub struct Ticket {
 
 impl Ticket {
     /// Puts a ticket into a request's extensions, or adds to the one that an outer layer put there.
-    pub(super) fn issue(
-        permit: &mut Permit,
-        client_ip: Option<IpAddr>,
-        extensions: &mut Extensions,
-    ) {
+    pub(super) fn issue(permit: &mut Permit, ip: Option<IpAddr>, extensions: &mut Extensions) {
         let ticket = extensions.get_or_insert_with(|| Self { layers: Vec::new(), client_ip: None });
         ticket.layers.extend(permit.share());
-        ticket.client_ip = ticket.client_ip.or(client_ip);
+        ticket.client_ip = ticket.client_ip.or(ip);
     }
 
     /// Replaces the estimate that `rule` charged by the true cost. An excess becomes debt, and a

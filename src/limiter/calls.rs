@@ -10,15 +10,11 @@ use tower_service::Service;
 
 use super::handle::Limiter;
 use super::reservation::{Caller, Reservation};
-use crate::config::key_writer::AsKey;
-use crate::engine::Engine;
-use crate::engine::acquisition::Acquisition;
-use crate::engine::charge::RuleRef;
-use crate::engine::future::{Decided, Frontend, LimitedFuture};
-use crate::engine::in_flight::InFlight;
-use crate::engine::refusal::Refusal;
-use crate::http::layer::RateLimitLayer;
-use crate::http::service::RateLimit;
+use crate::config::AsKey;
+use crate::engine::{
+    Acquisition, Decided, Engine, Frontend, InFlight, LimitedFuture, Refusal, RuleRef,
+};
+use crate::http::{RateLimit, RateLimitLayer};
 use crate::time::FOREVER;
 
 type Prepare<Request> = Arc<dyn Fn(&Limiter, &Request) -> Reservation + Send + Sync>;
@@ -71,7 +67,7 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
         let frontend = CallFrontend { caller, engine: Arc::clone(&limiter.engine) };
         let inner = if acquisition.advance().is_decided() {
             let admission = frontend.admit(&mut acquisition, &mut request);
-            LimitedFuture::decided(admission, &mut self.inner, request)
+            LimitedFuture::new(admission, &mut self.inner, request)
         } else {
             LimitedFuture::waiting(frontend, acquisition, &mut self.inner, request)
         };
@@ -88,9 +84,9 @@ impl<Request> Frontend<Request> for CallFrontend {
     type Admitted = Option<InFlight>;
     type Rejection = Refusal;
 
-    fn admit<R: RuleRef, const N: usize>(
+    fn admit(
         &self,
-        acquisition: &mut Acquisition<R, N>,
+        acquisition: &mut Acquisition<impl RuleRef>,
         _request: &mut Request,
     ) -> Result<Option<InFlight>, Refusal> {
         Ok(Some(InFlight::start(&self.engine.calls, self.caller.commit(acquisition)?)))
@@ -99,10 +95,7 @@ impl<Request> Frontend<Request> for CallFrontend {
 
 pin_project! {
     /// The future of a service limited by [`for_calls`](RateLimitLayer::for_calls).
-    pub struct CallFuture<S, Request>
-    where
-        S: Service<Request>,
-    {
+    pub struct CallFuture<S: Service<Request>, Request> {
         #[pin]
         inner: LimitedFuture<S, Request, CallFrontend>,
     }

@@ -5,22 +5,15 @@ use std::time::Duration;
 
 use super::reservation::{Caller, Reservation};
 use crate::clock::CachedTime;
-use crate::config::key_writer::AsKey;
-use crate::config::plan::Plan;
-use crate::config::plan_table::PlanChoice;
-use crate::engine::Engine;
-use crate::engine::acquisition::Acquisition;
-use crate::engine::charge::Charge;
-use crate::engine::permit::Permit;
-use crate::engine::quota::Usage;
-use crate::engine::refusal::{Refusal, Wording};
-use crate::engine::rule::ActiveRule;
+use crate::config::{AsKey, Plan, PlanChoice};
+use crate::engine::{
+    Acquisition, ActiveRule, Admission, Charge, Engine, Permit, Refusal, Usage, Wording,
+};
 use crate::error::Error;
-use crate::http::layer::RateLimitLayer;
-use crate::http::refusal::StyleSource;
+use crate::http::{RateLimitLayer, StyleSource};
 use crate::monitor::snapshot::Snapshot;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Status};
+use crate::store::{Check, Decision, Status};
 use crate::time::{FOREVER, Nanos, nanos};
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
@@ -46,11 +39,8 @@ pub struct Limiter {
 #[derive(Clone)]
 enum RuleSource {
     Own(Arc<ActiveRule>),
-    /// The rule is looked up at each call, so that the limiter follows the layer's reloads.
-    Layer {
-        name: Arc<str>,
-        wording: Wording,
-    },
+    /// The rule is looked up by its name at each call, so that the limiter follows reloads.
+    Layer(Arc<str>, Wording),
 }
 
 impl RateLimitLayer {
@@ -61,14 +51,13 @@ impl RateLimitLayer {
         let state = Arc::clone(&self.mode.0);
         let engine = Arc::clone(&state.engine);
         if engine.rule(rule).is_none() {
-            let names: Vec<_> =
-                state.policy.load().policy.settings().map(|rule| rule.name).collect();
-            return Err(Error::new(format!(
-                "the policy has no rule {rule:?}, expected one of {names:?}"
-            )));
+            let policy = &state.policy.load().policy;
+            let names: Vec<_> = policy.settings().map(|rule| rule.name).collect();
+            let message = format!("the policy has no rule {rule:?}, expected one of {names:?}");
+            return Err(Error::new(message));
         }
         let wording = Arc::new(StyleSource(Box::new(move || state.policy.load().style.clone())));
-        Ok(Limiter { engine, rule: RuleSource::Layer { name: rule.into(), wording }, plan: None })
+        Ok(Limiter { engine, rule: RuleSource::Layer(rule.into(), wording), plan: None })
     }
 }
 
@@ -134,7 +123,7 @@ impl Limiter {
 
     /// The same for a limiter that must first look up its rule or its plan.
     #[inline(never)]
-    fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
+    fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
         let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
         Self::decide_now(&rule, key, cost, plan).map_err(|refusal| refusal.worded(self.wording()))
     }
@@ -146,7 +135,7 @@ impl Limiter {
         key: impl AsKey,
         cost: u64,
         plan: PlanChoice,
-    ) -> Result<Permit, Refusal> {
+    ) -> Admission {
         let check = Check { key: rule.key_id(&key), cost, plan, max_wait: 0 };
         if !rule.settings.fits(cost, check.plan) {
             return refuse(rule, &key, check, rule.never_fits(check));
@@ -170,9 +159,7 @@ impl Limiter {
                 Decision::NeedsRedis => {
                     refuse(rule, &key, check, Status::refused(Reason::NeedsAsync, 0))
                 }
-                Decision::Wait(_, _, _until) => {
-                    unreachable!("a request that may not wait is never queued")
-                }
+                Decision::Wait(_, _, _until) => unreachable!("its `max_wait` is 0"),
             },
         )
     }
@@ -234,12 +221,9 @@ impl Limiter {
     fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
         let rule = match &self.rule {
             RuleSource::Own(rule) => Cow::Borrowed(rule),
-            RuleSource::Layer { name, .. } => Cow::Owned(self.engine.rule(name)?),
+            RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule(name)?),
         };
-        let plan = match &self.plan {
-            Some(plan) => rule.settings.choose(plan)?,
-            None => PlanChoice::OWN,
-        };
+        let plan = rule.settings.choose(self.plan.as_deref())?;
         Some((rule, plan))
     }
 
@@ -255,43 +239,30 @@ impl Limiter {
         Some((rule.into_owned(), check))
     }
 
-    #[inline]
     fn wording(&self) -> Option<&Wording> {
-        match &self.rule {
-            RuleSource::Own(_) => None,
-            RuleSource::Layer { wording, .. } => Some(wording),
-        }
+        if let RuleSource::Layer(_, wording) = &self.rule { Some(wording) } else { None }
     }
 }
 
 /// Counts a refusal by a limiter's rule. A shadow rule lets the call through all the same.
 #[inline(always)]
-fn refuse(
-    rule: &ActiveRule,
-    key: &impl AsKey,
-    check: Check,
-    status: Status,
-) -> Result<Permit, Refusal> {
+fn refuse(rule: &ActiveRule, key: &impl AsKey, check: Check, status: Status) -> Admission {
     let reason = status.refusal.unwrap_or(Reason::OverLimit);
-    rule.count_refusal(check.key, reason, status.wait, |rule| {
-        rule.label(|writer| key.write_key(writer))
-    });
+    let label = |rule: &ActiveRule| rule.label(|writer| key.write_key(writer));
+    rule.count_event(check.key, Some(reason), status.wait, label);
     if rule.settings.shadow {
-        Ok(Permit::EMPTY)
-    } else {
-        Err(Refusal::new(rule, check.plan, status))
+        return Ok(Permit::EMPTY);
     }
+    Err(Refusal::new(rule, check.plan, status))
 }
 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rule: &str = match &self.rule {
             RuleSource::Own(rule) => &rule.settings.name,
-            RuleSource::Layer { name, .. } => name,
+            RuleSource::Layer(name, _) => name,
         };
-        f.debug_struct("Limiter")
-            .field("rule", &rule)
-            .field("plan", &self.plan)
-            .finish_non_exhaustive()
+        let mut limiter = f.debug_struct("Limiter");
+        limiter.field("rule", &rule).field("plan", &self.plan).finish_non_exhaustive()
     }
 }

@@ -5,9 +5,8 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use super::handle::Limiter;
-use crate::config::key_writer::AsKey;
-use crate::engine::permit::Permit;
-use crate::engine::refusal::Refusal;
+use crate::config::AsKey;
+use crate::engine::{Permit, Refusal};
 
 type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
 type Acquire<T> = Box<dyn FnMut(&T) -> Turn + Send>;
@@ -46,16 +45,12 @@ impl<S: Stream> Stream for Paced<S> {
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let this = self.project();
-        let (_, turn) = match this.waiting {
-            Some(waiting) => waiting,
-            None => {
-                let Some(item) = ready!(this.stream.poll_next(cx)) else {
-                    return Poll::Ready(None);
-                };
-                let turn = (this.acquire)(&item);
-                this.waiting.insert((item, turn))
-            }
-        };
+        if this.waiting.is_none() {
+            let Some(item) = ready!(this.stream.poll_next(cx)) else { return Poll::Ready(None) };
+            let turn = (this.acquire)(&item);
+            *this.waiting = Some((item, turn));
+        }
+        let (_, turn) = this.waiting.as_mut().expect("an item has been read");
         let permit = ready!(turn.as_mut().poll(cx));
         Poll::Ready(this.waiting.take().map(|(item, _)| (item, permit)))
     }

@@ -2,11 +2,7 @@ use std::fmt;
 use std::pin::Pin;
 use std::time::Duration;
 
-use crate::engine::acquisition::{Acquisition, Progress};
-use crate::engine::charge::RuleRef;
-use crate::engine::permit::Permit;
-use crate::engine::refusal::{Refusal, Wording};
-use crate::engine::resume;
+use crate::engine::{Acquisition, Admission, Permit, Progress, Refusal, RuleRef, Wording, resume};
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
@@ -23,13 +19,9 @@ pub(super) struct Caller {
 }
 
 impl Caller {
-    pub(super) fn commit<R: RuleRef, const N: usize>(
-        &self,
-        acquisition: &mut Acquisition<R, N>,
-    ) -> Result<Permit, Refusal> {
-        acquisition
-            .commit(|_| self.label.clone())
-            .map_err(|refusal| refusal.worded(self.wording.as_ref()))
+    pub(super) fn commit(&self, acquisition: &mut Acquisition<impl RuleRef>) -> Admission {
+        let admission = acquisition.commit(|_| self.label.clone());
+        admission.map_err(|refusal| refusal.worded(self.wording.as_ref()))
     }
 }
 

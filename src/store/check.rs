@@ -2,9 +2,8 @@
 
 use tokio::sync::oneshot;
 
-use crate::algorithm::interface::{Booking, CallResult, Level};
-use crate::config::key_writer::KeyId;
-use crate::config::plan_table::PlanChoice;
+use crate::algorithm::{Booking, CallResult, Level};
+use crate::config::{KeyId, PlanChoice};
 use crate::reason::Reason;
 use crate::time::Nanos;
 
@@ -63,13 +62,11 @@ impl Status {
         Self { refusal: None, wait: 0, level }
     }
 
-    #[inline]
     pub(crate) fn refused(reason: Reason, wait: Nanos) -> Self {
         Self { refusal: Some(reason), wait, level: Level::default() }
     }
 
     /// A request that would have to wait for `wait`, and is refused for `reason` unless it `may_wait`.
-    #[inline]
     pub(crate) fn of(wait: Nanos, may_wait: bool, reason: Reason, level: Level) -> Self {
         Self { refusal: (wait > 0 && !may_wait).then_some(reason), wait, level }
     }
@@ -100,12 +97,10 @@ pub(crate) enum Source {
 }
 
 impl Receipt {
-    #[inline]
     pub(crate) fn new(booking: Booking, id: u64) -> Self {
         Self { booking, id, source: Source::Memory }
     }
 
-    #[inline]
     pub(crate) fn is_counted(&self) -> bool {
         !matches!(self.source, Source::Nowhere)
     }

@@ -8,3 +8,6 @@ pub(crate) mod model_check;
 pub(crate) mod redis;
 pub(crate) mod rule_store;
 pub(crate) mod shedder;
+
+pub(crate) use self::check::{Check, Decision, Ending, Receipt, Status, Until};
+pub(crate) use self::rule_store::{RuleStore, Store};

@@ -8,11 +8,9 @@ use super::memory::stats::TableStats;
 #[cfg(feature = "redis")]
 use super::redis::{RedisStore, rule::RedisRule};
 use super::shedder::Shedder;
-use crate::algorithm::checked::FromLimit;
-use crate::algorithm::shed::Shedding;
+use crate::algorithm::{FromLimit, Shedding};
 use crate::clock::{CachedTime, Clock};
-use crate::config::key_writer::KeyWriter;
-use crate::config::settings::RuleSettings;
+use crate::config::{KeyWriter, RuleSettings};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 
@@ -32,19 +30,19 @@ impl Store {
     }
 
     /// Refuses settings that this store cannot honour.
+    #[cfg_attr(not(feature = "redis"), expect(unused_variables, reason = "memory honours all"))]
     pub(crate) fn check<'a>(
         &self,
         rules: impl IntoIterator<Item = &'a RuleSettings>,
     ) -> Result<(), Error> {
         #[cfg(feature = "redis")]
-        self.redis.iter().try_for_each(RedisStore::check)?;
-        rules.into_iter().try_for_each(|rule| match rule {
-            #[cfg(feature = "redis")]
-            _ if self.redis.is_some() && rule.is_shareable() => {
-                RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))
+        if let Some(redis) = &self.redis {
+            redis.check()?;
+            for rule in rules.into_iter().filter(|rule| rule.is_shareable()) {
+                RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))?;
             }
-            _ => Ok(()),
-        })
+        }
+        Ok(())
     }
 
     pub(crate) fn snapshot(&self) -> Option<StoreSnapshot> {
@@ -100,11 +98,11 @@ pub(crate) enum RuleStore {
 impl RuleStore {
     #[inline]
     pub(crate) fn key_writer(&self, ipv6_prefix: u8) -> KeyWriter {
-        match self {
-            #[cfg(feature = "redis")]
-            Self::Redis(_) => KeyWriter::digest(ipv6_prefix),
-            _ => KeyWriter::fingerprint(ipv6_prefix),
+        #[cfg(feature = "redis")]
+        if self.is_remote() {
+            return KeyWriter::digest(ipv6_prefix);
         }
+        KeyWriter::fingerprint(ipv6_prefix)
     }
 
     /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
@@ -185,9 +183,6 @@ impl RuleStore {
 
     #[cfg(feature = "redis")]
     pub(crate) fn as_redis(&self) -> Option<&Arc<RedisRule>> {
-        match self {
-            Self::Redis(rule) => Some(rule),
-            _ => None,
-        }
+        if let Self::Redis(rule) = self { Some(rule) } else { None }
     }
 }

@@ -7,11 +7,9 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::oneshot;
 
 use super::check::{Check, Decision, Receipt, Status, Until};
-use crate::algorithm::interface::{Booking, Level};
-use crate::algorithm::shed::{Credit, Shedding};
+use crate::algorithm::{Booking, Credit, Level, Shedding};
 use crate::clock::Clock;
-use crate::config::gauge::{Gauge, Reader};
-use crate::config::key_writer::KeyId;
+use crate::config::{Gauge, KeyId, Reader};
 use crate::reason::Reason;
 use crate::sync::lock;
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -39,15 +37,8 @@ struct State {
 
 impl Shedder {
     pub(super) fn new(ramp: Shedding, gauge: &Gauge, max_queue: usize, clock: Clock) -> Arc<Self> {
-        let name = gauge.name().to_owned();
-        let shedder = Arc::new(Self {
-            ramp,
-            gauge: name,
-            max_queue,
-            clock,
-            admits_all: true.into(),
-            state: Mutex::default(),
-        });
+        let (name, admits_all, state) = (gauge.name().to_owned(), true.into(), Mutex::default());
+        let shedder = Arc::new(Self { ramp, gauge: name, max_queue, clock, admits_all, state });
         gauge.add_reader(&shedder);
         shedder
     }
@@ -94,11 +85,8 @@ impl Shedder {
 
     pub(crate) fn share_shed(&self) -> f64 {
         let state = lock(&self.state);
-        if self.clock.now() < state.stale_at {
-            1.0 - self.ramp.share_admitted(state.reading)
-        } else {
-            0.0
-        }
+        let is_fresh = self.clock.now() < state.stale_at;
+        if is_fresh { 1.0 - self.ramp.share_admitted(state.reading) } else { 0.0 }
     }
 
     pub(super) fn leave(&self, receipt: Receipt) {

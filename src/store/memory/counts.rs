@@ -5,22 +5,17 @@ use std::sync::{Arc, OnceLock};
 
 use super::keys::{Access, AnyKeys, Keys, LINGER};
 use super::plan_tags::FIRST_CUSTOM_TAG;
-use super::queue::Queue;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, PlanTag, Table};
 use super::turn_queue::TurnQueue;
-use crate::algorithm::breaker::CircuitBreaker;
-use crate::algorithm::bucket::{Bucket, FullAt};
-use crate::algorithm::checked::{CheckedLimit, FromLimit, Params};
-use crate::algorithm::interface::{Algorithm, Booking, Level};
-use crate::algorithm::slots::Slots;
-use crate::algorithm::warm_up::WarmUp;
-use crate::algorithm::window::Window;
+use crate::algorithm::{
+    Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level, Params, Slots, WarmUp,
+    Window,
+};
 use crate::clock::{CachedTime, Clock};
-use crate::config::plan_table::{PlanChoice, PlanTable};
-use crate::config::settings::RuleSettings;
+use crate::config::{PlanChoice, PlanTable, RuleSettings};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::sync::Padded;
@@ -65,19 +60,15 @@ struct Shard<K: ?Sized = dyn AnyKeys> {
 
 /// Pairs each algorithm with the queue that its waiters use.
 fn new_shard(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Box<Shard> {
-    fn of<A: Algorithm + FromLimit, Q: Queue>(
-        plans: Arc<PlanTable>,
-        stats: Arc<TableStats>,
-    ) -> Box<Shard> {
-        let keys = Padded(Mutex::new(Keys::<A, Q>::new(plans, stats)));
-        Box::new(Shard { table: Table::new(), keys })
+    fn of(keys: impl AnyKeys + 'static) -> Box<Shard> {
+        Box::new(Shard { table: Table::new(), keys: Padded(Mutex::new(keys)) })
     }
     match plans.own().params {
-        Params::Bucket(_) => of::<Bucket, TurnQueue>(plans, stats),
-        Params::WarmUp(_) => of::<WarmUp, TurnQueue>(plans, stats),
-        Params::Window(_) => of::<Window, TurnQueue>(plans, stats),
-        Params::Slots(_) => of::<Slots, SlotQueue>(plans, stats),
-        Params::CircuitBreaker(_) => of::<CircuitBreaker, TurnQueue>(plans, stats),
+        Params::Bucket(_) => of(Keys::<Bucket, TurnQueue>::new(plans, stats)),
+        Params::WarmUp(_) => of(Keys::<WarmUp, TurnQueue>::new(plans, stats)),
+        Params::Window(_) => of(Keys::<Window, TurnQueue>::new(plans, stats)),
+        Params::Slots(_) => of(Keys::<Slots, SlotQueue>::new(plans, stats)),
+        Params::CircuitBreaker(_) => of(Keys::<CircuitBreaker, TurnQueue>::new(plans, stats)),
         Params::Shedding(_) => unreachable!("shedding keeps no keys, and has a store of its own"),
     }
 }
@@ -95,7 +86,7 @@ impl MemoryStore {
             newest_plans: Mutex::new(Arc::clone(&settings.plans)),
             next_sweep_at: now.saturating_add(LINGER).into(),
             next_to_sweep: 0.into(),
-            stats: Arc::new(TableStats::new(name, now, max_keys)),
+            stats: Arc::new(TableStats::new(&name, now, max_keys)),
             clock,
         };
         Self::over(Arc::new(shards), Arc::clone(&settings.plans), settings)
@@ -162,8 +153,8 @@ impl MemoryStore {
     ) -> Option<Result<(Booking, Level), (Nanos, Level)>> {
         let PlanChoice::Listed(tag) = check.plan else { return None };
         let bucket = self.buckets.get(tag)?;
-        let (table, clock) =
-            (&shard_for(self.shards.list.get()?, check).get()?.table, &self.shards.clock);
+        let table = &shard_for(self.shards.list.get()?, check).get()?.table;
+        let clock = &self.shards.clock;
         let departures = table.departures();
         let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag as PlanTag)?;
         // To refuse, the clock must have been read after the word. Otherwise another thread could
@@ -241,9 +232,8 @@ impl MemoryStore {
         let Shards { list, next_sweep_at, next_to_sweep, .. } = &*self.shards;
         let Some(list) = list.get() else { return };
         next_sweep_at.store(now.saturating_add(SWEEP_INTERVAL), Relaxed);
-        let mut in_turn =
-            list.iter().map(|_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()]);
-        if let Some(shard) = in_turn.find_map(OnceLock::get)
+        let next = |_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()];
+        if let Some(shard) = (0..list.len()).map(next).find_map(OnceLock::get)
             && lock(&shard.keys.0).sweep(&shard.table, self.read_clock())
         {
             next_sweep_at.store(now, Relaxed);
@@ -255,12 +245,7 @@ impl MemoryStore {
         if self.follows_calendar { clock.calendar_now() } else { clock.now() }
     }
 
-    #[inline]
-    fn with_lock<R>(
-        &self,
-        check: &Check,
-        work: impl FnOnce(&mut dyn AnyKeys, &Access<'_>) -> R,
-    ) -> R {
+    fn with_lock<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
         let new_list = || (0..self.shards.count).map(|_| OnceLock::new()).collect();
         let cell = shard_for(self.shards.list.get_or_init(new_list), check);
         let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
@@ -272,7 +257,6 @@ impl MemoryStore {
     }
 }
 
-#[inline]
 fn shard_for<'a, T>(list: &'a [T], check: &Check) -> &'a T {
     &list[check.key as usize & (list.len() - 1)]
 }

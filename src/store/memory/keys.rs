@@ -11,9 +11,8 @@ use super::plan_tags::PlanTags;
 use super::queue::{LockedKey, Queue};
 use super::stats::{Footprint, TableStats};
 use super::table::{Fingerprint, PlanTag, Slot, SlotRef, Table};
-use crate::algorithm::checked::FromLimit;
-use crate::algorithm::interface::{Algorithm, KeyState};
-use crate::config::plan_table::PlanTable;
+use crate::algorithm::{Algorithm, FromLimit, KeyState};
+use crate::config::PlanTable;
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, SECOND, UNKNOWN_WAIT};
@@ -37,6 +36,15 @@ pub(super) struct Access<'a> {
     pub max_queue: usize,
 }
 
+impl Access<'_> {
+    /// How the request stands, with nothing taken.
+    fn status<A: Algorithm>(&self, key: &LockedKey<A>, queue: &mut impl Queue) -> Status {
+        let wait = queue.wait(key, self.check.cost);
+        let has_room = queue.admits(wait, self.check.max_wait, self.max_queue);
+        Status::of(wait, key.limit.can_wait && has_room, key.limit.reason, key.level(key.now))
+    }
+}
+
 /// [`Keys`] of any algorithm.
 pub(super) trait AnyKeys: Send {
     fn acquire(&mut self, access: &Access<'_>, now: Nanos) -> Decision;
@@ -58,6 +66,8 @@ pub(super) struct Keys<A: Algorithm, Q> {
     /// For each slot of the table, the part of its key's state that is not in the word.
     rests: Vec<<A::State as KeyState>::Rest>,
     queues: HashMap<Fingerprint, Q>,
+    /// Stands in for the queue of any key that has no waiters.
+    no_queue: Q,
     tags: PlanTags,
     stats: Arc<TableStats>,
     len: usize,
@@ -70,15 +80,21 @@ pub(super) struct Keys<A: Algorithm, Q> {
 impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     fn acquire(&mut self, access: &Access<'_>, now: Nanos) -> Decision {
         self.latest = self.latest.max(now);
-        let Some(found) =
-            self.find_or_add(access).and_then(|found| self.follow_plan(access, found))
-        else {
+        let found = self.find_or_add(access).and_then(|found| self.follow_plan(access, found));
+        let Some(found) = found else {
             return Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT));
         };
         self.last_waiter_id += 1;
-        let id = self.last_waiter_id;
+        let (cost, id) = (access.check.cost, self.last_waiter_id);
         self.update(access.table, found, |key, queue| {
-            queue.acquire(key, access.check, access.max_queue, id)
+            if queue.wait(key, cost) == 0 {
+                let booking = key.take(key.now, cost);
+                return Decision::Pass(Receipt::new(booking, 0), key.level(key.now));
+            }
+            match access.status(key, queue) {
+                Status { refusal: None, .. } => queue.join(key, cost, id),
+                status => Decision::Refuse(status),
+            }
         })
     }
 
@@ -88,11 +104,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         let limit = &access.plans.get(access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
         let status = |state: &mut A::State, queue: &mut Q| {
-            queue.status(
-                &LockedKey { algorithm, limit, state, now },
-                access.check,
-                access.max_queue,
-            )
+            access.status(&LockedKey { algorithm, limit, state, now }, queue)
         };
         let Some(found) = access.table.find(access.key) else {
             return status(&mut algorithm.new_state(self.stats.made_at), &mut Q::default());
@@ -151,13 +163,12 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         self.latest = self.latest.max(now);
         let start = if self.next_to_sweep < table.slots() { self.next_to_sweep } else { 0 };
         self.next_to_sweep = table.slots().min(start + SWEEP_SLOTS);
-        let (mut kept, mut removed) = (0, 0);
+        let (mut kept, mut removed, long_ago) = (0, 0, self.latest.saturating_sub(LINGER));
         for index in start..self.next_to_sweep {
             // A removal may move another key into this slot.
             while let Some(found) = table.get(index) {
-                let is_idle = self.eviction_rank(found).is_some_and(|(_, recovers_at)| {
-                    recovers_at < self.latest.saturating_sub(LINGER)
-                });
+                let rank = self.eviction_rank(found);
+                let is_idle = rank.is_some_and(|(_, recovers_at)| recovers_at < long_ago);
                 if !is_idle || !self.remove(table, found) {
                     kept += 1;
                     break;
@@ -176,13 +187,13 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
 
 impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     pub(super) fn new(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Self {
-        let (rests, queues) = Default::default();
+        let (rests, queues, no_queue) = Default::default();
+        let (len, latest, last_waiter_id, next_to_sweep) = (0, 0, 0, 0);
         let tags = PlanTags::new(plans);
-        Self { rests, queues, tags, stats, len: 0, latest: 0, last_waiter_id: 0, next_to_sweep: 0 }
+        Self { rests, queues, no_queue, tags, stats, len, latest, last_waiter_id, next_to_sweep }
     }
 
     /// Runs `change` on a key's whole state, under the numbers that the key has.
-    #[inline]
     fn update<R>(
         &mut self,
         table: &Table,
@@ -192,10 +203,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         found.lock();
         let fingerprint = found.slot.fingerprint();
         let mut state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
-        let mut queue = Q::default();
-        if !self.queues.is_empty() {
-            queue = self.queues.remove(&fingerprint).unwrap_or_default();
-        }
+        let own_queue = self.queues.get_mut(&fingerprint);
+        let had_queue = own_queue.is_some();
+        let queue = own_queue.unwrap_or(&mut self.no_queue);
         let before = Footprint::of(&state);
         let limit = self.tags.get(found.slot.tag());
         let mut algorithm = *A::from_limit(limit);
@@ -203,9 +213,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             algorithm = algorithm.coarser();
         }
 
-        let mut key =
-            LockedKey { algorithm: &algorithm, limit, state: &mut state, now: self.latest };
-        let result = change(&mut key, &mut queue);
+        let now = self.latest;
+        let mut key = LockedKey { algorithm: &algorithm, limit, state: &mut state, now };
+        let result = change(&mut key, queue);
 
         self.stats.note_change(before, Footprint::of(&state));
         let (word, rest) = state.split();
@@ -214,14 +224,15 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let needs_lock = size_of::<<A::State as KeyState>::Rest>() > 0 || !queue.is_empty();
         let slot = found.slot.with_word(word);
         table.set(found, if needs_lock { slot.locked() } else { slot });
-        if !queue.is_empty() {
-            self.queues.insert(fingerprint, queue);
+        match (had_queue, queue.is_empty()) {
+            (true, true) => _ = self.queues.remove(&fingerprint),
+            (false, false) => _ = self.queues.insert(fingerprint, take(&mut self.no_queue)),
+            _ => {}
         }
         result
     }
 
     /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
-    #[inline]
     fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
         let (old, new) = (found.slot.tag(), self.tags.retain(access.plans, access.check.plan)?);
         if old == new {
@@ -246,7 +257,6 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     /// `None` if the key is new and there is no room for it.
-    #[inline]
     fn find_or_add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
         access.table.find(access.key).or_else(|| self.add(access))
     }
@@ -294,8 +304,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// Sampling near the new key's own slot keeps the table evenly filled.
     fn evict_one(&mut self, table: &Table, key: Fingerprint) -> bool {
         loop {
-            let nearby =
-                table.probe(key).filter_map(|index| table.get(index)).take(MAX_EVICTION_SEARCH);
+            let nearby = table.probe(key).filter_map(|index| table.get(index));
+            let nearby = nearby.take(MAX_EVICTION_SEARCH);
             let sample = nearby.filter_map(|found| Some((self.eviction_rank(found)?, found)));
             let least_used = sample.take(EVICTION_SAMPLE).min_by_key(|(rank, _)| *rank);
             let Some(((_, recovers_at), found)) = least_used else { return false };
@@ -316,8 +326,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         }
         let algorithm = A::from_limit(self.tags.get(found.slot.tag()));
         let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
-        let (cost, recovers_at) =
-            (algorithm.eviction_cost(&state, self.latest), algorithm.recovers_at(&state));
+        let cost = algorithm.eviction_cost(&state, self.latest);
+        let recovers_at = algorithm.recovers_at(&state);
         (_, self.rests[found.index]) = state.split();
         Some((cost?, recovers_at))
     }
@@ -338,10 +348,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
 
     fn resize(&mut self, table: &Table, min_slots: usize) {
         let Some(slots) = Table::size_for(min_slots) else { return };
-        let mut old = replace(
-            &mut self.rests,
-            std::iter::repeat_with(Default::default).take(slots).collect(),
-        );
+        let mut old = replace(&mut self.rests, (0..slots).map(|_| Default::default()).collect());
         table.resize(slots, |from, to| self.rests[to] = take(&mut old[from]));
     }
 }

@@ -5,9 +5,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::table::PlanTag;
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::interface::Numbers;
-use crate::config::plan_table::{PlanChoice, PlanTable};
+use crate::algorithm::{CheckedLimit, Numbers};
+use crate::config::{PlanChoice, PlanTable};
 
 /// A lower tag is an index into the rule's [`PlanTable`], and means the same in every shard. A tag
 /// from here up stands for numbers that came with a request, and lasts while a key of this shard has it.
@@ -30,7 +29,6 @@ impl PlanTags {
         Self { configured, custom: Vec::new(), by_numbers: HashMap::default(), unused: Vec::new() }
     }
 
-    #[inline]
     pub(super) fn get(&self, tag: PlanTag) -> &CheckedLimit {
         match usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
             Some(index) => &self.custom[index].limit,
@@ -42,34 +40,25 @@ impl PlanTags {
     ///
     /// A request that began before a reload brings the old table. The rule's own numbers then mean
     /// the new ones, and any other plan counts as custom.
-    #[inline]
     pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: PlanChoice) -> Option<PlanTag> {
+        let is_current = Arc::ptr_eq(plans, &self.configured);
         match plan {
             PlanChoice::Listed(0) => Some(0),
-            PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG)
-                if Arc::ptr_eq(plans, &self.configured) =>
-            {
-                Some(index as PlanTag)
-            }
+            PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG) if is_current => Some(index as PlanTag),
             _ => self.retain_custom(plans.numbers(plan)),
         }
     }
 
     fn retain_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
-        let tag = match self.by_numbers.get(&numbers) {
-            Some(tag) => *tag,
-            None => self.add_custom(numbers)?,
-        };
+        let tag = self.by_numbers.get(&numbers).copied().or_else(|| self.add_custom(numbers))?;
         self.custom[usize::from(tag) - FIRST_CUSTOM_TAG].keys += 1;
         Some(tag)
     }
 
     fn add_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
         let plan = CustomPlan { limit: self.configured.own().with_numbers(numbers), keys: 0 };
-        let tag = match self.unused.pop() {
-            Some(tag) => tag,
-            None => PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len()).ok()?,
-        };
+        let next = PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len());
+        let tag = self.unused.pop().or(next.ok())?;
         match self.custom.get_mut(usize::from(tag) - FIRST_CUSTOM_TAG) {
             Some(unused) => *unused = plan,
             None => self.custom.push(plan),
@@ -79,7 +68,6 @@ impl PlanTags {
     }
 
     /// Notes that a key has this tag no longer.
-    #[inline]
     pub(super) fn release(&mut self, tag: PlanTag) {
         if let Some(index) = usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
             let plan = &mut self.custom[index];

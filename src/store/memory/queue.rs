@@ -1,7 +1,7 @@
 //! What stands between a key's requests and its algorithm: the order in which waiters are served.
 
-use crate::algorithm::interface::{Algorithm, Booking, Level, Properties};
-use crate::store::check::{Check, Decision, Receipt, Status};
+use crate::algorithm::{Algorithm, Booking, Level, Properties};
+use crate::store::check::{Decision, Receipt};
 use crate::time::Nanos;
 
 /// One key's state with its numbers, while its shard is locked.
@@ -33,24 +33,16 @@ impl<A: Algorithm> LockedKey<'_, A> {
 /// The waiters of one key. The default is empty and allocates nothing, and only a queue that is not
 /// empty is kept.
 pub(super) trait Queue: Default + Send + 'static {
-    /// What [`Self::acquire`] would decide.
-    fn status<A: Algorithm>(
-        &mut self,
-        key: &LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-    ) -> Status;
+    /// How long a request that came now would wait. 0 if it passes.
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos;
 
-    /// Passes a request, queues it or refuses it. `id` is higher than any this queue has had.
-    fn acquire<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-        id: u64,
-    ) -> Decision;
+    /// Whether a request may join, for the `wait` that it has just been told.
+    fn admits(&self, wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool;
 
-    /// Undoes what [`Self::acquire`] granted, whether or not the request still waits.
+    /// Adds a waiter. `id` is higher than any this queue has had.
+    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision;
+
+    /// Undoes a request's charge, whether it passed at once, has waited or still waits.
     fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64);
 
     /// How much of a settled request's surplus may go back without harm to the waiters.

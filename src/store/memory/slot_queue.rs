@@ -6,9 +6,9 @@ use std::collections::VecDeque;
 use tokio::sync::oneshot;
 
 use super::queue::{LockedKey, Queue};
-use crate::algorithm::interface::{Algorithm, Booking, Level};
-use crate::store::check::{Check, Decision, Receipt, Status, Until};
-use crate::time::UNKNOWN_WAIT;
+use crate::algorithm::{Algorithm, Booking, Level};
+use crate::store::check::{Decision, Receipt, Until};
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 #[derive(Default)]
 pub(super) struct SlotQueue(VecDeque<Waiter>);
@@ -20,35 +20,17 @@ struct Waiter {
 }
 
 impl Queue for SlotQueue {
-    fn status<A: Algorithm>(
-        &mut self,
-        key: &LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-    ) -> Status {
-        let passes = self.0.is_empty() && key.turn(check.cost) == key.now;
-        let wait = if passes { 0 } else { UNKNOWN_WAIT };
-        let may_wait = check.max_wait > 0 && self.0.len() < max_queue;
-        Status::of(wait, may_wait, key.limit.reason, key.level(key.now))
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
+        if self.0.is_empty() && key.turn(cost) == key.now { 0 } else { UNKNOWN_WAIT }
     }
 
-    fn acquire<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-        id: u64,
-    ) -> Decision {
-        let status = self.status(key, check, max_queue);
-        if status.refusal.is_some() {
-            return Decision::Refuse(status);
-        }
-        if status.wait == 0 {
-            let booking = key.take(key.now, check.cost);
-            return Decision::Pass(Receipt::new(booking, 0), key.level(key.now));
-        }
+    fn admits(&self, _wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool {
+        max_wait > 0 && self.0.len() < max_queue
+    }
+
+    fn join<A: Algorithm>(&mut self, _key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
         let (grant, signal) = oneshot::channel();
-        self.0.push_back(Waiter { id, cost: check.cost, grant });
+        self.0.push_back(Waiter { id, cost, grant });
         let until = Until::Granted { signal, ask_again: None };
         Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until)
     }

@@ -3,8 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::algorithm::interface::KeyState;
-use crate::rule_name::RuleName;
+use crate::algorithm::KeyState;
 use crate::sync::{Once, Padded};
 use crate::time::Nanos;
 
@@ -13,8 +12,9 @@ use crate::time::Nanos;
 const HEAP_BYTES_PER_KEY: usize = 100;
 const MIN_HEAP_BUDGET: usize = 12_000_000;
 
+#[derive(Default)]
 pub(crate) struct TableStats {
-    rule: RuleName,
+    rule: String,
     pub(super) made_at: Nanos,
     pub(super) max_keys: AtomicUsize,
     pub keys: Padded<AtomicUsize>,
@@ -27,34 +27,21 @@ pub(crate) struct TableStats {
 }
 
 impl TableStats {
-    pub(super) fn new(rule: RuleName, made_at: Nanos, max_keys: usize) -> Self {
-        Self {
-            rule,
-            made_at,
-            max_keys: max_keys.into(),
-            keys: Padded::default(),
-            forgotten: 0.into(),
-            open_breakers: 0.into(),
-            heap_bytes: 0.into(),
-            key_cap_warning: Once::default(),
-            heap_warning: Once::default(),
-        }
+    pub(super) fn new(rule: &str, made_at: Nanos, max_keys: usize) -> Self {
+        Self { rule: rule.to_owned(), made_at, max_keys: max_keys.into(), ..Self::default() }
     }
 
     /// Counts one more key, unless the rule is at its cap.
     pub(super) fn try_add_key(&self) -> bool {
         let max_keys = self.max_keys.load(Relaxed);
-        self.keys
-            .0
-            .fetch_update(Relaxed, Relaxed, |keys| (keys < max_keys).then_some(keys + 1))
-            .is_ok()
+        let add_one = |keys| (keys < max_keys).then_some(keys + 1);
+        self.keys.0.fetch_update(Relaxed, Relaxed, add_one).is_ok()
     }
 
     pub(super) fn note_forgotten(&self) {
         self.forgotten.fetch_add(1, Relaxed);
         if self.key_cap_warning.is_first() {
-            let rule = self.rule.as_str();
-            tracing::warn!(rule, "reached `max_keys`: forgetting the least used keys");
+            tracing::warn!(rule = self.rule, "reached `max_keys`: forgetting the least used keys");
         }
     }
 
@@ -62,17 +49,13 @@ impl TableStats {
         let budget = self.max_keys.load(Relaxed).saturating_mul(HEAP_BYTES_PER_KEY);
         let is_short = self.heap_bytes.load(Relaxed) > budget.max(MIN_HEAP_BUDGET);
         if is_short && self.heap_warning.is_first() {
-            let rule = self.rule.as_str();
-            tracing::warn!(
-                rule,
-                "short of memory: counting in tenths of the period. Raise `max_keys` for more"
-            );
+            let message = "counting in tenths of the period. Raise `max_keys` for more";
+            tracing::warn!(rule = self.rule, "short of memory: {message}");
         }
         is_short
     }
 
     /// Follows the change of one key's state. The default stands for a key that is absent.
-    #[inline]
     pub(super) fn note_change(&self, before: Footprint, after: Footprint) {
         if before.heap_bytes != after.heap_bytes {
             self.heap_bytes.fetch_add(after.heap_bytes.wrapping_sub(before.heap_bytes), Relaxed);

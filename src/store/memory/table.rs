@@ -30,8 +30,7 @@ use super::sync::{AtomicU64, AtomicUsize};
 
 /// Enough for 16 million slots.
 const MAX_SEGMENTS: usize = 36;
-/// In lines.
-/// The model check needs a small one, to finish in seconds.
+/// In lines. The model check needs a small one, to finish in seconds.
 const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
@@ -47,12 +46,10 @@ pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {
     /// It is never 0, which marks an empty slot.
-    #[inline]
     pub(super) fn new(hash: u64) -> Self {
         Self((hash >> PlanTag::BITS).max(1))
     }
 
-    #[inline]
     fn home_line(self, lines: usize) -> usize {
         ((u128::from(self.0 << PlanTag::BITS) * lines as u128) >> 64) as usize
     }
@@ -67,13 +64,11 @@ pub(super) struct Slot {
 }
 
 impl Slot {
-    #[inline]
     pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
         Self { key: key.0 << PlanTag::BITS | u64::from(tag), masked_word: 0 }.with_word(word)
     }
 
     /// An unlocked slot. A word beyond 63 bits saturates: as a date, in the year 2262.
-    #[inline]
     pub(super) fn with_word(self, word: u64) -> Self {
         Self { masked_word: word.min(!LOCKED) ^ self.mask(), ..self }
     }
@@ -86,23 +81,19 @@ impl Slot {
         Fingerprint(self.key >> PlanTag::BITS)
     }
 
-    #[inline]
     pub(super) fn tag(self) -> PlanTag {
         self.key as PlanTag
     }
 
-    #[inline]
     pub(super) fn is_locked(self) -> bool {
         self.masked_word & LOCKED != 0
     }
 
-    #[inline]
     pub(super) fn word(self) -> u64 {
         self.masked_word & !LOCKED ^ self.mask()
     }
 
     /// Multiplying spreads a change of the tag alone over all bits.
-    #[inline]
     fn mask(self) -> u64 {
         self.key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
     }
@@ -133,7 +124,6 @@ impl<'a> SlotRef<'a> {
     }
 
     /// Stops swaps by others, and reads the word as the last of them left it.
-    #[inline]
     pub(super) fn lock(&mut self) {
         if !self.slot.is_locked() {
             self.slot.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
@@ -144,7 +134,6 @@ impl<'a> SlotRef<'a> {
         &self.line.keys[self.index % SLOTS_PER_LINE]
     }
 
-    #[inline]
     fn word(&self) -> &AtomicU64 {
         &self.line.words[self.index % SLOTS_PER_LINE]
     }
@@ -167,7 +156,6 @@ pub(super) struct Table {
 }
 
 /// The segment that has a line, and the line's place in it.
-#[inline]
 fn locate(line: usize) -> (usize, usize) {
     // Counted from 16, segments begin at 16, 24, 32, 48, 64, …: the two leading bits name the segment.
     let number = line + 2 * FIRST_SEGMENT;
@@ -267,7 +255,6 @@ impl Table {
     }
 
     /// Overwrites a slot that is locked or empty.
-    #[inline]
     pub(super) fn set(&self, found: SlotRef<'_>, slot: Slot) {
         debug_assert!(found.slot.is_locked(), "a swap by another thread would be lost");
         if found.slot.key != slot.key {
@@ -292,8 +279,7 @@ impl Table {
     pub(super) fn remove(&self, found: SlotRef<'_>, mut moved: impl FnMut(usize, usize)) {
         self.vacate(found);
         let slots = self.slots();
-        let distance =
-            |from: usize, to: usize| if to >= from { to - from } else { to + slots - from };
+        let distance = |from, to| if to >= from { to - from } else { to + slots - from };
         let mut gap = found.index;
         for next in (gap + 1..slots).chain(0..gap).map_while(|index| self.get(index)) {
             let home = self.home_slot(next.slot.fingerprint());
@@ -322,8 +308,8 @@ impl Table {
         };
         let lines = slots / SLOTS_PER_LINE;
         for segment in 0..=locate(lines - 1).0 {
-            self.segments[segment]
-                .get_or_init(|| (0..segment_len(segment)).map(empty_line).collect());
+            let new_segment = || (0..segment_len(segment)).map(empty_line).collect();
+            self.segments[segment].get_or_init(new_segment);
         }
         self.lines.store(lines, Release);
         for (index, slot) in keys {

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 
 use super::queue::{LockedKey, Queue};
-use crate::algorithm::interface::{Algorithm, Booking};
-use crate::store::check::{Check, Decision, Receipt, Status, Until};
+use crate::algorithm::{Algorithm, Booking};
+use crate::store::check::{Decision, Receipt, Until};
 use crate::time::Nanos;
 
 #[derive(Default)]
@@ -30,13 +30,6 @@ impl TurnQueue {
         self.turns.back().map(|turn| turn.at)
     }
 
-    /// Dropped turns count too, up to as many again. Otherwise a client that keeps leaving and
-    /// coming back could push the queue's end away without limit.
-    fn has_room(&self, max_queue: usize) -> bool {
-        let all = self.turns.len();
-        all - self.dropped < max_queue && all < max_queue.saturating_mul(2)
-    }
-
     fn remove_past_turns(&mut self, now: Nanos) {
         while let Some(first) = self.turns.pop_front_if(|first| first.at <= now) {
             self.dropped -= usize::from(first.is_dropped);
@@ -45,40 +38,25 @@ impl TurnQueue {
 }
 
 impl Queue for TurnQueue {
-    #[inline]
-    fn status<A: Algorithm>(
-        &mut self,
-        key: &LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-    ) -> Status {
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
         self.remove_past_turns(key.now);
         // Nobody overtakes a waiter, even if a refund has made room.
-        let wait = key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now;
-        let may_wait = key.limit.can_wait && wait <= check.max_wait && self.has_room(max_queue);
-        Status::of(wait, may_wait, key.limit.reason, key.level(key.now))
+        key.turn(cost).max(self.last_turn().unwrap_or(0)) - key.now
     }
 
-    #[inline]
-    fn acquire<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<'_, A>,
-        check: &Check,
-        max_queue: usize,
-        id: u64,
-    ) -> Decision {
-        let status = self.status(key, check, max_queue);
-        if status.refusal.is_some() {
-            return Decision::Refuse(status);
-        }
-        let at = key.now + status.wait;
-        let booking = key.take(at, check.cost);
-        if status.wait == 0 {
-            return Decision::Pass(Receipt::new(booking, 0), key.level(at));
-        }
+    /// Dropped turns count too, up to as many again. Otherwise a client that keeps leaving and
+    /// coming back could push the queue's end away without limit.
+    fn admits(&self, wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool {
+        let all = self.turns.len();
+        wait <= max_wait && all - self.dropped < max_queue && all < max_queue.saturating_mul(2)
+    }
+
+    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
+        let at = key.now + self.wait(key, cost);
+        let booking = key.take(at, cost);
         debug_assert!(self.last_turn() <= Some(at), "turns are reserved in order");
-        self.turns.push_back(Turn { id, at, booking, cost: check.cost, is_dropped: false });
-        Decision::Wait(Receipt::new(booking, id), key.level(at), Until::Turn(status.wait))
+        self.turns.push_back(Turn { id, at, booking, cost, is_dropped: false });
+        Decision::Wait(Receipt::new(booking, id), key.level(at), Until::Turn(at - key.now))
     }
 
     fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64) {
