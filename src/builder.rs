@@ -7,7 +7,6 @@ use bytes::Bytes;
 use http::Response;
 
 use crate::clock::Clock;
-use crate::config::key_writer::DEFAULT_IPV6_PREFIX;
 use crate::config::{Key, Limit, Policy, Rate, Rule};
 use crate::engine::{Engine, Options, Refusal};
 use crate::error::{Error, require};
@@ -27,7 +26,8 @@ pub struct Builder<T> {
 
 impl<T> Builder<T> {
     pub(crate) fn new(limits: T) -> Self {
-        Self { limits, options: Options::default(), http: HttpOptions::default() }
+        let options = Options { max_waiters: 10_000, ..Options::default() };
+        Self { limits, options, http: HttpOptions::default() }
     }
 
     /// Where the counts live. Default: memory.
@@ -130,7 +130,7 @@ impl Builder<Rule> {
         }
         self.options.store.check([&rule.settings])?;
         let engine = Engine::new(self.options);
-        let rule = engine.install([&rule.settings], DEFAULT_IPV6_PREFIX, |mut all| all.remove(0));
+        let rule = engine.install([&rule.settings], |mut rules| rules.remove(0));
         engine.start()?;
         Ok(Limiter::own(engine, rule))
     }

@@ -52,6 +52,7 @@ impl Cost {
         if let CostKind::Header(header) = &self.0 { header.check("cost") } else { Ok(()) }
     }
 
+    #[inline]
     pub(crate) fn of(&self, request: &RequestHead<'_>, default: u64) -> u64 {
         let read = match &self.0 {
             CostKind::Fixed(cost) => return *cost,

@@ -63,6 +63,7 @@ impl PlanTable {
     }
 
     /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
+    #[inline]
     pub(crate) fn named(&self, name: &[u8]) -> Option<PlanChoice> {
         self.indices.get(name).copied().unwrap_or(Some(0)).map(PlanChoice::Listed)
     }

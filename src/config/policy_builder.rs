@@ -95,11 +95,12 @@ impl PolicyBuilder {
         rules.sort_by_key(|rule| rule.key.is_shared());
 
         let exempt = self.exempt.iter().map(|text| Route::parse("exempt", text));
-        Ok(Policy(Arc::new(CheckedPolicy {
-            rules: rules.into_iter().map(Arc::new).collect(),
-            exempt: exempt.collect::<Result<_, _>>()?,
-            client_ip: ClientIp::new(&self.client_ip)?,
-            headers: self.headers,
-        })))
+        let exempt = exempt.collect::<Result<_, _>>()?;
+        let client_ip = ClientIp::new(&self.client_ip)?;
+        for rule in &mut rules {
+            rule.settings.ipv6_prefix = client_ip.ipv6_prefix;
+        }
+        let rules = rules.into_iter().map(Arc::new).collect();
+        Ok(Policy(Arc::new(CheckedPolicy { rules, exempt, client_ip, headers: self.headers })))
     }
 }

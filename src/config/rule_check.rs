@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::cost::{Cost, PlanSource};
 use super::key::{Key, OnMissingKey};
+use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan_table::PlanTable;
 use super::request::Callback;
 use super::route::Route;
@@ -87,6 +88,7 @@ impl Rule {
         Ok(RuleSettings {
             name,
             key: self.key.to_string(),
+            ipv6_prefix: DEFAULT_IPV6_PREFIX,
             limit: self.limit.clone(),
             plans: Arc::new(plans),
             count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),

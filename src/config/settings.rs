@@ -35,6 +35,8 @@ pub(crate) struct RuleSettings {
     pub name: RuleName,
     /// What the key is made of. Counts outlive a reload only if this stays.
     pub key: String,
+    /// The policy's: how many leading bits of an IPv6 address make one key.
+    pub ipv6_prefix: u8,
     pub limit: Limit,
     pub plans: Arc<PlanTable>,
     /// `None` if the rule does not wait.

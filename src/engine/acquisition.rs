@@ -33,12 +33,6 @@ pub(crate) enum Progress {
     NeedsRedis,
 }
 
-impl Progress {
-    pub(crate) fn is_decided(self) -> bool {
-        matches!(self, Self::Passed | Self::Refused)
-    }
-}
-
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) charges: SmallVec<R::InPlace>,
@@ -268,6 +262,7 @@ impl<R: RuleRef> Acquisition<R> {
 }
 
 impl<R: RuleRef> Drop for Acquisition<R> {
+    #[inline]
     fn drop(&mut self) {
         if !self.charges.is_empty() {
             self.cancel();

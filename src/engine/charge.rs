@@ -45,6 +45,7 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
 }
 
 impl<R: RuleRef> Charge<R> {
+    #[inline]
     pub(crate) fn new(rule: R, check: Check) -> Self {
         let (receipt, level, waited, refused, status) = Default::default();
         Self { rule, check, max_wait: check.max_wait, receipt, level, waited, refused, status }
@@ -66,14 +67,28 @@ impl<R: RuleRef> Charge<R> {
     /// Asks the rule's store. A pass is recorded here, and any other decision is returned.
     #[inline(always)]
     pub(super) fn acquire(&mut self, now: &mut CachedTime) -> Option<Decision> {
-        self.rule.borrow().store.acquire(&self.check, now, |decision| {
-            let Decision::Pass(receipt, level) = decision else { return Some(decision) };
-            (self.receipt, self.level) = (Some(receipt), level);
-            None
-        })
+        let store = &self.rule.borrow().store;
+        store.acquire(
+            &self.check,
+            now,
+            #[inline(always)]
+            |decision| match decision {
+                Decision::Pass(receipt, level) => {
+                    (self.receipt, self.level) = (Some(receipt), level);
+                    None
+                }
+                // Taken apart and built again, so that a pass never goes through memory as a whole.
+                Decision::Wait(receipt, level, until) => {
+                    Some(Decision::Wait(receipt, level, until))
+                }
+                Decision::Refuse(status) => Some(Decision::Refuse(status)),
+                Decision::NeedsRedis => Some(Decision::NeedsRedis),
+            },
+        )
     }
 
     /// Ends what the request has taken. False if that has been done, or it took nothing.
+    #[inline]
     pub(super) fn end(&mut self, ending: Ending) -> bool {
         let Some(receipt) = self.receipt.take() else { return false };
         self.rule().store.end(&self.check, receipt, ending);
@@ -105,11 +120,12 @@ impl<R: RuleRef> Charge<R> {
         let Numbers { count, period, .. } = self.numbers();
         let Level { remaining, grows_in } = self.level;
         let ActiveRule { settings, properties, .. } = &**self.rule();
-        let reset =
-            if properties.refills { scale_up(remaining.max(1), period, count) } else { grows_in };
+        let time_to_earn = || scale_up(remaining.max(1), period, count);
+        let reset = if properties.refills { time_to_earn() } else { grows_in };
         QuotaReport { rule: &settings.name, quota: Quota { count, period, remaining }, reset }
     }
 
+    #[inline]
     pub(super) fn to_owned(&self) -> Charge {
         let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
         let rule = Arc::clone(self.rule());

@@ -27,6 +27,8 @@ pub(crate) trait Frontend<Request> {
     ) -> Result<Self::Admitted, Self::Rejection>;
 }
 
+type AdmissionBy<F, R> = Result<<F as Frontend<R>>::Admitted, <F as Frontend<R>>::Rejection>;
+
 pin_project! {
     #[project = Projection]
     pub(crate) enum LimitedFuture<S: Service<R>, R, F: Frontend<R>> {
@@ -58,12 +60,8 @@ pub(crate) enum Decided<'a, S: Service<R>, R, F: Frontend<R>> {
 impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
     /// Calls `inner` if the request has been admitted.
     #[inline]
-    pub(crate) fn new(
-        result: Result<F::Admitted, F::Rejection>,
-        inner: &mut S,
-        request: R,
-    ) -> Self {
-        match result {
+    pub(crate) fn new(admission: AdmissionBy<F, R>, inner: &mut S, request: R) -> Self {
+        match admission {
             Ok(admitted) => Self::Called { admitted, future: inner.call(request) },
             Err(rejection) => {
                 release_readiness(inner);
@@ -73,16 +71,11 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
     }
 
     /// For a request that has to wait for its turn or for Redis.
-    pub(crate) fn waiting(
-        frontend: F,
-        mut pending: Acquisition,
-        inner: &mut S,
-        request: R,
-    ) -> Self {
+    pub(crate) fn waiting(frontend: F, mut begun: Acquisition, inner: &mut S, request: R) -> Self {
         release_readiness(inner);
         let deciding = Box::pin(async move {
-            resume::finish(&mut pending).await;
-            pending
+            resume::finish(&mut begun).await;
+            begun
         });
         let (decided, service) = (Acquisition::new(), inner.clone());
         let waiter = Waiter { deciding: Some(deciding), decided, service, request, frontend };

@@ -75,15 +75,13 @@ impl Engine {
     pub(crate) fn install<'a, R>(
         &self,
         rules: impl IntoIterator<Item = &'a RuleSettings>,
-        ipv6_prefix: u8,
         publish: impl FnOnce(Vec<Arc<ActiveRule>>) -> R,
     ) -> R {
         let _one_at_a_time = lock(&self.installing);
         let (old, mut active) = (self.rules.load_full(), Vec::new());
         for (index, settings) in rules.into_iter().enumerate() {
             let previous = old.get(settings.name.as_str()).map(Arc::as_ref);
-            let rule = ActiveRule::new(index, settings, ipv6_prefix, &self.environment, previous);
-            active.push(Arc::new(rule));
+            active.push(Arc::new(ActiveRule::new(index, settings, &self.environment, previous)));
         }
         let by_name = active.iter().map(|rule| (rule.settings.name.to_string(), Arc::clone(rule)));
         self.rules.store(Arc::new(by_name.collect()));

@@ -8,7 +8,7 @@ use crate::store::Store;
 pub(crate) type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 
 /// What [`Builder`](crate::Builder) collects.
-#[derive(Clone)]
+#[derive(Default)]
 pub(crate) struct Options {
     pub store: Store,
     pub clock: Clock,
@@ -18,21 +18,6 @@ pub(crate) struct Options {
     pub time_responses: bool,
     #[cfg(feature = "metrics")]
     pub metrics: Option<String>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            store: Store::memory(),
-            clock: Clock::default(),
-            max_waiters: 10_000,
-            observer: None,
-            most_rejected: 0,
-            time_responses: false,
-            #[cfg(feature = "metrics")]
-            metrics: None,
-        }
-    }
 }
 
 /// What all rules of one engine share.

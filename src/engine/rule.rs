@@ -30,7 +30,6 @@ pub(crate) struct ActiveRule {
     pub(super) environment: Arc<Environment>,
     /// Whether an admitted request has something left to do here: to settle, report or release.
     pub outlasts_admission: bool,
-    ipv6_prefix: u8,
 }
 
 impl ActiveRule {
@@ -38,7 +37,6 @@ impl ActiveRule {
     pub(super) fn new(
         index: usize,
         settings: &RuleSettings,
-        ipv6_prefix: u8,
         environment: &Arc<Environment>,
         previous: Option<&Self>,
     ) -> Self {
@@ -57,14 +55,13 @@ impl ActiveRule {
             counters,
             environment: Arc::clone(environment),
             outlasts_admission: settings.settles || settings.plans.own().held_until.is_some(),
-            ipv6_prefix,
         }
     }
 
     /// A writer whose result is the number that the rule's store knows a key by.
     #[inline]
     pub(crate) fn key_writer(&self) -> KeyWriter {
-        self.store.key_writer(self.ipv6_prefix)
+        self.store.key_writer(self.settings.ipv6_prefix)
     }
 
     #[inline(always)]
@@ -76,7 +73,7 @@ impl ActiveRule {
 
     /// The key that `write` writes, for people to read.
     pub(crate) fn label(&self, write: impl FnOnce(&mut KeyWriter)) -> String {
-        KeyWriter::label(self.ipv6_prefix, write)
+        KeyWriter::label(self.settings.ipv6_prefix, write)
     }
 
     pub(super) fn clock(&self) -> &Clock {
@@ -148,8 +145,7 @@ impl ActiveRule {
 
     pub(super) fn snapshot(&self) -> RuleSnapshot {
         let (counters, stats) = (&self.counters, self.store.table_stats());
-        let read =
-            |gauge: &Gauge| GaugeSnapshot { name: gauge.name().into(), value: gauge.value() };
+        let read = |of: &Gauge| GaugeSnapshot { name: of.name().to_owned(), value: of.value() };
         RuleSnapshot {
             name: self.settings.name.to_string(),
             shadow: self.settings.shadow,

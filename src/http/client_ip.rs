@@ -105,6 +105,7 @@ impl ClientResolver {
     }
 }
 
+#[inline]
 fn peer(request: &RequestHead<'_>) -> Option<Address> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]

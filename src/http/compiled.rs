@@ -7,15 +7,13 @@ use http::{HeaderValue, Request};
 use smallvec::SmallVec;
 
 use super::client_ip::ClientResolver;
-use super::extract::{self, Missing};
+use super::extract::{KeyReader, Missing};
 use super::grpc;
 use super::headers::{QuotaHeaders, policy_field};
 use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
-use crate::config::{
-    CheckedRule, Found, Headers, KeyId, KeyWriter, OnMissingKey, PlanChoice, Policy,
-};
+use crate::config::{CheckedRule, Found, Headers, KeyId, OnMissingKey, PlanChoice, Policy};
 use crate::engine::{Acquisition, ActiveRule, Engine, RuleRef};
 use crate::reason::Reason;
 use crate::store::Check;
@@ -132,9 +130,10 @@ impl CompiledPolicy {
                 route = matched.route;
             }
         });
+        let compiled = &self.rules[rule.index];
         rule.label(|writer| {
             let empty = writer.fork();
-            if self.rules[rule.index].write_key(request, route, writer).is_err() {
+            if compiled.key_reader(request, route).write(&compiled.config.key, writer).is_err() {
                 *writer = empty;
                 writer.missing();
             }
@@ -154,6 +153,7 @@ impl CompiledRule {
         Self { config, active, key_source, policy_fields, key_warning, peer_warning }
     }
     /// `route` is the index of the rule's route that matched.
+    #[inline]
     fn add_to<'a>(
         &'a self,
         acquisition: &mut BorrowedAcquisition<'a>,
@@ -170,7 +170,7 @@ impl CompiledRule {
             None => Some(PlanChoice::OWN),
         };
         let Some(plan) = plan else { return };
-        let (key, refusal) = match self.key(request, route, keys) {
+        let (key, refusal) = match self.key(self.key_reader(request, route), keys) {
             Ok(key) => (key, None),
             Err(missing) => match self.on_missing_key(missing) {
                 Ok(OnMissingKey::Skip) => return,
@@ -185,31 +185,21 @@ impl CompiledRule {
         acquisition.push(&self.active, Check { key, cost, plan, max_wait }, refusal);
     }
 
-    fn key(
-        &self,
-        request: &RequestView<'_>,
-        route: Found<usize>,
-        known: &mut KnownKeys,
-    ) -> Result<KeyId, Missing> {
+    #[inline]
+    fn key(&self, reader: KeyReader<'_>, known: &mut KnownKeys) -> Result<KeyId, Missing> {
         if let Some((_, key)) = known.iter().find(|(source, _)| Some(*source) == self.key_source) {
             return *key;
         }
         let mut writer = self.active.key_writer();
-        let key = self.write_key(request, route, &mut writer).map(|()| writer.finish());
+        let key = reader.write(&self.config.key, &mut writer).map(|()| writer.finish());
         if let Some(source) = self.key_source {
             known.push((source, key));
         }
         key
     }
 
-    fn write_key(
-        &self,
-        request: &RequestView<'_>,
-        route: Found<usize>,
-        writer: &mut KeyWriter,
-    ) -> Result<(), Missing> {
-        let route = route.map(|index| &self.config.routes[index]);
-        extract::write_key(&self.config.key, request, route, writer)
+    fn key_reader<'a>(&'a self, request: &'a RequestView, route: Found<usize>) -> KeyReader<'a> {
+        KeyReader { request, route: route.map(|index| &self.config.routes[index]) }
     }
 
     /// The key of the bucket that requests without a key share.

@@ -18,59 +18,103 @@ pub(super) enum Missing {
     PeerAddress,
 }
 
-/// `route` is the rule's route that matched.
-pub(super) fn write_key(
-    key: &Key,
-    request: &RequestView<'_>,
-    route: Found<&Route>,
-    writer: &mut KeyWriter,
-) -> Result<(), Missing> {
-    let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
-    writer.shows_text = is_readable || matches!(key.0, KeyKind::Route | KeyKind::Param(_));
-    match &key.0 {
-        KeyKind::Global | KeyKind::Manual => Ok(()),
-        KeyKind::Ip => write_address(request.client(), writer),
-        KeyKind::Bearer => write_text(request.bearer(), writer),
-        KeyKind::Header(header) => write_text(Found::among(header.values(&request.head)), writer),
-        KeyKind::Cookie(name) => write_text(request.cookie(name), writer),
-        KeyKind::Query(name) => write_text(request.query(name), writer),
-        KeyKind::Route => write_text(route_name(request, route), writer),
-        KeyKind::Param(name) => write_text(param(name, request, route), writer),
-        KeyKind::Custom { write, .. } if write(&request.head, writer) => Ok(()),
-        KeyKind::Custom { .. } => Err(Missing::Absent),
-        KeyKind::All(parts) => {
-            // The most serious reason wins, so that a key given twice is never skipped.
-            let results = parts.iter().map(|part| write_key(part, request, route, writer));
-            results.filter_map(Result::err).max().map_or(Ok(()), Err)
-        }
-        KeyKind::First(alternatives) => write_first(alternatives, request, route, writer),
-    }
+/// Reads keys out of one request, for one rule.
+pub(super) struct KeyReader<'a> {
+    pub request: &'a RequestView<'a>,
+    /// The rule's route that matched.
+    pub route: Found<&'a Route>,
 }
 
-fn write_first(
-    alternatives: &[Key],
-    request: &RequestView<'_>,
-    route: Found<&Route>,
-    writer: &mut KeyWriter,
-) -> Result<(), Missing> {
-    let (mut number, mut most_serious) = (0, Missing::Absent);
-    for key in alternatives {
-        let mut attempt = writer.fork();
-        // An address has a tag of its own, so it needs no number.
-        if !matches!(key.0, KeyKind::Ip) {
-            attempt.alternative(number);
-            number += 1;
-        }
-        match write_key(key, request, route, &mut attempt) {
-            Ok(()) => {
-                *writer = attempt;
-                return Ok(());
+impl KeyReader<'_> {
+    pub(super) fn write(&self, key: &Key, writer: &mut KeyWriter) -> Result<(), Missing> {
+        let request = self.request;
+        let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
+        writer.shows_text = is_readable || matches!(key.0, KeyKind::Route | KeyKind::Param(_));
+        match &key.0 {
+            KeyKind::Global | KeyKind::Manual => Ok(()),
+            KeyKind::Ip => write_address(request.client(), writer),
+            KeyKind::Bearer => write_text(request.bearer(), writer),
+            KeyKind::Header(header) => {
+                write_text(Found::among(header.values(&request.head)), writer)
             }
-            Err(Missing::GivenTwice) => return Err(Missing::GivenTwice),
-            Err(missing) => most_serious = most_serious.max(missing),
+            KeyKind::Cookie(name) => write_text(request.cookie(name), writer),
+            KeyKind::Query(name) => write_text(request.query(name), writer),
+            KeyKind::Route => write_text(self.route_name(), writer),
+            KeyKind::Param(name) => write_text(self.param(name), writer),
+            KeyKind::Custom { write, .. } if write(&request.head, writer) => Ok(()),
+            KeyKind::Custom { .. } => Err(Missing::Absent),
+            KeyKind::All(parts) => {
+                // The most serious reason wins, so that a key given twice is never skipped.
+                let results = parts.iter().map(|part| self.write(part, writer));
+                results.filter_map(Result::err).max().map_or(Ok(()), Err)
+            }
+            KeyKind::First(alternatives) => self.write_first(alternatives, writer),
         }
     }
-    Err(most_serious)
+
+    #[inline(never)]
+    fn write_first(&self, alternatives: &[Key], writer: &mut KeyWriter) -> Result<(), Missing> {
+        let (mut number, mut most_serious) = (0, Missing::Absent);
+        for key in alternatives {
+            let mut attempt = writer.fork();
+            // An address has a tag of its own, so it needs no number.
+            if !matches!(key.0, KeyKind::Ip) {
+                attempt.alternative(number);
+                number += 1;
+            }
+            match self.write(key, &mut attempt) {
+                Ok(()) => {
+                    *writer = attempt;
+                    return Ok(());
+                }
+                Err(Missing::GivenTwice) => return Err(Missing::GivenTwice),
+                Err(missing) => most_serious = most_serious.max(missing),
+            }
+        }
+        Err(most_serious)
+    }
+
+    /// The rule's pattern, or else the gRPC method, or else the router's pattern.
+    fn route_name(&self) -> Found<&str> {
+        let Self { request, route } = *self;
+        if !matches!(route, Found::None) {
+            return route.map(|route| &*route.pattern);
+        }
+        // Any client can claim to speak gRPC, so that is believed only where no router knows better.
+        let matched = request.matched_route();
+        let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
+        let before_wildcard = matched.and_then(|pattern| Some(pattern.split_once("/{*")?.0));
+        let is_grpc_method = request.head.method == Method::POST
+            && (matched.is_none() || before_wildcard.is_some_and(is_service))
+            && grpc::is_grpc(request.head.headers)
+            && grpc::is_method_path(request.path());
+        if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
+    }
+
+    /// A parameter of the rule's route, or else of the router's. If the path's readings disagree on its
+    /// value, the client could choose its bucket, and so it counts as given twice.
+    #[inline(never)]
+    fn param(&self, name: &str) -> Found<Vec<u8>> {
+        let Self { request, route } = *self;
+        let of_router = || Route::parse("route", request.matched_route()?).ok();
+        let route = match route {
+            Found::One(route) => Some(Cow::Borrowed(route)),
+            Found::None => of_router().map(Cow::Owned),
+            Found::Several => return Found::Several,
+        };
+        let Some(route) = route else { return Found::None };
+        let (mut first, mut is_in_doubt) = (None, false);
+        path::for_each_reading(request.path(), |segments, reading| {
+            is_in_doubt |= reading == Reading::Prefix;
+            if !is_in_doubt && let Some(value) = route.param(name, segments) {
+                match &first {
+                    Some(first) => is_in_doubt = *first != value,
+                    None => first = Some(value),
+                }
+            }
+        });
+        if is_in_doubt { Found::Several } else { Found::among(first.into_iter()) }
+    }
 }
 
 fn write_address(client: Client, writer: &mut KeyWriter) -> Result<(), Missing> {
@@ -89,44 +133,4 @@ fn write_text(found: Found<impl AsRef<[u8]>>, writer: &mut KeyWriter) -> Result<
         Found::Several => return Err(Missing::GivenTwice),
     }
     Ok(())
-}
-
-/// The rule's pattern, or else the gRPC method, or else the router's pattern.
-fn route_name<'a>(request: &RequestView<'a>, route: Found<&'a Route>) -> Found<&'a str> {
-    if !matches!(route, Found::None) {
-        return route.map(|route| &*route.pattern);
-    }
-    // Any client can claim to speak gRPC, so that is believed only where no router knows better.
-    let matched = request.matched_route();
-    let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
-    let is_wildcard_of_service =
-        |pattern: &str| pattern.split_once("/{*").is_some_and(|(name, _)| is_service(name));
-    let is_grpc_method = request.head.method == Method::POST
-        && matched.is_none_or(is_wildcard_of_service)
-        && grpc::is_grpc(request.head.headers)
-        && grpc::is_method_path(request.path());
-    if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
-}
-
-/// A parameter of the rule's route, or else of the router's. If the path's readings disagree on its
-/// value, the client could choose its bucket, and so it counts as given twice.
-fn param(name: &str, request: &RequestView<'_>, route: Found<&Route>) -> Found<Vec<u8>> {
-    let of_router = || Route::parse("route", request.matched_route()?).ok();
-    let route = match route {
-        Found::One(route) => Some(Cow::Borrowed(route)),
-        Found::None => of_router().map(Cow::Owned),
-        Found::Several => return Found::Several,
-    };
-    let Some(route) = route else { return Found::None };
-    let (mut first, mut is_in_doubt) = (None, false);
-    path::for_each_reading(request.path(), |segments, reading| {
-        is_in_doubt |= reading == Reading::Prefix;
-        if !is_in_doubt && let Some(value) = route.param(name, segments) {
-            match &first {
-                Some(first) => is_in_doubt = *first != value,
-                None => first = Some(value),
-            }
-        }
-    });
-    if is_in_doubt { Found::Several } else { Found::among(first.into_iter()) }
 }

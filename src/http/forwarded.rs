@@ -19,18 +19,25 @@ pub(super) fn entries_from_right(
 fn split_from_right(text: &[u8], separator: u8, has_quotes: bool) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(text);
     let pieces = std::iter::from_fn(move || {
-        let (text, mut in_quotes) = (rest?, false);
-        let backslashes_before = |at| text[..at].iter().rev().take_while(|byte| **byte == b'\\');
-        let cut = (0..text.len()).rfind(|&at| {
-            if text[at] == b'"' && has_quotes && backslashes_before(at).count() % 2 == 0 {
-                in_quotes = !in_quotes;
-            }
-            text[at] == separator && !in_quotes
-        });
+        let text = rest?;
+        let cut = if has_quotes {
+            rfind_unquoted(text, separator)
+        } else {
+            text.iter().rposition(|byte| *byte == separator)
+        };
         rest = cut.map(|at| &text[..at]);
         Some(text[cut.map_or(0, |at| at + 1)..].trim_ascii())
     });
     pieces.filter(|piece| !piece.is_empty())
+}
+
+fn rfind_unquoted(text: &[u8], separator: u8) -> Option<usize> {
+    let backslashes_before = |at| text[..at].iter().rev().take_while(|byte| **byte == b'\\');
+    let mut in_quotes = false;
+    (0..text.len()).rfind(|&at| {
+        in_quotes ^= text[at] == b'"' && backslashes_before(at).count() % 2 == 0;
+        text[at] == separator && !in_quotes
+    })
 }
 
 /// The value of `for`. Given twice, one of them was smuggled in, and neither is believed.

@@ -157,6 +157,7 @@ impl RouteEnd {
     }
 
     /// Whether a `path` that has led here is the route's exact spelling.
+    #[inline]
     fn is_spelled_by(&self, path: &str, reading: Reading) -> bool {
         match self.tail {
             Tail::Anything => true,

@@ -49,6 +49,7 @@ pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Readi
 
 /// Collects segments up to the first that is empty or dots, or has an escape, backslash or
 /// semicolon. True if there is no such segment.
+#[inline]
 fn split_while_simple<'a>(path: &'a [u8], segments: &mut Segments<'a>) -> bool {
     let mut start = 0;
     for (at, byte) in path.iter().enumerate() {

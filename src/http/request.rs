@@ -21,6 +21,7 @@ impl<'a> RequestView<'a> {
         Self { head, clients, client: OnceCell::new() }
     }
 
+    /// Is found once, and only if some rule needs it.
     #[inline]
     pub(super) fn client(&self) -> Client {
         *self.client.get_or_init(|| self.clients.find(&self.head))
@@ -50,9 +51,10 @@ impl<'a> RequestView<'a> {
             other => return other,
         };
         let (scheme, rest) = credentials.split_at_checked(6).unwrap_or_default();
-        let is_bearer =
-            matches!(rest, [b' ' | b'\t', ..]) && scheme.eq_ignore_ascii_case(b"bearer");
-        if is_bearer { Found::One(rest.trim_ascii()) } else { Found::None }
+        if !matches!(rest, [b' ' | b'\t', ..]) || !scheme.eq_ignore_ascii_case(b"bearer") {
+            return Found::None;
+        }
+        Found::One(rest.trim_ascii())
     }
 
     /// Decoded as servers do, so that a second spelling of a value is not a second key.

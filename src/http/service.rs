@@ -9,7 +9,7 @@ use tower_service::Service;
 use super::body::ResponseBody;
 use super::future::ResponseFuture;
 use super::state::LayerState;
-use crate::engine::{Acquisition, Frontend, LimitedFuture};
+use crate::engine::{Acquisition, Frontend, LimitedFuture, Progress};
 
 /// The service that [`RateLimitLayer`](crate::RateLimitLayer) makes.
 ///
@@ -60,7 +60,7 @@ where
             let policy = self.mode.0.policy.load();
             let mut acquisition = Acquisition::new();
             policy.resolve(&policy.view(&request), &mut acquisition);
-            if !acquisition.advance().is_decided() {
+            if let Progress::Waiting | Progress::NeedsRedis = acquisition.advance() {
                 let (policy, acquisition) = (Arc::clone(&policy), acquisition.detach());
                 let inner = LimitedFuture::waiting(policy, acquisition, &mut self.inner, request);
                 return ResponseFuture { inner };

@@ -19,7 +19,7 @@ pub(crate) struct LayerState {
 impl LayerState {
     pub(crate) fn new(engine: Arc<Engine>, policy: &Policy, options: HttpOptions) -> Self {
         let compile = |rules| CompiledPolicy::new(policy, &engine, rules, &options);
-        let compiled = engine.install(policy.settings(), policy.0.client_ip.ipv6_prefix, compile);
+        let compiled = engine.install(policy.settings(), compile);
         Self { engine, policy: ArcSwap::from_pointee(compiled), options }
     }
 
@@ -28,7 +28,7 @@ impl LayerState {
         let engine = &self.engine;
         let check = |policy: Policy| engine.store().check(policy.settings()).map(|()| policy);
         let policy = policy.and_then(check).inspect_err(|error| engine.reload_failed(error))?;
-        engine.install(policy.settings(), policy.0.client_ip.ipv6_prefix, |rules| {
+        engine.install(policy.settings(), |rules| {
             self.policy.store(Arc::new(CompiledPolicy::new(&policy, engine, rules, &self.options)));
         });
         tracing::info!(rules = policy.0.rules.len(), "a new policy is in force");

@@ -12,7 +12,7 @@ use super::handle::Limiter;
 use super::reservation::{Caller, Reservation};
 use crate::config::AsKey;
 use crate::engine::{
-    Acquisition, Decided, Engine, Frontend, InFlight, LimitedFuture, Refusal, RuleRef,
+    Acquisition, Decided, Engine, Frontend, InFlight, LimitedFuture, Progress, Refusal, RuleRef,
 };
 use crate::http::{RateLimit, RateLimitLayer};
 use crate::time::FOREVER;
@@ -65,7 +65,7 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
         let limiter = &self.mode.limiter;
         let Reservation { mut acquisition, caller } = (self.mode.prepare)(limiter, &request);
         let frontend = CallFrontend { caller, engine: Arc::clone(&limiter.engine) };
-        let inner = if acquisition.advance().is_decided() {
+        let inner = if let Progress::Passed | Progress::Refused = acquisition.advance() {
             let admission = frontend.admit(&mut acquisition, &mut request);
             LimitedFuture::new(admission, &mut self.inner, request)
         } else {

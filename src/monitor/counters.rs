@@ -38,7 +38,7 @@ impl RuleCounters {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn count(&self, outcome: Outcome) {
         let stripes = self.outcomes.get_or_init(|| Striped::new(Padded::default));
         let counter = &stripes.mine().0[outcome as usize];

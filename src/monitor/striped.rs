@@ -41,7 +41,7 @@ impl<T> Striped<T> {
     }
 
     /// This thread's value.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn mine(&self) -> &T {
         self.0.get(STRIPE.get()).unwrap_or_else(|| &self.0[assign_stripe()])
     }

@@ -194,6 +194,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     /// Runs `change` on a key's whole state, under the numbers that the key has.
+    #[inline]
     fn update<R>(
         &mut self,
         table: &Table,
@@ -233,6 +234,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
+    #[inline]
     fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
         let (old, new) = (found.slot.tag(), self.tags.retain(access.plans, access.check.plan)?);
         if old == new {
@@ -257,6 +259,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     /// `None` if the key is new and there is no room for it.
+    #[inline]
     fn find_or_add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
         access.table.find(access.key).or_else(|| self.add(access))
     }

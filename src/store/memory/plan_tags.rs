@@ -40,6 +40,7 @@ impl PlanTags {
     ///
     /// A request that began before a reload brings the old table. The rule's own numbers then mean
     /// the new ones, and any other plan counts as custom.
+    #[inline]
     pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: PlanChoice) -> Option<PlanTag> {
         let is_current = Arc::ptr_eq(plans, &self.configured);
         match plan {
@@ -68,6 +69,7 @@ impl PlanTags {
     }
 
     /// Notes that a key has this tag no longer.
+    #[inline]
     pub(super) fn release(&mut self, tag: PlanTag) {
         if let Some(index) = usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
             let plan = &mut self.custom[index];

@@ -56,6 +56,7 @@ impl TableStats {
     }
 
     /// Follows the change of one key's state. The default stands for a key that is absent.
+    #[inline]
     pub(super) fn note_change(&self, before: Footprint, after: Footprint) {
         if before.heap_bytes != after.heap_bytes {
             self.heap_bytes.fetch_add(after.heap_bytes.wrapping_sub(before.heap_bytes), Relaxed);

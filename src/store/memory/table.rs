@@ -46,6 +46,7 @@ pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {
     /// It is never 0, which marks an empty slot.
+    #[inline]
     pub(super) fn new(hash: u64) -> Self {
         Self((hash >> PlanTag::BITS).max(1))
     }
@@ -64,11 +65,13 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    #[inline]
     pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
         Self { key: key.0 << PlanTag::BITS | u64::from(tag), masked_word: 0 }.with_word(word)
     }
 
     /// An unlocked slot. A word beyond 63 bits saturates: as a date, in the year 2262.
+    #[inline]
     pub(super) fn with_word(self, word: u64) -> Self {
         Self { masked_word: word.min(!LOCKED) ^ self.mask(), ..self }
     }
@@ -124,6 +127,7 @@ impl<'a> SlotRef<'a> {
     }
 
     /// Stops swaps by others, and reads the word as the last of them left it.
+    #[inline]
     pub(super) fn lock(&mut self) {
         if !self.slot.is_locked() {
             self.slot.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
@@ -156,6 +160,7 @@ pub(super) struct Table {
 }
 
 /// The segment that has a line, and the line's place in it.
+#[inline]
 fn locate(line: usize) -> (usize, usize) {
     // Counted from 16, segments begin at 16, 24, 32, 48, 64, …: the two leading bits name the segment.
     let number = line + 2 * FIRST_SEGMENT;
@@ -194,14 +199,14 @@ impl Table {
     }
 
     /// The key, if it has the plan with this tag.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find_tagged(&self, key: Fingerprint, tag: PlanTag) -> Option<SlotRef<'_>> {
         let wanted = Slot::new(key, tag, 0).key;
         let (line, index) = self.search(key, |stored| stored == wanted)?;
         Some(SlotRef::read(line, index, wanted))
     }
 
-    #[inline]
+    #[inline(always)]
     fn search(&self, key: Fingerprint, is_wanted: impl Fn(u64) -> bool) -> Option<(&Line, usize)> {
         let lines = self.lines.load(Acquire);
         let home = key.home_line(lines);
@@ -255,6 +260,7 @@ impl Table {
     }
 
     /// Overwrites a slot that is locked or empty.
+    #[inline]
     pub(super) fn set(&self, found: SlotRef<'_>, slot: Slot) {
         debug_assert!(found.slot.is_locked(), "a swap by another thread would be lost");
         if found.slot.key != slot.key {

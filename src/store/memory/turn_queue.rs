@@ -38,6 +38,7 @@ impl TurnQueue {
 }
 
 impl Queue for TurnQueue {
+    #[inline]
     fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
         self.remove_past_turns(key.now);
         // Nobody overtakes a waiter, even if a refund has made room.
