@@ -132,7 +132,7 @@ pub use reason::Reason;
 #[cfg(feature = "retry")]
 pub use retry::RetryPolicy;
 #[cfg(feature = "redis")]
-pub use store::redis::RedisStore;
+pub use store::redis::store::RedisStore;
 pub use store::rule_store::Store;
 
 /// The types that a layer makes, which few programs need to name.

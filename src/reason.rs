@@ -24,6 +24,8 @@ pub enum Reason {
     MissingPeerAddress,
     /// A synchronous call on a limit that lives in Redis: a mistake in the program. 500.
     NeedsAsync,
+    /// It would have had to wait, and the layer or limiter has been closed. 503.
+    Closed,
 }
 
 impl fmt::Display for Reason {
@@ -45,6 +47,7 @@ impl Reason {
             Self::Shed => "the service is shedding load",
             Self::BreakerOpen => "the breaker is open",
             Self::TooManyWaiters => "too many requests are waiting",
+            Self::Closed => "the service is shutting down",
             Self::TooManyKeys => "too many clients are in progress",
             Self::StoreDown => "the limit's store is out of reach",
             Self::MissingKey => "the request lacks the key that it is counted by",

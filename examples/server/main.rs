@@ -11,6 +11,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+use futures_util::FutureExt;
 use tower_sluice::{PolicyReader, RateLimitLayer, RedisStore, Store};
 use tracing_subscriber::EnvFilter;
 
@@ -67,12 +68,15 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let limited =
         if arguments.no_layer { app::routes() } else { app::routes().layer(layer.clone()) };
     // Routes that are added after the layer are outside it.
-    let app =
-        limited.clone().merge(metrics::routes(layer.clone())?).merge(demo::routes(limited, layer));
+    let app = limited
+        .clone()
+        .merge(metrics::routes(layer.clone())?)
+        .merge(demo::routes(limited, layer.clone()));
 
     let listener = tokio::net::TcpListener::bind(arguments.listen)
         .await
         .map_err(|cause| format!("cannot listen on {}: {cause}", arguments.listen))?;
+    let stop = stop_signal()?;
     let url = format!("http://{}", listener.local_addr()?);
     println!("Listening on {url}");
     if arguments.policy.is_none() {
@@ -81,5 +85,29 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
         );
         println!("Expect: five times 200, then 429. Or open {url}/demo");
     }
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    // Without `close`, the graceful shutdown would sit out every waiter's delay.
+    let closing = layer.clone();
+    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
+        .with_graceful_shutdown(stop.map(move |()| closing.close()))
+        .await?;
+    Ok(layer.flush().await?)
+}
+
+/// Ends at Ctrl-C or SIGTERM.
+#[cfg(unix)]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    use tokio::signal::unix::{SignalKind, signal};
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
+
+#[cfg(not(unix))]
+fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
+    Ok(tokio::signal::ctrl_c().map(drop))
 }

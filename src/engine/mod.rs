@@ -15,11 +15,12 @@ pub(crate) mod rule;
 mod wait;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
+use tokio::sync::Semaphore;
 
 pub(crate) use self::acquisition::{Acquisition, Admission, Progress};
 pub(crate) use self::charge::{Charge, RuleRef};
@@ -59,7 +60,11 @@ impl Engine {
             calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
             #[cfg(feature = "metrics")]
             publisher: options.metrics.clone().map(Publisher::new),
-            environment: Arc::new(Environment { options, waiters: AtomicUsize::new(0) }),
+            environment: Arc::new(Environment {
+                options,
+                waiters: 0.into(),
+                shutdown: Semaphore::new(0),
+            }),
             rules: ArcSwap::default(),
             installing: Mutex::default(),
             failed_reloads: 0.into(),
@@ -95,6 +100,15 @@ impl Engine {
     pub(crate) fn reload_failed(&self, error: &Error) {
         self.failed_reloads.fetch_add(1, Relaxed);
         tracing::error!(%error, "the new policy is refused, and the old one stays in force");
+    }
+
+    pub(crate) fn close(&self) {
+        self.environment.shutdown.close();
+    }
+
+    pub(crate) async fn flush(&self) -> Result<(), Error> {
+        self.rules.load().values().for_each(|rule| rule.store.return_prefetched());
+        self.store().flush().await
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {

@@ -1,6 +1,8 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 
+use tokio::sync::Semaphore;
+
 use crate::clock::Clock;
 use crate::monitor::event::Event;
 use crate::store::Store;
@@ -25,4 +27,6 @@ pub(super) struct Environment {
     pub options: Options,
     /// How many requests wait now.
     pub waiters: AtomicUsize,
+    /// Never has a permit. Closing it wakes every waiter.
+    pub shutdown: Semaphore,
 }

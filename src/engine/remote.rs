@@ -7,17 +7,25 @@ use smallvec::SmallVec;
 
 use super::acquisition::Acquisition;
 use super::charge::Charge;
-use crate::store::check::{Check, Status};
-use crate::store::redis::MAX_ROW;
-use crate::store::redis::call::Reply;
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Status};
+use crate::store::redis::call::{MAX_ROW, Reply};
+use crate::store::redis::fallback::Fallback;
 use crate::store::redis::rule::RedisRule;
+use crate::store::rule_store::RuleStore;
 
 /// The indices of the charges that travel in one call.
 type Row = SmallVec<[usize; 4]>;
 
 /// Takes the request through as many rules as one call can. After a refusal, it only looks at them.
 pub(super) async fn round_trip(acquisition: &mut Acquisition) {
+    if !acquisition.is_refused && move_local_refusal_ahead(acquisition) {
+        return;
+    }
     let row = next_row(acquisition);
+    if acquisition.is_refused && !is_refused_by_redis(acquisition) {
+        return decide_without_redis(acquisition, &row, Fallback::acquire);
+    }
     if acquisition.charges.iter().any(|charge| charge.max_wait > 0) {
         let waited = acquisition.time_since_arrival();
         for index in &row {
@@ -31,10 +39,41 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
         if acquisition.is_refused { first.peek(checks) } else { first.take(checks) }
     };
     match pending.await {
-        Reply::Answers(granted) => granted.accept(|decision| acquisition.apply(decision)),
+        Reply::Granted(mut call) => {
+            call.decisions.drain(..).for_each(|decision| acquisition.apply(decision))
+        }
         Reply::Statuses(statuses) => apply_statuses(acquisition, &row, &statuses),
-        Reply::Unreachable(_) => fall_back(acquisition, &row),
+        Reply::RowTooLong => {}
+        Reply::Overloaded => {
+            decide_without_redis(acquisition, &row, |fallback, _| fallback.acquire_uncounted())
+        }
+        Reply::Unreachable(_) => decide_without_redis(acquisition, &row, Fallback::acquire),
     }
+}
+
+/// If a later rule in memory is going to refuse, has it asked first, which spares Redis the call.
+/// Shedding refuses by chance, so it always goes first.
+fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
+    let undecided = &mut acquisition.charges[acquisition.current..];
+    let may_refuse = |charge: &Charge| match &charge.rule().store {
+        _ if charge.is_shadow() => false,
+        RuleStore::Shed(_) => true,
+        store => store.peek(&charge.check).is_some_and(|status| status.refusal.is_some()),
+    };
+    // After a wait at an earlier rule, a later one may well have room again.
+    let reached_at_once = undecided
+        .iter()
+        .position(|charge| charge.max_wait > 0)
+        .map_or(undecided.len(), |index| index + 1);
+    let position = undecided[..reached_at_once].iter().position(may_refuse);
+    position.inspect(|index| undecided[..=*index].rotate_right(1)).is_some()
+}
+
+/// Any other refusal is answered from what this process knows.
+fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
+    let charge = &acquisition.charges[acquisition.current];
+    in_redis(charge).is_some()
+        && (charge.status.is_none() || charge.refused == Some(Reason::OverLimit))
 }
 
 fn next_row(acquisition: &Acquisition) -> Row {
@@ -68,16 +107,20 @@ fn apply_statuses(acquisition: &mut Acquisition, row: &[usize], statuses: &[Stat
     }
 }
 
-/// Decides the whole row without Redis, so that the request pays the deadline once.
-fn fall_back(acquisition: &mut Acquisition, row: &[usize]) {
+/// Decides the whole row, so that the request pays the deadline once.
+fn decide_without_redis(
+    acquisition: &mut Acquisition,
+    row: &[usize],
+    decide: impl Fn(&Fallback, &Check) -> Decision,
+) {
     for index in row {
         let charge = &acquisition.charges[*index];
         let Some((rule, check)) = in_redis(charge) else { continue };
         if acquisition.is_refused {
-            acquisition.charges[*index].status = Some(rule.peek_without_redis(check));
+            acquisition.charges[*index].status = Some(rule.fallback().estimate(check));
         } else if acquisition.current == *index {
             charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
-            acquisition.apply(rule.take_without_redis(check));
+            acquisition.apply(decide(rule.fallback(), check));
         }
     }
 }

@@ -29,10 +29,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition) {
             Wakeup::Granted => acquisition.current += 1,
             Wakeup::MissedTurn => charge.receipt = None,
             Wakeup::AskAgain => _ = charge.end(Ending::Refund),
-            Wakeup::TimedOut => {
-                let reason = charge.rule().properties.reason;
-                acquisition.refuse(Status::refused(reason, UNKNOWN_WAIT));
-            }
+            Wakeup::Refused(reason) => acquisition.refuse(Status::refused(reason, UNKNOWN_WAIT)),
         }
     }
 }

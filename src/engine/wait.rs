@@ -8,7 +8,9 @@ use std::task::Poll;
 
 use super::options::Environment;
 use super::rule::ActiveRule;
+use crate::algorithm::Properties;
 use crate::clock::Moment;
+use crate::reason::Reason;
 use crate::store::Until;
 use crate::time::{FOREVER, MILLISECOND, Nanos};
 
@@ -32,13 +34,14 @@ pub(super) enum Wakeup {
     MissedTurn,
     /// The store has lost its place, or wants to decide again.
     AskAgain,
-    TimedOut,
+    /// Its `max_wait` is over, or the engine has been closed.
+    Refused(Reason),
 }
 
 impl Wait {
     /// `None` if the engine has all the waiters that it may.
     pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, max_wait: Nanos) -> Option<Self> {
-        let Environment { waiters, options } = &*rule.environment;
+        let Environment { waiters, options, .. } = &*rule.environment;
         let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
         waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
         rule.counters.waiting.fetch_add(1, Relaxed);
@@ -65,21 +68,32 @@ impl Wait {
 
     /// Also returns how long it has waited.
     pub(super) async fn sleep(&mut self) -> (Wakeup, Nanos) {
-        let wakeup = if let Until::Granted { signal, .. } = &mut self.until {
-            let mut alarm = pin!(self.alarm.reached());
-            let signal_or_alarm = poll_fn(|cx| match Pin::new(&mut *signal).poll(cx) {
-                Poll::Ready(Ok(())) => Poll::Ready(Wakeup::Granted),
-                Poll::Ready(Err(_)) => Poll::Ready(Wakeup::AskAgain),
-                Poll::Pending if alarm.as_mut().poll(cx).is_pending() => Poll::Pending,
-                Poll::Pending if self.alarm_is_deadline => Poll::Ready(Wakeup::TimedOut),
-                Poll::Pending => Poll::Ready(Wakeup::AskAgain),
-            });
-            signal_or_alarm.await
-        } else {
-            self.alarm.reached().await;
-            let is_late = self.rule.properties.is_paced && self.alarm.passed() > Some(MAX_LATENESS);
-            if is_late { Wakeup::MissedTurn } else { Wakeup::Granted }
-        };
+        let mut alarm = pin!(self.alarm.reached());
+        let mut shutdown = pin!(self.rule.environment.shutdown.acquire());
+        let wakeup = poll_fn(|cx| {
+            if let Until::Granted { signal, .. } = &mut self.until
+                && let Poll::Ready(signal) = Pin::new(signal).poll(cx)
+            {
+                return Poll::Ready(if signal.is_ok() {
+                    Wakeup::Granted
+                } else {
+                    Wakeup::AskAgain
+                });
+            }
+            if alarm.as_mut().poll(cx).is_pending() {
+                return shutdown.as_mut().poll(cx).map(|_| Wakeup::Refused(Reason::Closed));
+            }
+            let Properties { is_paced, reason, .. } = self.rule.properties;
+            Poll::Ready(match self.until {
+                Until::Turn(_) if is_paced && self.alarm.passed() > Some(MAX_LATENESS) => {
+                    Wakeup::MissedTurn
+                }
+                Until::Turn(_) => Wakeup::Granted,
+                Until::Granted { .. } if self.alarm_is_deadline => Wakeup::Refused(reason),
+                Until::Granted { .. } => Wakeup::AskAgain,
+            })
+        })
+        .await;
         (wakeup, self.rule.clock().now().saturating_sub(self.since))
     }
 }

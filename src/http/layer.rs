@@ -31,6 +31,22 @@ impl RateLimitLayer {
         self.mode.0.reload(Ok(policy))
     }
 
+    /// For shutting down: every request that waits, now or later, gets a 503 at once and is refunded.
+    /// Running requests finish, and those that need not wait still pass. It also closes the layer's
+    /// limiters, and cannot be undone.
+    pub fn close(&self) {
+        self.mode.0.engine.close();
+    }
+
+    /// Waits until Redis has every release, refund and settlement made so far, and has the prefetched
+    /// tokens back. Call it before the process exits. In memory it returns at once.
+    ///
+    /// It fails if some have not landed after 2 s (longer under a longer `deadline`), or if any have
+    /// been given up since the last flush. The error says how many.
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.mode.0.engine.flush().await
+    }
+
     /// What it has counted so far.
     pub fn snapshot(&self) -> Snapshot {
         self.mode.0.engine.snapshot()

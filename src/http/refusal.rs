@@ -63,7 +63,7 @@ fn statuses(reason: Reason) -> (StatusCode, u16) {
     match reason {
         Reason::OverLimit | Reason::NeverFits => (StatusCode::TOO_MANY_REQUESTS, 8),
         Reason::Shed | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
-        Reason::TooManyWaiters | Reason::TooManyKeys => UNAVAILABLE,
+        Reason::TooManyWaiters | Reason::TooManyKeys | Reason::Closed => UNAVAILABLE,
         Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
         Reason::MissingPeerAddress | Reason::NeedsAsync => (StatusCode::INTERNAL_SERVER_ERROR, 13),
     }

@@ -194,6 +194,16 @@ impl Limiter {
         }
     }
 
+    /// As [`RateLimitLayer::close`]. For a layer's rule, it closes the whole layer.
+    pub fn close(&self) {
+        self.engine.close();
+    }
+
+    /// As [`RateLimitLayer::flush`].
+    pub async fn flush(&self) -> Result<(), Error> {
+        self.engine.flush().await
+    }
+
     /// What it has counted; for a layer's rule, the whole layer's counts.
     pub fn snapshot(&self) -> Snapshot {
         self.engine.snapshot()

@@ -92,6 +92,9 @@ impl Publisher {
         if let Some(store) = &now.store {
             gauge!("sluice_store_down", layer.iter()).set(u8::from(store.down));
             counters.set("sluice_store_errors_total", layer, store.errors);
+            gauge!("sluice_store_backlog", layer.iter()).set(store.backlog as f64);
+            counters.set("sluice_store_overloaded_total", layer, store.overloaded);
+            counters.set("sluice_store_given_up_total", layer, store.given_up);
             let before = before.and_then(|before| Some(&before.store.as_ref()?.round_trips));
             record("sluice_store_seconds", layer, &store.round_trips, before);
         }
@@ -181,6 +184,15 @@ fn describe() {
     );
     describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");
     describe_counter!("sluice_store_errors_total", "Round trips to Redis that failed.");
+    describe_counter!(
+        "sluice_store_overloaded_total",
+        "Calls that the queue to Redis had no time or room for."
+    );
+    describe_counter!(
+        "sluice_store_given_up_total",
+        "Releases, refunds and settlements that may not have reached Redis."
+    );
+    describe_gauge!("sluice_store_backlog", "Calls queued for Redis now.");
     describe_gauge!("sluice_waiting", "Requests waiting now.");
     describe_gauge!("sluice_keys", "Keys held in memory.");
     describe_gauge!("sluice_open_breakers", "Keys whose breaker is open or probing.");

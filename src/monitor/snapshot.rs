@@ -59,7 +59,7 @@ pub struct RuleSnapshot {
     pub gauge: Option<GaugeSnapshot>,
     /// The share of requests that a shedding rule turns away or slows now, from 0 to 1.
     pub shed_share: f64,
-    /// Decisions made by `on_store_error`, because Redis was out of reach.
+    /// Decisions made without Redis, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: u64,
     /// The keys refused most, in that order. Empty without
     /// [`most_rejected`](crate::Builder::most_rejected).
@@ -92,8 +92,14 @@ pub struct KeySnapshot {
 pub struct StoreSnapshot {
     /// Whether a server is being treated as down now.
     pub down: bool,
-    /// Round trips that failed or ran past the deadline.
+    /// Round trips and attempts to connect that failed or ran past the deadline.
     pub errors: u64,
     /// Round trips that succeeded. One may carry many decisions.
     pub round_trips: Timings,
+    /// Calls queued in this process now, with the releases and settlements that wait for Redis's return.
+    pub backlog: usize,
+    /// Calls that the queue had no time or room for, though Redis was answering.
+    pub overloaded: u64,
+    /// Releases, refunds and settlements that were given up, and may not have reached Redis.
+    pub given_up: u64,
 }

@@ -24,6 +24,7 @@ pub(crate) enum Decision {
     Wait(Receipt, Level, Until),
     Refuse(Status),
     /// The store cannot tell without a round trip. Nothing has been taken.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis answers so"))]
     NeedsRedis,
 }
 
@@ -57,11 +58,6 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    #[cfg(feature = "redis")]
-    pub(crate) fn clear(level: Level) -> Self {
-        Self { refusal: None, wait: 0, level }
-    }
-
     pub(crate) fn refused(reason: Reason, wait: Nanos) -> Self {
         Self { refusal: Some(reason), wait, level: Level::default() }
     }

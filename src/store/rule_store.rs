@@ -6,7 +6,7 @@ use super::check::{Check, Decision, Ending, Receipt, Status};
 use super::memory::counts::MemoryStore;
 use super::memory::stats::TableStats;
 #[cfg(feature = "redis")]
-use super::redis::{RedisStore, rule::RedisRule};
+use super::redis::{rule::RedisRule, store::RedisStore};
 use super::shedder::Shedder;
 use crate::algorithm::{FromLimit, Shedding};
 use crate::clock::{CachedTime, Clock};
@@ -41,6 +41,14 @@ impl Store {
             for rule in rules.into_iter().filter(|rule| rule.is_shareable()) {
                 RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))?;
             }
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn flush(&self) -> Result<(), Error> {
+        #[cfg(feature = "redis")]
+        if let Some(redis) = &self.redis {
+            redis.flush().await?;
         }
         Ok(())
     }
@@ -161,6 +169,11 @@ impl RuleStore {
             Self::Redis(rule) => rule.reset(check).await?,
         }
         Ok(())
+    }
+
+    pub(crate) fn return_prefetched(&self) {
+        #[cfg(feature = "redis")]
+        self.as_redis().into_iter().for_each(|rule| rule.return_prefetched());
     }
 
     /// The keys that this process holds: the counts, or the stand-in for Redis.

@@ -136,3 +136,25 @@ async fn a_waiter_holds_none_of_the_inner_service_s_readiness() {
     check(ServiceBuilder::new().concurrency_limit(1).service_fn(hello)).await;
     check(ServiceBuilder::new().buffer(1).service_fn(hello)).await;
 }
+
+#[test]
+fn closing_answers_waiters_at_once_and_lets_the_rest_go_on() {
+    for limit in [bucket(1), Limit::concurrency(1)] {
+        let app = App::new([per_ip(limit).max_wait(ms(60_000))]);
+        let running = app.answer(get("/"));
+        let mut waiter = app.call(get("/"));
+        assert!(poll(&mut waiter).is_none());
+        app.layer.close();
+        for answer in [now(waiter), app.answer(get("/"))] {
+            let refusal = answer.extensions().get::<tower_sluice::Refusal>().unwrap();
+            assert_eq!(
+                (answer.status().as_u16(), refusal.reason()),
+                (503, tower_sluice::Reason::Closed)
+            );
+        }
+        drop(running);
+        app.clock.advance(ms(1000));
+        assert_eq!(app.status(get("/")), 200);
+        now(app.layer.flush()).unwrap();
+    }
+}

@@ -14,14 +14,16 @@ pub fn id(node: &Server) -> String {
 
 impl Cluster {
     pub fn start() -> Self {
+        Self::with(Default::default(), [0; 3])
+    }
+
+    /// Each node gets its further settings, and is met at its port if that is not 0.
+    pub fn with(configs: [String; 3], ports: [u16; 3]) -> Self {
         let mut cluster = Self(Vec::new());
         for third in 0..3 {
-            let slots: Vec<u32> = (16_384 * third / 3..16_384 * (third + 1) / 3).collect();
-            redis::cmd("CLUSTER")
-                .arg("ADDSLOTS")
-                .arg(slots)
-                .exec(&mut cluster.add_node().connect())
-                .unwrap();
+            let slots: Vec<usize> = (16_384 * third / 3..16_384 * (third + 1) / 3).collect();
+            let node = cluster.add_node(&configs[third], ports[third]);
+            redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots).exec(&mut node.connect()).unwrap();
         }
         for node in &cluster.0 {
             reports(node, "CLUSTER INFO", "cluster_slots_ok:16384");
@@ -30,19 +32,20 @@ impl Cluster {
         cluster
     }
 
-    fn add_node(&mut self) -> &Server {
-        let node = Server::with(
-            "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-require-full-coverage no",
-        );
+    fn add_node(&mut self, config: &str, port: u16) -> &Server {
+        let node = Server::with(&format!(
+            "cluster-enabled yes\ncluster-node-timeout 2000\ncluster-require-full-coverage no\n{config}"
+        ));
         node.run::<()>(&format!("CLUSTER SET-CONFIG-EPOCH {}", self.0.len() + 1));
-        self.0.iter().for_each(|other| other.run(&format!("CLUSTER MEET 127.0.0.1 {}", node.port)));
+        let port = if port == 0 { node.port } else { port };
+        self.0.iter().for_each(|other| other.run(&format!("CLUSTER MEET 127.0.0.1 {port}")));
         self.0.push(node);
         &self.0[self.0.len() - 1]
     }
 
     pub fn add_replica_of(&mut self, master: usize) {
         let master = id(&self.0[master]);
-        let replica = self.add_node();
+        let replica = self.add_node("", 0);
         // A replica that has not yet heard of its master's slots would take over none.
         reports(replica, "CLUSTER INFO", "cluster_slots_ok:16384");
         replica.run::<()>(&format!("CLUSTER REPLICATE {master}"));

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use tokio::runtime::Builder;
 use tokio::task::{JoinSet, block_in_place, unconstrained};
 use tower_sluice::{Limit, OnStoreError, Rate, Reason, RedisStore};
 
@@ -146,11 +147,19 @@ async fn calls_do_not_pile_up_without_bound_while_redis_hangs() {
     let limiter = limiter(rule(daily(1)), store(&server.url()).deadline(Duration::from_secs(600)));
     limiter.usage(()).await.unwrap();
     server.signal("STOP");
-    // Each caller leaves at once, and its call stays in the queue.
-    let answers =
-        (0..70_000).filter_map(|key| unconstrained(limiter.try_acquire(key, 1)).now_or_never());
-    let reasons: Vec<_> = answers.map(|answer| answer.unwrap_err().reason()).collect();
-    assert_eq!(reasons, [Reason::StoreDown; 70_000 - 65_536]);
+    let calls: Vec<_> = (0..70_000).map(|key| Box::pin(limiter.try_acquire(key, 1))).collect();
+    let mut waiting = Vec::new();
+    for mut call in calls {
+        match unconstrained(&mut call).now_or_never() {
+            Some(answer) => assert_eq!(answer.unwrap_err().reason(), Reason::StoreDown),
+            None => waiting.push(call),
+        }
+    }
+    // The queue holds 65,536, and up to 2,304 more have been sent.
+    assert!((65_536..=67_840).contains(&waiting.len()), "{}", waiting.len());
+    let store = limiter.snapshot().store.unwrap();
+    assert_eq!(store.overloaded, 70_000 - waiting.len() as u64);
+    assert!(store.backlog > 60_000);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -251,15 +260,21 @@ async fn a_connection_closed_while_idle_is_no_outage() {
 }
 
 #[test]
-fn a_runtime_that_stands_still_holds_nobody_up() {
+fn a_runtime_that_stands_still_or_has_gone_holds_nobody_up() {
     let server = Server::start();
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-    let (worker, other) = (runtime(), runtime());
-    let limiter = limiter(rule(Limit::concurrency(1)), store(&server.url()).deadline(4 * DEADLINE));
-    drop(worker.block_on(limiter.acquire((), 1)).unwrap());
-    assert_eq!(other.block_on(limiter.try_acquire((), 1)).unwrap_err().reason(), Reason::StoreDown);
-    // The release that was left waiting is past its deadline, and must not fail this call.
-    worker.block_on(limiter.try_acquire((), 1)).unwrap();
+    let limiter = limiter(rule(Limit::concurrency(3)), store(&server.url()));
+    let mut short_lived = [Builder::new_current_thread(), Builder::new_multi_thread()];
+    let idle = Builder::new_current_thread().enable_all().build().unwrap();
+    let _held = idle.block_on(limiter.try_acquire((), 1)).unwrap();
+    for kinds in [[0, 0, 1], [1, 1, 0]] {
+        let other = crate::limiter(rule(Limit::concurrency(3)), store(&server.url()));
+        for (kind, limiter) in kinds.into_iter().flat_map(|kind| [(kind, &limiter), (kind, &other)])
+        {
+            let runtime = short_lived[kind].enable_all().build().unwrap();
+            drop(runtime.block_on(limiter.try_acquire((), 2)).unwrap());
+            runtime.block_on(limiter.flush()).unwrap();
+        }
+    }
 }
 
 #[tokio::test]

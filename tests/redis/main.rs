@@ -4,18 +4,30 @@ mod access;
 mod deployments;
 mod faults;
 mod features;
+mod load;
+mod managed;
+mod outages;
 mod processes;
+mod shutdown;
+mod storm;
 
 #[path = "../support"]
 mod support {
     pub mod example;
+    pub mod proxy;
     pub mod redis;
 }
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
-use tower_sluice::{Key, Limit, Limiter, OnStoreError, Rate, RedisStore, Rule};
+use http::{Request, Response};
+use tower::{Layer, ServiceExt, service_fn};
+use tower_sluice::{
+    Key, Limit, Limiter, OnStoreError, PolicyReader, Rate, RateLimitLayer, RedisStore, Rule,
+    Snapshot,
+};
 
 /// With a deadline that a busy test machine does not miss.
 fn store(url: &str) -> RedisStore {
@@ -37,4 +49,40 @@ fn daily(count: u64) -> Limit {
 
 async fn passing(limiter: &Limiter, key: &str, calls: usize) -> usize {
     join_all((0..calls).map(|_| limiter.try_acquire(key, 1))).await.iter().flatten().count()
+}
+
+async fn remaining(limiter: &Limiter, key: &str) -> u64 {
+    limiter.usage(key).await.unwrap().remaining()
+}
+
+fn ms(milliseconds: u64) -> Duration {
+    Duration::from_millis(milliseconds)
+}
+
+fn round_trips(snapshot: Snapshot) -> u64 {
+    snapshot.store.unwrap().round_trips.count()
+}
+
+fn fallbacks(snapshot: Snapshot) -> u64 {
+    snapshot.rules.iter().map(|rule| rule.store_fallbacks).sum()
+}
+
+fn layer(policy: &str, store: RedisStore) -> RateLimitLayer {
+    RateLimitLayer::builder(PolicyReader::new().parse(policy).unwrap())
+        .store(store)
+        .build()
+        .unwrap()
+}
+
+/// Sends a request with the header `user` through `layer`, to a service that runs `work`.
+async fn status<F: Future<Output = ()>>(
+    layer: &RateLimitLayer,
+    user: &str,
+    work: impl Fn() -> F + Clone,
+) -> u16 {
+    let service = service_fn(move |_| {
+        work().map(|()| Ok::<_, std::convert::Infallible>(Response::new(String::new())))
+    });
+    let request = Request::get("/").header("user", user).body(()).unwrap();
+    layer.layer(service).oneshot(request).await.unwrap().status().as_u16()
 }

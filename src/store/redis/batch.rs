@@ -1,195 +1,222 @@
-//! The calls that travel in one run of the script. Equal calls for one key become one instruction.
+//! The calls that travel in one run of the script. Equal calls for one key become one step.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 use smallvec::SmallVec;
 
-use super::call::{Call, Operation, Outbox, Reply, Statuses};
+use super::call::{Call, Calls, Operation, Target};
+use super::context::StoreContext;
 use super::key_name::KeyName;
-use super::link::Link;
-use super::wire;
-use super::wire::{Instruction, Order, Record, Records, Verdict};
-use crate::algorithm::checked::CheckedLimit;
-use crate::error::Error;
+use super::local::leases::LISTED_WAITERS;
+use super::script::Parts;
+use super::wire::{Action, Order, Terms, write_step};
+use crate::store::check::{Receipt, Source};
 use crate::time::Nanos;
 
-#[derive(Default)]
+/// How far back to look for an equal order. Calls that share theirs come close together.
+const RECENT_ORDERS: usize = 16;
+
+/// Calls that the script treats as one request made several times.
+pub(super) type Group = SmallVec<[Box<Call>; 1]>;
+
 pub(super) struct Batch {
-    groups: Vec<Group>,
-    keys: Vec<Key>,
-    indices: HashMap<KeyName, usize>,
+    pub groups: Vec<Group>,
 }
 
-struct Key {
-    name: KeyName,
-    /// A call may merge only into the last group that names its keys, or it would overtake.
-    last_group: usize,
+/// The keys that some calls name, and the groups that the calls form.
+struct Layout<'a> {
+    /// Each with whether it is a long log.
+    keys: Vec<(KeyName<'a>, bool)>,
+    groups: Vec<GroupLayout<'a>>,
+    group_of_call: Vec<usize>,
 }
 
-struct Group {
-    calls: SmallVec<[Box<Call>; 1]>,
-    keys: SmallVec<[usize; 2]>,
+struct GroupLayout<'a> {
+    first: &'a Call,
+    times: usize,
+    keys: SmallVec<[usize; 4]>,
 }
 
 impl Batch {
-    pub(super) fn with_capacity(calls: usize) -> Self {
-        Self {
-            groups: Vec::with_capacity(calls),
-            keys: Vec::with_capacity(calls),
-            indices: HashMap::with_capacity_and_hasher(calls, Default::default()),
+    /// Also returns the command that runs it. `loaded` has the [`Parts::bit`] of each script that
+    /// the server is thought to have.
+    pub(super) fn new(
+        calls: Calls,
+        context: &StoreContext,
+        loaded: &mut u64,
+    ) -> (Self, redis::Cmd) {
+        let layout = Layout::of(&calls);
+        let (command, may_join) = layout.command(context, loaded);
+        let Layout { groups, group_of_call, .. } = layout;
+        let mut groups: Vec<Group> =
+            groups.into_iter().map(|group| Group::with_capacity(group.times)).collect();
+        for (call, group) in calls.into_iter().zip(group_of_call) {
+            groups[group].push(call);
         }
-    }
-
-    pub(super) fn add(&mut self, call: Box<Call>) {
-        // The usual way to be equal is to follow one another, and that needs no look-up.
-        if let Some(last) = self.groups.last_mut().filter(|last| last.calls[0].merges_with(&call)) {
-            return last.calls.push(call);
-        }
-        let new_group = self.groups.len();
-        let mut keys = SmallVec::<[usize; 2]>::new();
-        for name in call.row.iter().map(KeyName::of) {
-            keys.push(*self.indices.entry(name.clone()).or_insert_with(|| {
-                self.keys.push(Key { name, last_group: new_group });
-                self.keys.len() - 1
-            }));
-        }
-        let last_group = self.keys[keys[0]].last_group;
-        if let Some(group) = self.groups.get_mut(last_group)
-            && keys.iter().all(|key| self.keys[*key].last_group == last_group)
-            && group.calls[0].merges_with(&call)
-        {
-            return group.calls.push(call);
-        }
-        keys.iter().for_each(|key| self.keys[*key].last_group = new_group);
-        self.groups.push(Group { calls: smallvec::smallvec![call], keys });
-    }
-
-    pub(super) fn is_asking(&self) -> bool {
-        self.groups.iter().any(|group| group.calls.iter().any(|call| call.is_asking))
-    }
-
-    /// `EVAL` both runs and loads the script, on this node alone: `SCRIPT LOAD` would need them all.
-    pub(super) fn command(&self, link: &Link, with_source: bool) -> redis::Cmd {
-        let mut command =
-            redis::Cmd::with_capacity(self.keys.len() + 5, 128 * self.groups.len() + 128);
-        let script = link.script();
-        command
-            .arg(
-                if with_source { ["EVAL", &script.source] } else { ["EVALSHA", &script.hash] }
-                    .as_slice(),
-            )
-            .arg(self.keys.len());
-        let mut text = Vec::with_capacity(128);
-        for key in &self.keys {
-            text.clear();
-            key.name.write(&mut text);
-            command.arg(&text[..]);
-        }
-        let (limits, instructions) = self.program(link);
-        command.arg(&limits[..]).arg(&instructions[..]);
-        #[cfg(test)]
-        command.arg(link.config.test_clock.as_ref().map(|clock| wire::micros(clock.now())));
-        command
-    }
-
-    /// The script's arguments: the limits, and the instructions that refer to them.
-    fn program(&self, link: &Link) -> (Vec<u8>, Vec<u8>) {
-        let mut limits: Vec<(Nanos, CheckedLimit)> = Vec::new();
-        let mut instructions: Vec<Instruction> = Vec::new();
-        for Group { calls, keys } in &self.groups {
-            let call = &calls[0];
-            for (target, key) in call.row.iter().zip(keys) {
-                let numbers = (target.rule.since, target.algorithm());
-                let limit =
-                    limits.iter().position(|known| *known == numbers).unwrap_or_else(|| {
-                        limits.push(numbers);
-                        limits.len() - 1
-                    });
-                let order = Order {
-                    code: call.code(),
-                    times: calls.len() as u16,
-                    row_length: call.row.len() as u8,
-                    limit,
-                    cost: target.check.cost,
-                    arguments: call.arguments(target),
-                };
-                let next = Instruction { keys: *key..key + 1, order };
-                if !instructions.last_mut().is_some_and(|last| last.absorbs(&next)) {
-                    instructions.push(next);
-                }
+        for (group, rule) in may_join {
+            for target in groups[group].iter_mut().map(|call| &mut call.row[rule]) {
+                target.in_flight = Some(target.keyspace.local.begin_take(target.check.key));
             }
         }
-        let (now, mut bytes) = (link.clock.now(), (Vec::new(), Vec::new()));
-        for (since, algorithm) in limits {
-            wire::write_limit(
-                &mut bytes.0,
-                &algorithm,
-                link.config.lease,
-                now.saturating_sub(since),
-            );
-        }
-        instructions.iter().for_each(|instruction| instruction.write(&mut bytes.1));
-        bytes
-    }
-
-    /// Hands each call its part of the script's reply.
-    pub(super) fn deliver(self, link: &Link, reply: &[u8], out: &mut Outbox) {
-        let mut reply = Records::new(reply);
-        for Group { calls, .. } in self.groups {
-            let mut calls = calls.into_iter();
-            while let Some(first) = calls.next() {
-                if matches!(
-                    first.operation,
-                    Operation::GiveBack(_) | Operation::Settle(..) | Operation::Reset
-                ) {
-                    out.post(first.reply, Reply::Statuses(Statuses::default()));
-                } else if let Some(records) = read_row(&mut reply, first.row.len()) {
-                    let others = calls.by_ref().take(records[0].times - 1);
-                    deliver_row(link, first, others, &records, out);
-                } else {
-                    first.fail(&Error::new("Redis gave a reply that is not our script's"));
-                }
-            }
-        }
+        (Self { groups }, command)
     }
 
     pub(super) fn into_calls(self) -> impl Iterator<Item = Box<Call>> {
-        self.groups.into_iter().flat_map(|group| group.calls)
+        self.groups.into_iter().flatten()
     }
 }
 
-/// A record for each gate, up to the one that holds the request.
-fn read_row(reply: &mut Records<'_>, length: usize) -> Option<SmallVec<[Record; 2]>> {
-    let mut records = SmallVec::<[Record; 2]>::new();
-    while records.len() < length && records.last().is_none_or(|last| last.verdict != Verdict::Held)
-    {
-        records.push(reply.next()?);
-    }
-    Some(records)
-}
-
-fn deliver_row(
-    link: &Link,
-    first: Box<Call>,
-    others: impl Iterator<Item = Box<Call>>,
-    records: &[Record],
-    out: &mut Outbox,
-) {
-    match (first.operation, records[0].verdict) {
-        (Operation::Renew, verdict) => first.renewed(verdict),
-        (_, Verdict::Passed | Verdict::Held) => {
-            let calls = std::iter::once(first).chain(others);
-            calls
-                .zip((0..records[0].times).rev())
-                .for_each(|(call, behind)| call.grant(records, behind, out));
-        }
-        (operation, Verdict::Allowed | Verdict::Refused) => {
-            let statuses = first.statuses(records);
-            if let Operation::Take = operation {
-                link.refusals.remember(&first.row, &statuses, link.clock.now());
+impl<'a> Layout<'a> {
+    fn of(calls: &'a Calls) -> Self {
+        let mut layout = Self {
+            keys: Vec::with_capacity(calls.len()),
+            groups: Vec::with_capacity(calls.len()),
+            group_of_call: Vec::with_capacity(calls.len()),
+        };
+        let mut indices = HashMap::with_capacity(calls.len() * calls[0].row.len());
+        // For each key. A call may merge only into the last group that names its keys, or it would overtake.
+        let mut last_groups: Vec<usize> = Vec::with_capacity(indices.capacity());
+        for call in calls {
+            let new_group = layout.groups.len();
+            let index_of = |target: &'a Target| {
+                *indices.entry(target.key_name()).or_insert_with(|| {
+                    layout.keys.push((target.key_name(), target.keyspace.has_long_logs));
+                    last_groups.push(new_group);
+                    last_groups.len() - 1
+                })
+            };
+            let keys: SmallVec<[usize; 4]> = call.row.iter().map(index_of).collect();
+            let last = last_groups[keys[0]];
+            match layout.groups.get_mut(last) {
+                Some(group)
+                    if keys.iter().all(|key| last_groups[*key] == last)
+                        && group.first.merges_with(call) =>
+                {
+                    group.times += 1;
+                    layout.group_of_call.push(last);
+                }
+                _ => {
+                    keys.iter().for_each(|key| last_groups[*key] = new_group);
+                    layout.groups.push(GroupLayout { first: call, times: 1, keys });
+                    layout.group_of_call.push(new_group);
+                }
             }
-            std::iter::once(first)
-                .chain(others)
-                .for_each(|call| out.post(call.reply, Reply::Statuses(statuses.clone())));
         }
+        layout
     }
+
+    /// Also returns the takes that may join a queue or prefetch, each as its group and its place in the row.
+    fn command(
+        &self,
+        context: &StoreContext,
+        loaded: &mut u64,
+    ) -> (redis::Cmd, Vec<(usize, usize)>) {
+        let (now, lease) = (context.clock.now(), context.config.lease);
+        let (mut parts, mut may_join, mut known) = (Parts::default(), Vec::new(), Vec::new());
+        let (mut orders, mut steps) =
+            (Vec::with_capacity(256), Vec::with_capacity(8 * self.keys.len()));
+        for (number, GroupLayout { first, times, keys }) in self.groups.iter().enumerate() {
+            for (rule, (target, key)) in first.row.iter().zip(keys).enumerate() {
+                let Target { keyspace, check, shard, .. } = target;
+                let (action, ends_row) =
+                    (action(first.operation, target, now), rule + 1 == keys.len());
+                if matches!(action, Action::Take(terms) if terms.room > 0 || terms.prefetch > 0) {
+                    may_join.push((number, rule));
+                }
+                let identity = (
+                    std::ptr::from_ref(&**keyspace),
+                    action,
+                    ends_row,
+                    check.cost,
+                    check.plan,
+                    *shard,
+                );
+                let recent = known.len().saturating_sub(RECENT_ORDERS)..known.len();
+                let order =
+                    recent.rev().find(|index| known[*index] == identity).unwrap_or_else(|| {
+                        let (limit, age) = (
+                            keyspace.limit_of_shard(check.plan, *shard),
+                            now.saturating_sub(keyspace.since),
+                        );
+                        let order = Order { action, ends_row, limit, lease, age, cost: check.cost };
+                        order.write(&mut orders).into_iter().for_each(|part| parts.add(part));
+                        known.push(identity);
+                        known.len() - 1
+                    });
+                write_step(&mut steps, *key, order, *times);
+            }
+        }
+        #[cfg(test)]
+        context.config.test_clock.iter().for_each(|_| parts.add(super::script::Part::TestClock));
+
+        // `EVAL` both runs and loads the script, on this node alone: `SCRIPT LOAD` would need them all.
+        let is_loaded =
+            *loaded & parts.bit() != 0 && self.groups.iter().all(|group| group.first.bounces == 0);
+        *loaded |= parts.bit();
+        let script = parts.script();
+        let (verb, script) =
+            if is_loaded { ("EVALSHA", &script.hash) } else { ("EVAL", &script.source) };
+        let bytes = 64 + script.len() + 80 * self.keys.len() + orders.len() + steps.len();
+        let mut command = redis::Cmd::with_capacity(self.keys.len() + 7, bytes);
+        command.arg(verb).arg(script).arg(self.keys.len());
+        let mut text = Vec::with_capacity(128);
+        for (name, _) in &self.keys {
+            text.clear();
+            name.write(&mut text);
+            command.arg(&text[..]);
+        }
+        command.arg(&orders[..]).arg(&steps[..]);
+        if self.keys.iter().any(|(_, is_long_log)| *is_long_log) {
+            text.clear();
+            text.extend(
+                self.keys.iter().map(|(_, is_long_log)| if *is_long_log { b'L' } else { b'-' }),
+            );
+            command.arg(&text[..]);
+        }
+        #[cfg(test)]
+        command
+            .arg(context.config.test_clock.as_ref().map(|clock| super::wire::micros(clock.now())));
+        (command, may_join)
+    }
+}
+
+/// Made as the batch leaves, when this process's waiters and prefetched tokens are known.
+fn action(operation: Operation, target: &Target, now: Nanos) -> Action {
+    let Target { keyspace, check, id, .. } = target;
+    match operation {
+        Operation::Take => Action::Take(terms(target, now)),
+        Operation::Peek => Action::Peek(terms(target, now)),
+        Operation::GiveBack(Receipt { booking, source, .. }) => {
+            let previous_turn =
+                if let Source::Redis { previous_turn, .. } = source { previous_turn } else { 0 };
+            Action::GiveBack { booking, previous_turn, holder: *id }
+        }
+        Operation::Settle(Receipt { booking, .. }, actual) => Action::Settle { booking, actual },
+        Operation::Reset => Action::Reset,
+        Operation::Renew => match keyspace.local.with(check.key, |key| key.leases.is_held(*id)) {
+            Some(has_slots) => Action::Renew { holder: *id, has_slots },
+            // It has ended meanwhile, and to renew it would bring it back.
+            None => Action::Peek(Terms::default()),
+        },
+    }
+}
+
+fn terms(Target { keyspace, check, id, .. }: &Target, now: Nanos) -> Terms {
+    let settings = &keyspace.settings;
+    let mut terms = Terms {
+        max_wait: check.max_wait,
+        holder: if keyspace.is_leased { *id } else { 0 },
+        ..Terms::default()
+    };
+    if check.max_wait > 0 || settings.prefetch > 0 {
+        keyspace.local.with(check.key, |key| {
+            if check.max_wait > 0 {
+                terms.room = key.room(settings.max_queue, now).saturating_sub(key.in_flight) as u64;
+                terms.listed = LISTED_WAITERS.saturating_sub(key.leases.waiting()) as u64;
+            }
+            if key.in_flight == 0 {
+                terms.prefetch = settings.prefetch.saturating_sub(key.prefetched.tokens);
+            }
+        });
+    }
+    terms
 }

@@ -1,26 +1,32 @@
-//! One operation on its way to Redis, and what comes back.
+//! One operation on its way to Redis.
 
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
 
-use super::rule::RedisRule;
-use super::wire::{Code, Record, Verdict, micros};
-use crate::algorithm::checked::CheckedLimit;
-use crate::algorithm::interface::Level;
+use super::key_name::KeyName;
+use super::keyspace::Keyspace;
+use super::ledger::Debt;
+use super::local::keys::InFlight;
+use super::local::leases::LeaseRef;
+use super::refusals::Statuses;
 use crate::error::Error;
-use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
-use crate::time::{Nanos, UNKNOWN_WAIT};
+use crate::store::check::{Check, Decision, Ending, Receipt, Source};
+use crate::time::{HOUR, Nanos};
 
-/// One request at one of a rule's Redis keys.
+/// The most rules in one call.
+pub(crate) const MAX_ROW: usize = 7;
+
+/// One request at one of a rule's keys in Redis.
 pub(super) struct Target {
-    pub rule: Arc<RedisRule>,
+    pub keyspace: Arc<Keyspace>,
     pub check: Check,
     pub shard: u8,
     /// Its number as a waiter or a lease's holder, if it can be either.
     pub id: u64,
+    pub in_flight: Option<InFlight>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,165 +34,143 @@ pub(super) enum Operation {
     Take,
     Peek,
     GiveBack(Receipt),
+    /// With the true cost.
     Settle(Receipt, u64),
     Reset,
     Renew,
 }
 
-pub(super) type Statuses = Arc<[Status]>;
-
-pub(super) struct Call {
-    pub operation: Operation,
-    pub row: SmallVec<[Target; 1]>,
-    pub reply: Option<oneshot::Sender<Reply>>,
+pub(crate) struct Call {
+    pub(super) operation: Operation,
+    /// The rules that it passes, in order. Only a take or a peek has more than one.
+    pub(super) row: SmallVec<[Target; 1]>,
+    pub(super) caller: Option<oneshot::Sender<Reply>>,
     /// Filled in here, and the whole call goes back, so that nothing large is copied.
-    pub answers: SmallVec<[Decision; 1]>,
-    pub made_at: Nanos,
-    pub redirects: u8,
+    pub decisions: SmallVec<[Decision; 1]>,
+    /// Present if it must land though nobody waits for it, with the time when it is given up.
+    pub(super) debt: Option<(Debt, Nanos)>,
+    /// On the node's clock of time spent listening.
+    pub(super) queued_at: Nanos,
+    /// How often a server has turned it down without running it.
+    pub(super) bounces: u8,
     /// Its slot is being moved, and the new owner wants to be told that we know.
-    pub is_asking: bool,
+    pub(super) is_asking: bool,
 }
 
+/// Calls are large and move from queue to queue, so each stays in its box.
+pub(super) type Calls = Vec<Box<Call>>;
+
 pub(crate) enum Reply {
-    /// For each gate up to the first that holds the request.
-    Answers(Granted),
-    /// For every gate, after a look or a refusal.
+    /// With a decision for each rule, up to the first that makes the request wait.
+    Granted(Box<Call>),
+    /// After a look or a refusal.
     Statuses(Statuses),
+    /// The server takes one key at a time, and has not run the call.
+    RowTooLong,
+    /// Redis is answering, but our queue had no time or room for the call.
+    Overloaded,
     Unreachable(Error),
 }
 
-/// Goes back by itself if the request has gone before it arrives.
-pub(crate) struct Granted(Box<Call>);
-
-impl Granted {
-    /// Hands over the answers, first gate first.
-    #[inline]
-    pub(crate) fn accept(mut self, mut accept: impl FnMut(Decision)) {
-        self.0.answers.reverse();
-        while let Some(answer) = self.0.answers.pop() {
-            accept(answer);
-        }
-    }
-}
-
-impl Drop for Granted {
-    fn drop(&mut self) {
-        for (target, answer) in self.0.row.iter().zip(&self.0.answers).rev() {
-            if let Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) = answer {
-                target.rule.end(&target.check, *receipt, Ending::Refund);
-            }
-        }
-    }
-}
-
 impl Target {
-    pub(super) fn algorithm(&self) -> CheckedLimit {
-        self.rule.numbers_of_shard(self.check.plan, self.shard)
+    pub(super) fn new(keyspace: &Arc<Keyspace>, check: &Check, shard: u8, id: u64) -> Self {
+        Self { keyspace: Arc::clone(keyspace), check: *check, shard, id, in_flight: None }
     }
 
-    fn status(&self, record: &Record) -> Status {
-        let wait =
-            if self.rule.is_leased() && record.wait > 0 { UNKNOWN_WAIT } else { record.wait };
-        Status {
-            refusal: (record.verdict == Verdict::Refused).then_some(Reason::OverLimit),
-            wait,
-            level: record.level,
-        }
-    }
-
-    /// `behind` is how many equal requests passed after this one in the same update.
-    fn answer(&self, record: &Record, behind: usize) -> Decision {
-        let is_held = record.verdict == Verdict::Held;
-        let ahead = if is_held { 0 } else { record.extra };
-        let remaining = record
-            .level
-            .remaining
-            .saturating_add(ahead)
-            .saturating_add(self.check.cost.saturating_mul(behind as u64));
-        let level = Level {
-            remaining: remaining.saturating_mul(self.rule.settings.shards.into()),
-            ..record.level
-        };
-        let source =
-            Source::Redis { shard: self.shard.into(), previous_turn: record.extra - ahead };
-        let receipt = Receipt { booking: record.booking, id: self.id, source };
-        let local = &self.rule.local;
-        if self.rule.is_leased() {
-            let (grant, signal) = is_held.then(oneshot::channel).unzip();
-            local.hold_lease(self, grant);
-            return match signal {
-                Some(signal) => Decision::Wait(
-                    receipt,
-                    Level::default(),
-                    Until::Granted { signal, ask_again: None },
-                ),
-                None => Decision::Pass(receipt, level),
-            };
-        }
-        if is_held {
-            local.join_queue(self, record.wait);
-            return Decision::Wait(receipt, level, Until::Turn(record.wait));
-        }
-        if ahead > 0 && behind == 0 {
-            local.keep_ahead(self, ahead, record.level.remaining);
-        }
-        Decision::Pass(receipt, level)
+    pub(super) fn key_name(&self) -> KeyName<'_> {
+        let shard = (self.keyspace.settings.shards > 1).then_some(self.shard);
+        KeyName { digest: self.check.key, stem: &self.keyspace.stem, shard }
     }
 }
 
 impl Call {
-    /// Its row is filled in afterwards, where it will stay.
     #[inline]
-    pub(super) fn new(operation: Operation, made_at: Nanos) -> Box<Self> {
-        let (row, answers) = Default::default();
+    pub(super) fn empty(operation: Operation) -> Box<Self> {
+        let (row, decisions) = Default::default();
         Box::new(Self {
             operation,
             row,
-            reply: None,
-            answers,
-            made_at,
-            redirects: 0,
+            caller: None,
+            decisions,
+            debt: None,
+            queued_at: 0,
+            bounces: 0,
             is_asking: false,
         })
     }
 
-    pub(super) fn code(&self) -> Code {
-        match self.operation {
-            Operation::Take => Code::Take,
-            Operation::Peek => Code::Peek,
-            Operation::GiveBack(_) => Code::GiveBack,
-            Operation::Settle(..) => Code::Settle,
-            Operation::Reset => Code::Reset,
-            Operation::Renew => Code::Renew,
+    pub(super) fn new(operation: Operation, target: Target) -> Box<Self> {
+        let context = &target.keyspace.context;
+        let kept_for = match operation {
+            Operation::Settle(_, actual) if actual > target.check.cost => Some(HOUR),
+            // By then a lease has run out, and a refund could be one for tokens that have grown back.
+            Operation::GiveBack(_) | Operation::Settle(..) => Some(context.config.lease),
+            _ => None,
+        };
+        let mut call = Self::empty(operation);
+        call.debt = kept_for.map(|time| (context.ledger.owe(), context.clock.now() + time));
+        call.row.push(target);
+        call
+    }
+
+    pub(super) fn renewal(keyspace: &Arc<Keyspace>, (id, check): LeaseRef) -> Box<Self> {
+        Self::new(Operation::Renew, Target::new(keyspace, &check, 0, id))
+    }
+
+    /// Ends a grant in this process, and adds the calls that end it in Redis.
+    pub(super) fn give_back(
+        keyspace: &Arc<Keyspace>,
+        check: &Check,
+        receipt: Receipt,
+        calls: &mut Calls,
+    ) {
+        let shard = if let Source::Redis { shard, .. } = receipt.source { shard as u8 } else { 0 };
+        let call = |(check, receipt): (Check, Receipt)| {
+            Self::new(
+                Operation::GiveBack(receipt),
+                Target::new(keyspace, &check, shard, receipt.id),
+            )
+        };
+        if keyspace.is_leased {
+            let (was_held, next) = keyspace
+                .local
+                .with(check.key, |key| (key.leases.remove(receipt.id), key.leases.call_next()));
+            if was_held {
+                keyspace.fallback.end(check, Receipt::default(), Ending::Refund);
+            }
+            calls.push(call((*check, receipt)));
+            calls.extend(next.map(|waiter| Self::renewal(keyspace, waiter)));
+        } else {
+            keyspace.refusals.forget(check.key);
+            calls.extend(
+                keyspace
+                    .local
+                    .with(check.key, |key| key.turns.leave(check, receipt))
+                    .into_iter()
+                    .map(call),
+            );
         }
     }
 
-    /// Read as the batch leaves, when this process's waiters and prefetched tokens are known.
-    pub(super) fn arguments(&self, target: &Target) -> [u64; 3] {
-        let Target { rule, check, id, .. } = target;
-        match self.operation {
-            Operation::Take | Operation::Peek => {
-                let (room, ahead) = rule.local.room_and_shortfall(target);
-                [micros(check.max_wait), room, if rule.is_leased() { *id } else { ahead }]
+    /// Gives back what was granted to a caller who has gone.
+    pub(super) fn undo(&self, calls: &mut Calls) {
+        for (target, decision) in self.row.iter().zip(&self.decisions).rev() {
+            if let Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) = decision {
+                Self::give_back(&target.keyspace, &target.check, *receipt, calls);
             }
-            Operation::GiveBack(Receipt {
-                booking,
-                source: Source::Redis { previous_turn, .. },
-                ..
-            }) if !rule.is_leased() => [booking.turn, booking.epoch, previous_turn],
-            Operation::Settle(Receipt { booking, .. }, actual) => {
-                [booking.turn, booking.epoch, actual]
-            }
-            Operation::GiveBack(_) | Operation::Reset | Operation::Renew => [0, 0, *id],
         }
+    }
+
+    pub(super) fn first_key_name(&self) -> KeyName<'_> {
+        self.row[0].key_name()
     }
 
     /// Whether the script may treat both as one request made twice.
     pub(super) fn merges_with(&self, other: &Self) -> bool {
         let same = |(a, b): (&Target, &Target)| {
-            Arc::ptr_eq(&a.rule, &b.rule)
-                && !a.rule.is_leased()
-                && (a.shard, &a.check) == (b.shard, &b.check)
+            (&a.check, a.shard) == (&b.check, b.shard)
+                && Arc::ptr_eq(&a.keyspace, &b.keyspace)
+                && !a.keyspace.is_leased
         };
         matches!(
             (self.operation, other.operation),
@@ -195,45 +179,57 @@ impl Call {
             && self.row.iter().zip(&other.row).all(same)
     }
 
-    pub(super) fn statuses(&self, records: &[Record]) -> Statuses {
-        self.row.iter().zip(records).map(|(target, record)| target.status(record)).collect()
+    /// Equal for calls that Redis would refuse alike.
+    pub(super) fn row_hash(&self) -> u64 {
+        let mut hasher = self.row[0].keyspace.context.hasher.build_hasher();
+        for Target { keyspace, check, shard, .. } in &self.row {
+            let plan = keyspace.settings.plans.numbers(check.plan);
+            (&keyspace.stem, keyspace.since, check.key, shard, check.cost, check.max_wait, plan)
+                .hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
-    pub(super) fn grant(mut self: Box<Self>, records: &[Record], behind: usize, out: &mut Outbox) {
-        let Self { row, answers, reply, .. } = &mut *self;
-        for (target, record) in row.iter().zip(records) {
-            answers.push(target.answer(record, behind));
-        }
-        out.post(reply.take(), Reply::Answers(Granted(self)));
-    }
-
-    pub(super) fn fail(self, error: &Error) {
-        if let Operation::Renew = self.operation {
-            self.renewed(Verdict::Refused);
-        }
-        if let Some(caller) = self.reply {
-            let _ = caller.send(Reply::Unreachable(error.clone()));
+    pub(super) fn is_wanted(&self, now: Nanos) -> bool {
+        match (&self.caller, &self.debt) {
+            (Some(caller), _) => !caller.is_closed(),
+            (None, Some((_, given_up_at))) => now < *given_up_at,
+            (None, None) => matches!(self.operation, Operation::Renew),
         }
     }
 
-    pub(super) fn renewed(&self, verdict: Verdict) {
-        self.row.iter().for_each(|target| target.rule.local.renewed(target, verdict));
-    }
-}
-
-/// Replies that their callers have yet to be told.
-#[derive(Default)]
-pub(super) struct Outbox(Vec<(oneshot::Sender<Reply>, Reply)>);
-
-impl Outbox {
-    #[inline]
-    pub(super) fn post(&mut self, caller: Option<oneshot::Sender<Reply>>, reply: Reply) {
-        if let Some(caller) = caller {
-            self.0.push((caller, reply));
+    /// Tells whoever waits for it that no answer will come in time.
+    pub(super) fn fail(&mut self, reply: Reply) {
+        if let (Operation::Renew, [Target { keyspace, check, id, .. }]) =
+            (self.operation, &self.row[..])
+        {
+            let (now, lease) = (keyspace.context.clock.now(), keyspace.context.config.lease);
+            keyspace.local.with(check.key, |key| key.leases.not_renewed(*id, now, lease));
+        }
+        if let Some(caller) = self.caller.take() {
+            _ = caller.send(reply);
         }
     }
 
-    pub(super) fn send(&mut self) {
-        self.0.drain(..).for_each(|(caller, reply)| drop(caller.send(reply)));
+    /// For a call that was sent and may or may not have run. Adds the calls that put it right. Only
+    /// a release is safe to send twice.
+    pub(super) fn lose(mut self: Box<Self>, error: &Error, calls: &mut Calls) {
+        self.fail(Reply::Unreachable(error.clone()));
+        match self.operation {
+            Operation::Take => {
+                for Target { keyspace, check, id, .. } in
+                    self.row.iter().filter(|target| target.keyspace.is_leased)
+                {
+                    Self::give_back(
+                        keyspace,
+                        check,
+                        Receipt { id: *id, ..Receipt::default() },
+                        calls,
+                    );
+                }
+            }
+            Operation::GiveBack(_) if self.row[0].keyspace.is_leased => calls.push(self),
+            _ => {}
+        }
     }
 }

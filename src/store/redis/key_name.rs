@@ -1,28 +1,19 @@
 //! The name of a key in Redis, which is part of the stored format.
 
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
 
-use super::call::Target;
 use crate::config::key_writer::KeyId;
 
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct KeyName {
-    digest: KeyId,
-    stem: Arc<str>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct KeyName<'a> {
+    pub digest: KeyId,
+    /// The prefix, the rule's name and its algorithm.
+    pub stem: &'a str,
     /// Only if the rule has several.
-    shard: Option<u8>,
+    pub shard: Option<u8>,
 }
 
-impl KeyName {
-    pub(super) fn of(Target { rule, check, shard, .. }: &Target) -> Self {
-        Self {
-            digest: check.key,
-            stem: Arc::clone(&rule.stem),
-            shard: (rule.settings.shards > 1).then_some(*shard),
-        }
-    }
-
+impl KeyName<'_> {
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         let hex =
             |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);
@@ -36,7 +27,7 @@ impl KeyName {
 }
 
 /// Leaves the long stem out: few rules meet in one batch.
-impl Hash for KeyName {
+impl Hash for KeyName<'_> {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         (self.digest, self.shard).hash(hasher);
     }

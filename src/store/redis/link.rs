@@ -1,163 +1,144 @@
-//! The way to Redis: which server has a key, and what all calls have in common.
+//! The way to Redis: which node has a call's key.
+//!
+//! Each node of a cluster has its own queue, so one that is down holds up only its own keys.
 
-use std::hash::{BuildHasher, RandomState};
-use std::pin::Pin;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll, ready};
-use std::time::Duration;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use tokio::runtime::{self, Handle};
-use tokio::sync::oneshot;
-use tokio::time::{Sleep, sleep};
+use arc_swap::ArcSwap;
+use foldhash::HashMap;
 
-use super::call::{Call, Operation, Reply};
-use super::cluster::Cluster;
-use super::config::{Config, Topology};
-use super::lane::Lane;
-use super::refusals::Refusals;
-use super::wire::{SCRIPT, Script};
-use crate::clock::Clock;
-use crate::error::Error;
+use super::background;
+use super::call::Call;
+use super::config::Config;
+use super::context::StoreContext;
+use super::driver::Driver;
+use super::flight::Router;
+use super::node::Node;
+use super::transport::cluster::{Redirection, slot_of, slot_owners};
+use super::transport::connection::within;
+use super::transport::url::{Address, Topology};
 use crate::monitor::snapshot::StoreSnapshot;
-use crate::monitor::timings::{Distribution, Histogram, Timings};
+use crate::monitor::timings::{Distribution, Timings};
 use crate::sync::lock;
 
+/// Each range's first slot and its master, in order. Never empty.
+type Owners = Vec<(u16, Arc<Node>)>;
+
 pub(super) struct Link {
-    pub config: Config,
-    /// Always the system's: Redis runs in real time.
-    pub clock: Clock,
-    pub hasher: RandomState,
-    pub refusals: Refusals,
-    pub round_trips: Histogram,
-    pub errors: AtomicU64,
-    pub servers: Servers,
-    next_id: AtomicU64,
-    /// For permits that are dropped outside any runtime.
-    runtime: Mutex<Option<Handle>>,
+    pub context: Arc<StoreContext>,
+    /// Set by the first call. Until a cluster tells otherwise, all slots count as the first node's.
+    owners: OnceLock<ArcSwap<Owners>>,
+    nodes: Mutex<HashMap<Address, Arc<Node>>>,
+    is_refreshing: AtomicBool,
+    refreshes: AtomicUsize,
+    this: Weak<Self>,
 }
-
-pub(super) enum Servers {
-    One(Arc<Lane>),
-    Cluster(Cluster),
-}
-
-/// A reply on its way.
-pub(crate) struct Pending {
-    reply: oneshot::Receiver<Reply>,
-    /// The lane keeps the deadline of its next batch. A caller further back has one of its own, and so
-    /// has one on another runtime than the lane's, which may stand still.
-    pub(super) deadline: Option<Pin<Box<Sleep>>>,
-}
-
-impl Future for Pending {
-    type Output = Reply;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Reply> {
-        match (Pin::new(&mut self.reply).poll(cx), &mut self.deadline) {
-            (Poll::Ready(Ok(reply)), _) => return Poll::Ready(reply),
-            (Poll::Ready(Err(_)), _) => {}
-            (Poll::Pending, None) => return Poll::Pending,
-            (Poll::Pending, Some(deadline)) => ready!(deadline.as_mut().poll(cx)),
-        }
-        let cause = "no answer in time: the queue to Redis is long, or its runtime is not running";
-        Poll::Ready(Reply::Unreachable(Error::new(cause)))
-    }
-}
-
-const LANE_GOES_FIRST: Duration = Duration::from_millis(5);
 
 impl Link {
-    pub(super) fn new(config: Config) -> Self {
-        let hasher = RandomState::new();
-        let clock = Clock::default();
-        #[cfg(test)]
-        let clock = config.test_clock.clone().map_or(clock, Clock::from);
-        Self {
-            servers: match config.topology {
-                Topology::Cluster => Servers::Cluster(Cluster::new(&config.seeds)),
-                _ => Servers::One(Lane::new(config.seeds[0].clone())),
-            },
-            config,
-            clock,
-            // Holders must differ between instances, and stay exact in a double.
-            next_id: ((hasher.hash_one(0) >> 12) + 1).into(),
-            hasher,
-            refusals: Refusals::default(),
-            round_trips: Histogram::default(),
-            errors: 0.into(),
-            runtime: Mutex::default(),
+    pub(super) fn new(config: Config) -> Arc<Self> {
+        Arc::new_cyclic(|this| Self {
+            context: Arc::new(StoreContext::new(config)),
+            owners: OnceLock::new(),
+            nodes: Mutex::default(),
+            is_refreshing: false.into(),
+            refreshes: 0.into(),
+            this: Weak::clone(this),
+        })
+    }
+
+    pub(super) fn send(&self, call: Box<Call>) {
+        let owners = self.owners().load();
+        let mut index = 0;
+        if owners.len() > 1 {
+            let mut key = Vec::with_capacity(128);
+            call.first_key_name().write(&mut key);
+            let slot = slot_of(&key);
+            index = owners.partition_point(|(first, _)| *first <= slot).saturating_sub(1);
         }
-    }
-
-    pub(super) fn is_cluster(&self) -> bool {
-        matches!(self.servers, Servers::Cluster(_))
-    }
-
-    pub(super) fn new_id(&self) -> u64 {
-        self.next_id.fetch_add(1, Relaxed)
-    }
-
-    pub(super) fn script(&self) -> &'static Script {
-        #[cfg(test)]
-        if self.config.test_clock.is_some() {
-            return &super::tests::SCRIPT;
-        }
-        &SCRIPT
-    }
-
-    /// The call's row is not empty, and all its rules have this link.
-    pub(super) fn ask(self: &Arc<Self>, mut call: Box<Call>) -> Pending {
-        let (sender, reply) = oneshot::channel();
-        if let Operation::Take = call.operation
-            && let Some(statuses) = self.refusals.recall(&call.row, call.made_at)
-        {
-            let _ = sender.send(Reply::Statuses(statuses));
-            return Pending { reply, deadline: None };
-        }
-        call.reply = Some(sender);
-        let carrier = self.send(call);
-        // In a cluster the call may be sent on to any lane.
-        let needs_own_deadline =
-            Handle::try_current().is_ok_and(|here| self.is_cluster() || carrier != Some(here.id()));
-        let deadline = needs_own_deadline
-            .then(|| Box::pin(sleep(Duration::from_nanos(self.config.deadline) + LANE_GOES_FIRST)));
-        Pending { reply, deadline }
-    }
-
-    /// Returns what [`Lane::carry`] does.
-    pub(super) fn send(self: &Arc<Self>, call: Box<Call>) -> Option<runtime::Id> {
-        match &self.servers {
-            Servers::One(lane) => lane.carry(self, call),
-            Servers::Cluster(cluster) => cluster.lane_for(&call).carry(self, call),
-        }
-    }
-
-    /// The caller's, or else the last one seen.
-    pub(super) fn runtime(&self) -> Option<Handle> {
-        let mut last = lock(&self.runtime);
-        *last = Handle::try_current().ok().or(last.take());
-        last.clone()
-    }
-
-    /// With no runtime at all, the task is dropped.
-    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        if let Some(runtime) = self.runtime() {
-            runtime.spawn(task);
-        }
+        owners[index].1.push(call);
     }
 
     pub(super) fn snapshot(&self) -> StoreSnapshot {
-        let down = match &self.servers {
-            Servers::One(lane) => lane.is_down(),
-            Servers::Cluster(cluster) => cluster.is_any_down(),
-        };
+        let (context, nodes) = (&self.context, lock(&self.nodes));
         StoreSnapshot {
-            down,
-            errors: self.errors.load(Relaxed),
-            round_trips: Timings(Distribution::of([&self.round_trips])),
+            down: nodes.values().any(|node| node.is_down()),
+            errors: context.errors.load(Relaxed),
+            round_trips: Timings(Distribution::of([&context.round_trips])),
+            backlog: nodes.values().map(|node| node.backlog()).sum(),
+            overloaded: context.overloaded.load(Relaxed),
+            given_up: context.ledger.given_up(),
         }
+    }
+
+    fn owners(&self) -> &ArcSwap<Owners> {
+        let seed = &self.context.config.access.url.seeds[0];
+        self.owners.get_or_init(|| ArcSwap::from_pointee(vec![(0, self.node_at(seed))]))
+    }
+
+    fn node_at(&self, address: &Address) -> Arc<Node> {
+        let start = || {
+            let node = Arc::new(Node::new(address.clone(), Arc::clone(&self.context)));
+            let is_cluster = self.context.config.access.url.topology == Topology::Cluster;
+            Driver::start(Arc::clone(&node), is_cluster.then(|| Weak::clone(&self.this) as _));
+            node
+        };
+        Arc::clone(lock(&self.nodes).entry(address.clone()).or_insert_with(start))
+    }
+
+    async fn learn_owners(&self) {
+        // Healthy nodes first, and another each time, since one may be behind the news.
+        let mut known: Vec<_> =
+            self.owners().load().iter().map(|(_, node)| Arc::clone(node)).collect();
+        let first = self.refreshes.fetch_add(1, Relaxed) % known.len();
+        known.rotate_left(first);
+        known.retain(|node| !node.is_down());
+        let StoreContext { config, dialer, .. } = &*self.context;
+        let healthy = known.into_iter().take(3).map(|node| node.address.clone());
+        for asked in healthy.chain(config.access.url.seeds.clone()).collect::<Vec<_>>() {
+            let owners = within(config.connect_timeout(), slot_owners(dialer, &asked))
+                .await
+                .unwrap_or_default();
+            if !owners.is_empty() {
+                return self.replace_owners(&owners);
+            }
+        }
+    }
+
+    fn replace_owners(&self, owners: &[(u16, Address)]) {
+        self.owners().store(Arc::new(
+            owners.iter().map(|(first, owner)| (*first, self.node_at(owner))).collect(),
+        ));
+        let is_gone =
+            |address: &Address, _: &mut Arc<Node>| owners.iter().all(|(_, owner)| owner != address);
+        let gone: Vec<_> = lock(&self.nodes).extract_if(is_gone).collect();
+        // What was owed to a master that has failed goes to its successor.
+        gone.iter().flat_map(|(_, node)| node.retire(false)).for_each(|call| self.send(call));
+    }
+}
+
+impl Router for Link {
+    fn redirect(&self, redirection: &Redirection, mut call: Box<Call>) {
+        call.is_asking = redirection.is_temporary;
+        self.node_at(&redirection.to).push(call);
+        if !redirection.is_temporary {
+            self.refresh();
+        }
+    }
+
+    fn refresh(&self) {
+        if let Some(link) = self.this.upgrade().filter(|_| !self.is_refreshing.swap(true, AcqRel)) {
+            background::spawn(async move {
+                link.learn_owners().await;
+                link.is_refreshing.store(false, Release);
+            });
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        lock(&self.nodes).values().for_each(|node| drop(node.retire(true)));
     }
 }

@@ -7,24 +7,17 @@ mod server;
 #[path = "../../../tests/support/traces.rs"]
 mod traces;
 
-use std::sync::LazyLock;
 use std::time::{Duration, SystemTime};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
+use tower::{Layer, ServiceExt, service_fn};
 
-use super::wire::Script;
-use crate::config::plan_table::PlanChoice;
-use crate::store::check::Check;
 use crate::{
-    Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Rate, RedisStore, Refusal, Rule,
+    Key, Limit, Limiter, ManualClock, OnStoreError, Permit, Plan, Policy, Rate, RateLimitLayer,
+    RedisStore, Refusal, Rule,
 };
 use server::Server;
-
-/// Keys outlive their time by an hour, since Redis expires them by the real clock.
-pub(super) static SCRIPT: LazyLock<Script> = LazyLock::new(|| {
-    Script::with_clock("local server_now, SPARE_SECONDS = tonumber(ARGV[3]), 3600\n")
-});
 
 fn clock() -> ManualClock {
     ManualClock::starting_at(SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000))
@@ -156,6 +149,51 @@ async fn memory_and_redis_decide_alike() {
     }
 }
 
+#[tokio::test]
+async fn memory_and_redis_decide_alike_over_several_rules() {
+    let server = Server::start();
+    for seed in 0..40 {
+        server.run::<()>("FLUSHALL");
+        let (random, clock) = (&mut Rng::with_seed(seed), clock());
+        let (mut policy, mut names) = (Policy::builder(), Vec::new());
+        for number in 0..random.u8(2..6) {
+            let limit = limits(Rate::per_second(random.u64(3..12)))[random.usize(..9)].clone();
+            let is_local = random.u8(..4) == 0;
+            let name = format!("{}-{number}", if is_local { "local" } else { "shared" });
+            let key = Key::header(["user", "team"][random.usize(..2)]);
+            policy = policy.rule(Rule::new(&name, key, limit).local(is_local));
+            names.push(name);
+        }
+        let layer =
+            || RateLimitLayer::builder(policy.clone().build().unwrap()).clock(clock.clone());
+        let both =
+            [layer(), layer().store(store(&server, &clock))].map(|layer| layer.build().unwrap());
+        for step in 0..80 {
+            let context = &format!("seed {seed}, step {step}");
+            clock.advance(Duration::from_micros(random.u64(..150_000)));
+            let [user, team] = [3, 2].map(|keys| random.u8(..keys).to_string());
+            let refusal = async |layer: &RateLimitLayer| {
+                let service = service_fn(async |_| Ok::<_, ()>(http::Response::new(String::new())));
+                let request = http::Request::get("/").header("user", &user).header("team", &team);
+                let response = layer.layer(service).oneshot(request.body(()).unwrap()).await;
+                response.unwrap().extensions_mut().remove::<Refusal>()
+            };
+            let refusals = [refusal(&both[0]).await, refusal(&both[1]).await];
+            assert_eq!(refusals[0].is_some(), refusals[1].is_some(), "{context}");
+            // Beside a local refusal, the shared rules' waits are estimates.
+            if refusals[1].as_ref().is_some_and(|refusal| refusal.rule().starts_with("shared")) {
+                assert_alike(refusals.map(|refusal| refusal?.retry_after()), context);
+            }
+            for (name, key) in names.iter().flat_map(|name| [(name, &user), (name, &team)]) {
+                let usage = both.each_ref().map(|layer| layer.limiter(name).unwrap().usage(key));
+                let [memory, redis] = &join_all(usage).await[..] else { unreachable!() };
+                let remaining = [memory, redis].map(|usage| usage.as_ref().unwrap().remaining());
+                assert_eq!(remaining[0], remaining[1], "{context}, {name}");
+            }
+        }
+    }
+}
+
 #[cfg(feature = "toml")]
 #[tokio::test]
 async fn the_traces_pass_through_the_lua() {
@@ -165,7 +203,7 @@ async fn the_traces_pass_through_the_lua() {
             crate::PolicyReader::new().read(traces::path(name, "toml")).unwrap(),
             ManualClock::new(),
         );
-        let layer = crate::RateLimitLayer::builder(policy)
+        let layer = RateLimitLayer::builder(policy)
             .clock(clock.clone())
             .store(store(&server, &clock))
             .build()
@@ -236,7 +274,6 @@ async fn a_window_s_waiter_is_not_overtaken_when_another_of_its_turn_leaves() {
     limiter.try_acquire((), 1).await.unwrap();
 }
 
-/// Keys that the short way takes and keys that it leaves to the gates, mixed in one batch.
 #[tokio::test]
 async fn a_batch_over_many_keys_decides_as_memory_does() {
     let (server, clock, random) = (Server::start(), clock(), &mut Rng::with_seed(1));
@@ -273,17 +310,6 @@ async fn a_key_written_in_place_outlives_its_recovery() {
         assert!((whole_tokens_missing * 1000..72_000).contains(&life), "{life}");
     }
     assert!(server.run::<String>("INFO commandstats").contains("cmdstat_setrange"));
-}
-
-#[tokio::test]
-async fn a_caller_that_may_miss_the_next_batch_keeps_its_own_deadline() {
-    let (server, settings) =
-        (Server::start(), rule(Limit::concurrency(1)).checked().unwrap().settings);
-    let rule =
-        super::rule::RedisRule::new(&store(&server, &clock()), &settings, &clock().into(), None);
-    let check = Check { key: 0, cost: 1, plan: PlanChoice::OWN, max_wait: 0 };
-    let mut calls = std::iter::repeat_with(|| rule.peek([(&rule, &check)].into_iter())).take(300);
-    assert_eq!(calls.position(|call| call.deadline.is_some()), Some(256));
 }
 
 fn value(numbers: &[f64]) -> Vec<u8> {
@@ -366,6 +392,11 @@ async fn golden_keys_and_values() {
         if name.contains("concurrency") {
             written[83..91].copy_from_slice(&77_f64.to_le_bytes());
         }
+        // A writer is free to leave `kept_until` at 0, or to promise any time until the key's expiry.
+        let kept_until = f64::from_le_bytes(written[59..67].try_into().unwrap());
+        let life: f64 = server.run(&format!("PTTL {name}"));
+        assert!((NOW..NOW + life * 1e3).contains(&kept_until), "{name}");
+        written[59..67].copy_from_slice(&golden[59..67]);
         assert_eq!(written, golden, "{name}");
         redis::cmd("SET")
             .arg(&name)
@@ -380,7 +411,7 @@ async fn golden_keys_and_values() {
 fn a_key_s_shards_lie_in_different_slots() {
     // CRC is linear, so what holds for one digest holds for all.
     let slot = |shard: u8| {
-        super::cluster::slot_of(
+        super::transport::cluster::slot_of(
             format!("sluice:v1:api:token-bucket:{:032x}:{shard:02x}", 0).as_bytes(),
         )
     };

@@ -1,55 +1,65 @@
 -- Token and leaky bucket. `size` is the burst. The bucket was full at time `a` and `b` tokens have
 -- been taken since, so tokens add up as whole numbers and no rounding builds up.
-local bucket = { entry_bytes = 0 }
-
--- Only a refund or a change of limit leaves a fraction of a token, and its rounding must not count.
-local function is_full(key, time)
-  return (time - key.a) * key.count >= key.b * key.period - 0.001
-end
-
--- Whole periods are taken off both, so that a bucket which is never full keeps small numbers.
-function bucket.open(key)
-  if is_full(key, key.now) then
-    key.a, key.b = key.now, 0
-  elseif key.now - key.a >= key.period then
-    local periods = floor((key.now - key.a) / key.period)
-    key.a, key.b = key.a + periods * key.period, key.b - periods * key.count
+do
+  -- Only a refund or a change of limit leaves a fraction of a token, and its rounding must not count.
+  local function is_full(key, time)
+    return (time - key.a) * key.count >= key.b * key.period - 0.001
   end
-end
 
-function bucket.turn(key, cost, limit)
-  local own = limit.pays_later and 0 or min(cost, key.size)
-  return key.a + ceil((key.b + own - key.size) * key.period / key.count)
-end
-
-function bucket.take(key, turn, cost)
-  -- A turn is rounded up, and that microsecond must not count as idle time.
-  if turn > key.now and is_full(key, turn - 1) then key.a, key.b = turn, 0 end
-  key.b = key.b + cost
-  return 0
-end
-
-function bucket.refund(key, turn, _, amount)
-  if key.size == 0 then
-    amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
+  -- Whole periods are taken off both, so that a bucket which is never full keeps small numbers.
+  local function open(key)
+    if is_full(key, key.now) then
+      key.a, key.b = key.now, 0
+    elseif key.now - key.a >= key.period then
+      local periods = floor((key.now - key.a) / key.period)
+      key.a, key.b = key.a + periods * key.period, key.b - periods * key.count
+    end
   end
-  key.b = max(0, key.b - amount)
-  bucket.open(key)
-end
 
-function bucket.level(key, time, limit)
-  local held = floor(min(key.size, key.size - key.b + (time - key.a) * key.count / key.period))
-  return held < 0 and 0 or limit.pays_later and held + 1 or held, 0
-end
+  local function find_turn(key, cost, limit)
+    local missing = key.b + (limit.pays_later and 0 or cost < key.size and cost or key.size) - key.size
+    return missing <= 0 and key.a or key.a + ceil(missing * key.period / key.count)
+  end
 
-function bucket.close(key)
-  return key.a + key.b * key.period / key.count
-end
+  local function take(key, turn, cost)
+    -- A turn is rounded up, and that microsecond must not count as idle time.
+    if turn > key.now and is_full(key, turn - 1) then key.a, key.b = turn, 0 end
+    key.b = key.b + cost
+    return 0
+  end
 
--- Keeps the used share of the capacity as of `time`; debt beyond it keeps its number of tokens.
-function bucket.convert(key, time, limit)
-  local missing = max(0, key.b - (time - key.a) * key.count / key.period)
-  local used = min(missing, key.size)
-  key.a, key.b = time, missing - used + (used > 0 and used * limit.size / key.size or 0)
+  local function refund(key, turn, _, amount)
+    if key.size == 0 then
+      amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
+    end
+    key.b = max(0, key.b - amount)
+    open(key)
+  end
+
+  local function level(key, time, limit)
+    local held = key.size - key.b + (time - key.a) * key.count / key.period
+    held = held < key.size and held - held % 1 or key.size
+    return held < 0 and 0 or limit.pays_later and held + 1 or held, 0
+  end
+
+  local function capacity(key, limit)
+    return key.size + (limit.pays_later and 1 or 0)
+  end
+
+  local function close(key)
+    return key.a + key.b * key.period / key.count
+  end
+
+  -- Keeps the used share of the capacity as of `time`; debt beyond it keeps its number of tokens.
+  local function convert(key, time, limit)
+    local missing = max(0, key.b - (time - key.a) * key.count / key.period)
+    local used = min(missing, key.size)
+    key.a, key.b = time, missing - used + (used > 0 and used * limit.size / key.size or 0)
+  end
+
+  ALGORITHMS[BUCKET] = {
+    entry_bytes = 0, open = open, turn = find_turn, take = take, refund = refund, level = level,
+    capacity = capacity, close = close, convert = convert,
+  }
 end
 

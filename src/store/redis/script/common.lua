@@ -1,33 +1,24 @@
--- What every part of the script shares. src/store/redis/wire.rs puts the parts together, writes
--- ARGV and reads the replies.
-local call, pack, unpack_bytes = redis.call, struct.pack, struct.unpack
+-- What every part of the script shares. script.rs puts the parts together, and wire.rs writes ARGV
+-- and reads the replies.
+local call, pack, unpack_bytes, substring = redis.call, struct.pack, struct.unpack, string.sub
+local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 
+local BUCKET, WARM_UP, WINDOW, SLOTS = 1, 2, 3, 4
 local TAKE, PEEK, GIVE_BACK, SETTLE, RESET, RENEW = 1, 2, 3, 4, 5, 6
-local PASSED, HELD, ALLOWED, REFUSED, ALL_PASSED = 1, 2, 3, 4, 5
-local BUCKET = 1
+local PASSED, HELD, ALLOWED, REFUSED = 1, 2, 3, 4
 
 -- Format 1 of a stored value: see docs/redis-format.md.
-local MAGIC, HEAD_BYTES = 'sl1', 83
+local MAGIC, HEAD, HEAD_BYTES = 'sl1', '<c3dddddddddd', 83
 local CENTURY = 3.2e15
 
--- MGET reads a key of another type as absent, where GET would fail the whole batch.
-local values = call('MGET', unpack(KEYS))
--- Those that have been decoded, and are written when the batch ends.
-local keys = {}
-local replies = {}
+-- Each algorithm is a table of functions over a `key`, and mirrors its twin in src/algorithm.
+--
+-- A key has the numbers it is counted under (`count`, `period`, `size`), two numbers `a` and `b`
+-- and a `list` of bytes whose meaning is the algorithm's, and `now`, the time on its own clock.
+local ALGORITHMS = { false, false, false, false }
 
--- In whole seconds, since turning a number into text costs as much as deciding on a request.
-local lifetimes = {}
-
--- Keeps the value for `life` microseconds, and up to a second more.
-local function keep(index, value, life)
-  local seconds = (life < CENTURY and life or CENTURY) / 1000000 + SPARE_SECONDS
-  seconds = seconds - seconds % 1
-  local text = lifetimes[seconds]
-  if not text then
-    text = string.format('%d', seconds)
-    lifetimes[seconds] = text
-  end
-  call('SETEX', KEYS[index], text, value)
+-- Above every number we write. NaN fails both comparisons.
+local function is_sane(number)
+  return number >= 0 and number < 1e30
 end
 

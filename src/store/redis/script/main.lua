@@ -1,29 +1,65 @@
--- Runs a batch. ARGV[1] holds the limits and ARGV[2] the instructions.
-local limits, position = {}, 1
-while position <= #ARGV[1] do
-  local algorithm, pays_later, count, period, size, age
-  algorithm, pays_later, count, period, size, age, position = unpack_bytes('<BBdddd', ARGV[1], position)
-  limits[#limits + 1] = {
-    algorithm = algorithm, pays_later = pays_later == 1, count = count, period = period, size = size, age = age,
+-- Runs a batch. ARGV[1] holds the orders, and ARGV[2] the steps: each an order at a key. If there
+-- are long logs among the keys, ARGV[3] has an L for each of them.
+local KEYS, order_bytes, steps, kinds = KEYS, ARGV[1], ARGV[2], ARGV[3]
+
+local orders = {}
+for position = 1, #order_bytes, 84 do
+  local operation, ends_row, algorithm, pays_later, count, period, size, age, cost, first, second, third, fourth, fifth =
+    unpack_bytes('<BBBBdddddddddd', order_bytes, position)
+  local order = {
+    operation = operation, ends_row = ends_row == 1, algorithm = ALGORITHMS[algorithm], pays_later = pays_later == 1,
+    count = count, period = period, size = size, age = age, cost = cost,
   }
+  if operation <= PEEK then
+    order.max_wait, order.room, order.listed, order.prefetch, order.holder = first, second, third, fourth, fifth
+  elseif operation == GIVE_BACK then
+    order.turn, order.expires, order.previous_turn, order.holder = first, second, third, fourth
+  elseif operation == SETTLE then
+    order.turn, order.expires, order.actual = first, second, third
+  elseif operation == RENEW then
+    order.holder, order.has_slots = first, second
+  end
+  orders[#orders + 1] = order
 end
 
-local instructions, visit, store_all = ARGV[2], nil, nil
-position = 1
-while position <= #instructions do
-  local operation, times, length, index, last, limit, cost, x, y, z
-  operation, times, length, index, last, limit, cost, x, y, z, position =
-    unpack_bytes('<BHBHHHdddd', instructions, position)
-  limit = limits[limit]
-  local is_plain = operation == TAKE and length == 1 and limit.algorithm == BUCKET and not limit.pays_later and z == 0
-  while index <= last do
-    if is_plain then index = take_plainly(limit, cost, times, index, last) end
-    if index > last then break end
-    if not visit then visit, store_all = define_gates() end
-    visit(operation, times, length, index, limit, cost, x, y, z)
-    index = index + 1
+-- MGET reads a key of another type as absent, where GET would fail the whole batch.
+local values, is_partial = {}, {}
+if kinds and string.find(kinds, 'L') then
+  for index, name in ipairs(KEYS) do
+    if substring(kinds, index, index) == 'L' then
+      values[index], is_partial[index] = read_log(name)
+    else
+      values[index] = call('MGET', name)[1]
+    end
+  end
+else
+  values = call('MGET', unpack(KEYS))
+end
+
+local keys, length = {}, 0
+for position = 1, #steps, 6 do
+  local index, order_index, times = unpack_bytes('<HHH', steps, position)
+  local key, order = keys[index], orders[order_index]
+  local is_open = key ~= nil
+  if not is_open then
+    key = decode(KEYS[index], values[index], is_partial[index], order)
+    keys[index] = key
+  end
+  if (key.count ~= order.count or key.period ~= order.period or key.size ~= order.size) and order.operation <= PEEK then
+    key = convert(key, is_open, order)
+  elseif not is_open then
+    key.algorithm.open(key)
+  end
+  length = length + 1
+  row_keys[length], row_orders[length] = key, order
+  if order.ends_row then
+    OPERATIONS[order.operation](length, times)
+    length = 0
   end
 end
 
-if store_all then store_all() end
+for index = 1, #keys do
+  -- The length of a value that was read in part is not known, so it is never written in place.
+  if keys[index].changed then store(keys[index], not is_partial[index] and values[index] or '') end
+end
 return table.concat(replies)

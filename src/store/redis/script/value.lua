@@ -1,60 +1,95 @@
--- From a stored value to a key, and back.
-local ALGORITHMS = { bucket, warm_up, window, slots }
-local HEAD = '<c3dddddddddd'
+-- From a stored value to a key, and back. A key is read once and written at most once, however many
+-- steps name it.
 
-local function empty_key(limit)
+-- How much of a long log is read at first.
+local START_BYTES = HEAD_BYTES + 32 * 16
+-- Writing in place is cheaper for Redis than setting a key anew. So a key is kept for twice
+-- the time it needs to recover, or LINGER more at most, and most writes leave the expiry as it is.
+local LINGER = 10000000
+
+-- Returns the value, and whether it is only the start of a longer one. GETRANGE fails on a key of
+-- another type, and for a user who may not run it.
+local function read_log(name)
+  local start = redis.pcall('GETRANGE', name, 0, START_BYTES - 1)
+  if type(start) == 'string' then
+    if #start < START_BYTES then return start ~= '' and start end
+    local last_byte = HEAD_BYTES + unpack_bytes('<d', start, HEAD_BYTES - 7) * 16 - 1
+    local is_whole = last_byte >= START_BYTES and last_byte < 1e9 and last_byte % 1 == 0
+    if is_whole and call('GETRANGE', name, last_byte, last_byte) ~= '' then return start, true end
+  end
+  return call('MGET', name)[1]
+end
+
+-- A value that is not ours counts as absent.
+local function decode(name, value, is_partial, order)
+  local algorithm = order.algorithm
+  if value and #value >= HEAD_BYTES then
+    local magic, written, skew, last_turn, last_cost, count, period, size, kept_until, a, b = unpack_bytes(HEAD, value)
+    local list_bytes = b * algorithm.entry_bytes
+    local is_ours = magic == MAGIC and written > 0 and written < CENTURY * 2 and skew >= 0 and skew < CENTURY
+      and last_turn >= 0 and last_turn < 1e30 and last_cost >= 0 and last_cost < 1e30
+      and count > 0 and count < 1e30 and period > 0 and period < CENTURY
+      and size >= -3 and size < 1e30 and a >= 0 and a < 1e30 and b >= 0 and b < 1e30
+      and (list_bytes == 0 or b % 1 == 0 and (is_partial or list_bytes <= #value - HEAD_BYTES))
+    if is_ours then
+      -- If the server's clock has stepped back, the key's own runs on from where it stood.
+      local step_back = written > server_now and written - server_now or 0
+      local key = {
+        name = name, algorithm = algorithm, now = server_now + skew + step_back, as_of = written + skew,
+        skew = skew + step_back, last_turn = last_turn, last_cost = last_cost, kept_until = kept_until,
+        count = count, period = period, size = size, a = a, b = b, dropped = 0, changed = step_back > 0,
+        list = list_bytes > 0 and substring(value, HEAD_BYTES + 1, HEAD_BYTES + list_bytes) or '',
+      }
+      if not algorithm.is_sound or algorithm.is_sound(key) then return key end
+    end
+  end
   return {
-    algorithm = ALGORITHMS[limit.algorithm], now = server_now, as_of = server_now, skew = 0, last_turn = 0, last_cost = 0,
-    count = limit.count, period = limit.period, size = limit.size, a = 0, b = 0, list = '',
-    changed = false, queued = 0,
+    name = name, algorithm = algorithm, now = server_now, as_of = server_now,
+    skew = 0, last_turn = 0, last_cost = 0, kept_until = 0,
+    count = order.count, period = order.period, size = order.size, a = 0, b = 0, dropped = 0, changed = value ~= false,
+    list = '',
   }
 end
 
--- Returns nothing for a value that is not ours.
-local function decode(value, algorithm)
-  if #value < HEAD_BYTES then return end
-  local magic, written, skew, last_turn, last_cost, count, period, size, _, a, b = unpack_bytes(HEAD, value)
-  local list_bytes = algorithm.entry_bytes > 0 and b * algorithm.entry_bytes or 0
-  local is_ours = magic == MAGIC and written > 0 and written < CENTURY * 2 and skew >= 0 and skew < CENTURY
-    and last_turn >= 0 and last_turn < 1e30 and last_cost >= 0 and last_cost < 1e30
-    and count > 0 and count < 1e30 and period > 0 and period < CENTURY
-    and size >= MONTH and size < 1e30 and a >= 0 and a < 1e30 and b >= 0 and b < 1e30
-    and list_bytes <= #value - HEAD_BYTES and (list_bytes == 0 or b % 1 == 0)
-  if not is_ours then return end
-  -- If the server's clock has stepped back, the key's own runs on from where it stood.
-  local step_back = written > server_now and written - server_now or 0
-  local key = {
-    algorithm = algorithm, now = server_now + skew + step_back, as_of = written + skew, skew = skew + step_back,
-    last_turn = last_turn, last_cost = last_cost, count = count, period = period, size = size, a = a, b = b,
-    list = list_bytes > 0 and substring(value, HEAD_BYTES + 1, HEAD_BYTES + list_bytes) or '',
-    changed = step_back > 0, queued = 0,
-  }
-  if not algorithm.is_sound or algorithm.is_sound(key) then return key end
+-- Only a take moves a key to its order's numbers: as of when they came in force if the key was
+-- written before, else now. A peek sees a copy under them. Returns the key to use, opened.
+local function convert(key, is_open, order)
+  if order.operation == PEEK then
+    local original = key
+    if is_open then original.algorithm.close(original) end
+    key = {}
+    for field, value in pairs(original) do key[field] = value end
+    key.leases = nil
+    if not is_open then original.algorithm.open(original) end
+  end
+  local since = key.now - order.age
+  key.algorithm.convert(key, since > key.as_of and since or key.now, order)
+  key.count, key.period, key.size, key.changed = order.count, order.period, order.size, true
+  key.algorithm.open(key)
+  return key
 end
 
--- Moves a key to other numbers: as of when they came in force if it was written before, else now.
-local function convert(key, limit)
-  local since = key.now - limit.age
-  key.algorithm.convert(key, since > key.as_of and since or key.now, limit)
-  key.count, key.period, key.size, key.changed = limit.count, limit.period, limit.size, true
-end
+-- By whole seconds, since turning a number into text costs as much as deciding on a request.
+local lifetimes = {}
 
-local function copy(key, is_open)
-  if is_open then key.algorithm.close(key) end
-  local twin = {}
-  for field, value in pairs(key) do twin[field] = value end
-  twin.leases = nil
-  return twin
-end
-
-local function store(index, key)
-  local recovers_at = key.algorithm.close(key)
-  local life = (recovers_at > key.last_turn and recovers_at or key.last_turn) - key.now
-  if life <= 0 then return call('DEL', KEYS[index]) end
-  -- A turn that has come is left out, so that the key can take the short way again.
-  if key.last_turn <= key.now then key.last_turn, key.last_cost = 0, 0 end
-  local head = pack(HEAD, MAGIC, server_now, key.skew, key.last_turn, key.last_cost,
-    key.count, key.period, key.size, 0, key.a, key.b)
-  keep(index, head .. key.list, life)
+local function store(key, old_value)
+  local now, last_turn, last_cost, kept_until = key.now, key.last_turn, key.last_cost, key.kept_until
+  local needed_until = key.algorithm.close(key)
+  if not (needed_until > last_turn) then needed_until = last_turn end
+  if needed_until <= now then return call('DEL', key.name) end
+  if last_turn <= now then last_turn, last_cost = 0, 0 end
+  local list, seconds = key.list, nil
+  if not (needed_until <= kept_until and #old_value == HEAD_BYTES + #list) then
+    local life = needed_until - now
+    life = life < LINGER and 2 * life or life < CENTURY and life + LINGER or CENTURY
+    kept_until, seconds = now + life, life / 1000000 + SPARE_SECONDS
+  end
+  local value = pack(HEAD, MAGIC, server_now, key.skew, last_turn, last_cost,
+    key.count, key.period, key.size, kept_until, key.a, key.b)
+  if list ~= '' then value = value .. list end
+  if not seconds then return call('SETRANGE', key.name, '0', value) end
+  seconds = seconds - seconds % 1
+  lifetimes[seconds] = lifetimes[seconds] or string.format('%d', seconds)
+  call('SETEX', key.name, lifetimes[seconds], value)
 end
 

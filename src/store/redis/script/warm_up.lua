@@ -1,56 +1,65 @@
 -- Warm-up. `size` is the warm-up time, `a` how long the key is still busy, and `b` its warmth.
 -- Both are lengths of time rather than dates, which keeps their fractions of a microsecond.
-local warm_up = { entry_bytes = 0 }
-
-local function time_between(key, colder, warmer)
-  local ahead, left = max(0, key.size - 2 * colder), max(0, key.size - 2 * warmer)
-  return warmer - colder + (ahead * ahead - left * left) / (2 * key.size)
-end
-
-local function pass_time(key, time)
-  if time > key.a then
-    key.b = max(0, min(key.b, key.size) - (time - key.a))
+do
+  local function time_between(key, colder, warmer)
+    local ahead, left = max(0, key.size - 2 * colder), max(0, key.size - 2 * warmer)
+    return warmer - colder + (ahead * ahead - left * left) / (2 * key.size)
   end
-  key.a = max(0, key.a - time)
-end
 
-function warm_up.open(key)
-  pass_time(key, key.now - key.as_of)
-  key.as_of = key.now
-end
-
-function warm_up.turn(key)
-  -- Less than a nanosecond is rounding, not a reason to wait.
-  return key.now + ceil(key.a - 0.001)
-end
-
-function warm_up.take(key, turn, cost)
-  local warmer = key.b + cost * key.period / key.count
-  key.a, key.b = max(key.a, turn - 1 - key.now) + time_between(key, key.b, warmer), warmer
-  return 0
-end
-
-function warm_up.refund(key, _, _, amount)
-  if key.a > 0 then
-    local colder = max(0, key.b - amount * key.period / key.count)
-    local returned = time_between(key, colder, key.b)
-    key.b = colder
-    pass_time(key, returned)
+  local function pass_time(key, time)
+    if time > key.a then
+      key.b = max(0, min(key.b, key.size) - (time - key.a))
+    end
+    key.a = max(0, key.a - time)
   end
-end
 
-function warm_up.level(key, time)
-  return warm_up.turn(key) <= time and 1 or 0, 0
-end
+  local function open(key)
+    pass_time(key, key.now - key.as_of)
+    key.as_of = key.now
+  end
 
-function warm_up.close(key)
-  return key.now + key.a + min(key.b, key.size)
-end
+  local function find_turn(key)
+    -- Less than a nanosecond is rounding, not a reason to wait.
+    return key.now + ceil(key.a - 0.001)
+  end
 
-function warm_up.convert(key, time, limit)
-  pass_time(key, time - key.as_of)
-  key.as_of = time
-  key.a = key.a * (limit.period / limit.count) / (key.period / key.count)
-  key.b = key.b * limit.size / key.size
+  local function take(key, turn, cost)
+    local warmer = key.b + cost * key.period / key.count
+    key.a, key.b = max(key.a, turn - 1 - key.now) + time_between(key, key.b, warmer), warmer
+    return 0
+  end
+
+  local function refund(key, _, _, amount)
+    if key.a > 0 then
+      local colder = max(0, key.b - amount * key.period / key.count)
+      local returned = time_between(key, colder, key.b)
+      key.b = colder
+      pass_time(key, returned)
+    end
+  end
+
+  local function level(key, time)
+    return find_turn(key) <= time and 1 or 0, 0
+  end
+
+  local function capacity()
+    return 1
+  end
+
+  local function close(key)
+    return key.now + key.a + min(key.b, key.size)
+  end
+
+  local function convert(key, time, limit)
+    pass_time(key, time - key.as_of)
+    key.as_of = time
+    key.a = key.a * (limit.period / limit.count) / (key.period / key.count)
+    key.b = key.b * limit.size / key.size
+  end
+
+  ALGORITHMS[WARM_UP] = {
+    entry_bytes = 0, open = open, turn = find_turn, take = take, refund = refund, level = level,
+    capacity = capacity, close = close, convert = convert,
+  }
 end
 

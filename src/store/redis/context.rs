@@ -1,0 +1,95 @@
+//! What all of a store's rules and connections share.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use super::config::Config;
+use super::ledger::Ledger;
+use super::transport::connection::{BoxFuture, Connection, within};
+use super::transport::dialer::Dialer;
+use super::transport::sentinel::Sentinels;
+use super::transport::url::{Address, Topology};
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::monitor::timings::Histogram;
+
+pub(super) struct StoreContext {
+    pub config: Config,
+    /// Always the system's: Redis runs in real time.
+    pub clock: Clock,
+    pub hasher: RandomState,
+    pub dialer: Arc<Dialer>,
+    sentinels: Option<Arc<Sentinels>>,
+    /// Set for a cluster, and for a single endpoint once it has refused a script across slots.
+    pub has_one_key_per_script: AtomicBool,
+    pub ledger: Arc<Ledger>,
+    pub round_trips: Histogram,
+    pub errors: AtomicU64,
+    pub overloaded: AtomicU64,
+    next_id: AtomicU64,
+}
+
+impl StoreContext {
+    pub(super) fn new(config: Config) -> Self {
+        let (hasher, clock) = (RandomState::new(), Clock::default());
+        #[cfg(test)]
+        let clock = config.test_clock.clone().map_or(clock, Clock::from);
+        let (dialer, topology) =
+            (Arc::new(Dialer::new(config.access.clone())), &config.access.url.topology);
+        let sentinels = match topology {
+            Topology::Sentinel { master } => Some(Arc::new(Sentinels::new(
+                Arc::clone(&dialer),
+                master.clone(),
+                config.sentinel_timeout(),
+            ))),
+            _ => None,
+        };
+        Self {
+            has_one_key_per_script: (*topology == Topology::Cluster).into(),
+            // Leases' numbers must differ between instances, and stay exact in a double.
+            next_id: ((hasher.hash_one(0) >> 12) + 1).into(),
+            config,
+            clock,
+            hasher,
+            dialer,
+            sentinels,
+            ledger: Arc::default(),
+            round_trips: Histogram::default(),
+            errors: 0.into(),
+            overloaded: 0.into(),
+        }
+    }
+
+    pub(super) fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Relaxed)
+    }
+
+    /// When a lease that is written now is to be renewed. That leaves time to try again.
+    pub(super) fn next_renewal(&self) -> u64 {
+        self.clock.now() + self.config.lease / 3
+    }
+
+    /// Also returns a future that ends if another server takes this one's place. With Sentinels the
+    /// server is whichever they name, and not `address`.
+    pub(super) async fn connect(
+        &self,
+        address: &Address,
+    ) -> Result<(Connection, BoxFuture<()>), Error> {
+        if let Some(sentinels) = &self.sentinels {
+            let (connection, master) = sentinels.connect_to_master().await?;
+            return Ok((connection, Box::pin(Arc::clone(sentinels).master_changes(master))));
+        }
+        let connection =
+            within(self.config.connect_timeout(), self.dialer.connect(address)).await?;
+        Ok((connection, Box::pin(std::future::pending())))
+    }
+
+    pub(super) async fn flush(&self) -> Result<(), Error> {
+        self.ledger
+            .flush(self.config.connect_timeout() + Duration::from_nanos(self.config.patience()))
+            .await
+    }
+}

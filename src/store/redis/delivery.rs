@@ -1,0 +1,236 @@
+//! Hands each call of a batch its part of the script's reply, and notes what that tells of the keys.
+
+use smallvec::SmallVec;
+
+use super::batch::Batch;
+use super::call::{Call, Calls, Operation, Reply, Target};
+use super::local::keys::Prefetched;
+use super::refusals::Statuses;
+use super::wire::{Record, Verdict};
+use crate::algorithm::interface::Level;
+use crate::config::settings::OnStoreError;
+use crate::error::Error;
+use crate::reason::Reason;
+use crate::store::check::{Decision, Receipt, Source, Status, Until};
+use crate::time::UNKNOWN_WAIT;
+
+/// Adds the calls that the answers give rise to, to `follow_ups`.
+pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
+    for group in batch.groups {
+        let mut calls = group.into_iter();
+        while let Some(first) = calls.next() {
+            let Some(records) = read_row(&mut reply, first.row.len()) else {
+                first.lose(&Error::new("Redis gave a reply that is not our script's"), follow_ups);
+                continue;
+            };
+            let (times, verdict) = (records[0].times, records[0].verdict);
+            if let Operation::Take = first.operation {
+                first
+                    .row
+                    .iter()
+                    .zip(&records)
+                    .for_each(|(target, record)| note_level(target, record));
+            }
+            let operation = first.operation;
+            match (operation, verdict) {
+                (Operation::Take, Verdict::Passed | Verdict::Held) => {
+                    for (call, behind) in std::iter::once(first)
+                        .chain(calls.by_ref().take(times - 1))
+                        .zip((0..times).rev())
+                    {
+                        grant(call, &records, behind, follow_ups);
+                    }
+                }
+                (Operation::Take | Operation::Peek, _) => {
+                    let others = calls.by_ref().take(times - 1);
+                    report(first, others, &records, follow_ups);
+                }
+                (Operation::Renew, _) => {
+                    renewed(&first.row[0], verdict == Verdict::Passed, follow_ups)
+                }
+                _ => landed(first, verdict == Verdict::Passed),
+            }
+        }
+    }
+}
+
+/// A record for each rule, up to the one that holds the request.
+fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 3]>> {
+    let mut records = SmallVec::<[Record; 3]>::new();
+    while records.len() < length && records.last().is_none_or(|last| last.verdict != Verdict::Held)
+    {
+        records.push(Record::read(reply)?);
+    }
+    Some(records)
+}
+
+fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
+    keyspace.note_level(check.plan, record.level.remaining);
+    if !keyspace.is_leased {
+        // A held request's level is that at its turn, and until then the key has nothing.
+        let remaining = if record.verdict == Verdict::Held { 0 } else { record.level.remaining };
+        keyspace.fallback.follow(check, remaining.saturating_mul(keyspace.settings.shards.into()));
+    }
+}
+
+/// `behind` is how many equal requests passed after this one in the same update.
+fn grant(mut call: Box<Call>, records: &[Record], behind: usize, follow_ups: &mut Calls) {
+    let Call { row, decisions, .. } = &mut *call;
+    for (target, record) in row.iter().zip(records) {
+        decisions.push(decision(target, record, behind));
+    }
+    row.iter_mut().for_each(|target| target.in_flight = None);
+    let Some(caller) = call.caller.take() else { return undo_late(&call, follow_ups) };
+    if let Err(Reply::Granted(call)) = caller.send(Reply::Granted(call)) {
+        call.undo(follow_ups);
+    }
+}
+
+/// The answer has come after `on_store_error` decided. If that may have let the request through,
+/// its tokens stay spent.
+fn undo_late(call: &Call, follow_ups: &mut Calls) {
+    let was_denied =
+        call.row.iter().any(|target| target.keyspace.settings.on_store_error == OnStoreError::Deny);
+    for (Target { keyspace, check, .. }, decision) in call.row.iter().zip(&call.decisions) {
+        match decision {
+            Decision::Pass(..) if !was_denied && !keyspace.is_leased => {}
+            Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) => {
+                Call::give_back(keyspace, check, *receipt, follow_ups)
+            }
+            _ => {}
+        }
+    }
+}
+
+fn decision(
+    Target { keyspace, check, shard, id, .. }: &Target,
+    record: &Record,
+    behind: usize,
+) -> Decision {
+    let is_held = record.verdict == Verdict::Held;
+    let (previous_turn, prefetched) = if is_held { (record.extra, 0) } else { (0, record.extra) };
+    let remaining = record
+        .level
+        .remaining
+        .saturating_add(prefetched)
+        .saturating_add(check.cost.saturating_mul(behind as u64));
+    let level = Level {
+        remaining: remaining.saturating_mul(keyspace.settings.shards.into()),
+        ..record.level
+    };
+    let receipt = Receipt {
+        booking: record.booking,
+        id: *id,
+        source: Source::Redis { shard: (*shard).into(), previous_turn },
+    };
+    if !is_held && !keyspace.is_leased && (prefetched == 0 || behind > 0) {
+        return Decision::Pass(receipt, level);
+    }
+    let (now, renew_at) = (keyspace.context.clock.now(), keyspace.context.next_renewal());
+    let decision = keyspace.local.with(check.key, |key| match (keyspace.is_leased, is_held) {
+        (true, true) => {
+            // One that is not listed yet is renewed, and so listed, as soon as it has moved up.
+            let signal = key.leases.add_waiter(
+                *id,
+                *check,
+                now,
+                if record.extra > 0 { renew_at } else { now },
+            );
+            Decision::Wait(receipt, Level::default(), Until::Granted { signal, ask_again: None })
+        }
+        (true, false) => {
+            key.leases.add_holder(*id, *check, renew_at);
+            keyspace.fallback.hold(check);
+            Decision::Pass(receipt, level)
+        }
+        (false, true) => {
+            key.turns.join(&receipt, now.saturating_add(record.wait));
+            Decision::Wait(receipt, level, Until::Turn(record.wait))
+        }
+        (false, false) => {
+            let tokens = key.prefetched.tokens.saturating_add(prefetched);
+            key.prefetched =
+                Prefetched { tokens, since: now, remaining_in_redis: record.level.remaining };
+            Decision::Pass(receipt, level)
+        }
+    });
+    keyspace.needs_upkeep.notify_one();
+    decision
+}
+
+/// Answers a look or a refusal.
+fn report(
+    first: Box<Call>,
+    others: impl Iterator<Item = Box<Call>>,
+    records: &[Record],
+    follow_ups: &mut Calls,
+) {
+    let status = |(target, record): (&Target, &Record)| Status {
+        refusal: (record.verdict == Verdict::Refused).then_some(Reason::OverLimit),
+        wait: if target.keyspace.is_leased && record.wait > 0 { UNKNOWN_WAIT } else { record.wait },
+        level: record.level,
+    };
+    let statuses: Statuses = first.row.iter().zip(records).map(status).collect();
+    let refusing = records
+        .iter()
+        .position(|record| record.wait > 0)
+        .filter(|_| matches!(first.operation, Operation::Take));
+    let mut has_room_after_all = false;
+    if let Some(rule) = refusing {
+        let Target { keyspace, check, .. } = &first.row[rule];
+        let (now, wait) = (keyspace.context.clock.now(), records[rule].wait);
+        // Room was kept for takes ahead of this one, and they may not have needed it.
+        has_room_after_all = wait < check.max_wait
+            && keyspace.local.with(check.key, |key| key.room(keyspace.settings.max_queue, now)) > 0;
+        // Slots and settled tokens come back at any moment.
+        let is_steady =
+            |target: &Target| !target.keyspace.is_leased && !target.keyspace.settings.settles;
+        if wait > check.max_wait && first.row.iter().all(is_steady) {
+            keyspace.refusals.remember(
+                check.key,
+                first.row_hash(),
+                statuses.clone(),
+                now,
+                wait - check.max_wait,
+            );
+        }
+    }
+    for mut call in std::iter::once(first).chain(others) {
+        call.row.iter_mut().for_each(|target| target.in_flight = None);
+        if has_room_after_all {
+            follow_ups.push(call);
+        } else if let Some(caller) = call.caller {
+            _ = caller.send(Reply::Statuses(statuses.clone()));
+        }
+    }
+}
+
+fn renewed(Target { keyspace, check, id, .. }: &Target, has_slots: bool, follow_ups: &mut Calls) {
+    let now = keyspace.context.clock.now();
+    let granted = keyspace.local.with(check.key, |key| {
+        let grant = key.leases.renewed(*id, has_slots, now)?;
+        keyspace.fallback.hold(check);
+        Some((grant, key.leases.call_next()))
+    });
+    if let Some((grant, next)) = granted {
+        _ = grant.send(());
+        follow_ups.extend(next.map(|waiter| Call::renewal(keyspace, waiter)));
+    }
+}
+
+/// A release, refund, settlement or reset has run.
+fn landed(mut call: Box<Call>, was_accepted: bool) {
+    let Target { keyspace, check, .. } = &call.row[0];
+    if !keyspace.is_leased {
+        keyspace.refusals.forget(check.key);
+        if let (Operation::GiveBack(receipt), true) = (call.operation, was_accepted) {
+            keyspace.local.with(check.key, |key| key.turns.forget(&receipt));
+        }
+    }
+    if let Some((debt, _)) = call.debt.take() {
+        debt.pay();
+    }
+    if let Some(caller) = call.caller.take() {
+        _ = caller.send(Reply::Statuses(Statuses::default()));
+    }
+}

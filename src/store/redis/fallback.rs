@@ -1,0 +1,137 @@
+//! What decides for a rule while Redis is out of reach.
+//!
+//! Under `on_store_error = "local"` that is a memory store with this instance's share of the limit.
+//! It follows Redis's answers all along, so a key that is spent when an outage begins stays spent.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use foldhash::quality::RandomState;
+
+use crate::algorithm::interface::Level;
+use crate::clock::{CachedTime, Clock};
+use crate::config::plan_table::{PlanChoice, PlanTable};
+use crate::config::settings::{OnStoreError, RuleSettings};
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
+use crate::store::memory::counts::MemoryStore;
+use crate::store::memory::stats::TableStats;
+use crate::time::UNKNOWN_WAIT;
+
+pub(crate) struct Fallback {
+    counts: MemoryStore,
+    mode: OnStoreError,
+    whole: Arc<PlanTable>,
+    instances: u64,
+    /// Anyone can compute a digest, so the table gets a seeded hash of it.
+    hasher: RandomState,
+}
+
+impl Fallback {
+    pub(super) fn new(
+        settings: &RuleSettings,
+        instances: u64,
+        clock: &Clock,
+        previous: Option<&Self>,
+    ) -> Self {
+        let share =
+            RuleSettings { plans: Arc::new(settings.plans.share(instances)), ..settings.clone() };
+        let (counts, hasher) = match previous {
+            Some(old) => (old.counts.carry_over(&share), old.hasher.clone()),
+            None => (MemoryStore::new(&share, clock.clone()), RandomState::default()),
+        };
+        Self {
+            counts,
+            mode: settings.on_store_error,
+            whole: Arc::clone(&settings.plans),
+            instances,
+            hasher,
+        }
+    }
+
+    pub(crate) fn stats(&self) -> &TableStats {
+        self.counts.stats()
+    }
+
+    pub(crate) fn acquire(&self, check: &Check) -> Decision {
+        match self.mode {
+            OnStoreError::Local => {
+                self.counts
+                    .acquire(&self.share_of(check), &mut CachedTime::default(), |decision| decision)
+            }
+            _ => self.acquire_uncounted(),
+        }
+    }
+
+    /// For a call that our own queue had no time or room for. Redis is in use meanwhile, so a local
+    /// count would come on top of the whole limit.
+    pub(crate) fn acquire_uncounted(&self) -> Decision {
+        match self.mode {
+            OnStoreError::Allow => Decision::Pass(
+                Receipt { source: Source::Nowhere, ..Receipt::default() },
+                Level::default(),
+            ),
+            _ => Decision::Refuse(Status::refused(Reason::StoreDown, UNKNOWN_WAIT)),
+        }
+    }
+
+    /// How the key stood when Redis last told, for the answer to a request that another rule refuses.
+    pub(crate) fn estimate(&self, check: &Check) -> Status {
+        let Status { refusal, wait, level } = self.counts.peek(&self.share_of(check));
+        let remaining = level
+            .remaining
+            .saturating_mul(self.instances)
+            .min(self.whole.numbers(check.plan).capacity);
+        let wait = if self.whole.own().refills { wait / self.instances } else { wait };
+        Status { refusal, wait, level: Level { remaining, ..level } }
+    }
+
+    pub(super) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
+        self.counts.end(&self.share_of(check), receipt, ending);
+    }
+
+    pub(super) fn reset(&self, check: &Check) {
+        self.counts.reset(&self.share_of(check));
+    }
+
+    /// Gives the key its share of what Redis says is `remaining`.
+    pub(super) fn follow(&self, check: &Check, remaining: u64) {
+        let (check, share) = (self.share_of(check), remaining.div_ceil(self.instances));
+        let mut own = self.counts.peek(&check).level.remaining;
+        // A token less than the share comes of rounding, and is not worth starting the key anew.
+        if own.saturating_add(1) < share || (own == 0 && share > 0) {
+            self.counts.reset(&check);
+            own = self.counts.peek(&check).level.remaining;
+        }
+        self.force(&check, own.saturating_sub(share));
+    }
+
+    /// Charges this instance's share of tokens that a settlement adds in Redis.
+    pub(super) fn follow_excess(&self, check: &Check, excess: u64) {
+        self.force(&self.share_of(check), excess.div_ceil(self.instances));
+    }
+
+    /// Slots that this instance holds in Redis fill its share too, until [`end`](Self::end).
+    pub(super) fn hold(&self, check: &Check) {
+        self.force(&self.share_of(check), check.cost);
+    }
+
+    /// Charges `amount` whether or not it fits.
+    fn force(&self, check: &Check, amount: u64) {
+        if amount > 0 {
+            self.counts.end(
+                &Check { cost: 0, ..*check },
+                Receipt::default(),
+                Ending::Settle(amount),
+            );
+        }
+    }
+
+    fn share_of(&self, check: &Check) -> Check {
+        let mut plan = check.plan;
+        if let PlanChoice::Custom(numbers) = &mut plan {
+            *numbers = self.whole.get(check.plan).share(self.instances).numbers();
+        }
+        Check { key: self.hasher.hash_one(check.key).into(), plan, ..*check }
+    }
+}

@@ -1,0 +1,57 @@
+-- What follows a take. Each has one key, and says whether it was accepted. It may come from an
+-- older policy, so it leaves the key's numbers as they are.
+--
+-- Of an order, `turn` and `expires` are what was charged, `previous_turn` is the turn that was
+-- reserved before that one, and `actual` is the true cost.
+local function give_back(key, order)
+  if key.algorithm.is_leased then
+    key.algorithm.release(key, order.holder)
+    return true
+  end
+  if key.last_turn > key.now then
+    -- Two requests must never share a turn, so only the newest goes back.
+    if order.turn ~= key.last_turn then return false end
+    if key.last_cost > order.cost then
+      key.last_cost = key.last_cost - order.cost
+    else
+      key.last_turn = order.previous_turn < order.turn and order.previous_turn or 0
+    end
+  end
+  key.algorithm.refund(key, order.turn, order.expires, order.cost)
+  key.changed = true
+  return true
+end
+
+local function settle(key, order)
+  local algorithm, surplus = key.algorithm, order.cost - order.actual
+  if surplus < 0 then
+    algorithm.take(key, key.now, -surplus)
+  elseif key.last_turn > key.now and algorithm.capacity then
+    -- At the last turn a bucket must have room for those who take it, or the next would join them.
+    local room = algorithm.capacity(key, order) - algorithm.level(key, key.last_turn, order) - key.last_cost
+    algorithm.refund(key, order.turn, order.expires, max(0, min(surplus, room)))
+  else
+    algorithm.refund(key, order.turn, order.expires, surplus)
+  end
+  key.changed = true
+  return true
+end
+
+local function reset(key)
+  if not key.algorithm.is_leased then
+    key.a, key.b, key.list, key.changed = 0, 0, '', true
+    key.algorithm.open(key)
+  end
+  return true
+end
+
+local function renew(key, order)
+  return key.algorithm.renew(key, order.holder, order.cost, order.has_slots == 1)
+end
+
+for operation, run in pairs({ [GIVE_BACK] = give_back, [SETTLE] = settle, [RESET] = reset, [RENEW] = renew }) do
+  OPERATIONS[operation] = function()
+    reply(run(row_keys[1], row_orders[1]) and PASSED or REFUSED, 1, 0, 0, 0, 0, 0, 0)
+  end
+end
+

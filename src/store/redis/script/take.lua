@@ -1,0 +1,96 @@
+-- Taking and peeking. A row is one request at several rules: a key and an order for each.
+--
+-- Of an order, `max_wait` is how long the request may wait, and `room` how many may join the key's
+-- queue in this batch. Of those who wait for slots, the first `listed` are written down. `prefetch`
+-- is how many more tokens to take, if there are any, and `holder` is a lease's number.
+local row_keys, row_orders = {}, {}
+local replies, reply_count = {}, 0
+-- By key: how many have joined its queue in this batch, and whether it has been prefetched from.
+local joined, has_prefetched = {}, {}
+
+local function reply(verdict, times, wait, remaining, grows_in, turn, expires, extra)
+  reply_count = reply_count + 1
+  replies[reply_count] = pack('<BHdddddd', verdict, times, wait, remaining, grows_in, turn, expires, extra)
+end
+
+local function find_wait(key, order)
+  local turn = key.algorithm.turn(key, order.cost, order)
+  if turn < key.last_turn then turn = key.last_turn end
+  return turn > key.now and turn - key.now or 0
+end
+
+local function is_refused(key, order, wait)
+  return wait > 0 and (wait > order.max_wait or (joined[key] or 0) >= order.room)
+end
+
+local function peek(length, times)
+  for index = 1, length do
+    local key, order = row_keys[index], row_orders[index]
+    local wait = find_wait(key, order)
+    local remaining, grows_in = key.algorithm.level(key, key.now, order)
+    reply(is_refused(key, order, wait) and REFUSED or ALLOWED, times, wait, remaining, grows_in, 0, 0, 0)
+  end
+end
+
+local function pass(key, order, times)
+  local algorithm, now, prefetched = key.algorithm, key.now, 0
+  local expires = algorithm.take(key, now, order.cost * times, order.holder)
+  if order.prefetch > 0 and not has_prefetched[key] then
+    prefetched, has_prefetched[key] = min(order.prefetch, (algorithm.level(key, now, order))), true
+    algorithm.take(key, now, prefetched)
+  end
+  key.changed = true
+  local remaining, grows_in = algorithm.level(key, now, order)
+  reply(PASSED, times, 0, remaining, grows_in, now, expires, prefetched)
+end
+
+local function hold(key, order, wait)
+  local algorithm, turn, expires, extra = key.algorithm, key.now + wait, 0, 0
+  joined[key] = (joined[key] or 0) + 1
+  if not algorithm.is_leased then
+    expires, extra = algorithm.take(key, turn, order.cost), key.last_turn
+    key.last_turn, key.last_cost = turn, order.cost + (turn == key.last_turn and key.last_cost or 0)
+    key.changed = true
+  elseif joined[key] <= order.listed then
+    algorithm.take(key, turn, order.cost, order.holder)
+    key.changed, extra = true, 1
+  end
+  local remaining, grows_in = algorithm.level(key, turn, order)
+  reply(HELD, 1, wait, remaining, grows_in, turn, expires, extra)
+end
+
+-- How many of `times` equal requests pass together, given that one does.
+local function passing_together(length, times)
+  for index = 1, length do
+    local key, order = row_keys[index], row_orders[index]
+    if order.cost > 0 then times = min(times, floor(key.algorithm.level(key, key.now, order) / order.cost)) end
+  end
+  return max(times, 1)
+end
+
+-- Takes `times` equal requests through the row, each up to the first rule that makes it wait. It
+-- checks all of those rules before it charges any.
+local function take(length, times)
+  while times > 0 do
+    local last, wait = 0, 0
+    while last < length and wait == 0 do
+      last = last + 1
+      wait = find_wait(row_keys[last], row_orders[last])
+    end
+    if wait == 0 then
+      local together = times > 1 and passing_together(length, times) or 1
+      for index = 1, length do pass(row_keys[index], row_orders[index], together) end
+      times = times - together
+    elseif is_refused(row_keys[last], row_orders[last], wait) then
+      -- A refusal changes nothing, so the rest would be refused alike.
+      return peek(length, times)
+    else
+      for index = 1, last - 1 do pass(row_keys[index], row_orders[index], 1) end
+      hold(row_keys[last], row_orders[last], wait)
+      times = times - 1
+    end
+  end
+end
+
+local OPERATIONS = { take, peek }
+

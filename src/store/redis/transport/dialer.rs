@@ -1,0 +1,96 @@
+//! Opening a connection: the socket, TLS and the login.
+
+use std::sync::{Arc, OnceLock};
+
+use redis::RedisConnectionInfo;
+use rustls::pki_types::ServerName;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::connection::{BoxFuture, Connection, explain};
+use super::tls::TlsSettings;
+use super::url::{Address, Url};
+use crate::error::{Error, ensure};
+
+/// Gives a user name and a password.
+pub(crate) type Credentials =
+    Arc<dyn Fn() -> BoxFuture<Result<(String, String), Error>> + Send + Sync>;
+
+/// How to reach a store's servers.
+#[derive(Clone)]
+pub(crate) struct Access {
+    pub url: Url,
+    pub tls: TlsSettings,
+    pub sentinel_login: RedisConnectionInfo,
+    /// Takes the place of the URL's user and password.
+    pub credentials: Option<Credentials>,
+}
+
+impl Access {
+    pub(crate) fn from_url(url: &str) -> Result<Self, Error> {
+        let (tls, sentinel_login) = Default::default();
+        Ok(Self { url: Url::parse(url)?, tls, sentinel_login, credentials: None })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.tls == TlsSettings::default() {
+            return Ok(());
+        }
+        ensure(
+            self.url.is_tls,
+            "tls_root",
+            "and the other TLS settings need a URL that begins with rediss",
+        )?;
+        self.tls.connector(&self.url.seeds).map(drop)
+    }
+}
+
+pub(crate) struct Dialer {
+    pub access: Access,
+    /// Made on first use, by when the app has installed its rustls provider.
+    connector: OnceLock<Result<TlsConnector, Error>>,
+}
+
+impl Dialer {
+    pub(crate) fn new(access: Access) -> Self {
+        Self { access, connector: OnceLock::new() }
+    }
+
+    /// Connects to a server that holds data.
+    pub(crate) async fn connect(&self, address: &Address) -> Result<Connection, Error> {
+        let mut login = self.access.url.login.clone();
+        if let Some(credentials) = &self.access.credentials {
+            let (user, password) = credentials().await?;
+            login = login.set_username(user).set_password(password);
+        }
+        self.connect_as(address, login).await
+    }
+
+    pub(super) async fn connect_as(
+        &self,
+        address: &Address,
+        login: RedisConnectionInfo,
+    ) -> Result<Connection, Error> {
+        let failed = |error: std::io::Error| explain(error.into());
+        let (host, port) = match address {
+            Address::Tcp(host, port) => (host, *port),
+            #[cfg(unix)]
+            Address::Unix(path) => {
+                let stream = tokio::net::UnixStream::connect(path).await.map_err(failed)?;
+                return Connection::log_in(stream, login).await;
+            }
+            #[cfg(not(unix))]
+            Address::Unix(_) => return Err(Error::new("this system has no Unix sockets")),
+        };
+        let stream = TcpStream::connect((host.as_str(), port)).await.map_err(failed)?;
+        stream.set_nodelay(true).map_err(failed)?;
+        let Access { url, tls, .. } = &self.access;
+        if !url.is_tls {
+            return Connection::log_in(stream, login).await;
+        }
+        let connector = self.connector.get_or_init(|| tls.connector(&url.seeds)).clone()?;
+        let name = ServerName::try_from(host.clone())
+            .map_err(|_| Error::new(format!("{host:?} is no host name that TLS can check")))?;
+        Connection::log_in(connector.connect(name, stream).await.map_err(failed)?, login).await
+    }
+}
