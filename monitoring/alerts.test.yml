@@ -25,7 +25,28 @@ tests:
       - { series: 'sluice_keys_forgotten_total{rule="calm"}', values: 7+0x40 }
       - { series: 'sluice_failed_reloads_total{instance="hot"}', values: 0+0x20 1+0x20 }
       - { series: 'sluice_failed_reloads_total{instance="calm"}', values: 0+0x40 }
+      - { series: 'sluice_store_backlog{instance="hot"}', values: 30000+0x40 }
+      - { series: 'sluice_store_backlog{instance="spike"}', values: 0+0x28 30000+0x2 }
+      - { series: 'sluice_store_overloaded_total{instance="hot"}', values: 0+9x40 }
+      - { series: 'sluice_store_overloaded_total{instance="calm"}', values: 7+0x40 }
+      - { series: 'sluice_store_given_up_total{instance="hot"}', values: 0+0x20 1+0x20 }
+      - { series: 'sluice_store_given_up_total{instance="calm"}', values: 3+0x40 }
     alert_rule_test:
+      - alertname: SluiceStoreBacklog
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: hot }
+            exp_annotations: { summary: "Over 10,000 calls of hot are queued for Redis." }
+      - alertname: SluiceStoreOverloaded
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, instance: hot }
+            exp_annotations: { summary: "hot has more calls than Redis can answer in time." }
+      - alertname: SluiceStoreGaveUp
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, instance: hot }
+            exp_annotations: { summary: "hot gave up on releases, refunds or settlements." }
       - alertname: SluiceManyRefused
         eval_time: 15m
         exp_alerts:

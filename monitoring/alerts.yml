@@ -41,6 +41,25 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} decides without Redis."
 
+      - alert: SluiceStoreBacklog
+        expr: max by (job, instance) (sluice_store_backlog) > 10000
+        for: 2m
+        labels: { severity: warning }
+        annotations:
+          summary: "Over 10,000 calls of {{ $labels.instance }} are queued for Redis."
+
+      - alert: SluiceStoreOverloaded
+        expr: sum by (job, instance) (increase(sluice_store_overloaded_total[5m])) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has more calls than Redis can answer in time."
+
+      - alert: SluiceStoreGaveUp
+        expr: sum by (job, instance) (increase(sluice_store_given_up_total[15m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} gave up on releases, refunds or settlements."
+
       - alert: SluiceKeyCapReached
         expr: sum by (job, rule) (increase(sluice_keys_forgotten_total[5m])) > 0
         labels: { severity: warning }
