@@ -50,6 +50,8 @@ extern crate self as tower_sluice;
 
 // Each part uses only those above it.
 mod error;
+#[macro_use]
+mod opaque;
 mod reason;
 mod rule_name;
 mod sync;
@@ -100,22 +102,12 @@ pub use self::http::layer::RateLimitLayer;
 pub use self::http::ticket::{KeptSlots, Ticket};
 pub use builder::Builder;
 pub use clock::{Clock, ManualClock};
-pub use config::breaker::Breaker;
-pub use config::cost::{Cost, PlanSource};
-pub use config::gauge::Gauge;
-pub use config::key::{Key, OnMissingKey};
-pub use config::key_writer::{Alternative, AsKey, KeyWriter};
-pub use config::limit::Limit;
-pub use config::plan::Plan;
-pub use config::policy::Headers;
-pub use config::policy::Policy;
-pub use config::policy_builder::PolicyBuilder;
-pub use config::rate::Rate;
-pub use config::request::RequestHead;
-pub use config::rule::Rule;
-pub use config::settings::OnStoreError;
 #[cfg(feature = "toml")]
-pub use config::toml::reader::PolicyReader;
+pub use config::PolicyReader;
+pub use config::{
+    Alternative, AsKey, Breaker, Cost, Gauge, Headers, Key, KeyWriter, Limit, OnMissingKey,
+    OnStoreError, Plan, PlanSource, Policy, PolicyBuilder, Rate, RequestHead, Rule,
+};
 pub use engine::permit::Permit;
 pub use engine::quota::Usage;
 pub use engine::refusal::Refusal;

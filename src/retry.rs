@@ -1,10 +1,10 @@
-//! For clients: a `tower::retry` policy that backs off as the server checks.
+//! For clients: a `tower::retry` policy that backs off as the server asks.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::header::{DATE, RETRY_AFTER};
-use http::{HeaderMap, Request, Response, StatusCode};
+use http::{HeaderMap, Request, Response};
 use tokio::time::{Instant, Sleep};
 use tower::retry::budget::{Budget, TpsBudget};
 
@@ -39,14 +39,8 @@ pub struct RetryPolicy {
 impl Default for RetryPolicy {
     fn default() -> Self {
         let (max_time, backoff) = (Duration::from_secs(30), Duration::from_millis(100));
-        Self {
-            max_attempts: 4,
-            max_time,
-            backoff,
-            budget: Arc::new(TpsBudget::default()),
-            attempts: 0,
-            started: None,
-        }
+        let budget = Arc::new(TpsBudget::default());
+        Self { max_attempts: 4, max_time, backoff, budget, attempts: 0, started: None }
     }
 }
 
@@ -104,14 +98,9 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
             self.budget.deposit();
         }
         self.attempts = self.attempts.saturating_add(1);
-        let may_repeat = match result.as_ref().map(Response::status) {
-            Ok(StatusCode::TOO_MANY_REQUESTS) => true,
-            Ok(
-                StatusCode::BAD_GATEWAY
-                | StatusCode::SERVICE_UNAVAILABLE
-                | StatusCode::GATEWAY_TIMEOUT,
-            )
-            | Err(_) => request.method().is_idempotent(),
+        let may_repeat = match result.as_ref().map(|response| response.status().as_u16()) {
+            Ok(429) => true,
+            Ok(502..=504) | Err(_) => request.method().is_idempotent(),
             Ok(_) => false,
         };
         if !may_repeat || self.attempts >= self.max_attempts {

@@ -199,11 +199,7 @@ fn append(label: &mut String, part: impl std::fmt::Display) {
     let _ = write!(label, "{separator}{part}");
 }
 
-impl std::fmt::Debug for KeyWriter {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("KeyWriter").finish_non_exhaustive()
-    }
-}
+opaque_debug!(KeyWriter);
 
 /// Names the key of a later alternative of a [fallback](crate::Key::or), to look it up or reset it.
 ///

@@ -56,15 +56,12 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(options: Options) -> Arc<Self> {
+        let (waiters, shutdown) = (0.into(), Semaphore::new(0));
         Arc::new(Self {
             calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
             #[cfg(feature = "metrics")]
             publisher: options.metrics.clone().map(Publisher::new),
-            environment: Arc::new(Environment {
-                options,
-                waiters: 0.into(),
-                shutdown: Semaphore::new(0),
-            }),
+            environment: Arc::new(Environment { options, waiters, shutdown }),
             rules: ArcSwap::default(),
             installing: Mutex::default(),
             failed_reloads: 0.into(),

@@ -1,6 +1,5 @@
 //! What is left to do for a request once it has been admitted: settle, report, release.
 
-use std::fmt;
 use std::sync::atomic::{AtomicIsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -184,8 +183,4 @@ impl Drop for Holder {
     }
 }
 
-impl fmt::Debug for Permit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit").finish_non_exhaustive()
-    }
-}
+opaque_debug!(Permit);

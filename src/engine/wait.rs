@@ -74,11 +74,7 @@ impl Wait {
             if let Until::Granted { signal, .. } = &mut self.until
                 && let Poll::Ready(signal) = Pin::new(signal).poll(cx)
             {
-                return Poll::Ready(if signal.is_ok() {
-                    Wakeup::Granted
-                } else {
-                    Wakeup::AskAgain
-                });
+                return Poll::Ready(signal.map_or(Wakeup::AskAgain, |()| Wakeup::Granted));
             }
             if alarm.as_mut().poll(cx).is_pending() {
                 return shutdown.as_mut().poll(cx).map(|_| Wakeup::Refused(Reason::Closed));

@@ -152,6 +152,7 @@ impl CompiledRule {
         let (key_source, key_warning, peer_warning) = Default::default();
         Self { config, active, key_source, policy_fields, key_warning, peer_warning }
     }
+
     /// `route` is the index of the rule's route that matched.
     #[inline]
     fn add_to<'a>(

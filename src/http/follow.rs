@@ -6,11 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::layer::RateLimitLayer;
-use super::state::LayerState;
-use crate::config::policy::Policy;
-use crate::config::toml::draft::read_draft;
-use crate::config::toml::file::text_of;
-use crate::config::toml::reader::PolicyReader;
+use crate::config::toml::{draft::read_draft, file::text_of};
+use crate::config::{Policy, PolicyReader};
 use crate::error::Error;
 
 const EVERY: Duration = Duration::from_millis(250);
@@ -33,16 +30,7 @@ impl PolicyReader {
         path: impl Into<PathBuf>,
         layer: &RateLimitLayer,
     ) -> Result<Follower, Error> {
-        Follower::start(self.clone(), path.into(), Arc::clone(&layer.mode.0))
-    }
-}
-
-impl Follower {
-    pub(crate) fn start(
-        reader: PolicyReader,
-        path: PathBuf,
-        layer: Arc<LayerState>,
-    ) -> Result<Self, Error> {
+        let (reader, path, layer) = (self.clone(), path.into(), Arc::clone(&layer.mode.0));
         let text = text_of(&path)?;
         layer.reload(read_draft(&text, Some(&path), &reader).and_then(|draft| draft.build()))?;
         let (stop, stopped) = mpsc::channel();
@@ -53,9 +41,8 @@ impl Follower {
                 // A file that is being written could parse, and lack half its rules.
                 if seen == before && seen != applied {
                     applied = before;
-                    let _already_logged = layer.reload(
-                        seen.clone().and_then(|text| changed_policy(&text, &path, &reader)),
-                    );
+                    let policy = seen.clone().and_then(|text| changed(&text, &path, &reader));
+                    let _already_logged = layer.reload(policy);
                 }
             }
         };
@@ -63,16 +50,14 @@ impl Follower {
         thread.map_err(|cause| {
             Error::new(format!("cannot start the thread that follows the policy: {cause}"))
         })?;
-        Ok(Self { _stop: stop })
+        Ok(Follower { _stop: stop })
     }
 }
 
-fn changed_policy(text: &str, path: &Path, reader: &PolicyReader) -> Result<Policy, Error> {
+fn changed(text: &str, path: &Path, reader: &PolicyReader) -> Result<Policy, Error> {
     if text.trim().is_empty() {
-        let error = Error::new(
-            "is empty, as after a failed write: to lift all limits, leave a comment in it",
-        );
-        return Err(error.at(path.display().to_string()));
+        let why = "is empty, as after a failed write: to lift all limits, leave a comment in it";
+        return Err(Error::new(why).at(path.display().to_string()));
     }
     read_draft(text, Some(path), reader)?.build()
 }

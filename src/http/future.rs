@@ -1,4 +1,3 @@
-use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -44,8 +43,4 @@ where
     }
 }
 
-impl<S: Service<Request<RequestBody>>, RequestBody> fmt::Debug for ResponseFuture<S, RequestBody> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ResponseFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(ResponseFuture<S: Service<Request<RequestBody>>, RequestBody>);

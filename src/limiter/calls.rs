@@ -143,8 +143,4 @@ impl<Request> fmt::Debug for Calls<Request> {
     }
 }
 
-impl<S: Service<Request>, Request> fmt::Debug for CallFuture<S, Request> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("CallFuture").finish_non_exhaustive()
-    }
-}
+opaque_debug!(CallFuture<S: Service<Request>, Request>);

@@ -15,6 +15,7 @@ use crate::sync::{Padded, lock};
 use crate::time::Nanos;
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
+#[derive(Default)]
 pub(crate) struct RuleCounters {
     /// Made at the first request, so that an unused rule takes little memory.
     outcomes: OnceLock<Striped<Padded<[AtomicU64; 3]>>>,
@@ -28,14 +29,8 @@ pub(crate) struct RuleCounters {
 
 impl RuleCounters {
     pub(crate) fn new(most_rejected: usize) -> Self {
-        Self {
-            outcomes: OnceLock::new(),
-            cancelled: 0.into(),
-            waiting: 0.into(),
-            waits: Histogram::default(),
-            store_fallbacks: 0.into(),
-            most_rejected: (most_rejected > 0).then(|| Mutex::new(TopKeys::new(most_rejected))),
-        }
+        let most_rejected = (most_rejected > 0).then(|| Mutex::new(TopKeys::new(most_rejected)));
+        Self { most_rejected, ..Self::default() }
     }
 
     #[inline(always)]
@@ -70,6 +65,7 @@ impl RuleCounters {
 /// What the inner service has done.
 pub(crate) struct CallCounters(Striped<Arc<Padded<Calls>>>);
 
+#[derive(Default)]
 struct Calls {
     /// Present if responses are timed.
     clock: Option<Clock>,
@@ -85,11 +81,7 @@ pub(crate) struct InProgress {
 
 impl CallCounters {
     pub(crate) fn new(clock: Option<&Clock>) -> Self {
-        let calls = || Calls {
-            clock: clock.cloned(),
-            failures: 0.into(),
-            response_times: Histogram::default(),
-        };
+        let calls = || Calls { clock: clock.cloned(), ..Calls::default() };
         Self(Striped::new(|| Arc::new(Padded(calls()))))
     }
 

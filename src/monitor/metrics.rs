@@ -148,9 +148,8 @@ impl Publisher {
 }
 
 fn set_rule_gauges(labels: &[Label], values: [usize; 3]) {
-    for (name, value) in
-        ["sluice_waiting", "sluice_keys", "sluice_open_breakers"].into_iter().zip(values)
-    {
+    let names = ["sluice_waiting", "sluice_keys", "sluice_open_breakers"];
+    for (name, value) in names.into_iter().zip(values) {
         gauge!(name, labels.iter()).set(value as f64);
     }
 }
@@ -162,10 +161,8 @@ fn record(name: &'static str, labels: &[Label], now: &Timings, before: Option<&T
     for ((count, sum), (old_count, old_sum)) in now.0.buckets.into_iter().zip(before.buckets) {
         if count > old_count {
             let gained = count - old_count;
-            histogram.record_many(
-                sum.saturating_sub(old_sum) as f64 / 1e6 / gained as f64,
-                gained as usize,
-            );
+            let mean = sum.saturating_sub(old_sum) as f64 / 1e6 / gained as f64;
+            histogram.record_many(mean, gained as usize);
         }
     }
 }
@@ -173,25 +170,13 @@ fn record(name: &'static str, labels: &[Label], now: &Timings, before: Option<&T
 fn describe() {
     describe_counter!("sluice_requests_total", "Requests by rule and outcome.");
     describe_counter!("sluice_cancelled_total", "Requests dropped while they waited.");
-    describe_counter!(
-        "sluice_keys_forgotten_total",
-        "Keys forgotten at max_keys before they had recovered."
-    );
+    describe_counter!("sluice_keys_forgotten_total", "Keys still in use, forgotten at max_keys.");
     describe_counter!("sluice_store_fallbacks_total", "Decisions made by on_store_error.");
-    describe_counter!(
-        "sluice_response_failures_total",
-        "Errors and server-side statuses of the inner service."
-    );
+    describe_counter!("sluice_response_failures_total", "Failures of the inner service.");
     describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");
     describe_counter!("sluice_store_errors_total", "Round trips to Redis that failed.");
-    describe_counter!(
-        "sluice_store_overloaded_total",
-        "Calls that the queue to Redis had no time or room for."
-    );
-    describe_counter!(
-        "sluice_store_given_up_total",
-        "Releases, refunds and settlements that may not have reached Redis."
-    );
+    describe_counter!("sluice_store_overloaded_total", "Calls that the queue to Redis shed.");
+    describe_counter!("sluice_store_given_up_total", "Updates that may not have reached Redis.");
     describe_gauge!("sluice_store_backlog", "Calls queued for Redis now.");
     describe_gauge!("sluice_waiting", "Requests waiting now.");
     describe_gauge!("sluice_keys", "Keys held in memory.");
@@ -201,10 +186,6 @@ fn describe() {
     describe_gauge!("sluice_in_progress", "Requests in the inner service.");
     describe_gauge!("sluice_store_down", "1 while a Redis server is treated as down.");
     describe_histogram!("sluice_wait_seconds", Unit::Seconds, "Waits of delayed requests.");
-    describe_histogram!(
-        "sluice_response_seconds",
-        Unit::Seconds,
-        "Time until the inner service's response begins."
-    );
+    describe_histogram!("sluice_response_seconds", Unit::Seconds, "Time until a response begins.");
     describe_histogram!("sluice_store_seconds", Unit::Seconds, "Round trips to Redis.");
 }

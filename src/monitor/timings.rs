@@ -7,26 +7,10 @@ use std::time::Duration;
 use crate::time::Nanos;
 
 /// Upper bounds in microseconds, with Prometheus's default buckets among them.
+#[rustfmt::skip]
 const BOUNDS: [u64; 19] = [
-    100,
-    250,
-    500,
-    1_000,
-    2_500,
-    5_000,
-    10_000,
-    25_000,
-    50_000,
-    100_000,
-    250_000,
-    500_000,
-    1_000_000,
-    2_500_000,
-    5_000_000,
-    10_000_000,
-    30_000_000,
-    60_000_000,
-    300_000_000,
+    100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000,
+    1_000_000, 2_500_000, 5_000_000, 10_000_000, 30_000_000, 60_000_000, 300_000_000,
 ];
 
 /// Lengths of time, counted without a lock in fixed memory.

@@ -28,19 +28,14 @@ impl TopKeys {
     }
 
     pub(super) fn count(&mut self, key: KeyId, label: &str) {
+        let newcomer = |inherited| Tracked { key, label: label.to_owned(), inherited, seen: 1 };
+        let count = |known: &Tracked| known.inherited + known.seen;
         if let Some(known) = self.tracked.iter_mut().find(|known| known.key == key) {
             known.seen += 1;
         } else if self.tracked.len() < self.reported * SPARE {
-            self.tracked.push(Tracked { key, label: label.to_owned(), inherited: 0, seen: 1 });
-        } else if let Some(least) =
-            self.tracked.iter_mut().min_by_key(|known| known.inherited + known.seen)
-        {
-            *least = Tracked {
-                key,
-                label: label.to_owned(),
-                inherited: least.inherited + least.seen,
-                seen: 1,
-            };
+            self.tracked.push(newcomer(0));
+        } else if let Some(least) = self.tracked.iter_mut().min_by_key(|known| count(known)) {
+            *least = newcomer(count(least));
         }
     }
 

@@ -152,13 +152,13 @@ impl RuleStore {
         }
     }
 
+    /// Like [`Self::peek`], with the round trip if one is needed.
     pub(crate) async fn look_up(&self, check: &Check) -> Result<Status, Error> {
-        match self {
-            Self::Memory(memory) => Ok(memory.peek(check)),
-            Self::Shed(shedder) => Ok(shedder.peek(check)),
-            #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.look_up(check).await,
+        #[cfg(feature = "redis")]
+        if let Self::Redis(rule) = self {
+            return rule.look_up(check).await;
         }
+        Ok(self.peek(check).unwrap_or_default())
     }
 
     pub(crate) async fn reset(&self, check: &Check) -> Result<(), Error> {

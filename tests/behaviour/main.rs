@@ -19,6 +19,7 @@ mod fuzz;
 mod gates;
 mod harness;
 mod keys;
+mod layout;
 mod limiter;
 mod memory;
 mod mistakes;
