@@ -112,7 +112,7 @@ pub use engine::permit::Permit;
 pub use engine::quota::Usage;
 pub use engine::refusal::Refusal;
 pub use error::Error;
-pub use limiter::calls::CallError;
+pub use limiter::call_error::CallError;
 pub use limiter::handle::Limiter;
 #[cfg(feature = "stream")]
 pub use limiter::paced::Paced;

@@ -114,7 +114,11 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
     }
 
     fn clone_request(&mut self, request: &Request<RequestBody>) -> Option<Request<RequestBody>> {
-        self.started.get_or_insert_with(Instant::now);
+        // For a first try, tower calls this on the service's own policy and only then clones that.
+        // So the time of the service's previous request is still here.
+        if self.attempts == 0 {
+            self.started = Some(Instant::now());
+        }
         Some(request.clone())
     }
 }

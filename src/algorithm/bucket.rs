@@ -143,7 +143,7 @@ impl Algorithm for Bucket {
 
     /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, so that a
     /// waiter who leaves after the change gives back exactly what it took.
-    fn convert(&self, full_at: &mut FullAt, now: Nanos, to: &Self) {
+    fn convert(&self, full_at: &mut FullAt, now: Nanos, _last_turn: Nanos, to: &Self) {
         let missing = full_at.0.saturating_sub(self.ticks(now));
         let used = missing.min(self.burst * self.token);
         let share = scale_up(used, to.burst * to.token, self.burst * self.token);

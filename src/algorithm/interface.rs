@@ -34,7 +34,12 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     fn recovers_at(&self, state: &Self::State) -> Nanos;
 
     /// Carries the key's usage over to other numbers, after a reload or a change of plan.
-    fn convert(&self, _state: &mut Self::State, _now: Nanos, _to: &Self) {}
+    /// `_last_turn` is the latest turn that a waiter has reserved, or else now.
+    fn convert(&self, _state: &mut Self::State, _now: Nanos, _last_turn: Nanos, _to: &Self) {}
+
+    /// Makes a state from the future count from `_now`. Only the date can step back, so only limits
+    /// that follow the calendar need this.
+    fn rewind(&self, _state: &mut Self::State, _from: Nanos, _now: Nanos) {}
 
     /// What forgetting the key would lose, in thousandths, where its time to recover does not tell.
     /// At `max_keys` the lowest goes first. `None` if the key must stay.

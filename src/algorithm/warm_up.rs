@@ -85,7 +85,7 @@ impl Algorithm for WarmUp {
         key.free_at.saturating_add(key.warmth.min(self.warm_up))
     }
 
-    fn convert(&self, key: &mut Warmth, now: Nanos, to: &Self) {
+    fn convert(&self, key: &mut Warmth, now: Nanos, _last_turn: Nanos, to: &Self) {
         self.cool_until(key, now);
         let busy_for = scale_up(key.free_at - now, to.steady_time(1), self.steady_time(1));
         key.free_at = now.saturating_add(busy_for);

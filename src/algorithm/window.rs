@@ -116,14 +116,22 @@ impl Algorithm for Window {
     }
 
     /// The charges stay. Under another period or shape, each is booked again.
-    fn convert(&self, entries: &mut Entries, now: Nanos, to: &Self) {
+    fn convert(&self, entries: &mut Entries, now: Nanos, last_turn: Nanos, to: &Self) {
         if (self.period, self.shape) == (to.period, to.shape) {
             return;
         }
         let by_calendar = self.follows_calendar() || to.follows_calendar();
         for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > now) {
-            let turn = if by_calendar { now } else { entry.expires.saturating_sub(self.period) };
-            to.take(entries, now, turn, entry.amount);
+            // A cell's charges count as made at its end, which may be hours ahead.
+            let made_at = entry.expires.saturating_sub(self.period).min(last_turn);
+            to.take(entries, now, if by_calendar { now } else { made_at }, entry.amount);
+        }
+    }
+
+    /// What was in use moves to the window of the true date, so the key is neither locked out nor refilled.
+    fn rewind(&self, entries: &mut Entries, from: Nanos, now: Nanos) {
+        for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > from) {
+            self.take(entries, now, now, entry.amount);
         }
     }
 

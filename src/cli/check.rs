@@ -18,6 +18,7 @@ use crate::config::settings::{MAX_WAITERS_PER_KEY, RuleSettings};
 use crate::config::toml::draft::{Draft, read_draft};
 use crate::config::toml::file::text_of;
 use crate::config::toml::rule::kind_and_name;
+use crate::error::Error;
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
     let text = text_of(path)?;
@@ -49,7 +50,11 @@ pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
 
 fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
     let client_ip = &policy.0.client_ip;
-    let mut warnings = Vec::new();
+    let placed = |warning: Error| {
+        let place = draft.place(warning.rule(), warning.setting());
+        warning.at(place).to_string()
+    };
+    let mut warnings: Vec<_> = policy.warnings().into_iter().map(placed).collect();
     let is_vast = |network: &&ipnet::IpNet| network.prefix_len() < 7;
     for network in client_ip.trusted.iter().filter(is_vast) {
         let place = draft.place(None, Some("trusted_proxies"));

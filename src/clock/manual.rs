@@ -43,6 +43,11 @@ impl ManualClock {
         self.move_time(|now| now.max(time));
     }
 
+    #[cfg(test)]
+    pub(crate) fn step_back(&self, by: Duration) {
+        self.move_time(|now| now - nanos(by));
+    }
+
     fn move_time(&self, to: impl FnOnce(Nanos) -> Nanos) {
         let mut due = Vec::new();
         let mut sleepers = lock(&self.0.sleepers);

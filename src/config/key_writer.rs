@@ -13,6 +13,13 @@ use sha2::{Digest, Sha256};
 /// The network that providers commonly give one customer.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
+/// `::ffff:0:0/96`. Like the next, it ends in an IPv4 address.
+const MAPPED: u128 = 0xffff;
+/// `64:ff9b::/96`, which translators put before IPv4 clients (RFC 6052).
+const NAT64: u128 = 0x64_ff9b << 64;
+/// `64:ff9b:1::/48` (RFC 8215). Each site chooses where the IPv4 address stands, so all bits count.
+const LOCAL_NAT64: u128 = 0x64_ff9b_0001;
+
 /// A fingerprint in memory, a digest in Redis.
 pub(crate) type KeyId = u128;
 
@@ -119,9 +126,13 @@ impl KeyWriter {
     /// An address as IPv6, where IPv4 is mapped. Real IPv6 is counted by its network.
     #[inline]
     pub(crate) fn address(&mut self, bits: u128) {
-        let is_mapped = bits >> 32 == 0xffff;
-        let network = if is_mapped { bits } else { bits & u128::MAX << (128 - self.ipv6_prefix) };
-        self.word(Tag::Address, network);
+        let client = match bits >> 32 {
+            MAPPED => bits,
+            NAT64 => MAPPED << 32 | bits & u128::from(u32::MAX),
+            _ if bits >> 80 == LOCAL_NAT64 => bits,
+            _ => bits & u128::MAX << (128 - self.ipv6_prefix),
+        };
+        self.word(Tag::Address, client);
     }
 
     /// The bucket that requests without a key share.
@@ -187,6 +198,7 @@ fn label_text(label: &mut String, text: &[u8], shown: bool) {
 fn label_word(label: &mut String, tag: Tag, word: u128, ipv6_prefix: u8) {
     match (tag, Ipv6Addr::from_bits(word).to_canonical()) {
         (Tag::Address, IpAddr::V4(address)) => append(label, address),
+        (Tag::Address, address) if word >> 80 == LOCAL_NAT64 => append(label, address),
         (Tag::Address, network) => append(label, format_args!("{network}/{ipv6_prefix}")),
         (Tag::Number, _) => append(label, word.cast_signed()),
         (Tag::Missing, _) => append(label, "(missing)"),

@@ -8,6 +8,7 @@ pub(crate) mod key;
 pub(crate) mod key_writer;
 pub(crate) mod limit;
 pub(crate) mod limit_check;
+mod lint;
 pub(crate) mod plan;
 pub(crate) mod plan_table;
 pub(crate) mod policy;

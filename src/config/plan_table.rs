@@ -42,6 +42,11 @@ impl PlanTable {
         self.indices.insert(name.as_bytes().into(), index).is_none()
     }
 
+    /// Whether the rule has no named plans.
+    pub(super) fn is_empty(&self) -> bool {
+        self.indices.is_empty()
+    }
+
     #[inline]
     pub(crate) fn own(&self) -> &CheckedLimit {
         &self.limits[0]

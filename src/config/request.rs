@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use http::header::HOST;
 use http::{Extensions, HeaderMap, HeaderName, Method, Request, Uri};
 
 use crate::error::Error;
@@ -25,6 +26,16 @@ impl<'a, B> From<&'a Request<B>> for RequestHead<'a> {
     fn from(request: &'a Request<B>) -> Self {
         let (headers, extensions) = (request.headers(), request.extensions());
         Self { method: request.method(), uri: request.uri(), headers, extensions }
+    }
+}
+
+impl<'a> RequestHead<'a> {
+    /// The URI's authority, unless the `Host` header says the same.
+    #[inline(never)]
+    fn authority_besides_host(&self) -> Option<&'a [u8]> {
+        let authority = self.uri.authority()?;
+        let is_repeated = self.headers.get(HOST).is_some_and(|host| host == authority.as_str());
+        if is_repeated { None } else { Some(authority.as_str().as_bytes()) }
     }
 }
 
@@ -74,14 +85,16 @@ impl HeaderSetting {
         Err(Error::about(setting, format!("`{setting}` has {name:?}, expected {expected}")))
     }
 
-    /// Its lines, trimmed.
+    /// Its lines, trimmed. HTTP/2 sends the host as the URI's authority, so that counts as a line of `Host`.
     #[inline]
     pub(crate) fn values<'a>(
         &self,
         head: &RequestHead<'a>,
     ) -> impl DoubleEndedIterator<Item = &'a [u8]> {
         let name = self.0.as_ref().expect("a policy with a bad header name is never built");
-        head.headers.get_all(name).into_iter().map(|value| value.as_bytes().trim_ascii())
+        let lines = head.headers.get_all(name).into_iter();
+        let authority = if name == HOST { head.authority_besides_host() } else { None };
+        lines.map(|value| value.as_bytes().trim_ascii()).chain(authority)
     }
 
     pub(crate) fn as_str(&self) -> &str {

@@ -20,8 +20,8 @@ pub(crate) struct Route {
 pub(crate) enum Segment {
     Literal(Vec<u8>),
     Param(String, Affixes),
-    /// One segment or more.
-    Rest(String),
+    /// All that is left of the path, after the text that may stand before it, as in `/v{*rest}`.
+    Rest(String, Affixes),
     /// The pattern `*`.
     Anything,
 }
@@ -31,6 +31,10 @@ pub(crate) enum Segment {
 pub(crate) struct Affixes(Vec<u8>, Vec<u8>);
 
 impl Affixes {
+    pub(crate) fn before(&self) -> &[u8] {
+        &self.0
+    }
+
     pub(crate) fn strip<'a>(&self, segment: &'a [u8]) -> Option<&'a [u8]> {
         segment.strip_prefix(&*self.0)?.strip_suffix(&*self.1)
     }
@@ -54,11 +58,11 @@ impl Route {
         let segments = match pattern.strip_prefix('/') {
             _ if pattern == "*" => Ok(vec![Segment::Anything]),
             Some(path) if path.contains(['?', '#']) => Err("a path with no query"),
-            Some(path) => path.split_terminator('/').map(parse_segment).collect(),
+            Some(path) => path.split_terminator('/').map(parse_written_segment).collect(),
             None => Err(form),
         };
         let segments = segments.map_err(expected)?;
-        if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest(_))) {
+        if segments.iter().rev().skip(1).any(|segment| matches!(segment, Segment::Rest(..))) {
             return Err(expected("{*rest} only at the end"));
         }
         if segments.len() > MAX_SEGMENTS {
@@ -67,8 +71,18 @@ impl Route {
         Ok(Self { method, pattern: pattern.to_owned(), segments: segments.into() })
     }
 
+    /// A pattern that a router has accepted, and that therefore needs no advice.
+    pub(crate) fn of_router(pattern: &str) -> Option<Self> {
+        let segments = pattern.strip_prefix('/')?.split_terminator('/').map(parse_segment);
+        let segments = segments.collect::<Result<_, _>>().ok()?;
+        Some(Self { method: None, pattern: pattern.to_owned(), segments })
+    }
+
     pub(crate) fn has_param(&self, wanted: &str) -> bool {
-        self.segments.iter().any(|segment| matches!(segment, Segment::Param(name, _) | Segment::Rest(name) if name == wanted))
+        self.segments.iter().any(|segment| match segment {
+            Segment::Param(name, _) | Segment::Rest(name, _) => name == wanted,
+            Segment::Literal(_) | Segment::Anything => false,
+        })
     }
 
     /// A parameter's value, if the pattern matches these segments.
@@ -82,12 +96,29 @@ impl Route {
                     value = Some(affixes.strip(text)?)
                 }
                 Segment::Param(_, affixes) => _ = affixes.strip(text)?,
-                Segment::Rest(name) if name == wanted => return Some(path[index..].join(&b'/')),
-                Segment::Rest(_) => return value.map(<[u8]>::to_vec),
+                Segment::Rest(name, affixes) => {
+                    let all = path[index..].join(&b'/');
+                    let rest = affixes.strip(&all)?;
+                    return if name == wanted { Some(rest) } else { value }.map(<[u8]>::to_vec);
+                }
                 Segment::Literal(_) | Segment::Anything => return None,
             }
         }
         if path.len() == self.segments.len() { value.map(<[u8]>::to_vec) } else { None }
+    }
+}
+
+/// Refuses the literals that axum can be made to accept, but that are nearly always a mistake.
+fn parse_written_segment(text: &str) -> Result<Segment, &'static str> {
+    let segment = parse_segment(text)?;
+    let is_old_syntax = text.starts_with([':', '*']) || text.ends_with('*');
+    if matches!(text, "" | "." | "..") {
+        Err("no empty, `.` or `..` segment")
+    } else if is_old_syntax && matches!(segment, Segment::Literal(_)) {
+        Err("{name} for one segment or {*name} for the rest, as in axum 0.8; \
+             a real colon is %3A, and a real star %2A")
+    } else {
+        Ok(segment)
     }
 }
 
@@ -100,21 +131,16 @@ fn parse_segment(text: &str) -> Result<Segment, &'static str> {
     };
     let (before, rest) = text.split_once('{').unwrap_or_default();
     let Some((name, after)) = rest.split_once('}') else {
-        return match text.as_str() {
-            "" | "." | ".." => Err("no empty, `.` or `..` segment"),
-            _ if text.starts_with([':', '*']) || text.ends_with('*') => {
-                Err("{name} for one segment or {*name} for the rest, as in axum 0.8")
-            }
-            _ => literal(&text).map(Segment::Literal),
-        };
+        return literal(&text).map(Segment::Literal);
     };
     if name.trim_start_matches('*').is_empty() || name.contains('{') {
         return Err("a name between the braces");
     }
+    let affixes = Affixes(literal(before)?, literal(after)?);
     match name.strip_prefix('*') {
-        Some(name) if before.is_empty() && after.is_empty() => Ok(Segment::Rest(name.to_owned())),
-        Some(_) => Err("{*rest} as a whole segment"),
-        None => Ok(Segment::Param(name.to_owned(), Affixes(literal(before)?, literal(after)?))),
+        Some(name) if after.is_empty() => Ok(Segment::Rest(name.to_owned(), affixes)),
+        Some(_) => Err("{*rest} only at the end"),
+        None => Ok(Segment::Param(name.to_owned(), affixes)),
     }
 }
 

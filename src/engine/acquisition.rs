@@ -33,6 +33,17 @@ pub(crate) enum Progress {
     NeedsRedis,
 }
 
+/// When an admitted request's usage is read. For any but the first, its permit keeps every charge,
+/// and not only those with something left to do.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Report {
+    AtAdmission,
+    /// With the response, since a cost may have been settled by then.
+    AtResponse,
+    /// The same, and by a handler at any time.
+    InTicket,
+}
+
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) charges: SmallVec<R::InPlace>,
@@ -42,14 +53,14 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) wait: Option<Box<Wait>>,
     /// Read only once the request has to wait. Until then no time has passed.
     arrived_at: Option<Nanos>,
-    /// Whether the permit must know every rule, and not only those with something left to do.
-    pub wants_ticket: bool,
+    pub report: Report,
 }
 
 impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn new() -> Self {
-        let (charges, wait, arrived_at) = (SmallVec::new(), None, None);
-        Self { charges, current: 0, is_refused: false, wait, arrived_at, wants_ticket: false }
+        let (charges, wait, arrived_at, report) =
+            (SmallVec::new(), None, None, Report::AtAdmission);
+        Self { charges, current: 0, is_refused: false, wait, arrived_at, report }
     }
 
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
@@ -141,7 +152,7 @@ impl<R: RuleRef> Acquisition<R> {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
-        } else if let Some(wait) = Wait::new(charge.rule(), until, charge.check.max_wait) {
+        } else if let Some(wait) = Wait::new(charge.rule(), until, &charge.check) {
             self.wait = Some(Box::new(wait));
             self.time_since_arrival();
         } else {
@@ -178,20 +189,9 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
-    /// For an admitted request, the rule that has the smallest share of its quota left.
     #[inline]
-    pub(crate) fn tightest(&self) -> Option<&Charge<R>> {
-        let is_reported = |charge: &&Charge<R>| {
-            charge.receipt.is_some_and(|receipt| receipt.is_counted())
-                && !charge.is_shadow()
-                && charge.rule().properties.has_quota
-        };
-        // a / A < b / B exactly when a · B < b · A, which needs no division.
-        let scaled = |charge: &Charge<R>, other: &Charge<R>| {
-            u128::from(charge.level.remaining) * u128::from(other.numbers().capacity)
-        };
-        let reported = self.charges.iter().filter(is_reported);
-        reported.min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))
+    pub(crate) fn charges(&self) -> &[Charge<R>] {
+        &self.charges
     }
 
     /// Counts the outcome, and makes an admitted request's charges final. `label` gives the
@@ -205,7 +205,7 @@ impl<R: RuleRef> Acquisition<R> {
         let mut permit = Permit::EMPTY;
         for charge in &mut self.charges {
             charge.count(&label);
-            if self.wants_ticket || charge.rule().outlasts_admission {
+            if self.report != Report::AtAdmission || charge.rule().outlasts_admission {
                 permit.add(charge);
             }
         }
@@ -238,7 +238,7 @@ impl<R: RuleRef> Acquisition<R> {
             is_refused: self.is_refused,
             wait: self.wait.take(),
             arrived_at: self.arrived_at,
-            wants_ticket: self.wants_ticket,
+            report: self.report,
         }
     }
 

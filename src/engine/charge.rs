@@ -40,7 +40,7 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
     pub waited: Option<Nanos>,
     /// Why this rule refused it.
     pub refused: Option<Reason>,
-    /// How it stands under this rule. Known only once some rule has refused it.
+    /// How it stands under this rule. Known only once some rule has refused it, or it has been settled.
     pub status: Option<Status>,
 }
 
@@ -92,7 +92,30 @@ impl<R: RuleRef> Charge<R> {
     pub(super) fn end(&mut self, ending: Ending) -> bool {
         let Some(receipt) = self.receipt.take() else { return false };
         self.rule().store.end(&self.check, receipt, ending);
+        if let (Ending::Settle(actual), true) = (ending, receipt.is_counted()) {
+            self.status =
+                Some(Status { level: self.level_after_settling(actual), ..Status::default() });
+        }
         true
+    }
+
+    /// Worked out from the level at admission, since a store does not answer a settlement.
+    fn level_after_settling(&self, actual: u64) -> Level {
+        let remaining = self.level.remaining.saturating_add(self.check.cost).saturating_sub(actual);
+        Level { remaining: remaining.min(self.numbers().capacity), ..self.level }
+    }
+
+    /// The latest that this request has learnt of its key.
+    #[inline]
+    fn latest_level(&self) -> Level {
+        self.status.map_or(self.level, |status| status.level)
+    }
+
+    /// Whether an admitted request's client is told of this rule.
+    #[inline]
+    fn is_reported(&self) -> bool {
+        let is_counted = self.receipt.map_or(self.status.is_some(), |receipt| receipt.is_counted());
+        is_counted && !self.is_shadow() && self.rule().properties.has_quota
     }
 
     /// Counts what the rule did with the request. `label` gives the readable key.
@@ -111,14 +134,14 @@ impl<R: RuleRef> Charge<R> {
     }
 
     pub(super) fn quota(&self) -> Option<Quota> {
-        self.rule().quota(self.check.plan, self.status.map_or(self.level, |status| status.level))
+        self.rule().quota(self.check.plan, self.latest_level())
     }
 
     /// What to tell the client of a request that was admitted.
     #[inline]
     pub(crate) fn quota_report(&self) -> QuotaReport<'_> {
         let Numbers { count, period, .. } = self.numbers();
-        let Level { remaining, grows_in } = self.level;
+        let Level { remaining, grows_in } = self.latest_level();
         let ActiveRule { settings, properties, .. } = &**self.rule();
         let time_to_earn = || scale_up(remaining.max(1), period, count);
         let reset = if properties.refills { time_to_earn() } else { grows_in };
@@ -131,4 +154,15 @@ impl<R: RuleRef> Charge<R> {
         let rule = Arc::clone(self.rule());
         Charge { rule, check, max_wait, receipt, level, waited, refused, status }
     }
+}
+
+/// Of an admitted request's charges, the one with the smallest share of its quota left.
+#[inline]
+pub(crate) fn tightest<R: RuleRef>(charges: &[Charge<R>]) -> Option<&Charge<R>> {
+    // a / A < b / B exactly when a · B < b · A, which needs no division.
+    let scaled = |charge: &Charge<R>, other: &Charge<R>| {
+        u128::from(charge.latest_level().remaining) * u128::from(other.numbers().capacity)
+    };
+    let reported = charges.iter().filter(|charge| charge.is_reported());
+    reported.min_by(|a, b| scaled(a, b).cmp(&scaled(b, a)))
 }

@@ -51,6 +51,24 @@ impl InFlight {
     }
 }
 
+/// Runs one poll of the inner service's future. If that panics, the call ends as a failure there and
+/// then: whoever catches the panic may drop the future much later, when nothing shows the panic.
+#[inline]
+pub(crate) fn poll_guarded<T>(in_flight: &mut Option<InFlight>, poll: impl FnOnce() -> T) -> T {
+    struct DropOnPanic<'a>(&'a mut Option<InFlight>);
+
+    impl Drop for DropOnPanic<'_> {
+        fn drop(&mut self) {
+            *self.0 = None;
+        }
+    }
+
+    let guard = DropOnPanic(in_flight);
+    let result = poll();
+    std::mem::forget(guard);
+    result
+}
+
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {

@@ -8,13 +8,14 @@ pub(crate) mod options;
 pub(crate) mod permit;
 pub(crate) mod quota;
 pub(crate) mod refusal;
+pub(crate) mod refusal_mark;
 #[cfg(feature = "redis")]
 mod remote;
 pub(crate) mod resume;
 pub(crate) mod rule;
 mod wait;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -22,10 +23,10 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 use tokio::sync::Semaphore;
 
-pub(crate) use self::acquisition::{Acquisition, Admission, Progress};
-pub(crate) use self::charge::{Charge, RuleRef};
+pub(crate) use self::acquisition::{Acquisition, Admission, Progress, Report};
+pub(crate) use self::charge::{Charge, RuleRef, tightest};
 pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
-pub(crate) use self::in_flight::InFlight;
+pub(crate) use self::in_flight::{InFlight, poll_guarded};
 use self::options::Environment;
 pub(crate) use self::options::Options;
 pub(crate) use self::permit::{OpenCharges, Permit};
@@ -50,6 +51,9 @@ pub(crate) struct Engine {
     installing: Mutex<()>,
     pub calls: CallCounters,
     failed_reloads: AtomicU64,
+    calls_without_rule: AtomicU64,
+    /// The rules that a limiter has missed since the last reload. Each is logged once.
+    missed_rules: Mutex<HashSet<String>>,
     #[cfg(feature = "metrics")]
     publisher: Option<Publisher>,
 }
@@ -65,6 +69,8 @@ impl Engine {
             rules: ArcSwap::default(),
             installing: Mutex::default(),
             failed_reloads: 0.into(),
+            calls_without_rule: 0.into(),
+            missed_rules: Mutex::default(),
         })
     }
 
@@ -87,11 +93,26 @@ impl Engine {
         }
         let by_name = active.iter().map(|rule| (rule.settings.name.to_string(), Arc::clone(rule)));
         self.rules.store(Arc::new(by_name.collect()));
+        lock(&self.missed_rules).clear();
         publish(active)
     }
 
     pub(crate) fn rule(&self, name: &str) -> Option<Arc<ActiveRule>> {
         self.rules.load().get(name).cloned()
+    }
+
+    /// The rule for one call of a limiter, whose rule a reload may have removed.
+    pub(crate) fn rule_for_limiter(&self, name: &str) -> Option<Arc<ActiveRule>> {
+        let rule = self.rule(name);
+        if rule.is_none() {
+            self.calls_without_rule.fetch_add(1, Relaxed);
+            if lock(&self.missed_rules).insert(name.to_owned()) {
+                let message =
+                    "the policy no longer has this rule, so its limiter passes everything";
+                tracing::warn!(rule = name, "{message}: put the rule back, or drop the limiter");
+            }
+        }
+        rule
     }
 
     pub(crate) fn reload_failed(&self, error: &Error) {
@@ -117,6 +138,7 @@ impl Engine {
             failures: self.calls.failures(),
             response_times: Timings(self.calls.response_times()),
             failed_reloads: self.failed_reloads.load(Relaxed),
+            calls_without_rule: self.calls_without_rule.load(Relaxed),
             store: self.store().snapshot(),
         }
     }

@@ -1,7 +1,7 @@
 //! What is left to do for a request once it has been admitted: settle, report, release.
 
 use std::sync::atomic::{AtomicIsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use smallvec::SmallVec;
 
@@ -135,10 +135,8 @@ impl OpenCharges {
         }
     }
 
-    pub(crate) fn remaining(&self, rule: &str) -> Option<u64> {
-        let charges = lock(&self.charges);
-        let charge = charges.iter().find(|charge| *charge.rule().settings.name == *rule)?;
-        charge.quota().map(|quota| quota.remaining)
+    pub(crate) fn charges(&self) -> MutexGuard<'_, SmallVec<[Charge; 1]>> {
+        lock(&self.charges)
     }
 
     /// Another permit for the same slots, if they are still held.

@@ -1,10 +1,12 @@
 use std::any::Any;
+use std::error::Error;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::charge::{Charge, RuleRef};
 use super::quota::{Quota, QuotaReport};
+use super::refusal_mark;
 use super::rule::ActiveRule;
 use crate::config::PlanChoice;
 use crate::reason::Reason;
@@ -36,11 +38,13 @@ struct Details {
     /// The rule with the longest wait, if that is not the one that refused.
     slowest_rule: Option<RuleName>,
     wording: Option<Wording>,
+    source: Option<Arc<dyn Error + Send + Sync>>,
 }
 
 impl Refusal {
     #[inline(always)]
     pub(crate) fn new(rule: &ActiveRule, plan: PlanChoice, status: Status) -> Self {
+        refusal_mark::mark();
         let reason = status.refusal.unwrap_or(Reason::OverLimit);
         let is_about_quota = matches!(reason, Reason::OverLimit | Reason::NeverFits);
         let quota = if is_about_quota { rule.quota(plan, status.level) } else { None };
@@ -66,6 +70,13 @@ impl Refusal {
         if let Some(wording) = wording {
             self.details.get_or_insert_default().wording = Some(Arc::clone(wording));
         }
+        self
+    }
+
+    /// tonic looks for a `Status` among an error's sources.
+    #[cfg(feature = "tonic")]
+    pub(crate) fn with_source(mut self, status: tonic::Status) -> Self {
+        self.details.get_or_insert_default().source = Some(Arc::new(status));
         self
     }
 
@@ -118,4 +129,8 @@ impl fmt::Debug for Refusal {
     }
 }
 
-impl std::error::Error for Refusal {}
+impl Error for Refusal {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.details.as_ref()?.source.as_deref()?)
+    }
+}

@@ -8,14 +8,16 @@ use std::task::Poll;
 
 use super::options::Environment;
 use super::rule::ActiveRule;
-use crate::algorithm::Properties;
+use crate::algorithm::Numbers;
 use crate::clock::Moment;
 use crate::reason::Reason;
-use crate::store::Until;
+use crate::store::{Check, Until};
 use crate::time::{FOREVER, MILLISECOND, Nanos};
 
-/// A paced waiter that wakes later than this would leave in a clump with those behind it.
-const MAX_LATENESS: Nanos = 10 * MILLISECOND;
+/// A paced waiter that wakes late would leave too close to the one behind it. It may be late by
+/// this share of the interval between requests, and always by as much as timers commonly are.
+const LATENESS_PER_INTERVAL: u64 = 20;
+const TIMER_LATENESS: Nanos = 10 * MILLISECOND;
 
 /// It counts against the engine's `max_waiters` until it is dropped.
 pub(super) struct Wait {
@@ -23,8 +25,9 @@ pub(super) struct Wait {
     until: Until,
     since: Nanos,
     alarm: Moment,
-    /// Whether the alarm is set for the end of the request's `max_wait`.
-    alarm_is_deadline: bool,
+    /// The longest it may wait, counted from when the alarm was set.
+    max_wait: Nanos,
+    max_lateness: Nanos,
 }
 
 /// Why a waiter woke.
@@ -40,21 +43,24 @@ pub(super) enum Wakeup {
 
 impl Wait {
     /// `None` if the engine has all the waiters that it may.
-    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, max_wait: Nanos) -> Option<Self> {
+    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, check: &Check) -> Option<Self> {
         let Environment { waiters, options, .. } = &*rule.environment;
         let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
         waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
         rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {
             Until::Turn(wait) => wait,
-            Until::Granted { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(max_wait),
+            Until::Granted { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(check.max_wait),
         };
+        let Numbers { count, period, .. } = rule.settings.plans.numbers(check.plan);
+        let lateness = (period / count.max(1) / LATENESS_PER_INTERVAL).max(TIMER_LATENESS);
         Some(Self {
             rule: Arc::clone(rule),
             until,
             since: rule.clock().now(),
             alarm: rule.clock().after(alarm),
-            alarm_is_deadline: alarm == max_wait,
+            max_wait: check.max_wait,
+            max_lateness: if rule.properties.is_paced { lateness } else { FOREVER },
         })
     }
 
@@ -68,29 +74,48 @@ impl Wait {
 
     /// Also returns how long it has waited.
     pub(super) async fn sleep(&mut self) -> (Wakeup, Nanos) {
+        loop {
+            let woken = self.sleep_until_alarm().await;
+            let waited = self.rule.clock().now().saturating_sub(self.since);
+            if let Some(wakeup) = woken.or_else(|| self.on_alarm()) {
+                return (wakeup, waited);
+            }
+        }
+    }
+
+    /// `None` if nothing woke it before the alarm.
+    async fn sleep_until_alarm(&mut self) -> Option<Wakeup> {
         let mut alarm = pin!(self.alarm.reached());
         let mut shutdown = pin!(self.rule.environment.shutdown.acquire());
-        let wakeup = poll_fn(|cx| {
+        poll_fn(|cx| {
             if let Until::Granted { signal, .. } = &mut self.until
                 && let Poll::Ready(signal) = Pin::new(signal).poll(cx)
             {
-                return Poll::Ready(signal.map_or(Wakeup::AskAgain, |()| Wakeup::Granted));
+                return Poll::Ready(Some(signal.map_or(Wakeup::AskAgain, |()| Wakeup::Granted)));
             }
-            if alarm.as_mut().poll(cx).is_pending() {
-                return shutdown.as_mut().poll(cx).map(|_| Wakeup::Refused(Reason::Closed));
+            if alarm.as_mut().poll(cx).is_ready() {
+                return Poll::Ready(None);
             }
-            let Properties { is_paced, reason, .. } = self.rule.properties;
-            Poll::Ready(match self.until {
-                Until::Turn(_) if is_paced && self.alarm.passed() > Some(MAX_LATENESS) => {
-                    Wakeup::MissedTurn
-                }
-                Until::Turn(_) => Wakeup::Granted,
-                Until::Granted { .. } if self.alarm_is_deadline => Wakeup::Refused(reason),
-                Until::Granted { .. } => Wakeup::AskAgain,
-            })
+            shutdown.as_mut().poll(cx).map(|_| Some(Wakeup::Refused(Reason::Closed)))
         })
-        .await;
-        (wakeup, self.rule.clock().now().saturating_sub(self.since))
+        .await
+    }
+
+    /// `None` if it has set the alarm again.
+    fn on_alarm(&mut self) -> Option<Wakeup> {
+        let Until::Granted { ask_again, .. } = &mut self.until else {
+            let is_late = self.alarm.passed() > Some(self.max_lateness);
+            return Some(if is_late { Wakeup::MissedTurn } else { Wakeup::Granted });
+        };
+        let Some(slept) = ask_again.filter(|slept| *slept < self.max_wait) else {
+            return Some(Wakeup::Refused(self.rule.properties.reason));
+        };
+        // The reason to wait may have been renewed meanwhile, and then the waiter keeps its place.
+        let Some(more) = self.rule.store.keeps_waiters_for() else { return Some(Wakeup::AskAgain) };
+        self.max_wait -= slept;
+        *ask_again = Some(more);
+        self.alarm = self.rule.clock().after(more.min(self.max_wait));
+        None
     }
 }
 

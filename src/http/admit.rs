@@ -12,13 +12,15 @@ use super::grpc;
 use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
-use crate::engine::{Acquisition, Frontend, InFlight, RuleRef};
+use crate::engine::{Acquisition, Frontend, InFlight, Report, RuleRef};
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
     /// Moves on to the response's body.
-    in_flight: Option<InFlight>,
+    pub(super) in_flight: Option<InFlight>,
     quota: Option<QuotaHeaders>,
+    /// Present in place of `quota` if the headers are worked out only with the response.
+    policy: Option<Arc<CompiledPolicy>>,
     is_head: bool,
 }
 
@@ -32,17 +34,20 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
         acquisition: &mut Acquisition<impl RuleRef>,
         request: &mut Request<B>,
     ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
-        let quota = self.quota_headers(acquisition);
+        let (quota, policy) = match acquisition.report {
+            Report::AtAdmission => (self.quota_headers(acquisition.charges()), None),
+            Report::AtResponse | Report::InTicket => (None, Some(Arc::clone(self))),
+        };
         let mut permit = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
             Ok(permit) => permit,
             Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
         };
-        if acquisition.wants_ticket {
+        if acquisition.report == Report::InTicket {
             let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut permit, client_ip, request.extensions_mut());
         }
         let in_flight = Some(InFlight::start(&self.engine.calls, permit));
-        Ok(AwaitedResponse { in_flight, quota, is_head: request.method() == Method::HEAD })
+        Ok(AwaitedResponse { in_flight, quota, policy, is_head: request.method() == Method::HEAD })
     }
 }
 
@@ -59,6 +64,11 @@ impl AwaitedResponse {
     pub(super) fn respond<B: Body>(&mut self, response: &mut Response<ResponseBody<B>>) {
         let Some(in_flight) = &mut self.in_flight else { return };
         judge(in_flight, response);
+        if let Some(policy) = &self.policy
+            && let Some(open) = in_flight.permit.open_charges()
+        {
+            self.quota = policy.quota_headers(&open.charges());
+        }
         if let Some(quota) = &mut self.quota {
             quota.append_to(response.headers_mut());
         }

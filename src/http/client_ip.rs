@@ -9,20 +9,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
 use ipnet::IpNet;
 
-use super::forwarded;
+use super::forwarded::Syntax;
 use crate::config::{ClientIp, RequestHead, address_bits};
 
-/// How many requests are searched for a forwarding header that the policy ignores. Behind a proxy
-/// the first has one, and a server that has no proxy must not search for ever.
+/// How many requests are searched for signs that the proxy settings are wrong. The first shows them,
+/// and a server whose settings are right must not search for ever.
 const REQUESTS_TO_INSPECT: usize = 1000;
+
+const FORWARDING_HEADERS: [&str; 3] = ["x-forwarded-for", "forwarded", "x-real-ip"];
 
 /// Finds a request's client by a policy's settings.
 pub(super) struct ClientResolver {
     settings: ClientIp,
     trusted: Vec<RangeInclusive<Address>>,
     exempt: Vec<RangeInclusive<Address>>,
-    /// Whether the header is RFC 7239's `Forwarded`, and not a plain list.
-    is_standard: bool,
+    syntax: Syntax,
     inspections_left: AtomicUsize,
 }
 
@@ -50,9 +51,8 @@ impl Client {
 impl ClientResolver {
     pub(super) fn new(settings: ClientIp) -> Self {
         let (trusted, exempt) = (ranges(&settings.trusted), ranges(&settings.exempt));
-        let is_standard = settings.header.as_str() == "forwarded";
-        let inspections_left = if trusted.is_empty() { REQUESTS_TO_INSPECT } else { 0 }.into();
-        Self { settings, is_standard, trusted, exempt, inspections_left }
+        let syntax = Syntax::of_header(settings.header.as_str());
+        Self { settings, syntax, trusted, exempt, inspections_left: REQUESTS_TO_INSPECT.into() }
     }
 
     pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
@@ -60,11 +60,7 @@ impl ClientResolver {
         if self.settings.hops.is_some() || peer.is_some_and(|peer| contains(&self.trusted, peer)) {
             return self.behind_proxies(request, peer);
         }
-        let Some(peer) = peer else { return Client::NoPeer };
-        if self.inspections_left.load(Relaxed) > 0 {
-            self.warn_of_ignored_headers(request);
-        }
-        Client::Known(peer)
+        peer.map_or(Client::NoPeer, Client::Known)
     }
 
     /// Walks the forwarding header from the right, to the first entry that is not a proxy.
@@ -72,7 +68,7 @@ impl ClientResolver {
         let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
         let (mut hop, mut last_proxy) = (0, peer);
         for line in self.settings.header.values(request).rev() {
-            for entry in forwarded::entries_from_right(line, self.is_standard) {
+            for entry in self.syntax.entries_from_right(line) {
                 let Some(address) = entry.map(address_bits) else { return assumed(last_proxy) };
                 hop += 1;
                 let is_proxy = self.settings.hops.is_some_and(|hops| hop < hops);
@@ -92,16 +88,51 @@ impl ClientResolver {
             && matches!(client(), Client::Known(address) if contains(&self.exempt, address))
     }
 
-    #[cold]
-    fn warn_of_ignored_headers(&self, request: &RequestHead<'_>) {
-        let mut names = ["x-forwarded-for", "forwarded", "x-real-ip"].into_iter();
-        let Some(header) = names.find(|name| request.headers.contains_key(*name)) else {
+    /// Warns, once, if the settings make a proxy's clients count as the proxy.
+    #[inline]
+    pub(super) fn inspect(&self, request: &RequestHead<'_>, client: Client) {
+        if self.inspections_left.load(Relaxed) == 0 {
+            return;
+        }
+        let Some(fix) = self.mistake(request, client) else {
             _ = self.inspections_left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1));
             return;
         };
         if self.inspections_left.swap(0, Relaxed) > 0 {
-            tracing::warn!(%header, "ignoring a forwarding header: behind a proxy, set `trusted_proxies`, or all clients count as one");
+            tracing::warn!("{fix}, or all clients count as one");
         }
+    }
+
+    #[cold]
+    fn mistake(&self, request: &RequestHead<'_>, client: Client) -> Option<String> {
+        let own = &self.settings.header;
+        let mut names = FORWARDING_HEADERS.into_iter().chain([own.as_str()]);
+        let sent = names.find(|name| request.headers.contains_key(*name))?;
+        let last_entry = |line| self.syntax.entries_from_right(line).next();
+        let has_no_proxies = self.trusted.is_empty() && self.settings.hops.is_none();
+        match (client, own.values(request).next_back().and_then(last_entry)) {
+            _ if has_no_proxies => Some(format!(
+                "ignoring a forwarding header, {sent}: behind a proxy, set `trusted_proxies`"
+            )),
+            (Client::Assumed(_) | Client::Unknown, None | Some(None)) => Some(format!(
+                "a proxy sent {sent}, but no address in {own}: name the header that has it in `client_ip.header`"
+            )),
+            // Anyone on the internet can send the header, so only a neighbour is taken for a proxy.
+            (Client::Known(address), _) if Some(address) == peer(request) => {
+                let peer = client.ip().filter(|peer| is_private(*peer))?;
+                Some(format!(
+                    "ignoring {sent} from {peer}: if that is a proxy, add it to `trusted_proxies`"
+                ))
+            }
+            _ => None,
+        }
+    }
+}
+
+fn is_private(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_private() || address.is_loopback(),
+        IpAddr::V6(address) => address.is_unique_local() || address.is_loopback(),
     }
 }
 

@@ -14,7 +14,7 @@ use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
 use crate::config::{CheckedRule, Found, Headers, KeyId, OnMissingKey, PlanChoice, Policy};
-use crate::engine::{Acquisition, ActiveRule, Engine, RuleRef};
+use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Report, RuleRef, tightest};
 use crate::reason::Reason;
 use crate::store::Check;
 use crate::sync::Once;
@@ -32,7 +32,8 @@ pub(crate) struct CompiledPolicy {
     pub policy: Policy,
     pub engine: Arc<Engine>,
     pub style: RefusalStyle,
-    always_tickets: bool,
+    /// The least that every request needs.
+    report: Report,
     /// In the order that requests pass them.
     rules: Vec<CompiledRule>,
     matcher: RuleMatcher,
@@ -46,6 +47,7 @@ struct CompiledRule {
     key_source: Option<usize>,
     /// The `RateLimit-Policy` of each listed plan.
     policy_fields: Vec<HeaderValue>,
+    report: Report,
     key_warning: Once,
     peer_warning: Once,
 }
@@ -81,7 +83,7 @@ impl CompiledPolicy {
             policy: policy.clone(),
             engine: Arc::clone(engine),
             style: RefusalStyle { headers: policy.0.headers, rewrite: options.rewrite.clone() },
-            always_tickets: options.tickets,
+            report: if options.tickets { Report::InTicket } else { Report::AtAdmission },
             rules,
             matcher: RuleMatcher::new(policy),
             clients: ClientResolver::new(policy.0.client_ip.clone()),
@@ -96,11 +98,11 @@ impl CompiledPolicy {
     pub(super) fn resolve<'a>(&'a self, request: &RequestView, into: &mut BorrowedAcquisition<'a>) {
         let is_exempt = self.clients.exempts(|| request.client());
         let mut keys = KnownKeys::new();
-        into.wants_ticket = self.always_tickets;
+        into.report = self.report;
         self.matcher.for_each_match(request, |matched| {
             let rule = &self.rules[matched.rule];
             // A handler may expect its ticket even when the request is let off.
-            into.wants_ticket |= rule.config.wants_ticket;
+            into.report = into.report.max(rule.report);
             if !is_exempt && !matched.is_let_off {
                 rule.add_to(into, request, matched.route, &mut keys);
             }
@@ -109,11 +111,11 @@ impl CompiledPolicy {
 
     /// The headers for the response to an admitted request.
     #[inline]
-    pub(super) fn quota_headers(&self, passed: &Acquisition<impl RuleRef>) -> Option<QuotaHeaders> {
+    pub(super) fn quota_headers(&self, charges: &[Charge<impl RuleRef>]) -> Option<QuotaHeaders> {
         if self.style.headers == Headers::None {
             return None;
         }
-        let charge = passed.tightest()?;
+        let charge = tightest(charges)?;
         let report = charge.quota_report();
         let policy = match charge.check.plan {
             PlanChoice::Listed(plan) => self.rules[charge.rule().index].policy_fields[plan].clone(),
@@ -131,11 +133,12 @@ impl CompiledPolicy {
             }
         });
         let compiled = &self.rules[rule.index];
+        let (reader, key) = (compiled.key_reader(request, route), &compiled.config.key);
         rule.label(|writer| {
             let empty = writer.fork();
-            if compiled.key_reader(request, route).write(&compiled.config.key, writer).is_err() {
+            if reader.write(key, writer).is_err() {
                 *writer = empty;
-                writer.missing();
+                reader.write_missing(key, writer);
             }
         })
     }
@@ -150,7 +153,12 @@ impl CompiledRule {
             policy_fields.push(field.clone());
         }
         let (key_source, key_warning, peer_warning) = Default::default();
-        Self { config, active, key_source, policy_fields, key_warning, peer_warning }
+        let report = match (config.wants_ticket, config.settings.settles) {
+            (true, _) => Report::InTicket,
+            (false, true) => Report::AtResponse,
+            (false, false) => Report::AtAdmission,
+        };
+        Self { config, active, key_source, policy_fields, report, key_warning, peer_warning }
     }
 
     /// `route` is the index of the rule's route that matched.
@@ -171,11 +179,12 @@ impl CompiledRule {
             None => Some(PlanChoice::OWN),
         };
         let Some(plan) = plan else { return };
-        let (key, refusal) = match self.key(self.key_reader(request, route), keys) {
+        let reader = self.key_reader(request, route);
+        let (key, refusal) = match self.key(&reader, keys) {
             Ok(key) => (key, None),
             Err(missing) => match self.on_missing_key(missing) {
                 Ok(OnMissingKey::Skip) => return,
-                action => (self.shared_key(), action.err()),
+                action => (self.missing_key(&reader, missing), action.err()),
             },
         };
         let max_wait = match config.settings.max_wait {
@@ -187,7 +196,7 @@ impl CompiledRule {
     }
 
     #[inline]
-    fn key(&self, reader: KeyReader<'_>, known: &mut KnownKeys) -> Result<KeyId, Missing> {
+    fn key(&self, reader: &KeyReader<'_>, known: &mut KnownKeys) -> Result<KeyId, Missing> {
         if let Some((_, key)) = known.iter().find(|(source, _)| Some(*source) == self.key_source) {
             return *key;
         }
@@ -203,10 +212,19 @@ impl CompiledRule {
         KeyReader { request, route: route.map(|index| &self.config.routes[index]) }
     }
 
-    /// The key of the bucket that requests without a key share.
-    fn shared_key(&self) -> KeyId {
-        let mut writer = self.active.key_writer();
-        writer.missing();
+    /// The key of the bucket for a request that lacks the rule's key.
+    #[cold]
+    fn missing_key(&self, reader: &KeyReader<'_>, missing: Missing) -> KeyId {
+        let (key, mut writer) = (&self.config.key, self.active.key_writer());
+        let warning = if reader.write_missing(key, &mut writer) {
+            "requests whose route is unknown count as one route: list the rule's routes, or add the layer with `Router::layer`"
+        } else {
+            "requests without the key share one bucket: `on_missing_key` chooses otherwise"
+        };
+        let is_unforeseen = missing == Missing::Absent && self.config.on_missing_key.is_none();
+        if is_unforeseen && self.key_warning.is_first() {
+            tracing::warn!(rule = self.config.settings.name.as_str(), ?key, "{warning}");
+        }
         writer.finish()
     }
 
@@ -224,12 +242,7 @@ impl CompiledRule {
                 }
                 Err(Reason::MissingPeerAddress)
             }
-            (Missing::Absent, None) => {
-                if self.key_warning.is_first() {
-                    tracing::warn!(rule, key = ?self.config.key, "requests without the key share one bucket: `on_missing_key` chooses otherwise");
-                }
-                Ok(OnMissingKey::Share)
-            }
+            (Missing::Absent, None) => Ok(OnMissingKey::Share),
         }
     }
 }

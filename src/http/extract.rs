@@ -32,7 +32,7 @@ impl KeyReader<'_> {
         writer.shows_text = is_readable || matches!(key.0, KeyKind::Route | KeyKind::Param(_));
         match &key.0 {
             KeyKind::Global | KeyKind::Manual => Ok(()),
-            KeyKind::Ip => write_address(request.client(), writer),
+            KeyKind::Ip => write_address(request.client_to_count(), writer),
             KeyKind::Bearer => write_text(request.bearer(), writer),
             KeyKind::Header(header) => {
                 write_text(Found::among(header.values(&request.head)), writer)
@@ -50,6 +50,29 @@ impl KeyReader<'_> {
             }
             KeyKind::First(alternatives) => self.write_first(alternatives, writer),
         }
+    }
+
+    /// Writes the bucket for a request that lacks `key`. All such requests share one, unless only
+    /// the route or its parameter is unknown. That is no fault of the client's, so the other parts
+    /// still tell clients apart. Returns whether they do.
+    #[cold]
+    pub(super) fn write_missing(&self, key: &Key, writer: &mut KeyWriter) -> bool {
+        if let KeyKind::All(parts) = &key.0 {
+            let mut attempt = writer.fork();
+            let write_part = |part: &Key| match (self.write(part, &mut attempt), &part.0) {
+                (Err(Missing::Absent), KeyKind::Route | KeyKind::Param(_)) => {
+                    attempt.missing();
+                    true
+                }
+                (result, _) => result.is_ok(),
+            };
+            if parts.iter().all(write_part) {
+                *writer = attempt;
+                return true;
+            }
+        }
+        writer.missing();
+        false
     }
 
     #[inline(never)]
@@ -96,7 +119,7 @@ impl KeyReader<'_> {
     #[inline(never)]
     fn param(&self, name: &str) -> Found<Vec<u8>> {
         let Self { request, route } = *self;
-        let of_router = || Route::parse("route", request.matched_route()?).ok();
+        let of_router = || Route::of_router(request.matched_route()?);
         let route = match route {
             Found::One(route) => Some(Cow::Borrowed(route)),
             Found::None => of_router().map(Cow::Owned),

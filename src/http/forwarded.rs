@@ -5,13 +5,36 @@
 
 use std::net::IpAddr;
 
-/// Each address on a line, last first. `None` is an entry that cannot be read.
-pub(super) fn entries_from_right(
-    line: &[u8],
-    is_standard: bool,
-) -> impl Iterator<Item = Option<IpAddr>> {
-    let entries = split_from_right(line, b',', is_standard);
-    entries.map(move |entry| parse_address(if is_standard { client_of(entry)? } else { entry }))
+/// How a header writes its entries.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Syntax {
+    /// Addresses, with or without a port.
+    List,
+    /// RFC 7239.
+    Forwarded,
+    /// CloudFront always adds a port, and puts no brackets round an IPv6 address.
+    AlwaysWithPort,
+}
+
+impl Syntax {
+    pub(super) fn of_header(name: &str) -> Self {
+        match name {
+            "forwarded" => Self::Forwarded,
+            "cloudfront-viewer-address" => Self::AlwaysWithPort,
+            _ => Self::List,
+        }
+    }
+
+    /// Each address on a line, last first. `None` is an entry that cannot be read.
+    pub(super) fn entries_from_right(self, line: &[u8]) -> impl Iterator<Item = Option<IpAddr>> {
+        split_from_right(line, b',', self == Self::Forwarded).map(move |entry| match self {
+            Self::List => parse_address(entry),
+            Self::Forwarded => parse_address(client_of(entry)?),
+            Self::AlwaysWithPort => {
+                before_port(str::from_utf8(entry).ok()?).or_else(|| parse_address(entry))
+            }
+        })
+    }
 }
 
 /// The pieces between separators, trimmed, leaving out empty ones. In a text that `has_quotes`, a
@@ -48,18 +71,28 @@ fn client_of(element: &[u8]) -> Option<&[u8]> {
     clients.next().is_none().then_some(client)
 }
 
-/// An address with or without quotes, brackets and a port.
+/// An address with or without quotes, brackets, a zone and a port.
 pub(crate) fn parse_address(entry: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(entry).ok()?;
     if let Ok(bare) = text.parse::<IpAddr>() {
         return Some(bare.to_canonical());
     }
     let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
-    let bracketed = text.strip_prefix('[').and_then(|rest| rest.split_once(']'));
-    let host = match (bracketed, text.split_once(':')) {
-        (Some((host, port)), _) if port.is_empty() || port.starts_with(':') => host,
-        (None, Some((host, port))) if !port.contains(':') => host,
-        _ => text,
+    without_port(text).or_else(|| before_port(text))
+}
+
+/// The port is digits, or in `Forwarded` a made-up name that begins with an underscore.
+fn before_port(text: &str) -> Option<IpAddr> {
+    let (host, port) = text.rsplit_once(':')?;
+    let is_port = port.starts_with('_') || port.bytes().all(|byte| byte.is_ascii_digit());
+    if is_port { without_port(host) } else { None }
+}
+
+fn without_port(text: &str) -> Option<IpAddr> {
+    let text = text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text);
+    let address = match text.split_once('%') {
+        Some((address, _zone)) => IpAddr::V6(address.parse().ok()?),
+        None => text.parse().ok()?,
     };
-    host.parse().ok().map(|address: IpAddr| address.to_canonical())
+    Some(address.to_canonical())
 }

@@ -9,7 +9,7 @@ use tower_service::Service;
 
 use super::body::ResponseBody;
 use super::compiled::CompiledPolicy;
-use crate::engine::{Decided, LimitedFuture};
+use crate::engine::{Decided, LimitedFuture, poll_guarded};
 
 pin_project! {
     /// The future of [`RateLimit`](crate::service::RateLimit). Dropping it while it waits gives its turn back.
@@ -33,7 +33,8 @@ where
             Decided::Refused(response) => return Poll::Ready(Ok(response.map(ResponseBody::from))),
         };
         // The response is changed in place, since it is large enough that each move of it shows.
-        let mut output = future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
+        let poll = || future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
+        let mut output = poll_guarded(&mut awaited.in_flight, poll);
         match &mut output {
             Poll::Ready(Ok(response)) => awaited.respond(response),
             Poll::Ready(Err(_)) => awaited.fail(),

@@ -52,8 +52,10 @@ impl QuotaHeaders {
         }
         // These hold one number each, so those of an inner layer stay as they are.
         if matches!(self.kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
-            append(headers, LIMIT, in_whole_seconds(count, period).0.into());
-            append(headers, REMAINING, remaining.into());
+            // A burst can be above the count, and clients subtract one of these from the other.
+            let (limit, _) = in_whole_seconds(count, period);
+            append(headers, LIMIT, limit.into());
+            append(headers, REMAINING, remaining.min(limit).into());
             if let Some(reset) = reset {
                 append(headers, RESET, reset.into());
             }

@@ -67,6 +67,8 @@ enum Tail {
     Nothing,
     /// `{*rest}`, which is one segment or more.
     Rest,
+    /// The rest of `/v{*rest}`, which has begun in the segment that led here.
+    MoreOrNothing,
     /// The pattern `*`.
     Anything,
 }
@@ -162,7 +164,7 @@ impl RouteEnd {
         match self.tail {
             Tail::Anything => true,
             _ if reading != Reading::Only => false,
-            Tail::Rest => true,
+            Tail::Rest | Tail::MoreOrNothing => true,
             Tail::Nothing => self.has_trailing_slash == path.ends_with('/'),
         }
     }
@@ -170,25 +172,34 @@ impl RouteEnd {
 
 impl Node {
     fn insert(&mut self, route: &Route, hit: Hit) {
+        let has_trailing_slash = route.pattern.ends_with('/');
+        let end = |tail| RouteEnd { method: route.method.clone(), tail, has_trailing_slash, hit };
         let (mut node, mut tail) = (self, Tail::Nothing);
         for segment in &route.segments {
             match segment {
-                Segment::Literal(text) => {
-                    node.longest_literal = node.longest_literal.max(text.len());
-                    node = node.literals.entry(text[..].into()).or_default();
-                }
+                Segment::Literal(text) => node = node.literal(text),
                 Segment::Param(_, affixes) if *affixes == Affixes::default() => {
                     node = node.param.get_or_insert_default();
                 }
                 Segment::Param(_, affixes) => {
                     node = node.affixed.entry(affixes.clone()).or_default()
                 }
-                Segment::Rest(_) => tail = Tail::Rest,
+                Segment::Rest(_, affixes) if *affixes == Affixes::default() => tail = Tail::Rest,
+                // `/v{*rest}` is `/v/{*rest}`, or else `/v{name}` with anything after it.
+                Segment::Rest(_, affixes) => {
+                    node.literal(affixes.before()).endings.push(end(Tail::Rest));
+                    node = node.affixed.entry(affixes.clone()).or_default();
+                    tail = Tail::MoreOrNothing;
+                }
                 Segment::Anything => tail = Tail::Anything,
             }
         }
-        let has_trailing_slash = route.pattern.ends_with('/');
-        node.endings.push(RouteEnd { method: route.method.clone(), tail, has_trailing_slash, hit });
+        node.endings.push(end(tail));
+    }
+
+    fn literal(&mut self, text: &[u8]) -> &mut Self {
+        self.longest_literal = self.longest_literal.max(text.len());
+        self.literals.entry(text.into()).or_default()
     }
 
     /// Calls `found` with each route that matches the segments of `path` from here.

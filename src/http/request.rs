@@ -27,6 +27,14 @@ impl<'a> RequestView<'a> {
         *self.client.get_or_init(|| self.clients.find(&self.head))
     }
 
+    /// The client, for a rule that counts by its address.
+    #[inline]
+    pub(super) fn client_to_count(&self) -> Client {
+        let client = self.client();
+        self.clients.inspect(&self.head, client);
+        client
+    }
+
     /// The whole path, which `nest` cuts short in the request's own URI.
     pub(super) fn path(&self) -> &'a str {
         #[cfg(feature = "axum")]

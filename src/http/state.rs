@@ -1,5 +1,6 @@
 //! A layer's policy in force, and its reloading.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -18,6 +19,7 @@ pub(crate) struct LayerState {
 
 impl LayerState {
     pub(crate) fn new(engine: Arc<Engine>, policy: &Policy, options: HttpOptions) -> Self {
+        log_new_warnings(policy, None);
         let compile = |rules| CompiledPolicy::new(policy, &engine, rules, &options);
         let compiled = engine.install(policy.settings(), compile);
         Self { engine, policy: ArcSwap::from_pointee(compiled), options }
@@ -28,10 +30,20 @@ impl LayerState {
         let engine = &self.engine;
         let check = |policy: Policy| engine.store().check(policy.settings()).map(|()| policy);
         let policy = policy.and_then(check).inspect_err(|error| engine.reload_failed(error))?;
+        log_new_warnings(&policy, Some(&self.policy.load().policy));
         engine.install(policy.settings(), |rules| {
             self.policy.store(Arc::new(CompiledPolicy::new(&policy, engine, rules, &self.options)));
         });
         tracing::info!(rules = policy.0.rules.len(), "a new policy is in force");
         Ok(())
+    }
+}
+
+/// A reload does not repeat what was said of the `old` policy.
+fn log_new_warnings(policy: &Policy, old: Option<&Policy>) {
+    let old = old.into_iter().flat_map(Policy::warnings);
+    let mut said: HashSet<_> = old.map(|warning| warning.to_string()).collect();
+    for warning in policy.warnings().iter().filter(|warning| said.insert(warning.to_string())) {
+        tracing::warn!("{warning}");
     }
 }

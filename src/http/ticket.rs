@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use crate::engine::{OpenCharges, Permit};
+use crate::engine::{Charge, OpenCharges, Permit};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -37,7 +37,14 @@ impl Ticket {
 
     /// What `rule` had left when it admitted this request; `None` if it did not apply.
     pub fn remaining(&self, rule: &str) -> Option<u64> {
-        self.layers.iter().rev().find_map(|open| open.remaining(rule))
+        self.read(rule, |charge| {
+            charge.rule().properties.has_quota.then_some(charge.level.remaining)
+        })
+    }
+
+    fn read<T>(&self, rule: &str, read: impl Fn(&Charge) -> Option<T>) -> Option<T> {
+        let is_named = |charge: &&Charge| *charge.rule().settings.name == *rule;
+        self.layers.iter().rev().find_map(|open| read(open.charges().iter().find(is_named)?))
     }
 
     /// The client's address as the policy finds it, behind trusted proxies too.

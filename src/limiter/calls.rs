@@ -8,11 +8,13 @@ use std::task::{Context, Poll, ready};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
+use super::call_error::CallError;
 use super::handle::Limiter;
 use super::reservation::{Caller, Reservation};
 use crate::config::AsKey;
 use crate::engine::{
     Acquisition, Decided, Engine, Frontend, InFlight, LimitedFuture, Progress, Refusal, RuleRef,
+    poll_guarded, refusal_mark,
 };
 use crate::http::{RateLimit, RateLimitLayer};
 use crate::time::FOREVER;
@@ -29,7 +31,8 @@ impl<Request> RateLimitLayer<Calls<Request>> {
     /// Limits any tower service. Each call waits as in [`Limiter::acquire`]. To refuse at once
     /// instead, give the limiter's rule a `max_wait` of zero.
     ///
-    /// Slots are held until the call's future ends, and a breaker counts its errors as failures.
+    /// Slots are held until the call's future ends, and a breaker counts its errors and panics as failures.
+    /// A refusal by another limiter further in counts as nothing.
     pub fn for_calls<K: AsKey>(
         limiter: Limiter,
         key: impl Fn(&Request) -> K + Send + Sync + 'static,
@@ -40,16 +43,6 @@ impl<Request> RateLimitLayer<Calls<Request>> {
         };
         Self { mode: Calls { limiter, prepare: Arc::new(prepare) } }
     }
-}
-
-/// The error of a service limited by [`for_calls`](RateLimitLayer::for_calls).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum CallError<E> {
-    /// The call was not made.
-    Refused(Refusal),
-    /// The inner service failed.
-    Inner(E),
 }
 
 impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Calls<Request>> {
@@ -108,28 +101,26 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
         let decided = ready!(self.project().inner.poll_decided(cx)).map_err(CallError::Inner)?;
         let (future, in_flight) = match decided {
             Decided::Called(future, in_flight) => (future, in_flight),
-            Decided::Refused(refusal) => return Poll::Ready(Err(CallError::Refused(refusal))),
+            Decided::Refused(refusal) => {
+                refusal_mark::mark();
+                #[cfg(feature = "tonic")]
+                let refusal = refusal.clone().with_source(refusal.into());
+                return Poll::Ready(Err(CallError::Refused(refusal)));
+            }
         };
-        let result = ready!(future.poll(cx)).map_err(CallError::Inner);
+        let (poll, met_refusal) =
+            refusal_mark::watch(|| poll_guarded(in_flight, || future.poll(cx)));
+        let result = ready!(poll).map_err(CallError::Inner);
         if let Some(mut in_flight) = in_flight.take() {
             in_flight.responded();
+            if result.is_err() && met_refusal {
+                in_flight.disregard();
+            }
             in_flight.report(result.is_err());
         }
         Poll::Ready(result)
     }
 }
-
-impl<E: fmt::Display> fmt::Display for CallError<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Refused(refusal) => refusal.fmt(f),
-            Self::Inner(error) => error.fmt(f),
-        }
-    }
-}
-
-// With no `Error` bound on `E`, so that it also wraps tower's `BoxError`.
-impl<E: fmt::Display + fmt::Debug> std::error::Error for CallError<E> {}
 
 impl<Request> Clone for Calls<Request> {
     fn clone(&self) -> Self {

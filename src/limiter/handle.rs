@@ -46,7 +46,8 @@ enum RuleSource {
 impl RateLimitLayer {
     /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up or reset any rule's keys.
     ///
-    /// It follows reloads, and passes everything while the policy has no rule of that name.
+    /// It follows reloads, and passes everything while the policy has no rule of that name. That is
+    /// logged, and counted in [`Snapshot::calls_without_rule`].
     pub fn limiter(&self, rule: &str) -> Result<Limiter, Error> {
         let state = Arc::clone(&self.mode.0);
         let engine = Arc::clone(&state.engine);
@@ -231,7 +232,7 @@ impl Limiter {
     fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
         let rule = match &self.rule {
             RuleSource::Own(rule) => Cow::Borrowed(rule),
-            RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule(name)?),
+            RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
         };
         let plan = rule.settings.choose(self.plan.as_deref())?;
         Some((rule, plan))

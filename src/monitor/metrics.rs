@@ -87,6 +87,7 @@ impl Publisher {
         gauge!("sluice_in_progress", layer.iter()).set(now.in_progress as f64);
         counters.set("sluice_response_failures_total", layer, now.failures);
         counters.set("sluice_failed_reloads_total", layer, now.failed_reloads);
+        counters.set("sluice_calls_without_rule_total", layer, now.calls_without_rule);
         let times_before = before.map(|before| &before.response_times);
         record("sluice_response_seconds", layer, &now.response_times, times_before);
         if let Some(store) = &now.store {
@@ -174,6 +175,7 @@ fn describe() {
     describe_counter!("sluice_store_fallbacks_total", "Decisions made by on_store_error.");
     describe_counter!("sluice_response_failures_total", "Failures of the inner service.");
     describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");
+    describe_counter!("sluice_calls_without_rule_total", "Calls of a removed rule's limiter.");
     describe_counter!("sluice_store_errors_total", "Round trips to Redis that failed.");
     describe_counter!("sluice_store_overloaded_total", "Calls that the queue to Redis shed.");
     describe_counter!("sluice_store_given_up_total", "Updates that may not have reached Redis.");

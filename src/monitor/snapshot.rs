@@ -15,6 +15,9 @@ pub struct Snapshot {
     pub response_times: Timings,
     /// New policies that were refused, leaving the old one in force.
     pub failed_reloads: u64,
+    /// Calls of a [layer's limiter](crate::RateLimitLayer::limiter) whose rule a reload had removed.
+    /// Nothing limited them.
+    pub calls_without_rule: u64,
     /// The connection to Redis, if there is one.
     pub store: Option<StoreSnapshot>,
 }

@@ -13,6 +13,7 @@ use crate::clock::{CachedTime, Clock};
 use crate::config::{KeyWriter, RuleSettings};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
+use crate::time::Nanos;
 
 /// Where the counts live: in this process's memory (the default), or in Redis.
 ///
@@ -184,6 +185,11 @@ impl RuleStore {
             #[cfg(feature = "redis")]
             Self::Redis(rule) => Some(rule.fallback().stats()),
         }
+    }
+
+    /// How much longer the reason holds for which [`Until::Granted`](super::check::Until) waiters wait.
+    pub(crate) fn keeps_waiters_for(&self) -> Option<Nanos> {
+        if let Self::Shed(shedder) = self { shedder.fresh_for() } else { None }
     }
 
     pub(crate) fn share_shed(&self) -> f64 {

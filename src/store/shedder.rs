@@ -89,6 +89,11 @@ impl Shedder {
         if is_fresh { 1.0 - self.ramp.share_admitted(state.reading) } else { 0.0 }
     }
 
+    /// How long until the gauge's reading is stale. `None` if it is.
+    pub(super) fn fresh_for(&self) -> Option<Nanos> {
+        lock(&self.state).stale_at.checked_sub(self.clock.now()).filter(|time| *time > 0)
+    }
+
     pub(super) fn leave(&self, receipt: Receipt) {
         if receipt.id != 0 {
             lock(&self.state).remove(receipt.id);

@@ -150,3 +150,15 @@ fn a_replaced_answer_also_serves_manual_rules() {
         (429, &b"slow down, says manual"[..])
     );
 }
+
+#[test]
+fn legacy_headers_never_have_more_remaining_than_their_limit() {
+    let app =
+        App::of(policy([per_ip(bucket(100).burst(200))]).headers(tower_sluice::Headers::Legacy));
+    let numbers = |answer: Answer| {
+        ["x-ratelimit-limit", "x-ratelimit-remaining"].map(|name| header(&answer, name).to_owned())
+    };
+    assert_eq!(numbers(app.answer(get("/"))), ["100", "100"]);
+    app.passing(148, || get("/"));
+    assert_eq!(numbers(app.answer(get("/"))), ["100", "50"]);
+}

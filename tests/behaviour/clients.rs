@@ -140,3 +140,42 @@ fn a_missing_peer_is_a_500_that_names_the_fix() {
         2
     );
 }
+
+#[test]
+fn addresses_are_read_as_proxies_and_cdns_write_them() {
+    let (v4, v6) = ("203.0.113.7", "2001:db8:a:100:1:2:3:4");
+    for (header, value, client) in [
+        // An Application Load Balancer that keeps the client's port, and Azure's Application Gateway.
+        ("x-forwarded-for", "203.0.113.7:8080", v4),
+        ("x-forwarded-for", "[2001:db8:a:100:1:2:3:4]:8080", v6),
+        ("x-forwarded-for", "2001:db8:a:100:1:2:3:4:50001", v6),
+        ("x-forwarded-for", "::ffff:203.0.113.7", v4),
+        ("x-forwarded-for", "::ffff:203.0.113.7:8080", v4),
+        ("x-forwarded-for", "fe80::1%eth0", "fe80::1"),
+        ("x-forwarded-for", "[fe80::1%12]:8080", "fe80::1"),
+        ("forwarded", r#"for="203.0.113.7:_hidden";proto=https"#, v4),
+        ("cf-connecting-ip", v6, v6),
+        ("cloudfront-viewer-address", "203.0.113.7:46532", v4),
+        ("cloudfront-viewer-address", "2001:db8:a:100:1:2:3:4:50001", v6),
+        ("cloudfront-viewer-address", "2001:db8::4:443", "2001:db8::4"),
+    ] {
+        let policy = policy([]).proxy_hops(1).client_ip_header(header);
+        let answer =
+            App::with(policy, |layer| layer.tickets(true)).answer(get("/").header(header, value));
+        let found = answer.extensions().get::<tower_sluice::Ticket>().unwrap().client_ip();
+        assert_eq!(found, client.parse().ok(), "{value}");
+    }
+}
+
+#[test]
+fn clients_behind_a_translator_count_by_their_ipv4_address() {
+    let app = App::new([once(Key::ip())]);
+    let clients = [
+        "64:ff9b::192.0.2.1",
+        "64:ff9b::192.0.2.2",
+        "192.0.2.1",
+        "64:ff9b:1::192.0.2.8",
+        "64:ff9b:1::192.0.2.9",
+    ];
+    assert_eq!(clients.map(|client| app.status(from(client))), [200, 200, 429, 200, 200]);
+}

@@ -2,6 +2,7 @@
 
 mod algorithms;
 mod answers;
+mod calls;
 mod clients;
 #[cfg(feature = "cli")]
 mod command;
@@ -21,10 +22,13 @@ mod harness;
 mod keys;
 mod layout;
 mod limiter;
+mod long_lived;
 mod memory;
 mod mistakes;
 mod monitoring;
 mod overload;
+#[cfg(all(feature = "axum", feature = "toml"))]
+mod placements;
 mod properties;
 mod reloading;
 #[cfg(feature = "retry")]
@@ -34,10 +38,12 @@ mod routes;
 mod servers;
 mod settling;
 mod waiting;
+mod warnings;
 
 #[path = "../support"]
 #[allow(dead_code, reason = "which parts are used depends on the features")]
 mod support {
     pub mod example;
+    pub mod reloads;
     pub mod traces;
 }

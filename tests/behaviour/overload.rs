@@ -223,3 +223,26 @@ fn thresholds_may_be_fractions() {
     cpu.set(0.875);
     assert_eq!((0..100).filter(|_| limiter.try_acquire_sync((), 1).is_ok()).count(), 25);
 }
+
+#[test]
+fn a_waiter_keeps_its_place_for_as_long_as_the_gauge_is_fed() {
+    let depth = Gauge::new("jobs").stale_after(ms(1000));
+    let (limiter, clock) = limiter(manual(Limit::shed(&depth, 0, 100)));
+    depth.set(100.0);
+    let mut waiters = Vec::new();
+    // At the end, the first has waited for longer than a reading stays fresh, and the second has not.
+    for _ in 0..2 {
+        waiters.push(Box::pin(limiter.acquire((), 1)));
+        assert!(waiters.iter_mut().all(|waiter| poll(waiter).is_none()));
+        clock.advance(ms(600));
+        depth.set(100.0);
+    }
+    assert!(waiters.iter_mut().all(|waiter| poll(waiter).is_none()));
+    depth.set(50.0);
+    assert_eq!(
+        waiters.iter_mut().map(|waiter| poll(waiter).is_some()).collect::<Vec<_>>(),
+        [true, false]
+    );
+    clock.advance(ms(1000));
+    assert!(poll(&mut waiters[1]).is_some(), "a gauge that is no longer fed holds nobody");
+}

@@ -97,3 +97,20 @@ fn a_layer_s_limiter_follows_reloads() {
     assert!(limiter.try_acquire_sync((), 1).is_ok());
     assert!(app.layer.limiter("other").unwrap_err().to_string().contains(r#"["manual"]"#));
 }
+
+#[test]
+fn retry_times_are_true_after_any_reload() {
+    let app = App::new([]);
+    let advance = |time| app.clock.advance(time);
+    now(crate::support::reloads::retry_times_are_true_after_any_reload(&app.layer, advance));
+}
+
+#[test]
+fn a_day_s_charges_do_not_outlast_a_new_period_of_a_second() {
+    let app = App::new([per_ip(Limit::sliding_window(Rate::per_day(1000)))]);
+    app.passing(12, || get("/"));
+    reload(&app, per_ip(Limit::sliding_window(Rate::per_second(10))));
+    assert_eq!(header(&app.answer(get("/")), "retry-after"), "2");
+    app.clock.advance(ms(3000));
+    assert_eq!(app.passing(12, || get("/")), 10);
+}

@@ -134,3 +134,22 @@ fn a_slot_comes_back_however_the_response_ends() {
     assert!(is_free());
     assert_eq!(app.layer.snapshot().in_progress, 0);
 }
+
+#[test]
+fn headers_tell_what_is_left_after_a_success_has_been_refunded() {
+    let failures = per_ip(Limit::sliding_log(Rate::per_minute(3))).count_statuses([401]);
+    let app = App::new([failures, Rule::new("all", Key::ip(), bucket(4))]);
+    assert_eq!(app.passing(2, || get("/").header("x-status", "401")), 0);
+    app.clock.advance(ms(1000));
+    let successes = [(); 3].map(|()| header(&app.answer(get("/")), "ratelimit").to_owned());
+    assert_eq!(successes, [r#""per-ip";r=1;t=59"#, r#""per-ip";r=1;t=59"#, r#""all";r=1;t=1"#]);
+}
+
+#[test]
+fn a_late_refund_comes_on_top_of_the_burst() {
+    let (limiter, clock) = limiter(manual(bucket(10)).settle(true));
+    let first = limiter.try_acquire_sync((), 10).unwrap();
+    clock.advance(ms(1000));
+    assert!(limiter.try_acquire_sync((), 10).is_ok() && first.settle(0));
+    assert_eq!((0..30).filter(|_| limiter.try_acquire_sync((), 1).is_ok()).count(), 10);
+}

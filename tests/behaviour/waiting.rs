@@ -158,3 +158,15 @@ fn closing_answers_waiters_at_once_and_lets_the_rest_go_on() {
         now(app.layer.flush()).unwrap();
     }
 }
+
+#[test]
+fn a_paced_waiter_s_lateness_is_judged_against_the_interval() {
+    for (late, status) in [(11, 200), (3000, 200), (3001, 429)] {
+        let slow = Limit::leaky_bucket(tower_sluice::Rate::per_minute(1));
+        let app = App::new([per_ip(slow).max_wait(ms(90_000))]);
+        let (_first, mut waiter) = (app.answer(get("/")), app.call(get("/")));
+        assert!(poll(&mut waiter).is_none());
+        app.clock.advance(ms(60_000 + late));
+        assert_eq!(now(waiter).status(), status, "{late}");
+    }
+}

@@ -116,7 +116,13 @@ impl MemoryStore {
         *lock(&shards.newest_plans) = Arc::clone(&settings.plans);
         let store = Self::over(shards, Arc::clone(&settings.plans), settings);
         for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
-            lock(&shard.keys.0).convert(&shard.table, store.read_clock(), &store.plans);
+            let keys = &mut *lock(&shard.keys.0);
+            if self.follows_calendar && !store.follows_calendar {
+                // The date may be far ahead of the steady clock, which stops during a suspend.
+                keys.advance_to_date(&shard.table, store.shards.clock.now());
+            }
+            store.read_clock(keys, &shard.table);
+            keys.convert(&shard.table, &store.plans);
         }
         store
     }
@@ -192,33 +198,36 @@ impl MemoryStore {
             self.sweep(now.get(clock));
         }
         self.with_lock(check, |keys, access| {
-            let time = if self.follows_calendar {
-                self.read_clock()
+            if self.follows_calendar {
+                self.read_clock(keys, access.table);
             } else if self.buckets.is_empty() {
-                now.get(clock)
+                keys.advance_to(now.get(clock));
             } else {
                 // Buckets are also written without the lock, so after waiting for it the time may be old.
-                now.refresh(clock)
-            };
-            keys.acquire(access, time)
+                keys.advance_to(now.refresh(clock));
+            }
+            keys.acquire(access)
         })
     }
 
     pub(crate) fn peek(&self, check: &Check) -> Status {
-        self.with_lock(check, |keys, access| keys.peek(access, self.read_clock()))
+        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).peek(access))
     }
 
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
-        let now = match ending {
-            // Freeing a slot needs no time, and 0 stands for the latest that the shard has seen.
-            Ending::Complete(result) => result.map_or(0, |result| result.known_at),
-            Ending::Refund | Ending::Settle(_) => self.read_clock(),
-        };
-        self.with_lock(check, |keys, access| keys.end(access, now, receipt, ending));
+        self.with_lock(check, |keys, access| {
+            match ending {
+                // Freeing a slot needs no time.
+                Ending::Complete(None) => {}
+                Ending::Complete(Some(result)) => keys.advance_to(result.known_at),
+                Ending::Refund | Ending::Settle(_) => _ = self.read_clock(keys, access.table),
+            }
+            keys.end(access, receipt, ending);
+        });
     }
 
     pub(crate) fn reset(&self, check: &Check) {
-        self.with_lock(check, |keys, access| keys.reset(access, self.read_clock()));
+        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).reset(access));
     }
 
     #[inline]
@@ -234,15 +243,21 @@ impl MemoryStore {
         next_sweep_at.store(now.saturating_add(SWEEP_INTERVAL), Relaxed);
         let next = |_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()];
         if let Some(shard) = (0..list.len()).map(next).find_map(OnceLock::get)
-            && lock(&shard.keys.0).sweep(&shard.table, self.read_clock())
+            && self.read_clock(&mut *lock(&shard.keys.0), &shard.table).sweep(&shard.table)
         {
             next_sweep_at.store(now, Relaxed);
         }
     }
 
-    fn read_clock(&self) -> Nanos {
+    /// Brings a locked shard up to the present.
+    fn read_clock<'a>(&self, keys: &'a mut dyn AnyKeys, table: &Table) -> &'a mut dyn AnyKeys {
         let clock = &self.shards.clock;
-        if self.follows_calendar { clock.calendar_now() } else { clock.now() }
+        if self.follows_calendar {
+            keys.advance_to_date(table, clock.calendar_now());
+        } else {
+            keys.advance_to(clock.now());
+        }
+        keys
     }
 
     #[inline]

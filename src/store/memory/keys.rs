@@ -26,6 +26,9 @@ const SWEEP_SLOTS: usize = 1024;
 /// A recovered key stays this long, so that a regular client is not removed and added all the time.
 pub(super) const LINGER: Nanos = 10 * SECOND;
 
+/// A smaller step back of the date counts as no time passing.
+const MAX_STEP_BACK: Nanos = SECOND;
+
 /// One request's access to its key.
 pub(super) struct Access<'a> {
     pub table: &'a Table,
@@ -47,19 +50,26 @@ impl Access<'_> {
 
 /// [`Keys`] of any algorithm.
 pub(super) trait AnyKeys: Send {
-    fn acquire(&mut self, access: &Access<'_>, now: Nanos) -> Decision;
+    /// Sets the time for the calls that follow. An earlier reading counts as the latest one.
+    fn advance_to(&mut self, now: Nanos);
 
-    fn peek(&mut self, access: &Access<'_>, now: Nanos) -> Status;
+    /// The same for a reading of the date, which must have been taken under this lock. If the date
+    /// has been set back, every key goes back with it.
+    fn advance_to_date(&mut self, table: &Table, now: Nanos);
 
-    fn end(&mut self, access: &Access<'_>, now: Nanos, receipt: Receipt, ending: Ending);
+    fn acquire(&mut self, access: &Access<'_>) -> Decision;
 
-    fn reset(&mut self, access: &Access<'_>, now: Nanos);
+    fn peek(&mut self, access: &Access<'_>) -> Status;
+
+    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending);
+
+    fn reset(&mut self, access: &Access<'_>);
 
     /// Carries every key over to the numbers of a reloaded rule.
-    fn convert(&mut self, table: &Table, now: Nanos, plans: &Arc<PlanTable>);
+    fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
 
     /// Removes recovered keys from the next stretch of the table. True if they were many.
-    fn sweep(&mut self, table: &Table, now: Nanos) -> bool;
+    fn sweep(&mut self, table: &Table) -> bool;
 }
 
 pub(super) struct Keys<A: Algorithm, Q> {
@@ -78,8 +88,25 @@ pub(super) struct Keys<A: Algorithm, Q> {
 }
 
 impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
-    fn acquire(&mut self, access: &Access<'_>, now: Nanos) -> Decision {
+    fn advance_to(&mut self, now: Nanos) {
         self.latest = self.latest.max(now);
+    }
+
+    fn advance_to_date(&mut self, table: &Table, now: Nanos) {
+        if self.latest.saturating_sub(now) > MAX_STEP_BACK {
+            let from = replace(&mut self.latest, now);
+            for found in (0..table.slots()).filter_map(|index| table.get(index)) {
+                self.update(table, found, |key, queue| {
+                    key.algorithm.rewind(key.state, from, now);
+                    // Waiters sleep on timers of their own, and keep their turns.
+                    *queue = Q::default();
+                });
+            }
+        }
+        self.advance_to(now);
+    }
+
+    fn acquire(&mut self, access: &Access<'_>) -> Decision {
         let found = self.find_or_add(access).and_then(|found| self.follow_plan(access, found));
         let Some(found) = found else {
             return Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT));
@@ -99,8 +126,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     }
 
     /// Adds no key, and leaves a key under the plan that it has.
-    fn peek(&mut self, access: &Access<'_>, now: Nanos) -> Status {
-        self.latest = self.latest.max(now);
+    fn peek(&mut self, access: &Access<'_>) -> Status {
         let limit = &access.plans.get(access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
         let status = |state: &mut A::State, queue: &mut Q| {
@@ -114,13 +140,17 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
                 return status(key.state, queue);
             }
             let mut converted = key.state.clone();
-            key.algorithm.convert(&mut converted, now, algorithm);
+            key.algorithm.convert(
+                &mut converted,
+                now,
+                queue.last_turn().unwrap_or(0).max(now),
+                algorithm,
+            );
             status(&mut converted, queue)
         })
     }
 
-    fn end(&mut self, access: &Access<'_>, now: Nanos, receipt: Receipt, ending: Ending) {
-        self.latest = self.latest.max(now);
+    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending) {
         let cost = access.check.cost;
         // A key that has been evicted has nothing to get back, but can still be charged.
         let found = match ending {
@@ -143,15 +173,13 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         });
     }
 
-    fn reset(&mut self, access: &Access<'_>, now: Nanos) {
-        self.latest = self.latest.max(now);
+    fn reset(&mut self, access: &Access<'_>) {
         if let Some(found) = access.table.find(access.key) {
             self.update(access.table, found, |key, queue| queue.reset(key));
         }
     }
 
-    fn convert(&mut self, table: &Table, now: Nanos, plans: &Arc<PlanTable>) {
-        self.latest = self.latest.max(now);
+    fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>) {
         let old_tags = replace(&mut self.tags, PlanTags::new(Arc::clone(plans)));
         for found in (0..table.slots()).filter_map(|index| table.get(index)) {
             let tag = self.tags.successor(&old_tags, found.slot.tag());
@@ -159,8 +187,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         }
     }
 
-    fn sweep(&mut self, table: &Table, now: Nanos) -> bool {
-        self.latest = self.latest.max(now);
+    fn sweep(&mut self, table: &Table) -> bool {
         let start = if self.next_to_sweep < table.slots() { self.next_to_sweep } else { 0 };
         self.next_to_sweep = table.slots().min(start + SWEEP_SLOTS);
         let (mut kept, mut removed, long_ago) = (0, 0, self.latest.saturating_sub(LINGER));
@@ -253,7 +280,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         found.slot = retagged;
         let to = *A::from_limit(self.tags.get(tag));
         self.update(table, found, |key, queue| {
-            from.convert(key.state, key.now, &to);
+            from.convert(key.state, key.now, queue.last_turn().unwrap_or(0).max(key.now), &to);
             queue.wake(key);
         });
     }

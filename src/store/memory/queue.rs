@@ -56,6 +56,11 @@ pub(super) trait Queue: Default + Send + 'static {
     /// Wakes the waiters that new numbers have made room for.
     fn wake<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
 
+    /// The latest turn that has been reserved, if waiters have known turns.
+    fn last_turn(&self) -> Option<Nanos> {
+        None
+    }
+
     fn is_empty(&self) -> bool;
 
     /// Whether anyone still waits at `now`. Such a key is never evicted.

@@ -26,10 +26,6 @@ struct Turn {
 }
 
 impl TurnQueue {
-    fn last_turn(&self) -> Option<Nanos> {
-        self.turns.back().map(|turn| turn.at)
-    }
-
     fn remove_past_turns(&mut self, now: Nanos) {
         while let Some(first) = self.turns.pop_front_if(|first| first.at <= now) {
             self.dropped -= usize::from(first.is_dropped);
@@ -94,6 +90,10 @@ impl Queue for TurnQueue {
     fn reset<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
         self.turns.iter_mut().for_each(|turn| turn.cost = 0);
         *key.state = A::State::default();
+    }
+
+    fn last_turn(&self) -> Option<Nanos> {
+        self.turns.back().map(|turn| turn.at)
     }
 
     fn is_empty(&self) -> bool {

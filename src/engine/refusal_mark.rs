@@ -1,0 +1,20 @@
+//! Lets an outer limiter learn that a call failed only because a limiter further in refused it.
+//!
+//! A breaker must not count that as a failure. Over HTTP the response carries its refusal, but any
+//! other service has an error type that we cannot look into. So whoever hands a refusal to a caller
+//! leaves a mark on the thread, and the outer limiter looks for one after the poll that failed.
+
+use std::cell::Cell;
+
+thread_local!(static IS_MARKED: Cell<bool> = const { Cell::new(false) });
+
+#[inline]
+pub(crate) fn mark() {
+    IS_MARKED.set(true);
+}
+
+/// Also returns whether a refusal was handed out meanwhile. The mark stays, for limiters further out.
+pub(crate) fn watch<T>(poll: impl FnOnce() -> T) -> (T, bool) {
+    IS_MARKED.set(false);
+    (poll(), IS_MARKED.get())
+}
