@@ -1,0 +1,49 @@
+//! The Lua on a real server. These tests feed the script the time, which nothing else can.
+
+mod decisions;
+mod format;
+#[path = "../../../../tests/support/redis.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
+mod server;
+#[cfg(feature = "toml")]
+#[path = "../../../../tests/support/traces.rs"]
+mod traces;
+
+use std::time::{Duration, SystemTime};
+
+use crate::{Key, Limit, Limiter, ManualClock, OnStoreError, Rate, RedisStore, Rule};
+use server::Server;
+
+fn clock() -> ManualClock {
+    ManualClock::starting_at(SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000))
+}
+
+fn store(server: &Server, clock: &ManualClock) -> RedisStore {
+    RedisStore::new(&server.url())
+        .unwrap()
+        .deadline(Duration::from_secs(10))
+        .with(|config| config.test_clock = Some(clock.clone()))
+}
+
+fn rule(limit: Limit) -> Rule {
+    Rule::new("api", Key::manual(), limit).on_store_error(OnStoreError::Deny)
+}
+
+fn shared(server: &Server, rule: Rule, clock: &ManualClock) -> Limiter {
+    Limiter::builder(rule).clock(clock.clone()).store(store(server, clock)).build().unwrap()
+}
+
+fn limits(rate: Rate) -> [Limit; 9] {
+    let bucket = || Limit::token_bucket(rate);
+    [
+        bucket().burst(9),
+        bucket().pay_later(true),
+        bucket().warm_up(Duration::from_secs(3)),
+        Limit::leaky_bucket(rate),
+        Limit::fixed_window(rate),
+        Limit::fixed_window(rate).aligned(true),
+        Limit::sliding_window(rate).cells(4),
+        Limit::sliding_log(rate),
+        Limit::concurrency(6),
+    ]
+}
