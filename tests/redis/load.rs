@@ -8,8 +8,8 @@ use std::future::ready;
 use std::time::Instant;
 
 use futures_util::future::{join_all, try_join_all};
-use tokio::time::sleep;
-use tower_sluice::{Key, Limit, Limiter, Rate, Reason, Rule};
+use tokio::time::{sleep, timeout};
+use tower_sluice::{Gauge, Key, Limit, Limiter, Policy, Rate, RateLimitLayer, Reason, Rule};
 
 use crate::support::example::eventually;
 use crate::support::proxy::Proxy;
@@ -124,6 +124,22 @@ async fn a_pause_of_this_process_is_no_outage() {
     pause.await.unwrap();
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_pause_of_this_process_loses_no_slot() {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port);
+    let store = store(&proxy.url()).deadline(ms(500)).lease(ms(3_600_000));
+    let limiter = limiter(Rule::new("test", Key::manual(), Limit::concurrency(10)), store);
+    limiter.usage(()).await.unwrap();
+    proxy.set_round_trip(ms(200));
+    tokio::spawn(async {
+        sleep(ms(50)).await;
+        std::thread::sleep(ms(750));
+    });
+    assert_eq!(passing(&limiter, "a", 20).await, 10);
+    assert_eq!((remaining(&limiter, "a").await, fallbacks(limiter.snapshot())), (10, 0));
+}
+
 #[tokio::test]
 async fn calls_that_queue_too_long_get_a_503_and_never_a_local_count() {
     let server = Server::start();
@@ -172,6 +188,20 @@ async fn a_local_refusal_makes_no_call() {
 }
 
 #[tokio::test]
+async fn a_request_that_is_shed_makes_no_call() {
+    let (server, load) = (Server::start(), Gauge::new("load"));
+    load.set(1.0);
+    let shared = Rule::new("shared", Key::header("user"), daily(9));
+    let shed = Rule::new("shed", Key::global(), Limit::shed(&load, 0, 1));
+    for [first, second] in [[&shared, &shed], [&shed, &shared]] {
+        let policy = Policy::builder().rule(first.clone()).rule(second.clone()).build().unwrap();
+        let layer = RateLimitLayer::builder(policy).store(store(&server.url())).build().unwrap();
+        assert_eq!(status(&layer, "a", || ready(())).await, 503);
+        assert_eq!((round_trips(layer.snapshot()), fallbacks(layer.snapshot())), (0, 0));
+    }
+}
+
+#[tokio::test]
 async fn a_refund_clears_only_its_own_key_s_remembered_refusal() {
     let server = Server::start();
     let limiter = limiter(rule(daily(1)), store(&server.url()));
@@ -190,4 +220,24 @@ async fn a_refund_clears_only_its_own_key_s_remembered_refusal() {
         passing(&limiter, "spent", 1).await == 0 && round_trips(limiter.snapshot()) == before
     })
     .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn waiters_that_arrive_in_several_flights_are_served_in_order() {
+    let server = Server::start();
+    let proxy = Proxy::to(server.port);
+    // No renewal comes to the rescue of a waiter that is overlooked.
+    let limiter = limiter(rule(Limit::concurrency(1)), store(&proxy.url()).lease(ms(3_600_000)));
+    let held = limiter.acquire("a", 1).await.unwrap();
+    proxy.set_round_trip(ms(200));
+    let wave = async |number: u64| {
+        sleep(ms(50 * number)).await;
+        try_join_all((0..20).map(|_| limiter.reserve("a", 1))).await.unwrap()
+    };
+    let waves = join_all((0..3).map(wave)).await;
+    proxy.set_round_trip(ms(0));
+    drop(held);
+    for turn in waves.into_iter().flatten() {
+        timeout(ms(20_000), turn).await.expect("a waiter is stuck").unwrap();
+    }
 }

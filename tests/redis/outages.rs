@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use tokio::task::block_in_place;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 use tower_sluice::{Limit, Limiter, OnStoreError, Rate, RedisStore};
 
 use crate::support::example::eventually;
@@ -155,5 +155,27 @@ async fn waiters_keep_their_places_through_failed_polls() {
     drop(held);
     for number in 0..30 {
         assert_eq!(arrivals.recv().await.unwrap(), Some(number));
+    }
+}
+
+/// Waiters can be listed out of order when renewals are lost, or when Redis has lost its data.
+#[tokio::test]
+async fn a_slot_granted_out_of_order_is_claimed() {
+    let server = Server::start();
+    let limiter = limiter(rule(Limit::concurrency(1)), store(&server.url()).lease(ms(3_600_000)));
+    let held = limiter.acquire("a", 1).await.unwrap();
+    let mut turns = Vec::new();
+    for _ in 0..3 {
+        turns.push(limiter.reserve("a", 1).await.unwrap());
+    }
+    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let mut value: Vec<u8> = server.run(&format!("GET {name}"));
+    // After the head and the holder's lease, the last waiter's becomes the first.
+    value[83 + 32..].rotate_right(32);
+    redis::cmd("SET").arg(name).arg(value).exec(&mut server.connect()).unwrap();
+    drop(held);
+    turns.rotate_right(1);
+    for turn in turns {
+        timeout(ms(20_000), turn).await.expect("a waiter is stuck").unwrap();
     }
 }

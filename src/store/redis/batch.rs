@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 use super::call::{Call, Calls, Operation, Target};
 use super::context::StoreContext;
 use super::key_name::KeyName;
-use super::local::leases::LISTED_WAITERS;
 use super::script::Parts;
 use super::wire::{Action, Order, Terms, write_step};
 use crate::store::check::{Receipt, Source};
@@ -40,10 +39,15 @@ impl Batch {
     /// Also returns the command that runs it. `loaded` has the [`Parts::bit`] of each script that
     /// the server is thought to have.
     pub(super) fn new(
-        calls: Calls,
+        mut calls: Calls,
         context: &StoreContext,
         loaded: &mut u64,
     ) -> (Self, redis::Cmd) {
+        for call in calls.iter_mut().filter(|call| matches!(call.operation, Operation::Take)) {
+            for target in call.row.iter_mut().filter(|target| target.can_stay()) {
+                target.id = context.new_id();
+            }
+        }
         let layout = Layout::of(&calls);
         let (command, may_join) = layout.command(context, loaded);
         let Layout { groups, group_of_call, .. } = layout;
@@ -211,7 +215,7 @@ fn terms(Target { keyspace, check, id, .. }: &Target, now: Nanos) -> Terms {
         keyspace.local.with(check.key, |key| {
             if check.max_wait > 0 {
                 terms.room = key.room(settings.max_queue, now).saturating_sub(key.in_flight) as u64;
-                terms.listed = LISTED_WAITERS.saturating_sub(key.leases.waiting()) as u64;
+                terms.listed = key.leases.room_on_list().saturating_sub(key.in_flight) as u64;
             }
             if key.in_flight == 0 {
                 terms.prefetch = settings.prefetch.saturating_sub(key.prefetched.tokens);

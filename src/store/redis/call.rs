@@ -24,7 +24,8 @@ pub(super) struct Target {
     pub keyspace: Arc<Keyspace>,
     pub check: Check,
     pub shard: u8,
-    /// Its number as a waiter or a lease's holder, if it can be either.
+    /// Its number as a waiter or a lease's holder, if it can be either. A take gets it as it is
+    /// sent, so the numbers rise in the order in which Redis sees the takes.
     pub id: u64,
     pub in_flight: Option<InFlight>,
 }
@@ -75,6 +76,11 @@ pub(crate) enum Reply {
 impl Target {
     pub(super) fn new(keyspace: &Arc<Keyspace>, check: &Check, shard: u8, id: u64) -> Self {
         Self { keyspace: Arc::clone(keyspace), check: *check, shard, id, in_flight: None }
+    }
+
+    /// Whether the request can remain at the key, as a waiter or a lease's holder.
+    pub(super) fn can_stay(&self) -> bool {
+        self.check.max_wait > 0 || self.keyspace.is_leased
     }
 
     pub(super) fn key_name(&self) -> KeyName<'_> {

@@ -45,9 +45,7 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
                     let others = calls.by_ref().take(times - 1);
                     report(first, others, &records, follow_ups);
                 }
-                (Operation::Renew, _) => {
-                    renewed(&first.row[0], verdict == Verdict::Passed, follow_ups)
-                }
+                (Operation::Renew, _) => renewed(&first.row[0], &records[0], follow_ups),
                 _ => landed(first, verdict == Verdict::Passed),
             }
         }
@@ -129,13 +127,7 @@ fn decision(
     let (now, renew_at) = (keyspace.context.clock.now(), keyspace.context.next_renewal());
     let decision = keyspace.local.with(check.key, |key| match (keyspace.is_leased, is_held) {
         (true, true) => {
-            // One that is not listed yet is renewed, and so listed, as soon as it has moved up.
-            let signal = key.leases.add_waiter(
-                *id,
-                *check,
-                now,
-                if record.extra > 0 { renew_at } else { now },
-            );
+            let signal = key.leases.add_waiter(*id, *check, record.extra > 0, now, renew_at);
             Decision::Wait(receipt, Level::default(), Until::Granted { signal, ask_again: None })
         }
         (true, false) => {
@@ -205,17 +197,21 @@ fn report(
     }
 }
 
-fn renewed(Target { keyspace, check, id, .. }: &Target, has_slots: bool, follow_ups: &mut Calls) {
+fn renewed(Target { keyspace, check, id, .. }: &Target, record: &Record, follow_ups: &mut Calls) {
     let now = keyspace.context.clock.now();
-    let granted = keyspace.local.with(check.key, |key| {
-        let grant = key.leases.renewed(*id, has_slots, now)?;
-        keyspace.fallback.hold(check);
-        Some((grant, key.leases.call_next()))
+    let (grant, to_poll) = keyspace.local.with(check.key, |key| {
+        match key.leases.renewed(*id, record.verdict == Verdict::Passed, now) {
+            Some(grant) => {
+                keyspace.fallback.hold(check);
+                (Some(grant), Vec::from_iter(key.leases.call_next()))
+            }
+            None => (None, key.leases.possible_overtakers(*id, record.extra)),
+        }
     });
-    if let Some((grant, next)) = granted {
+    if let Some(grant) = grant {
         _ = grant.send(());
-        follow_ups.extend(next.map(|waiter| Call::renewal(keyspace, waiter)));
     }
+    follow_ups.extend(to_poll.into_iter().map(|waiter| Call::renewal(keyspace, waiter)));
 }
 
 /// A release, refund, settlement or reset has run.

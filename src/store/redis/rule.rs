@@ -92,8 +92,8 @@ impl RedisRule {
         let mut call = Call::empty(Operation::Take);
         for (rule, check) in row {
             let keyspace = &rule.keyspace;
-            let can_stay = check.max_wait > 0 || keyspace.is_leased;
-            if can_stay || keyspace.settings.prefetch > 0 {
+            let target = Target::new(keyspace, check, keyspace.pick_shard(check, true), 0);
+            if target.can_stay() || keyspace.settings.prefetch > 0 {
                 let start = || {
                     background::spawn(keep_up(
                         Arc::downgrade(rule),
@@ -102,8 +102,7 @@ impl RedisRule {
                 };
                 rule.upkeep.call_once(start);
             }
-            let id = if can_stay { keyspace.context.new_id() } else { 0 };
-            call.row.push(Target::new(keyspace, check, keyspace.pick_shard(check, true), id));
+            call.row.push(target);
         }
         let now = self.link.context.clock.now();
         let recall = |target: &Target| {

@@ -123,7 +123,7 @@ pub(super) struct Record {
     /// In the script's microseconds, and only ever handed back to it.
     pub booking: Booking,
     /// If it passed, the tokens prefetched. If it is held, the turn reserved before its own, or for
-    /// slots 1 if it is listed.
+    /// slots 1 if it is listed. For a waiter's renewal, how many later leases of ours have slots.
     pub extra: u64,
 }
 

@@ -2,6 +2,10 @@
 //!
 //! Only the first few waiters are listed in Redis, and only the very first is polled for. The rest
 //! cost Redis nothing until they move up.
+//!
+//! Redis grants slots in the order in which it listed the waiters. That is nearly always our own
+//! order, but a lost call or lost data can change it. So a poll also tells whether a later waiter
+//! has got slots: if nobody claimed those, the first waiter could wait for them in vain.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +14,7 @@ use tokio::sync::oneshot;
 use crate::store::check::Check;
 use crate::time::Nanos;
 
-pub(crate) const LISTED_WAITERS: usize = 16;
+const LISTED_WAITERS: usize = 16;
 
 /// A lease's number, and the request that it is for.
 pub(crate) type LeaseRef = (u64, Check);
@@ -33,6 +37,7 @@ struct Lease {
 struct Waiter {
     lease: Lease,
     grant: oneshot::Sender<()>,
+    is_listed: bool,
     /// A slot may have come free for it, and Redis is being asked.
     is_called: bool,
 }
@@ -42,18 +47,28 @@ impl Leases {
         self.holders.insert(id, Lease { check, renew_at });
     }
 
+    /// One that is not listed yet is renewed, and so listed, as soon as it has moved up.
     pub(crate) fn add_waiter(
         &mut self,
         id: u64,
         check: Check,
+        is_listed: bool,
         now: Nanos,
         renew_at: Nanos,
     ) -> oneshot::Receiver<()> {
         let (grant, signal) = oneshot::channel();
-        self.waiters
-            .insert(id, Waiter { lease: Lease { check, renew_at }, grant, is_called: false });
+        let lease = Lease { check, renew_at: if is_listed { renew_at } else { now } };
+        self.waiters.insert(id, Waiter { lease, grant, is_listed, is_called: false });
         self.heard_at = now;
         signal
+    }
+
+    /// How many new waiters may be listed. None may go ahead of one that is not listed yet.
+    pub(crate) fn room_on_list(&self) -> usize {
+        match self.waiters.last_key_value() {
+            Some((_, last)) if !last.is_listed => 0,
+            _ => LISTED_WAITERS.saturating_sub(self.waiters.len()),
+        }
     }
 
     /// Whether the lease has its slots. `None` if it has ended.
@@ -84,10 +99,22 @@ impl Leases {
         now: Nanos,
     ) -> Option<oneshot::Sender<()>> {
         self.heard_at = now;
-        self.waiters.get_mut(&id)?.is_called = false;
+        let waiter = self.waiters.get_mut(&id)?;
+        (waiter.is_listed, waiter.is_called) = (true, false);
         let Waiter { lease, grant, .. } = has_slots.then(|| self.waiters.remove(&id))??;
         self.holders.insert(id, lease);
         Some(grant)
+    }
+
+    /// Redis says that `later_holders` of our leases after `id` have slots. If that is more than we
+    /// know of, returns the waiters that may be among them.
+    pub(crate) fn possible_overtakers(&self, id: u64, later_holders: u64) -> Vec<LeaseRef> {
+        let is_first = self.first_waiter().is_some_and(|(first, _)| first == id);
+        if !is_first || self.holders.range(id..).count() as u64 >= later_holders {
+            return Vec::new();
+        }
+        let others = self.waiters.iter().take(LISTED_WAITERS).skip(1);
+        others.map(|(id, waiter)| (*id, waiter.lease.check)).collect()
     }
 
     /// Waiters keep their places for as long as Redis would. Then they are hung up on, and ask anew.

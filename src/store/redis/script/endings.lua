@@ -51,7 +51,8 @@ end
 
 for operation, run in pairs({ [GIVE_BACK] = give_back, [SETTLE] = settle, [RESET] = reset, [RENEW] = renew }) do
   OPERATIONS[operation] = function()
-    reply(run(row_keys[1], row_orders[1]) and PASSED or REFUSED, 1, 0, 0, 0, 0, 0, 0)
+    local is_accepted, extra = run(row_keys[1], row_orders[1])
+    reply(is_accepted and PASSED or REFUSED, 1, 0, 0, 0, 0, 0, extra or 0)
   end
 end
 

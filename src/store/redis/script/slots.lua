@@ -54,9 +54,18 @@ do
     end
   end
 
-  -- Says whether the lease has its slots. One that is not listed is added: a waiter at the back, and a
-  -- holder even over the limit, since its request is running. A waiter asks often, so a young lease
-  -- is left as it is.
+  -- An instance counts its leases up from a random number of 52 bits, so its own lie close together.
+  local function count_later_holders(key, holder)
+    local count = 0
+    for other, lease in pairs(key.by_holder) do
+      if other > holder and other < holder + 2 ^ 32 then count = count + lease.granted end
+    end
+    return count
+  end
+
+  -- Says whether the lease has its slots, and if not, how many later ones of its instance have.
+  -- One that is not listed is added: a waiter at the back, and a holder even over the limit, since
+  -- its request is running. A waiter asks often, so a young lease is left as it is.
   local function renew(key, holder, cost, has_slots)
     local lease = key.by_holder[holder]
     if not lease then
@@ -65,7 +74,8 @@ do
     elseif lease.expires - key.now < key.period * 0.9 then
       lease.expires, key.changed = key.now + key.period, true
     end
-    return lease.granted == 1
+    if lease.granted == 1 then return true end
+    return false, count_later_holders(key, holder)
   end
 
   local function level(key)
