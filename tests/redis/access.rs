@@ -1,8 +1,9 @@
-use tower_sluice::RedisStore;
+use tower_sluice::{Limit, Rate, RedisStore};
 
+use crate::deployments::Cluster;
 use crate::support::example::Example;
 use crate::support::redis::{Server, free_port};
-use crate::{daily, limiter, passing, rule, store};
+use crate::{daily, limiter, passing, remaining, rule, store};
 
 #[test]
 fn a_malformed_url_is_an_error_that_hides_the_password() {
@@ -26,20 +27,47 @@ fn a_malformed_url_is_an_error_that_hides_the_password() {
     assert!(!format!("{:?}", store("redis+cluster://user:hunter2@a:1,b:2")).contains("hunter2"));
 }
 
+/// Takes, releases and resets as this user, on each kind of deployment. Returns the plain server.
+async fn work_as(acl: &str) -> Server {
+    let user = format!("user {}\n", acl.replace("PASSWORD", "p@ss"));
+    let server = Server::with(&user);
+    let sentinel = Server::with(&format!("sentinel monitor main 127.0.0.1 {} 1", server.port));
+    let cluster = Cluster::with([(); 3].map(|()| user.clone()), [0; 3]);
+    for url in [
+        format!("{}/2", server.url()),
+        format!("redis+sentinel://127.0.0.1:{}/main", sentinel.port),
+        cluster.url(),
+    ] {
+        let store = store(&url.replace("://", "://sluice:p%40ss@"));
+        store.ping().await.unwrap();
+        // A log of this length is read in parts.
+        for limit in [daily(70), Limit::sliding_log(Rate::per_day(70)), Limit::concurrency(70)] {
+            let (limiter, mut permits) = (limiter(rule(limit), store.clone()), Vec::new());
+            for _ in 0..75 {
+                permits.extend(limiter.try_acquire("a", 1).await);
+            }
+            assert_eq!(permits.len(), 70, "{url}");
+            drop(permits);
+            limiter.reset("a").await.unwrap();
+            assert_eq!(remaining(&limiter, "a").await, 70, "{url}");
+        }
+    }
+    server
+}
+
 #[tokio::test]
 async fn the_documented_acl_is_enough() {
     let guide = include_str!("../../docs/redis.md");
-    let acl = guide
-        .lines()
-        .find_map(|line| line.strip_prefix("ACL SETUSER "))
-        .unwrap()
-        .replace("PASSWORD", "p@ss");
-    let server = Server::with(&format!("requirepass other\nuser {acl}"));
-    let store = store(&format!("redis://sluice:p%40ss@127.0.0.1:{}/2", server.port));
-    store.ping().await.unwrap();
-    let limiter = limiter(rule(daily(3)), store);
-    assert_eq!(passing(&limiter, "a", 5).await, 3);
-    limiter.reset("a").await.unwrap();
+    let acl = guide.lines().find_map(|line| line.strip_prefix("ACL SETUSER ")).unwrap();
+    assert_eq!(work_as(acl).await.run::<Vec<redis::Value>>("ACL LOG"), []);
+}
+
+#[tokio::test]
+async fn the_acl_of_the_first_release_is_enough() {
+    let acl = "sluice on >PASSWORD ~sluice:* +eval +evalsha +time +mget +setex +setrange +del \
+               +ping +select +asking +cluster|slots";
+    // It lacks GETRANGE and ROLE, so Redis has refused those.
+    assert_ne!(work_as(acl).await.run::<Vec<redis::Value>>("ACL LOG"), []);
 }
 
 #[tokio::test]

@@ -2,8 +2,9 @@
 
 use std::process::Command;
 
+use futures_util::future::try_join_all;
 use tokio::runtime::Runtime;
-use tower_sluice::{Limit, RedisStore};
+use tower_sluice::{Limit, Reason, RedisStore};
 
 use crate::support::example::{Example, eventually};
 use crate::support::proxy::Proxy;
@@ -72,5 +73,25 @@ async fn the_server_example_shuts_down_in_order() {
         assert_eq!((running.status().as_u16(), waiter.status().as_u16()), (200, 503));
         assert!(app.process.wait().unwrap().success(), "{}", app.log());
         assert_eq!(server.run::<u64>("DBSIZE"), 0);
+    }
+}
+
+#[tokio::test]
+async fn closing_turns_waiters_away_and_leaves_nothing_of_them_in_redis() {
+    let server = Server::start();
+    for (limit, wait_after) in [(Limit::concurrency(1), 0), (daily(1), 24)] {
+        let [closing, staying] =
+            [(); 2].map(|()| limiter(rule(limit.clone()), store(&server.url())));
+        let running = closing.acquire("a", 1).await.unwrap();
+        let turns = try_join_all((0..20).map(|_| closing.reserve("a", 1))).await.unwrap();
+        closing.close();
+        for turn in turns {
+            assert_eq!(turn.await.unwrap_err().reason(), Reason::Closed);
+        }
+        assert_eq!(remaining(&staying, "a").await, 0);
+        drop(running);
+        closing.flush().await.unwrap();
+        let wait = staying.usage("a").await.unwrap().wait().unwrap();
+        assert_eq!(wait.as_secs().div_ceil(3600), wait_after);
     }
 }
