@@ -13,6 +13,9 @@ mod measure;
 mod memory;
 #[path = "peers/programs.rs"]
 mod programs;
+#[path = "../tests/support/proxy.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod proxy;
 #[path = "peers/scale.rs"]
 mod scale;
 #[path = "../tests/support/redis.rs"]

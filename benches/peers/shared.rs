@@ -1,135 +1,207 @@
-//! The Redis store against one call per decision of a plain Lua bucket.
+//! The layer on Redis against the best plain way: one call of a GCRA script for each request.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use axum::body::Body;
+use axum::extract::ConnectInfo;
+use futures_util::future::try_join_all;
+use http::Request;
+use http::header::AUTHORIZATION;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
 use tokio::runtime::Runtime;
-use tower_sluice::{Key, Limit, Limiter, OnStoreError, Rate, RedisStore, Rule};
+use tower::{Layer, ServiceExt};
+use tower_sluice::RedisStore;
 
-use crate::measure::{compare, time_each};
+use crate::layers::{DIRECT, bare, ours};
+use crate::measure::{compare, geometric_mean, lowest, time_each};
+use crate::proxy::Proxy;
 use crate::server::Server;
 
-const RATE: u64 = 100_000_000;
+const CLIENTS: usize = 10_000;
+const TASKS: [usize; 3] = [1, 16, 512];
+/// Every limit is this large, so that all requests pass, and refills once a minute, so that keys
+/// stay in Redis between their requests.
+const SIZE: u64 = 100_000_000;
 
-/// The usual way: a key each for the tokens, the time and the last verdict.
-const PLAIN_BUCKET: &str = "
-local rate, burst = tonumber(ARGV[1]), tonumber(ARGV[2])
+const PLAIN_GCRA: &str = "
+local interval, burst = tonumber(ARGV[1]), tonumber(ARGV[2])
 local time = redis.call('TIME')
-local now = time[1] + time[2] / 1e6
-local tokens = tonumber(redis.call('GET', KEYS[1])) or burst
-local last = tonumber(redis.call('GET', KEYS[2])) or now
-tokens = math.min(burst, tokens + math.max(0, now - last) * rate)
-local passed = tokens >= 1 and 1 or 0
-redis.call('SET', KEYS[1], tokens - passed, 'EX', 60)
-redis.call('SET', KEYS[2], now, 'EX', 60)
-redis.call('SET', KEYS[3], passed, 'EX', 60)
-return passed";
+local now = time[1] * 1000 + math.floor(time[2] / 1000)
+local full_at = redis.call('MGET', unpack(KEYS))
+for index = 1, #KEYS do
+  full_at[index] = math.max(tonumber(full_at[index]) or now, now) + interval
+  if full_at[index] - now > burst * interval then return 0 end
+end
+for index = 1, #KEYS do
+  redis.call('SET', KEYS[index], full_at[index], 'PX', full_at[index] - now)
+end
+return 1";
+
+/// A policy, as the keys that it counts by and the settings that its rules share.
+#[derive(Clone, Copy)]
+struct Case {
+    name: &'static str,
+    keys: &'static [&'static str],
+    limit: &'static str,
+}
+
+const BUCKET: &str = "rate = '1/min'\nburst = 100_000_000";
+const ONE_BUCKET: Case = Case { name: "one bucket", keys: &["ip"], limit: BUCKET };
+const CASES: [Case; 3] = [
+    ONE_BUCKET,
+    Case { name: "three buckets", keys: &["ip", "bearer", "global"], limit: BUCKET },
+    Case {
+        name: "one fixed window",
+        keys: &["ip"],
+        limit: "algorithm = 'fixed-window'\nrate = '100000000/h'",
+    },
+];
+
+#[derive(Clone, Copy)]
+struct Load {
+    tasks: usize,
+    clients: usize,
+    /// In one round, of all tasks together.
+    requests: usize,
+}
+
+impl Load {
+    fn of(tasks: usize) -> Self {
+        Self { tasks, clients: CLIENTS, requests: (1000 * tasks).min(10_240) }
+    }
+}
 
 struct Bench {
     runtime: Runtime,
-    server: Server,
+    url: String,
     connection: MultiplexedConnection,
+    rounds: usize,
 }
 
 impl Bench {
-    fn new() -> Self {
-        // The other core is Redis's.
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let server = Server::start();
-        let info = server
-            .url()
-            .into_connection_info()
-            .unwrap()
-            .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-        let connection = runtime
-            .block_on(redis::Client::open(info).unwrap().get_multiplexed_async_connection())
+    fn new(url: String, rounds: usize) -> Self {
+        // One worker, since the other core is Redis's.
+        let runtime = tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(1)
+            .enable_all()
+            .build()
             .unwrap();
-        Self { runtime, server, connection }
+        let tcp = TcpSettings::default().set_nodelay(true);
+        let info = url.as_str().into_connection_info().unwrap().set_tcp_settings(tcp);
+        let client = redis::Client::open(info).unwrap();
+        let connection = runtime.block_on(client.get_multiplexed_async_connection()).unwrap();
+        Self { runtime, url, connection, rounds }
     }
 
-    fn run<F: Future<Output = bool> + Send + 'static>(
+    /// Nanoseconds a request. Making the requests is not timed.
+    fn time<F: Future<Output = bool> + Send + 'static>(
         &self,
-        tasks: usize,
-        each: usize,
-        keys: u32,
-        passes: impl Fn(u32) -> F + Clone + Send + 'static,
+        load: Load,
+        passes: impl Fn(Request<Body>) -> F + Clone + Send + 'static,
     ) -> f64 {
+        let each = load.requests / load.tasks;
         let task = |_| {
-            let passes = passes.clone();
-            self.runtime.spawn(async move {
-                for _ in 0..each {
-                    assert!(passes(fastrand::u32(..keys)).await);
+            let request = |_| DIRECT.request(fastrand::usize(..load.clients));
+            let (requests, passes) = ((0..each).map(request).collect::<Vec<_>>(), passes.clone());
+            async move {
+                for request in requests {
+                    assert!(passes(request).await);
                 }
-            })
+            }
         };
-        time_each(tasks * each, || {
-            drop(
-                self.runtime
-                    .block_on(futures_util::future::try_join_all((0..tasks).map(task)))
-                    .unwrap(),
-            )
+        let tasks: Vec<_> = (0..load.tasks).map(task).collect();
+        time_each(load.tasks * each, || {
+            let running = tasks.into_iter().map(|task| self.runtime.spawn(task));
+            self.runtime.block_on(try_join_all(running)).unwrap();
         })
     }
 
-    /// `calls` are each task's in a round, ours and theirs, chosen so that both take about as long.
-    fn compare(
-        &self,
-        name: &str,
-        rounds: usize,
-        (tasks, keys): (usize, u32),
-        calls: (usize, usize),
-        prefetch: Option<u64>,
-    ) -> f64 {
-        // Slow enough that keys stay in Redis between their calls, and with `deny` no fallback can count as a pass.
-        let limit = Limit::token_bucket(Rate::per_second(1)).burst(RATE);
-        let rule = Rule::new(format!("bench-{tasks}-{keys}"), Key::manual(), limit)
-            .on_store_error(OnStoreError::Deny);
-        let store = RedisStore::new(&self.server.url()).unwrap().deadline(Duration::from_secs(5));
-        let limiter = Limiter::builder(prefetch.into_iter().fold(rule, Rule::prefetch))
-            .store(store)
-            .build()
-            .unwrap();
-        let ours = move |key| limiter.try_acquire(key, 1).map(|decision| decision.is_ok());
-        let (script, connection) = (Arc::new(Script::new(PLAIN_BUCKET)), self.connection.clone());
-        let theirs = move |key: u32| {
-            let (script, mut connection) = (Arc::clone(&script), connection.clone());
-            let names = ["tokens", "time", "passed"].map(|part| format!("plain:{key}:{part}"));
-            async move {
-                script
-                    .key(&names[..])
-                    .arg(1)
-                    .arg(RATE)
-                    .invoke_async::<bool>(&mut connection)
-                    .await
-                    .unwrap()
-            }
+    fn compare(&self, case: Case, load: Load) -> f64 {
+        // With `deny`, no fallback can count as a pass. The plain script writes no headers either.
+        let rule = |key| {
+            format!(
+                "[[rule]]\nname = '{key}'\nkey = '{key}'\non_store_error = 'deny'\n{}\n",
+                case.limit
+            )
         };
+        let policy =
+            format!("headers = 'none'\n{}", case.keys.iter().map(rule).collect::<String>());
+        let store = RedisStore::new(&self.url).unwrap().deadline(Duration::from_secs(5));
+        let layer = ours(&policy).store(store).build().unwrap();
+        let through_layer = move |request| {
+            let response = layer.layer(bare()).oneshot(request);
+            async { response.await.unwrap().status().is_success() }
+        };
+        let (script, connection) = (Arc::new(Script::new(PLAIN_GCRA)), self.connection.clone());
+        let through_script =
+            move |request| plain_call(Arc::clone(&script), connection.clone(), case, request);
+        // So that both sides find their keys in Redis, as they would in a running service.
+        let warm_up = Load { tasks: 512, requests: 4 * load.clients.max(128), ..load };
+        self.time(warm_up, through_layer.clone());
+        self.time(warm_up, through_script.clone());
         compare(
-            name,
-            rounds,
-            || self.run(tasks, calls.0, keys, ours.clone()),
-            || self.run(tasks, calls.1, keys, theirs.clone()),
+            &format!("{}, {} tasks", case.name, load.tasks),
+            self.rounds,
+            || self.time(load, through_layer.clone()),
+            || self.time(load, through_script.clone()),
         )
     }
 }
 
+async fn plain_call(
+    script: Arc<Script>,
+    mut connection: MultiplexedConnection,
+    case: Case,
+    request: Request<Body>,
+) -> bool {
+    let mut call = script.prepare_invoke();
+    for key in case.keys {
+        match *key {
+            "ip" => {
+                let ConnectInfo(peer) =
+                    request.extensions().get::<ConnectInfo<SocketAddr>>().unwrap();
+                call.key(format!("plain:ip:{}", peer.ip()))
+            }
+            "bearer" => call
+                .key(format!("plain:token:{}", request.headers()[AUTHORIZATION].to_str().unwrap())),
+            _ => call.key("plain:global"),
+        };
+    }
+    let passes: bool = call.arg(60_000).arg(SIZE).invoke_async(&mut connection).await.unwrap();
+    passes && bare().oneshot(request).await.unwrap().status().is_success()
+}
+
 pub fn headline(is_quick: bool) -> Vec<(&'static str, f64)> {
-    let (bench, rounds) = (Bench::new(), if is_quick { 7 } else { 15 });
+    let server = Server::start();
+    let bench = Bench::new(server.url(), if is_quick { 5 } else { 15 });
+    let cases = CASES.into_iter().flat_map(|case| TASKS.map(|tasks| (case, Load::of(tasks))));
+    let ratios: Vec<_> = cases.map(|(case, load)| bench.compare(case, load)).collect();
+    let hot_key = Case { name: "one bucket, one key", ..ONE_BUCKET };
     vec![
-        ("redis_hot", bench.compare("512 tasks, one key", rounds, (512, 1), (400, 20), None)),
-        (
-            "redis_spread",
-            bench.compare("512 tasks, 10,000 keys", rounds, (512, 10_000), (60, 20), None),
-        ),
+        ("redis_geomean", geometric_mean(&ratios)),
+        ("redis_worst", lowest(&ratios)),
+        ("redis_hot", bench.compare(hot_key, Load { clients: 1, ..Load::of(512) })),
     ]
 }
 
 pub fn details() {
-    let bench = Bench::new();
-    bench.compare("one task", 31, (1, 1), (1000, 1000), None);
-    bench.compare("one task, prefetch = 100", 15, (1, 1), (50_000, 1000), Some(100));
+    let server = Server::start();
+    let prefetching = Case {
+        name: "one key, prefetch = 100",
+        limit: "rate = '1/min'\nburst = 100_000_000\nprefetch = 100",
+        ..ONE_BUCKET
+    };
+    Bench::new(server.url(), 15).compare(prefetching, Load { clients: 1, ..Load::of(1) });
+
+    let proxy = Proxy::to(server.port);
+    proxy.set_round_trip(Duration::from_millis(1));
+    let bench = Bench::new(proxy.url(), 9);
+    for tasks in TASKS {
+        let load = Load { requests: (200 * tasks).min(10_240), ..Load::of(tasks) };
+        bench.compare(Case { name: "one bucket, 1 ms away", ..ONE_BUCKET }, load);
+    }
 }
