@@ -18,6 +18,8 @@ use crate::time::{Nanos, SECOND};
 const MAX_QUEUE: usize = 65_536;
 /// Small enough that Redis works on one flight while this process wakes the callers of another.
 const MAX_FLIGHT: usize = 256;
+/// Below this, a second run of the script costs more than the overlap of two flights saves.
+const MIN_HALF_FLIGHT: usize = 4;
 /// What the long lists of one flight may cost Redis, in decisions.
 const MAX_LIST_WORK: usize = 256;
 /// An outage's end is logged after this long without a failure, so one that flaps is logged once.
@@ -87,10 +89,15 @@ impl Node {
     }
 
     /// The calls of the next flight, and their work in Redis, counted in decisions.
-    pub(super) fn next_flight(&self) -> (Calls, usize) {
+    ///
+    /// An idle connection first gets half of the queue. If all left together, they would also come
+    /// back together, and Redis and this process would take turns at standing still.
+    pub(super) fn next_flight(&self, is_idle: bool) -> (Calls, usize) {
         let now = self.context.clock.now();
         let mut state = lock(&self.state);
-        let (count, list_work) = state.next_flight();
+        let half = state.queue.len() / 2;
+        let most = if is_idle && half >= MIN_HALF_FLIGHT { half } else { state.queue.len() };
+        let (count, list_work) = state.next_flight(most.min(MAX_FLIGHT));
         let mut calls: Calls = state.queue.drain(..count).collect();
         drop(state);
         calls.retain(|call| call.is_wanted(now));
@@ -175,9 +182,9 @@ impl Node {
 
 impl State {
     /// How many calls go in it, and what their lists cost. Each key's list is read once.
-    fn next_flight(&self) -> (usize, usize) {
+    fn next_flight(&self, most: usize) -> (usize, usize) {
         let (mut keys, mut list_work) = (HashSet::default(), 0);
-        for (count, call) in self.queue.iter().take(MAX_FLIGHT).enumerate() {
+        for (count, call) in self.queue.iter().take(most).enumerate() {
             let lists = call.row.iter().filter(|target| target.keyspace.list_work() > 0);
             let more: usize = lists
                 .filter(|target| keys.insert(target.key_name()))
@@ -188,7 +195,7 @@ impl State {
             }
             list_work += more;
         }
-        (self.queue.len().min(MAX_FLIGHT), list_work)
+        (most, list_work)
     }
 
     fn remove(&mut self, is_removed: impl Fn(&Call) -> bool) -> VecDeque<Box<Call>> {

@@ -131,7 +131,7 @@ impl Session {
     }
 
     fn send_queued(&mut self) {
-        let (calls, work) = self.node.next_flight();
+        let (calls, work) = self.node.next_flight(self.flights.is_empty());
         if !calls.is_empty() {
             let (flight, pipeline) =
                 Flight::new(calls, work, &self.node.context, &mut self.loaded_scripts);
