@@ -7,11 +7,13 @@ use crate::support::example::{eventually, program};
 use crate::support::redis::Server;
 use crate::{daily, limiter, passing, remaining, round_trips, rule, store};
 
-#[tokio::test]
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn calls_travel_together_and_refusals_are_remembered() {
     let server = Server::start();
     let limiter = limiter(rule(daily(300)), store(&server.url()));
-    assert_eq!(passing(&limiter, "a", 500).await, 300);
+    // On the connection's own thread, so that all the calls are made before any can leave.
+    let caller = limiter.clone();
+    assert_eq!(tokio::spawn(async move { passing(&caller, "a", 500).await }).await.unwrap(), 300);
     assert!(round_trips(limiter.snapshot()) < 10);
     for _ in 0..200 {
         assert!(
