@@ -147,7 +147,7 @@ impl Call {
             calls.push(call((*check, receipt)));
             calls.extend(next.map(|waiter| Self::renewal(keyspace, waiter)));
         } else {
-            keyspace.refusals.forget(check.key);
+            keyspace.refusals.forget(check.key, keyspace.context.clock.now());
             calls.extend(
                 keyspace
                     .local

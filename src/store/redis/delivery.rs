@@ -68,6 +68,10 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
         // A held request's level is that at its turn, and until then the key has nothing.
         let remaining = if record.verdict == Verdict::Held { 0 } else { record.level.remaining };
         keyspace.fallback.follow(check, remaining.saturating_mul(keyspace.settings.shards.into()));
+        // A larger request that was refused now has longer to wait than is remembered.
+        if matches!(record.verdict, Verdict::Passed | Verdict::Held) {
+            keyspace.refusals.forget(check.key, keyspace.context.clock.now());
+        }
     }
 }
 
@@ -218,7 +222,7 @@ fn renewed(Target { keyspace, check, id, .. }: &Target, record: &Record, follow_
 fn landed(mut call: Box<Call>, was_accepted: bool) {
     let Target { keyspace, check, .. } = &call.row[0];
     if !keyspace.is_leased {
-        keyspace.refusals.forget(check.key);
+        keyspace.refusals.forget(check.key, keyspace.context.clock.now());
         if let (Operation::GiveBack(receipt), true) = (call.operation, was_accepted) {
             keyspace.local.with(check.key, |key| key.turns.forget(&receipt));
         }

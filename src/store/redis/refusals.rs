@@ -67,7 +67,9 @@ impl Refusals {
         Some(statuses.iter().map(|status| Status { wait: aged(status.wait), ..*status }).collect())
     }
 
-    pub(super) fn forget(&self, key: KeyId) {
-        lock(&self.recent).extract_if((key, 0)..=(key, u64::MAX), |_, _| true).for_each(drop);
+    pub(super) fn forget(&self, key: KeyId, now: Nanos) {
+        if now < self.useful_until.load(Relaxed) {
+            lock(&self.recent).extract_if((key, 0)..=(key, u64::MAX), |_, _| true).for_each(drop);
+        }
     }
 }

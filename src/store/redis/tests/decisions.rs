@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use tower::{Layer, ServiceExt, service_fn};
 
@@ -240,16 +241,30 @@ async fn a_batch_over_many_keys_decides_as_memory_does() {
     for round in 0..30 {
         let checks: Vec<_> =
             (0..600).map(|_| (random.u16(..400), 1 + random.u64(..9) / 8)).collect();
-        let fire = |limiter: &Limiter| {
-            let calls =
-                checks.iter().map(|(key, cost)| tokio::spawn(limiter.try_acquire(*key, *cost)));
-            join_all(calls.collect::<Vec<_>>())
-        };
-        for pair in fire(&memory).await.into_iter().zip(fire(&redis).await) {
-            let waits = <[_; 2]>::from(pair).map(|call| call.unwrap().err()?.retry_after());
+        // Redis is frozen while the calls are made. Otherwise a remembered refusal could answer a
+        // call ahead of an earlier one that is still on its way.
+        server.signal("STOP");
+        let mut calls: Vec<_> =
+            checks.iter().map(|(key, cost)| Box::pin(redis.try_acquire(*key, *cost))).collect();
+        assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
+        server.signal("CONT");
+        for ((key, cost), call) in checks.into_iter().zip(calls) {
+            let answers = [memory.try_acquire(key, cost).await, call.await];
+            let waits = answers.map(|answer| answer.err()?.retry_after());
             assert_alike(waits, &format!("round {round}"));
         }
         // Past the time for which refusals are remembered.
         clock.advance(Duration::from_micros(random.u64(100_000..1_200_000)));
     }
+}
+
+#[tokio::test]
+async fn a_remembered_refusal_ends_when_a_smaller_request_passes() {
+    let (server, clock) = (Server::start(), clock());
+    let limiter = shared(&server, rule(Limit::token_bucket(Rate::per_second(1)).burst(3)), &clock);
+    limiter.try_acquire((), 2).await.unwrap();
+    let wait = async || limiter.try_acquire((), 2).await.unwrap_err().retry_after();
+    assert_eq!(wait().await, Some(Duration::from_secs(1)));
+    limiter.try_acquire((), 1).await.unwrap();
+    assert_eq!(wait().await, Some(Duration::from_secs(2)));
 }

@@ -3,7 +3,6 @@
 mod decisions;
 mod format;
 #[path = "../../../../tests/support/redis.rs"]
-#[expect(dead_code, reason = "other tests use the rest")]
 mod server;
 #[cfg(feature = "toml")]
 #[path = "../../../../tests/support/traces.rs"]
