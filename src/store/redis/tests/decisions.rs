@@ -268,3 +268,21 @@ async fn a_remembered_refusal_ends_when_a_smaller_request_passes() {
     limiter.try_acquire((), 1).await.unwrap();
     assert_eq!(wait().await, Some(Duration::from_secs(2)));
 }
+
+#[tokio::test]
+async fn a_reloaded_window_counts_its_charges_under_the_new_period() {
+    let (server, clock) = (Server::start(), clock());
+    let sliding = [Rate::per_day(1000), Rate::per_second(10)].map(Limit::sliding_window);
+    let fixed = [Rate::new(2, Duration::from_secs(3)), Rate::per_hour(2)].map(Limit::fixed_window);
+    let policy = |limit: &Limit| Policy::builder().rule(rule(limit.clone())).build().unwrap();
+    for ([before, after], spent, idle, passes) in [(sliding, 12, 3, true), (fixed, 2, 5, false)] {
+        let layer = RateLimitLayer::builder(policy(&before)).clock(clock.clone());
+        let layer = layer.store(store(&server, &clock)).build().unwrap();
+        let limiter = layer.limiter("api").unwrap();
+        limiter.try_acquire((), spent).await.unwrap();
+        clock.advance(Duration::from_millis(1));
+        layer.reload(policy(&after)).unwrap();
+        clock.advance(Duration::from_secs(idle));
+        assert_eq!(limiter.try_acquire((), 1).await.is_ok(), passes, "{after:?}");
+    }
+}
