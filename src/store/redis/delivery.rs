@@ -45,9 +45,7 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
                     let others = calls.by_ref().take(times - 1);
                     report(first, others, &records, follow_ups);
                 }
-                (Operation::Renew, _) => {
-                    renewed(&first.row[0], verdict == Verdict::Passed, follow_ups)
-                }
+                (Operation::Renew, _) => renewed(&first.row[0], &records[0], follow_ups),
                 _ => landed(first, verdict == Verdict::Passed),
             }
         }
@@ -70,6 +68,10 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
         // A held request's level is that at its turn, and until then the key has nothing.
         let remaining = if record.verdict == Verdict::Held { 0 } else { record.level.remaining };
         keyspace.fallback.follow(check, remaining.saturating_mul(keyspace.settings.shards.into()));
+        // A larger request that was refused now has longer to wait than is remembered.
+        if matches!(record.verdict, Verdict::Passed | Verdict::Held) {
+            keyspace.refusals.forget(check.key, keyspace.context.clock.now());
+        }
     }
 }
 
@@ -129,13 +131,7 @@ fn decision(
     let (now, renew_at) = (keyspace.context.clock.now(), keyspace.context.next_renewal());
     let decision = keyspace.local.with(check.key, |key| match (keyspace.is_leased, is_held) {
         (true, true) => {
-            // One that is not listed yet is renewed, and so listed, as soon as it has moved up.
-            let signal = key.leases.add_waiter(
-                *id,
-                *check,
-                now,
-                if record.extra > 0 { renew_at } else { now },
-            );
+            let signal = key.leases.add_waiter(*id, *check, record.extra > 0, now, renew_at);
             Decision::Wait(receipt, Level::default(), Until::Granted { signal, ask_again: None })
         }
         (true, false) => {
@@ -205,24 +201,28 @@ fn report(
     }
 }
 
-fn renewed(Target { keyspace, check, id, .. }: &Target, has_slots: bool, follow_ups: &mut Calls) {
+fn renewed(Target { keyspace, check, id, .. }: &Target, record: &Record, follow_ups: &mut Calls) {
     let now = keyspace.context.clock.now();
-    let granted = keyspace.local.with(check.key, |key| {
-        let grant = key.leases.renewed(*id, has_slots, now)?;
-        keyspace.fallback.hold(check);
-        Some((grant, key.leases.call_next()))
+    let (grant, to_poll) = keyspace.local.with(check.key, |key| {
+        match key.leases.renewed(*id, record.verdict == Verdict::Passed, now) {
+            Some(grant) => {
+                keyspace.fallback.hold(check);
+                (Some(grant), Vec::from_iter(key.leases.call_next()))
+            }
+            None => (None, key.leases.possible_overtakers(*id, record.extra)),
+        }
     });
-    if let Some((grant, next)) = granted {
+    if let Some(grant) = grant {
         _ = grant.send(());
-        follow_ups.extend(next.map(|waiter| Call::renewal(keyspace, waiter)));
     }
+    follow_ups.extend(to_poll.into_iter().map(|waiter| Call::renewal(keyspace, waiter)));
 }
 
 /// A release, refund, settlement or reset has run.
 fn landed(mut call: Box<Call>, was_accepted: bool) {
     let Target { keyspace, check, .. } = &call.row[0];
     if !keyspace.is_leased {
-        keyspace.refusals.forget(check.key);
+        keyspace.refusals.forget(check.key, keyspace.context.clock.now());
         if let (Operation::GiveBack(receipt), true) = (call.operation, was_accepted) {
             keyspace.local.with(check.key, |key| key.turns.forget(&receipt));
         }
