@@ -1,4 +1,5 @@
-//! Only failed logins count, per address and per user name. A success clears the user's count.
+//! Only failed logins count, per address and per user name. Each lock-out is longer than the last, and
+//! a success clears the user's record.
 //!
 //! `cargo run --example login --features axum`
 
@@ -36,14 +37,19 @@ async fn login(
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let failures = |count| Limit::sliding_log(Rate::new(count, Duration::from_secs(15 * 60)));
+    // The second argument makes a minute that many milliseconds, to watch the lock-outs grow.
+    let minute =
+        Duration::from_millis(std::env::args().nth(2).map_or(Ok(60_000), |text| text.parse())?);
+    let failures = |count| Limit::sliding_log(Rate::new(count, minute));
+    let lock_outs = [minute, 10 * minute, 60 * minute];
     let policy = Policy::builder()
         .rule(
-            Rule::new("per-address", Key::ip(), failures(10))
+            Rule::new("per-address", Key::ip(), failures(20))
                 .route("POST /login")
-                .count_statuses([401]),
+                .count_statuses([401])
+                .block_for(lock_outs),
         )
-        .rule(Rule::new("per-user", Key::manual(), failures(3)))
+        .rule(Rule::new("per-user", Key::manual(), failures(3)).block_for(lock_outs))
         .build()?;
     let layer = RateLimitLayer::new(policy);
     let app = Router::new()
@@ -59,7 +65,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         "Listening on {url}\nTry:    for i in 1 2 3 4; do curl -d 'user=alice&password=guess' {url}/login; done"
     );
     println!(
-        "Expect: three times 401, then 429. The password is wonderland, and it clears the count."
+        "Expect: three times 401, then 429 for a minute. The next lock-out takes ten. The password is wonderland."
     );
     Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
 }

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Response;
+use http::{HeaderMap, Response};
 
 use crate::clock::Clock;
 use crate::config::{Key, Limit, Policy, Rate, Rule};
-use crate::engine::{Engine, Options, Refusal};
+use crate::engine::{Engine, Options, Refusal, Usage};
 use crate::error::{Error, require};
-use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer};
+use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer, UsageHook};
 use crate::limiter::handle::Limiter;
 use crate::monitor::event::Event;
 use crate::store::Store;
@@ -101,6 +101,28 @@ impl Builder<Policy> {
         rewrite: impl Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
         self.http.rewrite = Some(Arc::new(rewrite));
+        self
+    }
+
+    /// Writes headers of your own, on passes and refusals. `write` gets the name and [`Usage`] of each
+    /// rule that counted the request, and is not called if none did. It takes no further call to the store.
+    ///
+    /// ```
+    /// # use tower_sluice::{Policy, RateLimitLayer};
+    /// let layer = RateLimitLayer::builder(Policy::builder().build()?)
+    ///     .usage_headers(|rules, headers| {
+    ///         if let Some((_, usage)) = rules.iter().find(|(rule, _)| *rule == "tokens") {
+    ///             headers.insert("x-ratelimit-remaining-tokens", usage.remaining().into());
+    ///         }
+    ///     })
+    ///     .build()?;
+    /// # Ok::<(), tower_sluice::Error>(())
+    /// ```
+    pub fn usage_headers(
+        mut self,
+        write: impl Fn(&[(&str, Usage)], &mut HeaderMap) + Send + Sync + 'static,
+    ) -> Self {
+        self.http.usage_hook = Some(UsageHook(Arc::new(write)));
         self
     }
 

@@ -6,6 +6,12 @@ pub mod servers {}
 #[doc = include_str!("../docs/rules.md")]
 pub mod rules {}
 
+#[doc = include_str!("../docs/quotas.md")]
+pub mod quotas {}
+
+#[doc = include_str!("../docs/blocks.md")]
+pub mod blocks {}
+
 #[doc = include_str!("../docs/algorithms.md")]
 pub mod algorithms {}
 

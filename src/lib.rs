@@ -39,7 +39,7 @@
 //! | `redis` | `RedisStore` |
 //! | `toml` | `PolicyReader` |
 //! | `metrics` | `Builder::metrics` |
-//! | `retry` | `RetryPolicy`, for clients |
+//! | `retry` | `RetryPolicy` and `Limiter::pause_as_asked`, for clients |
 //! | `stream` | `Limiter::pace` |
 //! | `cli` | the `sluice` command |
 #![forbid(unsafe_code)]
@@ -100,22 +100,25 @@ pub mod guide;
 pub use self::http::follow::Follower;
 pub use self::http::layer::RateLimitLayer;
 pub use self::http::ticket::{KeptSlots, Ticket};
+pub use algorithm::Anchor;
 pub use builder::Builder;
 pub use clock::{Clock, ManualClock};
 #[cfg(feature = "toml")]
 pub use config::PolicyReader;
 pub use config::{
     Alternative, AsKey, Breaker, Cost, Gauge, Headers, Key, KeyWriter, Limit, OnMissingKey,
-    OnStoreError, Plan, PlanSource, Policy, PolicyBuilder, Rate, RequestHead, Rule,
+    OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate, RequestHead, Rule,
 };
 pub use engine::permit::Permit;
 pub use engine::quota::Usage;
 pub use engine::refusal::Refusal;
 pub use error::Error;
 pub use limiter::call_error::CallError;
+pub use limiter::claim::Claim;
 pub use limiter::handle::Limiter;
 #[cfg(feature = "stream")]
 pub use limiter::paced::Paced;
+pub use limiter::paced_body::PacedBody;
 pub use limiter::reservation::Reservation;
 pub use monitor::event::{Event, Outcome};
 pub use monitor::snapshot::{GaugeSnapshot, KeySnapshot, RuleSnapshot, Snapshot, StoreSnapshot};

@@ -26,6 +26,8 @@ pub enum Reason {
     NeedsAsync,
     /// It would have had to wait, and the layer or limiter has been closed. 503.
     Closed,
+    /// Its key is blocked, by [`Limiter::block`](crate::Limiter::block) or the rule's `block_for`. 429.
+    Blocked,
 }
 
 impl fmt::Display for Reason {
@@ -40,10 +42,16 @@ impl Reason {
         !matches!(self, NeverFits | MissingKey | MissingPeerAddress | NeedsAsync)
     }
 
+    /// Whether the refusal concerns the client's own allowance, which is then known.
+    pub(crate) fn is_about_quota(self) -> bool {
+        matches!(self, Self::OverLimit | Self::NeverFits | Self::Blocked)
+    }
+
     pub(crate) fn text(self) -> &'static str {
         match self {
             Self::OverLimit => "over the limit",
             Self::NeverFits => "the request can never fit the limit",
+            Self::Blocked => "blocked for a while",
             Self::Shed => "the service is shedding load",
             Self::BreakerOpen => "the breaker is open",
             Self::TooManyWaiters => "too many requests are waiting",

@@ -1,16 +1,19 @@
-//! For clients: a `tower::retry` policy that backs off as the server asks.
+//! For clients: backing off as the server asks, in a `tower::retry` policy or through a shared limiter.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use http::header::{DATE, RETRY_AFTER};
-use http::{HeaderMap, Request, Response};
+use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep};
 use tower::retry::budget::{Budget, TpsBudget};
 
 use crate::clock::Clock;
+use crate::config::AsKey;
 use crate::config::cost::whole_number;
+use crate::error::Error;
 use crate::http::refusal::RETRY_AFTER_MS;
+use crate::limiter::handle::Limiter;
 
 /// Retries HTTP requests after `retry-after-ms` or `Retry-After`, or else with exponential back-off,
 /// both with jitter. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
@@ -120,6 +123,27 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
             self.started = Some(Instant::now());
         }
         Some(request.clone())
+    }
+}
+
+impl Limiter {
+    /// Makes all who share this limiter pause as an upstream asks. If a response is a 429 or a 503 with
+    /// a retry time, it [blocks](Self::block) the key for that time, but no longer than `longest`.
+    ///
+    /// Returns whether it did, which is when the request is worth sending again.
+    pub fn pause_as_asked<K: AsKey>(
+        &self,
+        key: K,
+        status: StatusCode,
+        headers: &HeaderMap,
+        longest: Duration,
+    ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
+        let asked = if let 429 | 503 = status.as_u16() { asked_wait(headers) } else { None };
+        let blocking = asked.map(|time| self.block(key, time.min(longest)));
+        async move {
+            let Some(blocking) = blocking else { return Ok(false) };
+            blocking.await.map(|()| true)
+        }
     }
 }
 

@@ -9,10 +9,12 @@ mod support {
 }
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use http::Request;
 use support::example::{Example, eventually, send};
 use support::redis::Server;
+use tower_sluice::{PolicyReader, RateLimitLayer, RedisStore};
 
 /// Each rule's name, its limit, and how many requests it passes at once.
 const LIMITS: [(&str, &str, usize); 11] = [
@@ -32,7 +34,8 @@ const LIMITS: [(&str, &str, usize); 11] = [
 struct Deployment {
     /// The released server, then today's.
     servers: [Example; 2],
-    _parts: (Server, tempfile::NamedTempFile),
+    redis: Server,
+    policy: tempfile::NamedTempFile,
 }
 
 impl Deployment {
@@ -59,7 +62,7 @@ impl Deployment {
             let connects = async || get(server, "/stream/0", "probe").await.status() == 200;
             eventually("a connection to Redis", connects).await;
         }
-        Self { servers, _parts: (redis, policy) }
+        Self { servers, redis, policy }
     }
 
     /// Both orders of the two servers, each with a client of its own.
@@ -130,5 +133,27 @@ async fn neither_overtakes_a_turn_that_the_other_reserved() {
             _ = get(first, "/waiting", token) => panic!("it was to wait for an hour"),
             refusal = behind => assert!((7100..=7200).contains(&retry_after(&refusal))),
         }
+    }
+}
+
+#[tokio::test]
+async fn under_a_rate_both_honour_a_block_and_its_lifting() {
+    let deployment = Deployment::start().await;
+    let store = RedisStore::new(&deployment.redis.url()).unwrap().deadline(Duration::from_secs(10));
+    let policy = PolicyReader::new().read(&deployment.policy).unwrap();
+    let admin = RateLimitLayer::builder(policy).store(store).build().unwrap();
+    for (name, ..) in LIMITS {
+        let (limiter, path) = (admin.limiter(name).unwrap(), format!("/{name}"));
+        let key = limiter.parse_key("127.0.0.1 banned").unwrap();
+        limiter.block(&key, Duration::from_secs(600)).await.unwrap();
+        for server in &deployment.servers {
+            assert!(
+                (590..=600).contains(&retry_after(&get(server, &path, "banned").await)),
+                "{name}"
+            );
+        }
+        assert!(limiter.forget(&key).await.unwrap());
+        let passes = async || get(&deployment.servers[0], &path, "banned").await.status() == 200;
+        eventually("the block to be lifted", passes).await;
     }
 }

@@ -36,6 +36,8 @@ pub(crate) struct Bucket {
     token: Ticks,
     /// The share of each nanosecond by which ticks fall behind, out of 2^64.
     lag: u64,
+    /// The nanoseconds in 2^32 ticks, so that telling a time to users takes no division.
+    tick_length: u64,
 }
 
 /// When the bucket will be full again.
@@ -48,7 +50,8 @@ impl Bucket {
         let token = (period / count.max(1)).min(MAX_CAPACITY / burst.max(1)).max(1);
         let lost_per_period = period.saturating_sub(token * count.max(1));
         let lag = saturate((u128::from(lost_per_period) << 64) / u128::from(period));
-        Self { count, period, burst, pay_later, initial: u64::MAX, token, lag }
+        let tick_length = scale_up(period, 1 << 32, token * count.max(1));
+        Self { count, period, burst, pay_later, initial: u64::MAX, token, lag, tick_length }
     }
 
     pub(super) fn resized(&self, count: u64, period: Nanos, capacity: u64) -> Self {
@@ -129,12 +132,20 @@ impl Algorithm for Bucket {
     #[inline(always)]
     fn level(&self, full_at: &FullAt, at: Nanos) -> Level {
         let missing = full_at.0.saturating_sub(self.ticks(at));
+        let whole_in =
+            saturate((u128::from(missing) * u128::from(self.tick_length)).div_ceil(1 << 32));
         let Some(held) = (self.burst * self.token).checked_sub(missing) else {
-            return Level::of(0);
+            return Level {
+                remaining: 0,
+                used: missing.div_ceil(self.token),
+                grows_in: 0,
+                whole_in,
+            };
         };
         // The test spares a refusal the division.
         let tokens = if held < self.token { 0 } else { held / self.token };
-        Level::of(tokens + u64::from(self.pay_later))
+        let remaining = tokens + u64::from(self.pay_later);
+        Level { remaining, used: self.burst - tokens, grows_in: 0, whole_in }
     }
 
     fn recovers_at(&self, full_at: &FullAt) -> Nanos {

@@ -53,11 +53,12 @@ pub(crate) struct CheckedLimit {
 
 impl CheckedLimit {
     /// The same limit with other numbers.
-    pub(crate) fn with_numbers(&self, Numbers { count, period, capacity }: Numbers) -> Self {
+    pub(crate) fn with_numbers(&self, numbers: Numbers) -> Self {
+        let Numbers { count, period, capacity, anchor } = numbers;
         match self.params {
             Params::Bucket(bucket) => bucket.resized(count, period, capacity).into(),
             Params::WarmUp(warm_up) => WarmUp { count, period, ..warm_up }.into(),
-            Params::Window(window) => Window { count, period, ..window }.into(),
+            Params::Window(window) => window.resized(count, period, anchor).into(),
             Params::Slots(_) => Slots { count }.into(),
             Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
         }
@@ -70,7 +71,7 @@ impl CheckedLimit {
         let on_top = u64::from(self.takes_any_cost).min(self.capacity);
         let capacity = (self.capacity - on_top).div_ceil(instances) + on_top;
         let count = self.count.div_ceil(instances);
-        self.with_numbers(Numbers { count, period: self.period, capacity })
+        self.with_numbers(Numbers { count, capacity, ..self.numbers() })
     }
 }
 

@@ -1,6 +1,7 @@
 //! What the rest of the crate knows of an algorithm. Waiting, refunding and settling are written
 //! once, in the stores, from the methods of [`Algorithm`].
 
+use super::calendar::Anchor;
 use crate::reason::Reason;
 use crate::time::Nanos;
 
@@ -92,13 +93,21 @@ pub(crate) struct CallResult {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Level {
     pub remaining: u64,
-    /// How long until a window's oldest charge expires; 0 for other limits.
+    /// It passes the capacity after a settlement, or while turns are reserved.
+    pub used: u64,
+    /// How long until a window's oldest charge expires, or a block ends. Otherwise 0.
     pub grows_in: Nanos,
+    /// How long until the whole capacity remains. 0 for slots, where time does not tell.
+    pub whole_in: Nanos,
 }
 
 impl Level {
-    pub(crate) fn of(remaining: u64) -> Self {
-        Self { remaining, grows_in: 0 }
+    /// The level of a key that is blocked for so much longer.
+    pub(crate) fn blocked_for(self, time: Nanos) -> Self {
+        if time == 0 {
+            return self;
+        }
+        Self { remaining: 0, grows_in: time, whole_in: self.whole_in.max(time), ..self }
     }
 }
 
@@ -117,6 +126,7 @@ pub(crate) struct Numbers {
     pub count: u64,
     pub period: Nanos,
     pub capacity: u64,
+    pub anchor: Option<Anchor>,
 }
 
 /// Facts about a limit. Other code asks these, and not which algorithm it is.
@@ -136,6 +146,7 @@ pub(crate) struct Properties {
     /// Requests must leave evenly spaced, so a waiter that wakes late needs a new turn.
     pub is_paced: bool,
     pub follows_calendar: bool,
+    pub anchor: Option<Anchor>,
     /// False for limits that guard the service and give clients no allowance. Those send no quota
     /// headers, take no cost, and are never kept in Redis.
     pub has_quota: bool,
@@ -157,6 +168,7 @@ impl Properties {
             refills: false,
             is_paced: false,
             follows_calendar: false,
+            anchor: None,
             has_quota: true,
             can_wait: true,
             held_until: None,
@@ -174,7 +186,12 @@ impl Properties {
     }
 
     pub(crate) fn numbers(&self) -> Numbers {
-        Numbers { count: self.count, period: self.period, capacity: self.capacity }
+        Numbers {
+            count: self.count,
+            period: self.period,
+            capacity: self.capacity,
+            anchor: self.anchor,
+        }
     }
 
     /// Whether `cost` can ever pass, under a plan of this `capacity`.

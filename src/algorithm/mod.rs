@@ -1,8 +1,9 @@
 //! The arithmetic of every limit, a file for each. Nothing here reads a clock, locks or does I/O.
 
+pub(crate) mod block;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
-mod calendar;
+pub(crate) mod calendar;
 pub(crate) mod checked;
 pub(crate) mod interface;
 pub(crate) mod shed;
@@ -10,8 +11,10 @@ pub(crate) mod slots;
 pub(crate) mod warm_up;
 pub(crate) mod window;
 
+pub(crate) use self::block::{Block, BlockSchedule};
 pub(crate) use self::breaker::CircuitBreaker;
 pub(crate) use self::bucket::{Bucket, FullAt};
+pub use self::calendar::Anchor;
 pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
 pub(crate) use self::interface::{
     Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Numbers, Properties,

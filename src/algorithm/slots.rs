@@ -44,7 +44,11 @@ impl Algorithm for Slots {
     }
 
     fn level(&self, slots: &SlotsInUse, _at: Nanos) -> Level {
-        Level::of(self.count.saturating_sub(slots.used))
+        Level {
+            remaining: self.count.saturating_sub(slots.used),
+            used: slots.used,
+            ..Level::default()
+        }
     }
 
     fn recovers_at(&self, slots: &SlotsInUse) -> Nanos {

@@ -78,7 +78,13 @@ impl Algorithm for WarmUp {
     }
 
     fn level(&self, key: &Warmth, at: Nanos) -> Level {
-        Level::of(u64::from(key.free_at <= at))
+        let whole_in = key.free_at.saturating_sub(at);
+        Level {
+            remaining: (whole_in == 0).into(),
+            used: (whole_in > 0).into(),
+            grows_in: 0,
+            whole_in,
+        }
     }
 
     fn recovers_at(&self, key: &Warmth) -> Nanos {

@@ -16,7 +16,7 @@
 
 use std::collections::VecDeque;
 
-use super::calendar;
+use super::calendar::Anchor;
 use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
 use crate::time::{Nanos, scale_up};
 
@@ -31,6 +31,8 @@ pub(crate) struct Window {
     pub count: u64,
     pub period: Nanos,
     pub shape: Shape,
+    /// Only for the shapes that follow the calendar.
+    pub anchor: Option<Anchor>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +45,12 @@ pub(crate) enum Shape {
 }
 
 impl Window {
+    /// The same shape with other numbers. An anchor aligns a window that its first request would open.
+    pub(super) fn resized(&self, count: u64, period: Nanos, anchor: Option<Anchor>) -> Self {
+        let is_aligned = anchor.is_some() && self.shape == Shape::FromFirstRequest;
+        Self { count, period, shape: if is_aligned { Shape::Aligned } else { self.shape }, anchor }
+    }
+
     pub(super) fn properties(&self) -> Properties {
         let name = match self.shape {
             Shape::FromFirstRequest | Shape::Aligned | Shape::CalendarMonth => "fixed-window",
@@ -50,7 +58,7 @@ impl Window {
             Shape::Log => "sliding-log",
         };
         let quota = Properties::quota(name, self.count, self.period);
-        Properties { follows_calendar: self.follows_calendar(), ..quota }
+        Properties { follows_calendar: self.follows_calendar(), anchor: self.anchor, ..quota }
     }
 
     fn follows_calendar(&self) -> bool {
@@ -59,13 +67,13 @@ impl Window {
 
     /// When a charge at `turn` expires, given when the newest one does.
     fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
-        let period = self.period;
+        let (period, anchor) = (self.period, self.anchor.unwrap_or(Anchor::EPOCH));
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
         let expiry = match self.shape {
             Shape::FromFirstRequest if newest > turn => newest,
             Shape::FromFirstRequest | Shape::Log => turn.saturating_add(period),
-            Shape::Aligned => end_of(period),
-            Shape::CalendarMonth => calendar::end_of_month(turn),
+            Shape::Aligned => anchor.end_of_period(turn, period),
+            Shape::CalendarMonth => anchor.end_of_month(turn),
             Shape::Cells(cells) => end_of(period.div_ceil(cells.into())).saturating_add(period),
         };
         expiry.max(newest)
@@ -104,20 +112,21 @@ impl Algorithm for Window {
         for entry in entries.iter() {
             if entry.expires > at {
                 let remaining = self.count.saturating_sub(alive);
-                return Level { remaining, grows_in: entry.expires - at };
+                let (grows_in, whole_in) = (entry.expires - at, entries.newest.expires - at);
+                return Level { remaining, used: alive, grows_in, whole_in };
             }
             alive -= entry.amount;
         }
-        Level::of(self.count)
+        Level { remaining: self.count, ..Level::default() }
     }
 
     fn recovers_at(&self, entries: &Entries) -> Nanos {
         entries.newest.expires
     }
 
-    /// The charges stay. Under another period or shape, each is booked again.
+    /// The charges stay. Under another period, shape or anchor, each is booked again.
     fn convert(&self, entries: &mut Entries, now: Nanos, last_turn: Nanos, to: &Self) {
-        if (self.period, self.shape) == (to.period, to.shape) {
+        if (self.period, self.shape, self.anchor) == (to.period, to.shape, to.anchor) {
             return;
         }
         let by_calendar = self.follows_calendar() || to.follows_calendar();

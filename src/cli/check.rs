@@ -78,7 +78,7 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
         let leaves = rule.key.leaves();
         let is_by_address = leaves.iter().any(|leaf| matches!(leaf, KeyKind::Ip))
             && leaves.iter().all(|leaf| matches!(leaf, KeyKind::Ip | KeyKind::Route));
-        if is_by_address && !rule.settings.shadow {
+        if is_by_address && !rule.settings.shadow && rule.hosts.is_empty() {
             by_address.add(rule);
         }
     }
@@ -142,7 +142,10 @@ fn rule_warnings(
                 | KeyKind::Param(_)
         )
     };
-    if rule.key.leaves().iter().any(is_chosen) && !by_address.covers(rule) {
+    let is_any_host = |leaf: &&KeyKind| matches!(leaf, KeyKind::Host) && rule.hosts.is_empty();
+    if rule.key.leaves().iter().any(|leaf| is_chosen(leaf) || is_any_host(leaf))
+        && !by_address.covers(rule)
+    {
         warnings.push(("key", format!("clients choose their own `{}`, and get a fresh limit with each new one. Put a rule by `ip` before it.", rule.key)));
     }
     if let Some(header) = rule.plan.as_ref().and_then(|plan| plan.header_name()) {
@@ -200,14 +203,17 @@ fn rule_warnings(
             format!("{method} is no standard method, so the route may match nothing."),
         ));
     }
-    if draft
-        .written(&rule.settings.name, "when")
-        .is_some_and(|when| kind_and_name(when).0 == "header")
-    {
-        warnings.push((
-            "when",
-            format!("the rule depends on a header, which clients can leave out. {OVERWRITE}"),
-        ));
+    for (setting, how) in [("when", "leave out"), ("unless", "send")] {
+        if draft
+            .written(&rule.settings.name, setting)
+            .iter()
+            .any(|text| kind_and_name(text).0 == "header")
+        {
+            warnings.push((
+                setting,
+                format!("the rule depends on a header, which clients can {how}. {OVERWRITE}"),
+            ));
+        }
     }
     warnings
 }

@@ -1,5 +1,6 @@
 //! A rule in plain words.
 
+use crate::algorithm::BlockSchedule;
 use crate::algorithm::checked::Params;
 use crate::algorithm::slots::Slots;
 use crate::algorithm::window::Shape;
@@ -12,11 +13,24 @@ use crate::time::FOREVER;
 
 pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     let settings = &rule.settings;
-    let written = |setting| draft.written(&settings.name, setting);
+    let joined = |setting, joint| {
+        Some(draft.written(&settings.name, setting).join(joint)).filter(|text| !text.is_empty())
+    };
+    let written = |setting| joined(setting, "");
     let mut sentences =
         vec![format!("{} {}{}", limit(rule), who(&rule.key), routes(rule)), waiting(rule)];
+    sentences.extend(written("anchor").map(|anchor| format!("Windows are counted from {anchor}")));
     sentences
-        .extend(written("when").map(|condition| format!("It applies only when {condition} holds")));
+        .extend(joined("host", " or ").map(|hosts| format!("It applies only to the host {hosts}")));
+    sentences.extend(
+        joined("when", " holds and ")
+            .map(|condition| format!("It applies only when {condition} holds")),
+    );
+    sentences.extend(
+        joined("unless", " or ")
+            .map(|condition| format!("It does not apply when {condition} holds")),
+    );
+    sentences.extend(settings.block_for.as_ref().map(blocking));
     sentences.extend(match (rule.cost.fixed(), written("cost")) {
         (None, Some(source)) => {
             Some(format!("The cost comes from {source}, or else is {}", rule.default_cost))
@@ -49,12 +63,14 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     }));
     sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
     for name in &rule.plan_names {
-        let choice = settings.plans.named(name.as_bytes());
+        let choice = settings.plans.named(name.as_bytes(), || ());
         sentences.push(
             match (choice.map(|choice| settings.plans.numbers(choice)), settings.limit.rate()) {
                 (None, _) => format!("Plan {name} is unlimited"),
                 (Some(plan), Some(rate)) => {
-                    format!("Plan {name} gets {}", rate.with_count(plan.count, plan.period))
+                    let is_own = plan.anchor != settings.plans.own().anchor;
+                    let anchor = if is_own { ", from its own anchor" } else { "" };
+                    format!("Plan {name} gets {}{anchor}", rate.with_count(plan.count, plan.period))
                 }
                 (Some(plan), None) => format!("Plan {name} gets {} at once", plan.count),
             },
@@ -87,6 +103,15 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     sentences.join(". ") + "."
 }
 
+fn blocking(schedule: &BlockSchedule) -> String {
+    let times: Vec<_> = schedule.times.iter().map(|time| Span(*time).to_string()).collect();
+    let mut sentence = format!("A refusal blocks the key for {}", times.join(", then "));
+    if times.len() > 1 {
+        sentence += &format!(", starting again after {} without a block", Span(schedule.memory));
+    }
+    sentence
+}
+
 fn limit(rule: &CheckedRule) -> String {
     let rate = rule.settings.limit.rate().map(|rate| rate.to_string()).unwrap_or_default();
     let own = rule.settings.plans.own();
@@ -114,6 +139,7 @@ fn limit(rule: &CheckedRule) -> String {
             Shape::FromFirstRequest => {
                 format!("A fixed window, opened by the first request, allows {rate}")
             }
+            _ if window.anchor.is_some() => format!("A fixed window allows {rate}"),
             Shape::Aligned | Shape::CalendarMonth => {
                 format!("A fixed window, aligned to UTC, allows {rate}")
             }
@@ -154,6 +180,7 @@ fn noun(key: &Key) -> String {
         KeyKind::Global => "everyone".to_owned(),
         KeyKind::Ip => "client address".to_owned(),
         KeyKind::Route => "route".to_owned(),
+        KeyKind::Host => "host".to_owned(),
         KeyKind::Bearer => "bearer token".to_owned(),
         KeyKind::Manual => "key that a handler gives it".to_owned(),
         KeyKind::Header(name) => format!("value of the header {name}"),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::plan::Plan;
 use super::plan_table::PlanChoice;
 use super::request::{Callback, Found, HeaderSetting, RequestHead};
-use super::settings::RuleSettings;
+use super::settings::{IgnoredPlan, RuleSettings};
 use crate::error::Error;
 
 /// What a request costs. A plain number converts into one.
@@ -110,12 +110,17 @@ impl PlanSource {
     }
 
     /// The numbers that `rule` judges this request by. `None` if its plan is unlimited.
-    pub(crate) fn choose(&self, head: &RequestHead<'_>, rule: &RuleSettings) -> Option<PlanChoice> {
+    pub(crate) fn choose(
+        &self,
+        head: &RequestHead<'_>,
+        rule: &RuleSettings,
+        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+    ) -> Option<PlanChoice> {
         match &self.0 {
-            Source::Extension => rule.choose(head.extensions.get()),
-            Source::Custom(plan) => rule.choose(plan.0(head).as_ref()),
+            Source::Extension => rule.choose(head.extensions.get(), on_ignored),
+            Source::Custom(plan) => rule.choose(plan.0(head).as_ref(), on_ignored),
             Source::Header(header) => match Found::among(header.values(head)) {
-                Found::One(name) => rule.plans.named(name),
+                Found::One(name) => rule.named_plan(name, on_ignored),
                 _ => Some(PlanChoice::OWN),
             },
         }

@@ -27,6 +27,7 @@ pub(crate) enum KeyKind {
     Global,
     Ip,
     Route,
+    Host,
     Bearer,
     Header(HeaderSetting),
     Cookie(String),
@@ -65,6 +66,12 @@ impl Key {
     /// `/users/2` share it.
     pub fn route() -> Self {
         Self(KeyKind::Route)
+    }
+
+    /// The host that the request is for, over HTTP/1.1 or HTTP/2: in lower case, and without its port
+    /// or a trailing dot.
+    pub fn host() -> Self {
+        Self(KeyKind::Host)
     }
 
     /// The token in `Authorization: Bearer`.
@@ -195,6 +202,7 @@ impl fmt::Display for Key {
             KeyKind::Global => f.write_str("global"),
             KeyKind::Ip => f.write_str("ip"),
             KeyKind::Route => f.write_str("route"),
+            KeyKind::Host => f.write_str("host"),
             KeyKind::Bearer => f.write_str("bearer"),
             KeyKind::Manual => f.write_str("manual"),
             KeyKind::Header(name) => write!(f, "header:{name}"),

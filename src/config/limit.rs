@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::breaker::Breaker;
 use super::gauge::Gauge;
 use super::rate::Rate;
+use crate::algorithm::Anchor;
 
 /// An algorithm and its numbers. The [guide](crate::guide::algorithms) helps to choose.
 ///
@@ -18,6 +19,7 @@ pub struct Limit {
     pub(super) pay_later: bool,
     pub(super) warm_up: Option<Duration>,
     pub(super) aligned: bool,
+    pub(super) anchor: Option<Anchor>,
     pub(super) cells: Option<u32>,
 }
 
@@ -84,8 +86,8 @@ impl Limit {
     }
 
     fn of(kind: Kind) -> Self {
-        let (burst, initial, pay_later, warm_up, aligned, cells) = Default::default();
-        Self { kind, burst, initial, pay_later, warm_up, aligned, cells }
+        let (burst, initial, pay_later, warm_up, aligned, anchor, cells) = Default::default();
+        Self { kind, burst, initial, pay_later, warm_up, aligned, anchor, cells }
     }
 
     /// The most tokens a token bucket holds. Default: the rate's count, at least 1.
@@ -118,6 +120,13 @@ impl Limit {
     /// Opens fixed windows on multiples of the period since the Unix epoch. Default: off.
     pub fn aligned(mut self, aligned: bool) -> Self {
         self.aligned = aligned;
+        self
+    }
+
+    /// Opens fixed windows at `anchor`, and at every whole period or month before and after it. A
+    /// [plan](crate::Plan::anchor) can give each customer another. Default: none.
+    pub fn anchor(mut self, anchor: Anchor) -> Self {
+        self.anchor = Some(anchor);
         self
     }
 

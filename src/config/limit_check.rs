@@ -18,22 +18,44 @@ impl Limit {
         }
     }
 
-    /// This limit with a plan's numbers; `None` if the plan is unlimited.
-    pub(crate) fn under(&self, plan: &Plan) -> Result<Option<CheckedLimit>, Error> {
+    /// This limit with a plan's numbers; `None` if the plan is unlimited. A plan that was made
+    /// `for_this_rule` may give a bucket any period.
+    pub(crate) fn under(
+        &self,
+        plan: &Plan,
+        for_this_rule: bool,
+    ) -> Result<Option<CheckedLimit>, Error> {
         let takes_burst = matches!(plan.kind, PlanKind::Rate(_)) && self.is(Family::TokenBucket);
         ensure(plan.burst.is_none() || takes_burst, "burst", "needs a token bucket and a rate")?;
         match (&self.kind, &plan.kind) {
             (_, PlanKind::Unlimited) => Ok(None),
+            (_, PlanKind::Own) => self.checked().map(Some),
             (Kind::Concurrency(_), PlanKind::Concurrency(slots)) => concurrency(*slots).map(Some),
             (Kind::Rated(family, own), PlanKind::Rate(rate)) => {
+                let is_bucket = self.is(Family::TokenBucket) || self.is(Family::LeakyBucket);
                 let expected = format_args!("the same period as the rule's {own}");
-                require(own.period == rate.period, "rate", rate, expected)?;
+                require(
+                    own.period == rate.period || (for_this_rule && is_bucket),
+                    "rate",
+                    rate,
+                    expected,
+                )?;
                 self.rated(*family, *rate, plan.burst).map(Some)
             }
             (Kind::Rated(..), _) => Err(Error::new("expected a `rate`, or unlimited")),
             (Kind::Concurrency(_), _) => Err(Error::new("expected a `concurrency`, or unlimited")),
             _ => Err(Error::new("expected unlimited: shedding and breakers take no other plan")),
         }
+    }
+
+    /// The limit of one of the rule's named plans.
+    pub(super) fn under_named(&self, plan: &Plan) -> Result<Option<CheckedLimit>, Error> {
+        ensure(plan.anchor.is_none() || self.takes_anchor(), "anchor", "needs a fixed window")?;
+        Self { anchor: plan.anchor.or(self.anchor), ..self.clone() }.under(plan, false)
+    }
+
+    pub(super) fn takes_anchor(&self) -> bool {
+        self.is(Family::FixedWindow)
     }
 
     fn is(&self, family: Family) -> bool {
@@ -50,6 +72,7 @@ impl Limit {
             ensure(!is_set || self.is(Family::TokenBucket), setting, "needs a token bucket")?;
         }
         ensure(!self.aligned || self.is(Family::FixedWindow), "aligned", "needs a fixed window")?;
+        ensure(self.anchor.is_none() || self.takes_anchor(), "anchor", "needs a fixed window")?;
         let is_sliding = self.is(Family::SlidingWindow);
         ensure(self.cells.is_none() || is_sliding, "cells", "needs a sliding window")?;
         if let (Some(initial), Kind::Rated(_, rate)) = (self.initial, &self.kind) {
@@ -84,7 +107,7 @@ impl Limit {
             }
             Family::LeakyBucket => return Ok(Bucket::new(count, period, 0, true).into()),
             Family::FixedWindow if is_monthly => Shape::CalendarMonth,
-            Family::FixedWindow if self.aligned => Shape::Aligned,
+            Family::FixedWindow if self.aligned || self.anchor.is_some() => Shape::Aligned,
             Family::FixedWindow => Shape::FromFirstRequest,
             Family::SlidingWindow => {
                 let cells = self.cells.unwrap_or(10);
@@ -100,7 +123,7 @@ impl Limit {
         };
         let expected = "a whole count in a window, such as 1/5s for 0.2/s";
         require(rate.count.is_whole(), "rate", rate, expected)?;
-        Ok(Window { count, period, shape }.into())
+        Ok(Window { count, period, shape, anchor: self.anchor }.into())
     }
 }
 

@@ -1,10 +1,13 @@
 //! Rates, limits, keys, rules and policies as users write them, and their checking.
 
+mod anchor;
 pub(crate) mod breaker;
 pub(crate) mod client_ip;
 pub(crate) mod cost;
 pub(crate) mod gauge;
+pub(crate) mod host;
 pub(crate) mod key;
+pub(crate) mod key_text;
 pub(crate) mod key_writer;
 pub(crate) mod limit;
 pub(crate) mod limit_check;
@@ -31,6 +34,7 @@ pub use self::gauge::Gauge;
 pub(crate) use self::gauge::Reader;
 pub(crate) use self::key::KeyKind;
 pub use self::key::{Key, OnMissingKey};
+pub use self::key_text::ParsedKey;
 pub use self::key_writer::{Alternative, AsKey, KeyWriter};
 pub(crate) use self::key_writer::{KeyId, address_bits};
 pub use self::limit::Limit;
@@ -45,6 +49,6 @@ pub(crate) use self::route::{Affixes, Route, Segment};
 pub use self::rule::Rule;
 pub(crate) use self::rule_check::CheckedRule;
 pub use self::settings::OnStoreError;
-pub(crate) use self::settings::RuleSettings;
+pub(crate) use self::settings::{IgnoredPlan, RuleSettings};
 #[cfg(feature = "toml")]
 pub use self::toml::reader::PolicyReader;

@@ -1,19 +1,37 @@
 use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::rate::Rate;
+use crate::algorithm::Anchor;
+use crate::rule_name::RuleName;
 
-/// The numbers that one customer gets in place of a rule's own.
+/// The numbers that one customer gets in place of a rule's own. The default changes nothing.
 ///
-/// The algorithm and the period stay the rule's. A plan that is unknown, or whose numbers do not
-/// suit the rule, gets the rule's own numbers.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// ```
+/// # use tower_sluice::{Plan, Rate};
+/// // On the plan "pro", billed on the 17th, and support has raised one rule's rate.
+/// let plan = Plan::named("pro")
+///     .anchor("2026-03-17".parse()?)
+///     .for_rule("requests", Plan::rate(Rate::per_second(50)));
+/// # Ok::<(), tower_sluice::Error>(())
+/// ```
+///
+/// The algorithm stays the rule's, and so does the period, except under [`for_rule`](Self::for_rule). A
+/// plan that is unknown, or whose numbers do not suit the rule, gets the rule's own numbers. That is
+/// logged once, and counted in [`plans_ignored`](crate::RuleSnapshot::plans_ignored).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
     pub(crate) kind: PlanKind,
     pub(super) burst: Option<u64>,
+    pub(super) anchor: Option<Anchor>,
+    by_rule: Option<Arc<BTreeMap<String, Plan>>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) enum PlanKind {
+    #[default]
+    Own,
     Named(Cow<'static, str>),
     Rate(Rate),
     Concurrency(u64),
@@ -48,7 +66,38 @@ impl Plan {
         self
     }
 
+    /// Where this customer's fixed windows begin, such as on the billing day. Rules with other
+    /// algorithms take no notice of it. Default: the rule's.
+    #[must_use]
+    pub fn anchor(mut self, anchor: Anchor) -> Self {
+        self.anchor = Some(anchor);
+        self
+    }
+
+    /// Gives the rule with this name a plan of its own, and leaves the other rules as they are.
+    ///
+    /// Here a bucket's rate may have any period, and a count of 0 refuses under any rule.
+    #[must_use]
+    pub fn for_rule(mut self, rule: impl Into<String>, plan: Plan) -> Self {
+        Arc::make_mut(self.by_rule.get_or_insert_default()).insert(rule.into(), plan);
+        self
+    }
+
     fn of(kind: PlanKind) -> Self {
-        Self { kind, burst: None }
+        Self { kind, ..Self::default() }
+    }
+
+    /// What [`Self::for_rule`] has given this rule.
+    #[inline]
+    pub(super) fn made_for(&self, rule: &RuleName) -> Option<&Self> {
+        self.by_rule.as_ref()?.get(rule.as_str())
+    }
+
+    pub(super) fn allows_nothing(&self) -> bool {
+        match self.kind {
+            PlanKind::Rate(rate) => rate.count.as_fraction().0 == 0,
+            PlanKind::Concurrency(slots) => slots == 0,
+            _ => false,
+        }
     }
 }

@@ -69,8 +69,12 @@ impl PlanTable {
 
     /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
     #[inline]
-    pub(crate) fn named(&self, name: &[u8]) -> Option<PlanChoice> {
-        self.indices.get(name).copied().unwrap_or(Some(0)).map(PlanChoice::Listed)
+    pub(crate) fn named(&self, name: &[u8], on_unknown: impl FnOnce()) -> Option<PlanChoice> {
+        let Some(index) = self.indices.get(name) else {
+            on_unknown();
+            return Some(PlanChoice::OWN);
+        };
+        index.map(PlanChoice::Listed)
     }
 
     /// The plan here that has the name of the one at `index` in `old`, if it has numbers.

@@ -8,7 +8,7 @@ use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, YEAR, nanos};
 
 /// Redis computes in doubles, which hold whole numbers up to here.
 pub(super) const MAX_COUNT: u64 = 1 << 53;
-pub(super) const MAX_PERIOD: Nanos = 10 * YEAR;
+pub(crate) const MAX_PERIOD: Nanos = 10 * YEAR;
 
 /// A count per period, from one in ten years to 10⁹ a second. A count of 0 refuses everything.
 ///

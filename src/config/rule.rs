@@ -19,7 +19,9 @@ pub struct Rule {
     pub(crate) limit: Limit,
     pub(crate) routes: Vec<String>,
     pub(crate) except: Vec<String>,
-    pub(crate) when: Option<Callback<bool>>,
+    pub(crate) hosts: Vec<String>,
+    pub(crate) when: Vec<Callback<bool>>,
+    pub(crate) unless: Vec<Callback<bool>>,
     pub(crate) cost: Cost,
     pub(crate) default_cost: Option<u64>,
     pub(crate) max_cost: Option<u64>,
@@ -30,6 +32,8 @@ pub struct Rule {
     pub(crate) plan: Option<PlanSource>,
     pub(crate) plans: Vec<(String, Plan)>,
     pub(crate) on_missing_key: Option<OnMissingKey>,
+    pub(crate) block_for: Option<Vec<Duration>>,
+    pub(crate) block_memory: Option<Duration>,
     pub(crate) max_keys: Option<usize>,
     pub(crate) shadow: bool,
     pub(crate) local: bool,
@@ -47,7 +51,9 @@ impl Rule {
             limit,
             routes: Vec::new(),
             except: Vec::new(),
-            when: None,
+            hosts: Vec::new(),
+            when: Vec::new(),
+            unless: Vec::new(),
             cost: Cost::from(1),
             default_cost: None,
             max_cost: None,
@@ -58,6 +64,8 @@ impl Rule {
             plan: None,
             plans: Vec::new(),
             on_missing_key: None,
+            block_for: None,
+            block_memory: None,
             max_keys: None,
             shadow: false,
             local: false,
@@ -83,12 +91,28 @@ impl Rule {
         self
     }
 
-    /// Applies only to requests that meet `condition`.
+    /// Adds a host that it covers: `api.example.com`, or `*.example.com` for all names below that one.
+    /// Letter case, a port and a trailing dot in the request make no difference. Default: every host.
+    pub fn host(mut self, host: impl Into<String>) -> Self {
+        self.hosts.push(host.into());
+        self
+    }
+
+    /// Adds a condition. It applies only to requests that meet all of them.
     pub fn when(
         mut self,
         condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.when = Some(Callback(Arc::new(condition)));
+        self.when.push(Callback(Arc::new(condition)));
+        self
+    }
+
+    /// Adds a condition that lets a request off. Any one of them does.
+    pub fn unless(
+        mut self,
+        condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        self.unless.push(Callback(Arc::new(condition)));
         self
     }
 
@@ -155,6 +179,21 @@ impl Rule {
     /// server that gives no peer address answers 500.
     pub fn on_missing_key(mut self, action: OnMissingKey) -> Self {
         self.on_missing_key = Some(action);
+        self
+    }
+
+    /// Blocks a key each time it is refused for being over the limit: first for the first of up to 16
+    /// times, then for the second, and so on. The last one repeats. Requests during a block neither
+    /// lengthen it nor move up the list. Default: no blocks.
+    pub fn block_for(mut self, times: impl IntoIterator<Item = Duration>) -> Self {
+        self.block_for.get_or_insert_default().extend(times);
+        self
+    }
+
+    /// A key that has gone unblocked for this long starts again from the first time of
+    /// [`block_for`](Self::block_for). Default: 24 hours.
+    pub fn block_memory(mut self, time: Duration) -> Self {
+        self.block_memory = Some(time);
         self
     }
 

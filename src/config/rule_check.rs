@@ -1,21 +1,25 @@
 //! From a [`Rule`] to one that can run, or to the error that says why not.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::cost::{Cost, PlanSource};
+use super::host::HostPattern;
 use super::key::{Key, OnMissingKey};
 use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan_table::PlanTable;
+use super::rate::MAX_PERIOD;
 use super::request::Callback;
 use super::route::Route;
 use super::rule::Rule;
 use super::settings::{DEFAULT_MAX_KEYS, MAX_WAITERS_PER_KEY, RuleSettings};
-use crate::algorithm::{CheckedLimit, Properties};
+use crate::algorithm::{BlockSchedule, CheckedLimit, Properties};
 use crate::error::{Error, ensure, require};
 use crate::rule_name::RuleName;
-use crate::time::{FOREVER, nanos};
+use crate::time::{DAY, FOREVER, nanos};
 
 const MAX_KEYS: usize = 1_000_000_000;
+const MAX_BLOCK_TIMES: usize = 16;
 const MAX_SHARDS: u64 = 64;
 
 /// A rule without mistakes.
@@ -24,7 +28,9 @@ pub(crate) struct CheckedRule {
     pub key: Key,
     pub routes: Box<[Route]>,
     pub except: Box<[Route]>,
-    pub when: Option<Callback<bool>>,
+    pub hosts: Box<[HostPattern]>,
+    /// Those of `when` and `unless`, each with what it must say for the rule to apply.
+    pub conditions: Box<[(Callback<bool>, bool)]>,
     pub cost: Cost,
     pub default_cost: u64,
     pub plan: Option<PlanSource>,
@@ -54,12 +60,19 @@ impl Rule {
         self.check_cost(&limit)?;
         self.check_algorithm_suits(&limit)?;
         self.check_sharing(&limit)?;
+        let when = self.when.iter().map(|condition| (condition.clone(), true));
+        let unless = self.unless.iter().map(|condition| (condition.clone(), false));
         Ok(CheckedRule {
             settings: self.settings(name, limit)?,
             key: self.key.clone(),
             routes,
             except: parse("except", &self.except)?,
-            when: self.when.clone(),
+            hosts: self
+                .hosts
+                .iter()
+                .map(|text| HostPattern::parse(text))
+                .collect::<Result<_, _>>()?,
+            conditions: when.chain(unless).collect(),
             cost: self.cost.clone(),
             default_cost: self.default_cost.unwrap_or(1),
             plan: self.plan.clone(),
@@ -82,12 +95,12 @@ impl Rule {
         ensure(self.plans.is_empty() || self.plan.is_some() || self.key.is_manual(), "plans", why)?;
         let mut plans = PlanTable::new(limit);
         for (name, plan) in &self.plans {
-            let limit = self.limit.under(plan).map_err(|error| error.in_plan(name))?;
+            let limit = self.limit.under_named(plan).map_err(|error| error.in_plan(name))?;
             ensure(plans.add(name, limit), "plans", &format!("has {name:?} twice"))?;
         }
         Ok(RuleSettings {
             name,
-            key: self.key.to_string(),
+            key: self.key.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
             limit: self.limit.clone(),
             plans: Arc::new(plans),
@@ -97,6 +110,7 @@ impl Rule {
             max_cost: self.max_cost.unwrap_or(u64::MAX),
             max_keys,
             settles: self.settle || self.count_statuses.is_some(),
+            block_for: self.block_schedule(&limit)?,
             shadow: self.shadow,
             local: self.local,
             prefetch: self.prefetch.unwrap_or(0),
@@ -105,11 +119,38 @@ impl Rule {
         })
     }
 
+    fn block_schedule(&self, limit: &Properties) -> Result<Option<BlockSchedule>, Error> {
+        let Some(times) = &self.block_for else {
+            return ensure(self.block_memory.is_none(), "block_memory", "needs `block_for`")
+                .map(|()| None);
+        };
+        let why = "does not go with shedding or a breaker, whose refusals are no client's fault";
+        ensure(limit.has_quota, "block_for", why)?;
+        let why = "would block all clients together: count by a key that tells them apart";
+        ensure(!self.key.is_shared(), "block_for", why)?;
+        let approximate =
+            [("prefetch", self.prefetch.is_some()), ("shards", self.shards.is_some())];
+        forbid(true, &approximate, "does not go with `block_for`")?;
+        let why = r#"needs 1 to 16 times, such as "15min" or ["1min", "10min", "1h"]"#;
+        ensure((1..=MAX_BLOCK_TIMES).contains(&times.len()), "block_for", why)?;
+        let checked = |setting, time: Duration| {
+            let expected = "a time above 0 and of at most 10 years";
+            require((1..=MAX_PERIOD).contains(&nanos(time)), setting, time, expected)
+                .map(|()| nanos(time))
+        };
+        let times =
+            times.iter().map(|time| checked("block_for", *time)).collect::<Result<_, _>>()?;
+        let memory = self.block_memory.map_or(Ok(DAY), |time| checked("block_memory", time))?;
+        Ok(Some(BlockSchedule { times, memory }))
+    }
+
     fn check_manual(&self) -> Result<(), Error> {
         let reads_requests = [
             ("route", !self.routes.is_empty()),
             ("except", !self.except.is_empty()),
-            ("when", self.when.is_some()),
+            ("host", !self.hosts.is_empty()),
+            ("when", !self.when.is_empty()),
+            ("unless", !self.unless.is_empty()),
             ("cost", self.cost.fixed() != Some(1)),
             ("count_statuses", self.count_statuses.is_some()),
             ("plan", self.plan.is_some()),

@@ -1,9 +1,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::key::Key;
 use super::limit::Limit;
 use super::plan::{Plan, PlanKind};
 use super::plan_table::{PlanChoice, PlanTable};
+use crate::algorithm::{BlockSchedule, Numbers};
+use crate::error::Error;
 use crate::rule_name::RuleName;
 use crate::time::Nanos;
 
@@ -25,6 +28,12 @@ pub enum OnStoreError {
     Deny,
 }
 
+/// Why a request gets a rule's own numbers, and not its plan's.
+pub(crate) enum IgnoredPlan<'a> {
+    Unknown(&'a [u8]),
+    Unsuitable(Error),
+}
+
 /// The part of a checked rule that the engine and the stores need. It reads nothing from a request.
 #[derive(Clone, Debug)]
 #[cfg_attr(
@@ -34,7 +43,7 @@ pub enum OnStoreError {
 pub(crate) struct RuleSettings {
     pub name: RuleName,
     /// What the key is made of. Counts outlive a reload only if this stays.
-    pub key: String,
+    pub key: Key,
     /// The policy's: how many leading bits of an IPv6 address make one key.
     pub ipv6_prefix: u8,
     pub limit: Limit,
@@ -47,6 +56,7 @@ pub(crate) struct RuleSettings {
     pub settles: bool,
     /// If present, a response with any other status is settled at 0.
     pub count_statuses: Option<BTreeSet<u16>>,
+    pub block_for: Option<BlockSchedule>,
     pub shadow: bool,
     pub local: bool,
     pub prefetch: u64,
@@ -56,7 +66,8 @@ pub(crate) struct RuleSettings {
 
 impl RuleSettings {
     pub(crate) fn counts_the_same_as(&self, other: &Self) -> bool {
-        self.key == other.key && self.plans.own().name == other.plans.own().name
+        self.key.to_string() == other.key.to_string()
+            && self.plans.own().name == other.plans.own().name
     }
 
     pub(crate) fn counts_status(&self, status: u16) -> bool {
@@ -70,14 +81,50 @@ impl RuleSettings {
     }
 
     /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
-    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<PlanChoice> {
-        let Some(plan) = plan else { return Some(PlanChoice::OWN) };
-        if let PlanKind::Named(name) = &plan.kind {
-            return self.plans.named(name.as_bytes());
-        }
-        // A plan that does not suit the rule gets the rule's own numbers.
+    #[inline]
+    pub(crate) fn choose(
+        &self,
+        plan: Option<&Plan>,
+        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+    ) -> Option<PlanChoice> {
+        let Some(general) = plan else { return Some(PlanChoice::OWN) };
+        let made_for_this = general.made_for(&self.name);
+        let plan = made_for_this.unwrap_or(general);
+        let choice = match &plan.kind {
+            PlanKind::Named(name) => self.named_plan(name.as_bytes(), on_ignored)?,
+            _ => self.unnamed_plan(plan, made_for_this.is_some(), on_ignored)?,
+        };
+        Some(match plan.anchor.or(general.anchor) {
+            anchor @ Some(_) if self.limit.takes_anchor() => {
+                PlanChoice::Custom(Numbers { anchor, ..self.plans.numbers(choice) })
+            }
+            _ => choice,
+        })
+    }
+
+    #[inline]
+    pub(super) fn named_plan(
+        &self,
+        name: &[u8],
+        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+    ) -> Option<PlanChoice> {
+        self.plans.named(name, || on_ignored(IgnoredPlan::Unknown(name)))
+    }
+
+    fn unnamed_plan(
+        &self,
+        plan: &Plan,
+        for_this_rule: bool,
+        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+    ) -> Option<PlanChoice> {
         let own = *self.plans.own();
-        let limit = self.limit.under(plan).unwrap_or(Some(own))?;
+        if for_this_rule && plan.allows_nothing() {
+            return Some(PlanChoice::Custom(Numbers { count: 0, capacity: 0, ..own.numbers() }));
+        }
+        let limit = self.limit.under(plan, for_this_rule).unwrap_or_else(|cause| {
+            on_ignored(IgnoredPlan::Unsuitable(cause));
+            Some(own)
+        })?;
         Some(if limit == own { PlanChoice::OWN } else { PlanChoice::Custom(limit.numbers()) })
     }
 

@@ -44,6 +44,16 @@ pub(crate) enum Report {
     InTicket,
 }
 
+impl Report {
+    pub(crate) fn needed(in_ticket: bool, at_response: bool) -> Self {
+        match (in_ticket, at_response) {
+            (true, _) => Self::InTicket,
+            (false, true) => Self::AtResponse,
+            (false, false) => Self::AtAdmission,
+        }
+    }
+}
+
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) charges: SmallVec<R::InPlace>,
@@ -93,15 +103,18 @@ impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn advance(&mut self) -> Progress {
         let mut now = CachedTime::default();
         while !self.is_refused && self.wait.is_none() {
+            let waited = self.arrived_at.is_some().then(|| self.time_since_arrival());
             let Some(charge) = self.charges.get_mut(self.current) else { return Progress::Passed };
             if charge.refused.is_some() {
                 debug_assert!(charge.is_shadow(), "any other refusal ends the loop");
                 self.current += 1;
                 continue;
             }
-            if let Some(arrived_at) = self.arrived_at {
-                let waited = now.get(charge.rule().clock()).saturating_sub(arrived_at);
+            if let Some(waited) = waited {
                 charge.check.max_wait = charge.max_wait.saturating_sub(waited);
+            }
+            if !R::SHARES_ONE_CLOCK {
+                now = CachedTime::default();
             }
             match charge.acquire(&mut now) {
                 None => self.current += 1,

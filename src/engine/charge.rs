@@ -3,7 +3,7 @@
 use std::borrow::Borrow;
 use std::sync::Arc;
 
-use super::quota::{Quota, QuotaReport};
+use super::quota::{Quota, QuotaReport, Usage};
 use super::rule::ActiveRule;
 use crate::algorithm::{Level, Numbers};
 use crate::clock::CachedTime;
@@ -16,14 +16,18 @@ use crate::time::{Nanos, scale_up};
 pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> + Sized {
     /// The charges that an acquisition holds without allocating.
     type InPlace: smallvec::Array<Item = Charge<Self>>;
+    /// Borrowed rules are one policy's. Owned ones may be those of several limiters.
+    const SHARES_ONE_CLOCK: bool;
 }
 
 impl RuleRef for &Arc<ActiveRule> {
     type InPlace = [Charge<Self>; 4];
+    const SHARES_ONE_CLOCK: bool = true;
 }
 
 impl RuleRef for Arc<ActiveRule> {
     type InPlace = [Charge; 1];
+    const SHARES_ONE_CLOCK: bool = false;
 }
 
 /// One request's record at one rule: what it asks, and what came of it.
@@ -101,8 +105,17 @@ impl<R: RuleRef> Charge<R> {
 
     /// Worked out from the level at admission, since a store does not answer a settlement.
     fn level_after_settling(&self, actual: u64) -> Level {
-        let remaining = self.level.remaining.saturating_add(self.check.cost).saturating_sub(actual);
-        Level { remaining: remaining.min(self.numbers().capacity), ..self.level }
+        let (Numbers { count, period, capacity, .. }, estimate) = (self.numbers(), self.check.cost);
+        let used = self.level.used.saturating_add(actual).saturating_sub(estimate);
+        let mut level = Level { used, remaining: capacity.saturating_sub(used), ..self.level };
+        if self.rule().properties.refills {
+            let time = |cost| scale_up(cost, period, count);
+            level.whole_in =
+                level.whole_in.saturating_add(time(actual)).saturating_sub(time(estimate));
+        } else if used == 0 {
+            level.whole_in = 0;
+        }
+        level
     }
 
     /// The latest that this request has learnt of its key.
@@ -137,15 +150,21 @@ impl<R: RuleRef> Charge<R> {
         self.rule().quota(self.check.plan, self.latest_level())
     }
 
+    /// For an admitted request, unless its client is not told of this rule.
+    pub(crate) fn usage(&self) -> Option<(&str, Usage)> {
+        let quota = self.quota().filter(|_| self.is_reported())?;
+        Some((&self.rule().settings.name, quota.usage()))
+    }
+
     /// What to tell the client of a request that was admitted.
     #[inline]
     pub(crate) fn quota_report(&self) -> QuotaReport<'_> {
         let Numbers { count, period, .. } = self.numbers();
-        let Level { remaining, grows_in } = self.latest_level();
+        let Level { remaining, grows_in, .. } = self.latest_level();
         let ActiveRule { settings, properties, .. } = &**self.rule();
         let time_to_earn = || scale_up(remaining.max(1), period, count);
         let reset = if properties.refills { time_to_earn() } else { grows_in };
-        QuotaReport { rule: &settings.name, quota: Quota { count, period, remaining }, reset }
+        QuotaReport { rule: settings.name.as_bytes(), count, period, remaining, reset }
     }
 
     #[inline]

@@ -30,7 +30,7 @@ pub(crate) use self::in_flight::{InFlight, poll_guarded};
 use self::options::Environment;
 pub(crate) use self::options::Options;
 pub(crate) use self::permit::{OpenCharges, Permit};
-pub(crate) use self::quota::{Quota, QuotaReport, Usage};
+pub(crate) use self::quota::{QuotaReport, Usage};
 pub(crate) use self::refusal::{Refusal, Wording};
 pub(crate) use self::rule::ActiveRule;
 use crate::config::RuleSettings;

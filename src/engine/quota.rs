@@ -1,11 +1,11 @@
 //! What a key has left, as response headers and [`Usage`] tell it.
 
+use std::fmt;
 use std::time::Duration;
 
-use crate::algorithm::Properties;
-use crate::rule_name::RuleName;
+use crate::algorithm::{Level, Properties};
 use crate::store::Status;
-use crate::time::Nanos;
+use crate::time::{Nanos, UNKNOWN_WAIT, scale_down};
 
 /// A rule's numbers, and what one key has left of them.
 #[derive(Clone, Copy, Debug)]
@@ -13,47 +13,111 @@ pub(crate) struct Quota {
     pub count: u64,
     /// 0 for concurrency.
     pub period: Nanos,
-    pub remaining: u64,
+    pub capacity: u64,
+    pub refills: bool,
+    pub level: Level,
+}
+
+impl Quota {
+    pub(crate) fn usage(&self) -> Usage {
+        let Self { count, period, capacity, refills, level } = *self;
+        let wait = if level.remaining > 0 {
+            0
+        } else if refills {
+            let for_the_rest = scale_down(capacity.saturating_sub(1), period, count);
+            level.whole_in.saturating_sub(for_the_rest).max(level.grows_in)
+        } else if level.grows_in > 0 {
+            level.grows_in
+        } else {
+            UNKNOWN_WAIT
+        };
+        Usage::counted(capacity, level, wait)
+    }
 }
 
 /// What a response's quota headers say.
 pub(crate) struct QuotaReport<'a> {
-    pub rule: &'a RuleName,
-    pub quota: Quota,
+    pub rule: &'a [u8],
+    pub count: u64,
+    /// 0 for concurrency.
+    pub period: Nanos,
+    pub remaining: u64,
     /// The time over which to spread what remains, or until a refused request would pass.
     /// `FOREVER` if it never would.
     pub reset: Nanos,
 }
 
 /// How a key stands under one rule.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+///
+/// [`Limiter::usage`](crate::Limiter::usage) asks the store for it. A [`Ticket`](crate::Ticket), a
+/// [`Refusal`](crate::Refusal) and [`Builder::usage_headers`](crate::Builder::usage_headers) tell
+/// what their request has learnt anyway.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Usage {
     capacity: u64,
     remaining: u64,
+    used: u64,
     wait: Nanos,
+    whole_in: Nanos,
 }
 
 impl Usage {
-    pub(crate) const UNLIMITED: Self = Self { capacity: u64::MAX, remaining: u64::MAX, wait: 0 };
+    pub(crate) const UNLIMITED: Self =
+        Self { capacity: u64::MAX, remaining: u64::MAX, used: 0, wait: 0, whole_in: 0 };
 
-    pub(crate) fn new(limit: &Properties, status: Status) -> Self {
-        let is_uncounted = !limit.has_quota && status.wait == 0;
-        let remaining = if is_uncounted { limit.capacity } else { status.level.remaining };
-        Self { capacity: limit.capacity, remaining, wait: status.wait }
+    /// `status` is that of a request of cost 1.
+    pub(crate) fn new(limit: &Properties, capacity: u64, status: Status) -> Self {
+        if !limit.has_quota && status.wait == 0 {
+            return Self::UNLIMITED;
+        }
+        Self::counted(capacity, status.level, status.wait)
     }
 
-    /// How many requests of cost 1 an unused key passes at once; `u64::MAX` where no count applies.
+    fn counted(capacity: u64, Level { remaining, used, whole_in, .. }: Level, wait: Nanos) -> Self {
+        Self { capacity, remaining, used, wait, whole_in }
+    }
+
+    /// What an unused key may spend at once: a window's count, a bucket's burst, or the slots. `None`
+    /// if no count applies, as under an unlimited plan.
+    pub fn limit(&self) -> Option<u64> {
+        (self.capacity != u64::MAX).then_some(self.capacity)
+    }
+
+    /// The [`limit`](Self::limit), or `u64::MAX` where there is none.
     pub fn capacity(&self) -> u64 {
         self.capacity
     }
 
-    /// How much of the capacity is left.
+    /// How much of the limit is in use. It can pass the limit once a cost has been settled above its
+    /// estimate, and while requests wait for their turns.
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
+    /// How much of the limit is left. It is 0 while the key is blocked, and `u64::MAX` where there is no limit.
     pub fn remaining(&self) -> u64 {
         self.remaining
+    }
+
+    /// How long until the whole limit remains again, if nothing more is spent. Slots come back with no
+    /// regard to time, so there it is zero unless the key is blocked.
+    pub fn reset_after(&self) -> Duration {
+        Duration::from_nanos(self.whole_in)
     }
 
     /// How long until a request of cost 1 passes without waiting. `None` if none ever will.
     pub fn wait(&self) -> Option<Duration> {
         (self.capacity > 0).then(|| Duration::from_nanos(self.wait))
+    }
+}
+
+impl fmt::Debug for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut usage = f.debug_struct("Usage");
+        usage.field("limit", &self.limit());
+        if self.limit().is_some() {
+            usage.field("used", &self.used).field("remaining", &self.remaining);
+        }
+        usage.field("reset_after", &self.reset_after()).field("wait", &self.wait()).finish()
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::charge::{Charge, RuleRef};
-use super::quota::{Quota, QuotaReport};
+use super::quota::{Quota, QuotaReport, Usage};
 use super::refusal_mark;
 use super::rule::ActiveRule;
 use crate::config::PlanChoice;
 use crate::reason::Reason;
-use crate::rule_name::RuleName;
+use crate::rule_name::ShortName;
 use crate::store::Status;
 use crate::time::{FOREVER, Nanos};
 
@@ -24,9 +24,8 @@ pub(crate) type Wording = Arc<dyn Any + Send + Sync>;
 #[derive(Clone)]
 pub struct Refusal {
     reason: Reason,
-    rule: RuleName,
+    rule: ShortName,
     wait: Nanos,
-    /// Of the rule with the longest wait.
     quota: Option<Quota>,
     details: Option<Box<Details>>,
 }
@@ -34,11 +33,18 @@ pub struct Refusal {
 /// What a refusal by a limiter's only rule does without.
 #[derive(Clone, Default)]
 struct Details {
-    other_rules: Vec<RuleName>,
-    /// The rule with the longest wait, if that is not the one that refused.
-    slowest_rule: Option<RuleName>,
+    other_rules: Vec<OtherRule>,
+    /// Which of those has the longest wait, if the one that refused has not.
+    slowest: Option<usize>,
     wording: Option<Wording>,
     source: Option<Arc<dyn Error + Send + Sync>>,
+}
+
+#[derive(Clone)]
+struct OtherRule {
+    name: ShortName,
+    quota: Option<Quota>,
+    is_violated: bool,
 }
 
 impl Refusal {
@@ -46,24 +52,34 @@ impl Refusal {
     pub(crate) fn new(rule: &ActiveRule, plan: PlanChoice, status: Status) -> Self {
         refusal_mark::mark();
         let reason = status.refusal.unwrap_or(Reason::OverLimit);
-        let is_about_quota = matches!(reason, Reason::OverLimit | Reason::NeverFits);
-        let quota = if is_about_quota { rule.quota(plan, status.level) } else { None };
-        Self { reason, rule: rule.settings.name, wait: status.wait, quota, details: None }
+        let quota = if reason.is_about_quota() { rule.quota(plan, status.level) } else { None };
+        Self { reason, rule: (&rule.settings.name).into(), wait: status.wait, quota, details: None }
     }
 
     /// Takes in how the request stands under another of its rules.
     pub(super) fn add_other_rule(&mut self, other: &Charge<impl RuleRef>) {
-        let name = other.rule().settings.name;
-        if other.refused.is_some() || other.status.is_some_and(|status| status.refusal.is_some()) {
-            self.details.get_or_insert_default().other_rules.push(name);
-        }
+        let reason = other.refused.or(other.status.and_then(|status| status.refusal));
+        let quota = other.quota().filter(|_| reason.is_none_or(Reason::is_about_quota));
+        let details = self.details.get_or_insert_default();
         if other.retry_after() > self.wait {
             self.wait = other.retry_after();
-            if self.reason == Reason::OverLimit {
-                self.quota = other.quota();
-                self.details.get_or_insert_default().slowest_rule = Some(name);
+            if matches!(self.reason, Reason::OverLimit | Reason::Blocked) {
+                details.slowest = Some(details.other_rules.len());
             }
         }
+        let name = (&other.rule().settings.name).into();
+        details.other_rules.push(OtherRule { name, quota, is_violated: reason.is_some() });
+    }
+
+    fn other_rules(&self) -> &[OtherRule] {
+        self.details.as_ref().map_or(&[], |details| &details.other_rules)
+    }
+
+    /// Of each of the request's rules that has a quota, beginning with the one that refused.
+    pub(crate) fn usages(&self) -> impl Iterator<Item = (&str, Usage)> {
+        let others = self.other_rules().iter().map(|other| (&other.name, other.quota));
+        let all = std::iter::once((&self.rule, self.quota)).chain(others);
+        all.filter_map(|(name, quota)| Some((name.as_str(), quota?.usage())))
     }
 
     pub(crate) fn worded(mut self, wording: Option<&Wording>) -> Self {
@@ -85,9 +101,19 @@ impl Refusal {
     }
 
     pub(crate) fn quota_report(&self) -> Option<QuotaReport<'_>> {
-        let slowest = self.details.as_ref().and_then(|details| details.slowest_rule.as_ref());
+        let (rule, quota) = match self.details.as_ref().and_then(|details| details.slowest) {
+            Some(index) => (&self.other_rules()[index].name, self.other_rules()[index].quota),
+            None => (&self.rule, self.quota),
+        };
+        let Quota { count, period, level, .. } = quota?;
         let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
-        Some(QuotaReport { rule: slowest.unwrap_or(&self.rule), quota: self.quota?, reset })
+        Some(QuotaReport {
+            rule: rule.as_str().as_bytes(),
+            count,
+            period,
+            remaining: level.remaining,
+            reset,
+        })
     }
 
     /// Why it was refused.
@@ -97,13 +123,18 @@ impl Refusal {
 
     /// The name of the rule that refused it.
     pub fn rule(&self) -> &str {
-        &self.rule
+        self.rule.as_str()
     }
 
     /// That rule, and every other that would have refused it too.
     pub fn violated_rules(&self) -> impl Iterator<Item = &str> {
-        let others = self.details.iter().flat_map(|details| &details.other_rules);
-        std::iter::once(&self.rule).chain(others).map(RuleName::as_str)
+        let others = self.other_rules().iter().filter(|other| other.is_violated);
+        std::iter::once(self.rule()).chain(others.map(|other| other.name.as_str()))
+    }
+
+    /// How the key stands under any of the request's rules. `None` if that rule did not apply, or has no count.
+    pub fn usage(&self, rule: &str) -> Option<Usage> {
+        self.usages().find(|(name, _)| *name == rule).map(|(_, usage)| usage)
     }
 
     /// The shortest time after which it would pass all its limits without waiting, absent other
@@ -123,7 +154,7 @@ impl fmt::Debug for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Refusal")
             .field("reason", &self.reason)
-            .field("rule", &self.rule)
+            .field("rule", &self.rule())
             .field("retry_after", &self.retry_after())
             .finish()
     }

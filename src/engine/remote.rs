@@ -44,6 +44,7 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
         }
         Reply::Statuses(statuses) => apply_statuses(acquisition, &row, &statuses),
         Reply::RowTooLong => {}
+        Reply::Done(_) => unreachable!("a take or a peek is answered with decisions or statuses"),
         Reply::Overloaded => {
             decide_without_redis(acquisition, &row, |fallback, _| fallback.acquire_uncounted())
         }
@@ -73,22 +74,26 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
 fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
     in_redis(charge).is_some()
-        && (charge.status.is_none() || charge.refused == Some(Reason::OverLimit))
+        && (charge.status.is_none()
+            || matches!(charge.refused, Some(Reason::OverLimit | Reason::Blocked)))
 }
 
 fn next_row(acquisition: &Acquisition) -> Row {
     let charges = &acquisition.charges;
-    // A shadow rule travels alone, since its refusal must not stop the others.
-    let can_join = |index: &usize| {
-        let charge = &charges[*index];
-        !charge.is_shadow() && in_redis(charge).is_some_and(|(rule, _)| rule.travels_in_rows())
-    };
     let is_unknown =
         |index: &usize| charges[*index].status.is_none() && !charges[*index].is_shadow();
     let mut undecided: Row = if acquisition.is_refused {
         (0..charges.len()).filter(is_unknown).take(MAX_ROW).collect()
     } else {
         (acquisition.current..charges.len()).take(MAX_ROW).collect()
+    };
+    let Some((first, _)) = undecided.first().and_then(|index| in_redis(&charges[*index])) else {
+        unreachable!("only a rule in Redis needs a round trip")
+    };
+    // A shadow rule travels alone, since its refusal must not stop the others.
+    let can_join = |index: &usize| {
+        let charge = &charges[*index];
+        !charge.is_shadow() && in_redis(charge).is_some_and(|(rule, _)| rule.travels_with(first))
     };
     undecided.truncate(undecided.iter().copied().take_while(can_join).count().max(1));
     undecided

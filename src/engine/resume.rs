@@ -1,10 +1,13 @@
 //! Going on with an [`Acquisition`] that has to wait, or to ask Redis.
 
 use super::acquisition::{Acquisition, Progress};
+use super::charge::Charge;
 #[cfg(feature = "redis")]
 use super::remote;
 use super::wait::Wakeup;
-use crate::store::{Ending, Status};
+use crate::algorithm::Level;
+use crate::reason::Reason;
+use crate::store::{Check, Ending, Status};
 use crate::time::UNKNOWN_WAIT;
 
 /// Goes on until the request has passed, is refused or has its place among a rule's waiters.
@@ -20,16 +23,31 @@ pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
 pub(crate) async fn finish(acquisition: &mut Acquisition) {
     while reserve(acquisition).await == Progress::Waiting {
         let Some(wait) = &mut acquisition.wait else { return };
-        let charge = &mut acquisition.charges[acquisition.current];
         // Boxed, so that the future of a call which never waits carries no timer.
         let (wakeup, waited) = Box::pin(wait.sleep()).await;
+        let since_arrival = acquisition.time_since_arrival();
+        let charge = &mut acquisition.charges[acquisition.current];
+        // The key may have been blocked while the request slept. Asking Redis takes a round trip,
+        // so the store is asked only if there is reason to.
+        let is_blocked = matches!(wakeup, Wakeup::Granted)
+            && charge.rule().may_have_blocked_within(since_arrival)
+            && Box::pin(is_blocked(charge)).await;
         acquisition.wait = None;
         charge.waited = Some(charge.waited.unwrap_or(0).saturating_add(waited));
         match wakeup {
-            Wakeup::Granted => acquisition.current += 1,
+            Wakeup::Granted if !is_blocked => acquisition.current += 1,
             Wakeup::MissedTurn => charge.receipt = None,
-            Wakeup::AskAgain => _ = charge.end(Ending::Refund),
-            Wakeup::Refused(reason) => acquisition.refuse(Status::refused(reason, UNKNOWN_WAIT)),
+            Wakeup::Granted | Wakeup::AskAgain => _ = charge.end(Ending::Refund),
+            Wakeup::Refused(reason) => {
+                // It has waited for room that never came.
+                let level = Level { used: charge.numbers().capacity, ..Level::default() };
+                acquisition.refuse(Status::of(UNKNOWN_WAIT, false, reason, level));
+            }
         }
     }
+}
+
+async fn is_blocked(charge: &Charge) -> bool {
+    let status = charge.rule().store.look_up(&Check { max_wait: 0, ..charge.check }).await;
+    status.is_ok_and(|status| status.refusal == Some(Reason::Blocked))
 }

@@ -9,7 +9,9 @@ use super::options::{Environment, Options};
 use super::quota::Quota;
 use crate::algorithm::{Level, Numbers, Properties};
 use crate::clock::Clock;
-use crate::config::{AsKey, Gauge, KeyId, KeyWriter, PlanChoice, RuleSettings};
+use crate::config::rate::MAX_PERIOD;
+use crate::config::{AsKey, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan, PlanChoice, RuleSettings};
+use crate::error::Error;
 use crate::monitor::counters::RuleCounters;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::{GaugeSnapshot, RuleSnapshot};
@@ -96,11 +98,49 @@ impl ActiveRule {
         Status { refusal: Some(Reason::NeverFits), ..status.unwrap_or_default() }
     }
 
+    /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
+    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<PlanChoice> {
+        self.settings.choose(plan, |cause| self.count_ignored_plan(cause))
+    }
+
+    /// Each of the two causes is logged once, so that a name which is left out on purpose hides no mistake.
+    #[cold]
+    pub(crate) fn count_ignored_plan(&self, cause: IgnoredPlan<'_>) {
+        const RESULT: &str = "such requests get the rule's own numbers";
+        self.counters.count_ignored_plan();
+        let rule = || self.settings.name.as_str();
+        match cause {
+            IgnoredPlan::Unknown(name) if self.counters.unknown_plan_warning.is_first() => {
+                // A client may have written the name.
+                let plan = String::from_utf8_lossy(&name[..name.len().min(64)]);
+                tracing::warn!(rule = rule(), ?plan, "`plans` has no plan of this name: {RESULT}");
+            }
+            IgnoredPlan::Unsuitable(cause) if self.counters.unsuitable_plan_warning.is_first() => {
+                let fix = "`Plan::for_rule` gives each rule its own";
+                tracing::warn!(rule = rule(), %cause, "a plan does not suit the rule: {RESULT}. {fix}");
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+        let result = self.store.block(check, time.min(MAX_PERIOD)).await;
+        self.counters.last_blocked_before.fetch_max(self.clock().now() + 1, Relaxed);
+        result.map_err(|error| error.in_rule(&self.settings.name))
+    }
+
+    /// Whether this process may have blocked one of the rule's keys in the last `time`.
+    pub(super) fn may_have_blocked_within(&self, time: Nanos) -> bool {
+        let since = self.clock().now().saturating_sub(time);
+        self.settings.block_for.is_some() || self.counters.last_blocked_before.load(Relaxed) > since
+    }
+
     /// `None` for a limit that gives clients no allowance.
     #[inline]
     pub(super) fn quota(&self, plan: PlanChoice, level: Level) -> Option<Quota> {
-        let Numbers { count, period, .. } = self.settings.plans.numbers(plan);
-        self.properties.has_quota.then_some(Quota { count, period, remaining: level.remaining })
+        let Numbers { count, period, capacity, .. } = self.settings.plans.numbers(plan);
+        let refills = self.properties.refills;
+        self.properties.has_quota.then_some(Quota { count, period, capacity, refills, level })
     }
 
     #[inline]
@@ -161,6 +201,7 @@ impl ActiveRule {
             gauge: self.settings.limit.gauge().map(read),
             shed_share: self.store.share_shed(),
             store_fallbacks: counters.store_fallbacks.load(Relaxed),
+            plans_ignored: counters.plans_ignored(),
             most_rejected: counters.most_rejected(),
         }
     }

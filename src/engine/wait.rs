@@ -25,8 +25,8 @@ pub(super) struct Wait {
     until: Until,
     since: Nanos,
     alarm: Moment,
-    /// The longest it may wait, counted from when the alarm was set.
-    max_wait: Nanos,
+    /// Its `max_wait` counts from when the alarm was set.
+    check: Check,
     max_lateness: Nanos,
 }
 
@@ -59,7 +59,7 @@ impl Wait {
             until,
             since: rule.clock().now(),
             alarm: rule.clock().after(alarm),
-            max_wait: check.max_wait,
+            check: *check,
             max_lateness: if rule.properties.is_paced { lateness } else { FOREVER },
         })
     }
@@ -107,14 +107,16 @@ impl Wait {
             let is_late = self.alarm.passed() > Some(self.max_lateness);
             return Some(if is_late { Wakeup::MissedTurn } else { Wakeup::Granted });
         };
-        let Some(slept) = ask_again.filter(|slept| *slept < self.max_wait) else {
+        let Some(slept) = ask_again.filter(|slept| *slept < self.check.max_wait) else {
             return Some(Wakeup::Refused(self.rule.properties.reason));
         };
         // The reason to wait may have been renewed meanwhile, and then the waiter keeps its place.
-        let Some(more) = self.rule.store.keeps_waiters_for() else { return Some(Wakeup::AskAgain) };
-        self.max_wait -= slept;
+        let Some(more) = self.rule.store.keeps_waiter_for(&self.check) else {
+            return Some(Wakeup::AskAgain);
+        };
+        self.check.max_wait -= slept;
         *ask_again = Some(more);
-        self.alarm = self.rule.clock().after(more.min(self.max_wait));
+        self.alarm = self.rule.clock().after(more.min(self.check.max_wait));
         None
     }
 }

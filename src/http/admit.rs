@@ -67,9 +67,8 @@ impl AwaitedResponse {
         if let Some(policy) = &self.policy
             && let Some(open) = in_flight.permit.open_charges()
         {
-            self.quota = policy.quota_headers(&open.charges());
-        }
-        if let Some(quota) = &mut self.quota {
+            policy.write_usage(open, response.headers_mut());
+        } else if let Some(quota) = &mut self.quota {
             quota.append_to(response.headers_mut());
         }
         // Such a body may never be polled.

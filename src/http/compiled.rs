@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use http::{HeaderValue, Request};
+use http::{HeaderMap, HeaderValue, Request};
 use smallvec::SmallVec;
 
 use super::client_ip::ClientResolver;
 use super::extract::{KeyReader, Missing};
 use super::grpc;
-use super::headers::{QuotaHeaders, policy_field};
+use super::headers::{QuotaHeaders, UsageHook, policy_field};
 use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
+use crate::config::host::Host;
 use crate::config::{CheckedRule, Found, Headers, KeyId, OnMissingKey, PlanChoice, Policy};
-use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Report, RuleRef, tightest};
+use crate::engine::{
+    Acquisition, ActiveRule, Charge, Engine, OpenCharges, Report, RuleRef, tightest,
+};
 use crate::reason::Reason;
 use crate::store::Check;
 use crate::sync::Once;
@@ -24,6 +27,7 @@ use crate::time::FOREVER;
 #[derive(Default)]
 pub(crate) struct HttpOptions {
     pub rewrite: Option<Rewrite>,
+    pub usage_hook: Option<UsageHook>,
     pub tickets: bool,
 }
 
@@ -47,6 +51,8 @@ struct CompiledRule {
     key_source: Option<usize>,
     /// The `RateLimit-Policy` of each listed plan.
     policy_fields: Vec<HeaderValue>,
+    /// Whether it has hosts or conditions.
+    is_conditional: bool,
     report: Report,
     key_warning: Once,
     peer_warning: Once,
@@ -79,11 +85,16 @@ impl CompiledPolicy {
             }
             rules.push(rule);
         }
+        let HttpOptions { rewrite, usage_hook, tickets } = options;
         Self {
             policy: policy.clone(),
             engine: Arc::clone(engine),
-            style: RefusalStyle { headers: policy.0.headers, rewrite: options.rewrite.clone() },
-            report: if options.tickets { Report::InTicket } else { Report::AtAdmission },
+            style: RefusalStyle {
+                headers: policy.0.headers,
+                usage_hook: usage_hook.clone(),
+                rewrite: rewrite.clone(),
+            },
+            report: Report::needed(*tickets, usage_hook.is_some()),
             rules,
             matcher: RuleMatcher::new(policy),
             clients: ClientResolver::new(policy.0.client_ip.clone()),
@@ -124,6 +135,20 @@ impl CompiledPolicy {
         Some(QuotaHeaders::new(self.style.headers, &report, policy))
     }
 
+    /// The same and the app's own headers, once the response is there.
+    pub(super) fn write_usage(&self, open: &OpenCharges, headers: &mut HeaderMap) {
+        let charges = open.charges();
+        if let Some(mut quota) = self.quota_headers(&charges) {
+            quota.append_to(headers);
+        }
+        if let Some(hook) = &self.style.usage_hook {
+            // The app's code must not run under a lock that a ticket takes.
+            let copy: SmallVec<[Charge; 4]> = charges.iter().cloned().collect();
+            drop(charges);
+            hook.run(copy.iter().filter_map(Charge::usage), headers);
+        }
+    }
+
     /// The request's key under `rule`, for people to read.
     pub(super) fn label(&self, request: &RequestView<'_>, rule: &ActiveRule) -> String {
         let mut route = Found::None;
@@ -148,17 +173,23 @@ impl CompiledRule {
     fn new(config: Arc<CheckedRule>, active: Arc<ActiveRule>) -> Self {
         let mut policy_fields = Vec::new();
         for limit in &config.settings.plans.limits {
-            let field = policy_field(&config.settings.name, limit.count, limit.period);
+            let field = policy_field(config.settings.name.as_bytes(), limit.count, limit.period);
             // The first clone of a header value allocates, so it is made here and not by a request.
             policy_fields.push(field.clone());
         }
         let (key_source, key_warning, peer_warning) = Default::default();
-        let report = match (config.wants_ticket, config.settings.settles) {
-            (true, _) => Report::InTicket,
-            (false, true) => Report::AtResponse,
-            (false, false) => Report::AtAdmission,
-        };
-        Self { config, active, key_source, policy_fields, report, key_warning, peer_warning }
+        let report = Report::needed(config.wants_ticket, config.settings.settles);
+        let is_conditional = !config.hosts.is_empty() || !config.conditions.is_empty();
+        Self {
+            config,
+            active,
+            key_source,
+            policy_fields,
+            is_conditional,
+            report,
+            key_warning,
+            peer_warning,
+        }
     }
 
     /// `route` is the index of the rule's route that matched.
@@ -171,11 +202,13 @@ impl CompiledRule {
         keys: &mut KnownKeys,
     ) {
         let (config, head) = (&*self.config, &request.head);
-        if config.when.as_ref().is_some_and(|condition| !condition.0(head)) {
+        if self.is_conditional && !self.applies_to(request) {
             return;
         }
         let plan = match &config.plan {
-            Some(source) => source.choose(head, &config.settings),
+            Some(source) => {
+                source.choose(head, &config.settings, |cause| self.active.count_ignored_plan(cause))
+            }
             None => Some(PlanChoice::OWN),
         };
         let Some(plan) = plan else { return };
@@ -193,6 +226,14 @@ impl CompiledRule {
         };
         let cost = config.cost.of(head, config.default_cost);
         acquisition.push(&self.active, Check { key, cost, plan, max_wait }, refusal);
+    }
+
+    /// Any of the hosts that a request names brings it under the rule.
+    fn applies_to(&self, request: &RequestView<'_>) -> bool {
+        let CheckedRule { hosts, conditions, .. } = &*self.config;
+        let is_covered = |host: &Host| hosts.iter().any(|pattern| pattern.matches(host));
+        (hosts.is_empty() || request.hosts().iter().any(is_covered))
+            && conditions.iter().all(|(holds, wanted)| holds.0(&request.head) == *wanted)
     }
 
     #[inline]

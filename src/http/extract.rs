@@ -29,10 +29,12 @@ impl KeyReader<'_> {
     pub(super) fn write(&self, key: &Key, writer: &mut KeyWriter) -> Result<(), Missing> {
         let request = self.request;
         let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
-        writer.shows_text = is_readable || matches!(key.0, KeyKind::Route | KeyKind::Param(_));
+        writer.shows_text =
+            is_readable || matches!(key.0, KeyKind::Route | KeyKind::Host | KeyKind::Param(_));
         match &key.0 {
             KeyKind::Global | KeyKind::Manual => Ok(()),
             KeyKind::Ip => write_address(request.client_to_count(), writer),
+            KeyKind::Host => write_text(Found::among(request.hosts().iter()), writer),
             KeyKind::Bearer => write_text(request.bearer(), writer),
             KeyKind::Header(header) => {
                 write_text(Found::among(header.values(&request.head)), writer)

@@ -1,10 +1,12 @@
 //! The fields of draft-ietf-httpapi-ratelimit-headers-10, and the older `X-RateLimit-*`.
 
+use std::sync::Arc;
+
 use http::{HeaderMap, HeaderName, HeaderValue};
+use smallvec::SmallVec;
 
 use crate::config::Headers;
-use crate::engine::{Quota, QuotaReport};
-use crate::rule_name::RuleName;
+use crate::engine::{QuotaReport, Usage};
 use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -18,13 +20,34 @@ const EMPTY: HeaderValue = HeaderValue::from_static("");
 /// Structured fields allow 15 digits.
 const MAX_NUMBER: u64 = 999_999_999_999_999;
 
+type WriteUsage = dyn Fn(&[(&str, Usage)], &mut HeaderMap) + Send + Sync;
+
+/// The app's own way to write headers. See [`Builder::usage_headers`](crate::Builder::usage_headers).
+#[derive(Clone)]
+pub(crate) struct UsageHook(pub Arc<WriteUsage>);
+
+impl UsageHook {
+    pub(super) fn run<'a>(
+        &self,
+        usages: impl Iterator<Item = (&'a str, Usage)>,
+        headers: &mut HeaderMap,
+    ) {
+        let usages: SmallVec<[_; 4]> = usages.collect();
+        if !usages.is_empty() {
+            self.0(&usages, headers);
+        }
+    }
+}
+
 /// What a response's quota headers will say.
 pub(super) struct QuotaHeaders {
     kind: Headers,
     /// It begins with the rule's name in quotes, and so does `RateLimit`.
     policy: HeaderValue,
     name_length: usize,
-    quota: Quota,
+    count: u64,
+    period: Nanos,
+    remaining: u64,
     reset: Nanos,
 }
 
@@ -32,14 +55,15 @@ impl QuotaHeaders {
     /// `policy` is the report's [`policy_field`], which the caller may have at hand.
     #[inline]
     pub(super) fn new(kind: Headers, report: &QuotaReport<'_>, policy: HeaderValue) -> Self {
-        let name_length = report.rule.as_bytes().len() + 2;
-        Self { kind, policy, name_length, quota: report.quota, reset: report.reset }
+        let name_length = report.rule.len() + 2;
+        let QuotaReport { count, period, remaining, reset, .. } = *report;
+        Self { kind, policy, name_length, count, period, remaining, reset }
     }
 
     /// Is called once. It takes no ownership, which would cost a copy.
     #[inline]
     pub(super) fn append_to(&mut self, headers: &mut HeaderMap) {
-        let Quota { count, period, remaining } = self.quota;
+        let Self { count, period, remaining, .. } = *self;
         let reset = (period > 0 && self.reset != FOREVER).then(|| self.reset.div_ceil(SECOND));
         if matches!(self.kind, Headers::Ietf | Headers::Both) {
             let mut state = Field::new();
@@ -64,10 +88,10 @@ impl QuotaHeaders {
 }
 
 /// The value of `RateLimit-Policy`. It is the same for all requests under one rule and plan.
-pub(super) fn policy_field(rule: &RuleName, count: u64, period: Nanos) -> HeaderValue {
+pub(super) fn policy_field(rule: &[u8], count: u64, period: Nanos) -> HeaderValue {
     let (count, seconds) = in_whole_seconds(count, period);
     let mut field = Field::new();
-    field.text(b"\"").text(rule.as_bytes()).text(b"\";q=").number(count);
+    field.text(b"\"").text(rule).text(b"\";q=").number(count);
     match seconds {
         0 => field.text(b";qu=\"concurrent-requests\"").value(),
         _ => field.text(b";w=").number(seconds).value(),

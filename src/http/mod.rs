@@ -21,6 +21,7 @@ pub(crate) mod state;
 pub(crate) mod ticket;
 
 pub(crate) use self::compiled::HttpOptions;
+pub(crate) use self::headers::UsageHook;
 pub(crate) use self::layer::RateLimitLayer;
 pub(crate) use self::refusal::StyleSource;
 pub(crate) use self::service::{Http, RateLimit};

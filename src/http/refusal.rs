@@ -8,7 +8,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 
 use super::grpc;
-use super::headers::{QuotaHeaders, policy_field};
+use super::headers::{QuotaHeaders, UsageHook, policy_field};
 use crate::config::Headers;
 use crate::engine::Refusal;
 use crate::reason::Reason;
@@ -23,6 +23,7 @@ pub(crate) type Rewrite = Arc<dyn Fn(&Refusal, Response<Bytes>) -> Response<Byte
 #[derive(Clone, Default)]
 pub(crate) struct RefusalStyle {
     pub headers: Headers,
+    pub usage_hook: Option<UsageHook>,
     pub rewrite: Option<Rewrite>,
 }
 
@@ -49,8 +50,11 @@ impl RefusalStyle {
     /// The extension tells outer breakers, and users' logging, that this response is ours.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some(report) = refusal.quota_report() {
-            let policy = policy_field(report.rule, report.quota.count, report.quota.period);
+            let policy = policy_field(report.rule, report.count, report.period);
             QuotaHeaders::new(self.headers, &report, policy).append_to(response.headers_mut());
+        }
+        if let Some(hook) = &self.usage_hook {
+            hook.run(refusal.usages(), response.headers_mut());
         }
         response.extensions_mut().insert(refusal);
         response
@@ -61,7 +65,9 @@ impl RefusalStyle {
 fn statuses(reason: Reason) -> (StatusCode, u16) {
     const UNAVAILABLE: (StatusCode, u16) = (StatusCode::SERVICE_UNAVAILABLE, 14);
     match reason {
-        Reason::OverLimit | Reason::NeverFits => (StatusCode::TOO_MANY_REQUESTS, 8),
+        Reason::OverLimit | Reason::NeverFits | Reason::Blocked => {
+            (StatusCode::TOO_MANY_REQUESTS, 8)
+        }
         Reason::Shed | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
         Reason::TooManyWaiters | Reason::TooManyKeys | Reason::Closed => UNAVAILABLE,
         Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),

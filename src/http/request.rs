@@ -7,6 +7,7 @@ use http::header::{AUTHORIZATION, COOKIE, HeaderValue};
 use percent_encoding::percent_decode;
 
 use super::client_ip::{Client, ClientResolver};
+use crate::config::host::{Host, Hosts, hosts_of};
 use crate::config::{Found, RequestHead};
 
 /// A request as rules see it.
@@ -14,11 +15,12 @@ pub(super) struct RequestView<'a> {
     pub head: RequestHead<'a>,
     clients: &'a ClientResolver,
     client: OnceCell<Client>,
+    hosts: OnceCell<Hosts>,
 }
 
 impl<'a> RequestView<'a> {
     pub(super) fn new(head: RequestHead<'a>, clients: &'a ClientResolver) -> Self {
-        Self { head, clients, client: OnceCell::new() }
+        Self { head, clients, client: OnceCell::new(), hosts: OnceCell::new() }
     }
 
     /// Is found once, and only if some rule needs it.
@@ -33,6 +35,10 @@ impl<'a> RequestView<'a> {
         let client = self.client();
         self.clients.inspect(&self.head, client);
         client
+    }
+
+    pub(super) fn hosts(&self) -> &[Host] {
+        self.hosts.get_or_init(|| hosts_of(&self.head))
     }
 
     /// The whole path, which `nest` cuts short in the request's own URI.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use crate::engine::{Charge, OpenCharges, Permit};
+use crate::engine::{Charge, OpenCharges, Permit, Usage};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -40,6 +40,12 @@ impl Ticket {
         self.read(rule, |charge| {
             charge.rule().properties.has_quota.then_some(charge.level.remaining)
         })
+    }
+
+    /// How the key stood under `rule` when this request was admitted, with the true cost in place of
+    /// the estimate once that is settled. `None` if the rule did not apply, as under an unlimited plan.
+    pub fn usage(&self, rule: &str) -> Option<Usage> {
+        self.read(rule, |charge| charge.usage().map(|(_, usage)| usage))
     }
 
     fn read<T>(&self, rule: &str, read: impl Fn(&Charge) -> Option<T>) -> Option<T> {

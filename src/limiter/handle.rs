@@ -6,9 +6,7 @@ use std::time::Duration;
 use super::reservation::{Caller, Reservation};
 use crate::clock::CachedTime;
 use crate::config::{AsKey, Plan, PlanChoice};
-use crate::engine::{
-    Acquisition, ActiveRule, Admission, Charge, Engine, Permit, Refusal, Usage, Wording,
-};
+use crate::engine::{Acquisition, ActiveRule, Admission, Charge, Engine, Permit, Refusal, Wording};
 use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
 use crate::monitor::snapshot::Snapshot;
@@ -44,7 +42,7 @@ enum RuleSource {
 }
 
 impl RateLimitLayer {
-    /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up or reset any rule's keys.
+    /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up, block or reset any rule's keys.
     ///
     /// It follows reloads, and passes everything while the policy has no rule of that name. That is
     /// logged, and counted in [`Snapshot::calls_without_rule`].
@@ -165,36 +163,6 @@ impl Limiter {
         )
     }
 
-    /// How the key stands, without spending anything. Fails only if Redis is out of reach.
-    pub fn usage<K: AsKey>(
-        &self,
-        key: K,
-    ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
-        let checked = self.rule_and_check(&key, 1, 0);
-        async move {
-            let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
-            let limit = rule.settings.plans.get(check.plan);
-            let status = match limit.capacity {
-                0 => Status::refused(Reason::NeverFits, FOREVER),
-                _ => rule.store.look_up(&check).await?,
-            };
-            Ok(Usage::new(&limit, status))
-        }
-    }
-
-    /// Forgets what the key has used. Waiters keep their turns, and requests in progress their slots.
-    /// Fails only if Redis is out of reach.
-    pub fn reset<K: AsKey>(
-        &self,
-        key: K,
-    ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let checked = self.rule_and_check(&key, 1, 0);
-        async move {
-            let Some((rule, check)) = checked else { return Ok(()) };
-            rule.store.reset(&check).await
-        }
-    }
-
     /// As [`RateLimitLayer::close`]. For a layer's rule, it closes the whole layer.
     pub fn close(&self) {
         self.engine.close();
@@ -218,27 +186,40 @@ impl Limiter {
 
     /// Does everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
     pub(super) fn prepare(&self, key: &impl AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let (mut acquisition, mut label) = (Acquisition::new(), String::new());
+        let (mut acquisition, mut caller) = (Acquisition::new(), self.caller());
         if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {
-            if rule.is_watched() {
-                label = rule.label(|writer| key.write_key(writer));
-            }
+            caller.add_label(&rule, key);
             acquisition.push(rule, check, None);
         }
-        Reservation { acquisition, caller: Caller { label, wording: self.wording().cloned() } }
+        Reservation { acquisition, caller }
+    }
+
+    pub(super) fn caller(&self) -> Caller {
+        Caller { labels: Vec::new(), wording: self.wording().cloned() }
+    }
+
+    /// Fails if a reload has removed the rule.
+    pub(super) fn rule(&self) -> Result<Arc<ActiveRule>, Error> {
+        match &self.rule {
+            RuleSource::Own(rule) => Ok(Arc::clone(rule)),
+            RuleSource::Layer(name, _) => self
+                .engine
+                .rule(name)
+                .ok_or_else(|| Error::new("a reload has removed it").in_rule(name)),
+        }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
-    fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
+    pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
         let rule = match &self.rule {
             RuleSource::Own(rule) => Cow::Borrowed(rule),
             RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
         };
-        let plan = rule.settings.choose(self.plan.as_deref())?;
+        let plan = rule.choose(self.plan.as_deref())?;
         Some((rule, plan))
     }
 
-    fn rule_and_check(
+    pub(super) fn rule_and_check(
         &self,
         key: &impl AsKey,
         cost: u64,

@@ -1,8 +1,12 @@
 use std::fmt;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::engine::{Acquisition, Admission, Permit, Progress, Refusal, RuleRef, Wording, resume};
+use crate::config::AsKey;
+use crate::engine::{
+    Acquisition, ActiveRule, Admission, Permit, Progress, Refusal, RuleRef, Wording, resume,
+};
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
@@ -13,14 +17,23 @@ pub struct Reservation {
 
 /// What the end of a limiter's call needs to know of its beginning.
 pub(super) struct Caller {
-    /// The readable key, if anyone is watching.
-    pub label: String,
+    /// The readable key under each rule that anyone is watching.
+    pub labels: Vec<(Arc<ActiveRule>, String)>,
     pub wording: Option<Wording>,
 }
 
 impl Caller {
+    pub(super) fn add_label(&mut self, rule: &Arc<ActiveRule>, key: &impl AsKey) {
+        if rule.is_watched() {
+            self.labels.push((Arc::clone(rule), rule.label(|writer| key.write_key(writer))));
+        }
+    }
+
     pub(super) fn commit(&self, acquisition: &mut Acquisition<impl RuleRef>) -> Admission {
-        let admission = acquisition.commit(|_| self.label.clone());
+        let admission = acquisition.commit(|rule| {
+            let known = self.labels.iter().find(|(known, _)| std::ptr::eq(&**known, rule));
+            known.map(|(_, label)| label.clone()).unwrap_or_default()
+        });
         admission.map_err(|refusal| refusal.worded(self.wording.as_ref()))
     }
 }

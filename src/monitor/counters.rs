@@ -11,19 +11,26 @@ use super::timings::{Distribution, Histogram};
 use super::top_keys::TopKeys;
 use crate::clock::Clock;
 use crate::config::key_writer::KeyId;
-use crate::sync::{Padded, lock};
+use crate::sync::{Once, Padded, lock};
 use crate::time::Nanos;
+
+/// The place of that count, after those of the outcomes.
+const IGNORED_PLANS: usize = 3;
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
 #[derive(Default)]
 pub(crate) struct RuleCounters {
     /// Made at the first request, so that an unused rule takes little memory.
-    outcomes: OnceLock<Striped<Padded<[AtomicU64; 3]>>>,
+    counts: OnceLock<Striped<Padded<[AtomicU64; IGNORED_PLANS + 1]>>>,
     pub cancelled: AtomicU64,
     pub waiting: AtomicUsize,
     pub waits: Histogram,
     /// Decisions made without Redis, because it was out of reach.
     pub store_fallbacks: AtomicU64,
+    pub unknown_plan_warning: Once,
+    pub unsuitable_plan_warning: Once,
+    /// Just after this process last blocked a key, or 0.
+    pub last_blocked_before: AtomicU64,
     most_rejected: Option<Mutex<TopKeys>>,
 }
 
@@ -35,8 +42,17 @@ impl RuleCounters {
 
     #[inline(always)]
     pub(crate) fn count(&self, outcome: Outcome) {
-        let stripes = self.outcomes.get_or_init(|| Striped::new(Padded::default));
-        let counter = &stripes.mine().0[outcome as usize];
+        self.add_one(outcome as usize);
+    }
+
+    pub(crate) fn count_ignored_plan(&self) {
+        self.add_one(IGNORED_PLANS);
+    }
+
+    #[inline(always)]
+    fn add_one(&self, index: usize) {
+        let stripes = self.counts.get_or_init(|| Striped::new(Padded::default));
+        let counter = &stripes.mine().0[index];
         // A counter with one writer needs no atomic addition, which would be a quarter of a decision's time.
         if stripes.is_mine_alone() {
             counter.store(counter.load(Relaxed) + 1, Relaxed);
@@ -46,8 +62,16 @@ impl RuleCounters {
     }
 
     pub(crate) fn total(&self, outcome: Outcome) -> u64 {
-        let stripes = self.outcomes.get().into_iter().flat_map(Striped::iter);
-        stripes.map(|stripe| stripe.0[outcome as usize].load(Relaxed)).sum()
+        self.sum(outcome as usize)
+    }
+
+    pub(crate) fn plans_ignored(&self) -> u64 {
+        self.sum(IGNORED_PLANS)
+    }
+
+    fn sum(&self, index: usize) -> u64 {
+        let stripes = self.counts.get().into_iter().flat_map(Striped::iter);
+        stripes.map(|stripe| stripe.0[index].load(Relaxed)).sum()
     }
 
     pub(crate) fn count_refused_key(&self, key: KeyId, label: &str) {

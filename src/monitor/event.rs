@@ -50,7 +50,7 @@ impl Event {
         &self.rule
     }
 
-    /// The key, for people to read. Addresses, routes, path parameters, extensions and numbers are
+    /// The key, for people to read. Addresses, routes, hosts, path parameters, extensions and numbers are
     /// shown. Other text could be a secret, and appears as `#` and the first 8 hex digits of its SHA-256.
     ///
     /// A client may have written it: escape it wherever it goes.

@@ -137,6 +137,7 @@ impl Publisher {
         counters.set("sluice_cancelled_total", &labels, rule.cancelled);
         counters.set("sluice_keys_forgotten_total", &labels, rule.keys_forgotten);
         counters.set("sluice_store_fallbacks_total", &labels, rule.store_fallbacks);
+        counters.set("sluice_plans_ignored_total", &labels, rule.plans_ignored);
         set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
         let before = before.filter(|before| before.shadow == rule.shadow);
         record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
@@ -172,6 +173,7 @@ fn describe() {
     describe_counter!("sluice_requests_total", "Requests by rule and outcome.");
     describe_counter!("sluice_cancelled_total", "Requests dropped while they waited.");
     describe_counter!("sluice_keys_forgotten_total", "Keys still in use, forgotten at max_keys.");
+    describe_counter!("sluice_plans_ignored_total", "Plans that were unknown or did not suit.");
     describe_counter!("sluice_store_fallbacks_total", "Decisions made by on_store_error.");
     describe_counter!("sluice_response_failures_total", "Failures of the inner service.");
     describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");

@@ -64,6 +64,8 @@ pub struct RuleSnapshot {
     pub shed_share: f64,
     /// Decisions made without Redis, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: u64,
+    /// Requests that got the rule's own numbers because their plan was unknown or did not suit it.
+    pub plans_ignored: u64,
     /// The keys refused most, in that order. Empty without
     /// [`most_rejected`](crate::Builder::most_rejected).
     pub most_rejected: Vec<KeySnapshot>,

@@ -2,6 +2,8 @@
 //! interleaving of its threads with up to three preemptions.
 #![expect(dead_code, clippy::duplicate_mod, reason = "the models use a part of the second copy")]
 
+#[path = "memory/access.rs"]
+mod access;
 #[path = "memory/counts.rs"]
 mod counts;
 #[path = "memory/keys.rs"]

@@ -13,7 +13,7 @@ use crate::clock::{CachedTime, Clock};
 use crate::config::{KeyWriter, RuleSettings};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
-use crate::time::Nanos;
+use crate::time::{FOREVER, Nanos};
 
 /// Where the counts live: in this process's memory (the default), or in Redis.
 ///
@@ -162,14 +162,24 @@ impl RuleStore {
         Ok(self.peek(check).unwrap_or_default())
     }
 
-    pub(crate) async fn reset(&self, check: &Check) -> Result<(), Error> {
+    /// False if there was nothing to forget.
+    pub(crate) async fn reset(&self, check: &Check) -> Result<bool, Error> {
         match self {
-            Self::Memory(memory) => memory.reset(check),
-            Self::Shed(_) => {}
+            Self::Memory(memory) => Ok(memory.reset(check)),
+            Self::Shed(_) => Ok(false),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.reset(check).await?,
+            Self::Redis(rule) => rule.reset(check).await,
         }
-        Ok(())
+    }
+
+    pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+        match self {
+            Self::Memory(memory) if memory.block(check, time) => Ok(()),
+            Self::Memory(_) => Err(Error::new("no room to block another key: raise `max_keys`")),
+            Self::Shed(_) => Err(Error::new("shedding keeps no keys, so none can be blocked")),
+            #[cfg(feature = "redis")]
+            Self::Redis(rule) => rule.block(check, time).await,
+        }
     }
 
     pub(crate) fn return_prefetched(&self) {
@@ -187,9 +197,18 @@ impl RuleStore {
         }
     }
 
-    /// How much longer the reason holds for which [`Until::Granted`](super::check::Until) waiters wait.
-    pub(crate) fn keeps_waiters_for(&self) -> Option<Nanos> {
-        if let Self::Shed(shedder) = self { shedder.fresh_for() } else { None }
+    /// Is asked when a waiter's `ask_again` is over: how much longer it can wait in its place.
+    /// `None` if it must ask anew.
+    pub(crate) fn keeps_waiter_for(&self, check: &Check) -> Option<Nanos> {
+        match self {
+            Self::Memory(memory) => match memory.wake_unless_blocked(check) {
+                0 => Some(FOREVER),
+                blocked_for => Some(blocked_for),
+            },
+            Self::Shed(shedder) => shedder.fresh_for(),
+            #[cfg(feature = "redis")]
+            Self::Redis(_) => None,
+        }
     }
 
     pub(crate) fn share_shed(&self) -> f64 {

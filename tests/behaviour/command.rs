@@ -256,3 +256,36 @@ fn size_prints_a_rule_and_the_worst_second() {
     }
     assert!(!sluice("size --capacity 10 --share 81", "", "").succeeded);
 }
+
+#[test]
+fn check_and_replay_know_hosts_conditions_anchors_and_blocks() {
+    let policy = "[[rule]]\nname = 'r'\nkey = ['host', 'ip']\nhost = '*.example'\nunless = 'custom:partner'\n\
+                  algorithm = 'fixed-window'\nrate = '1/10s'\nanchor = 2027-01-01T00:00:05Z\nblock_for = ['20s', '1h']";
+    let check = sluice("check policy", policy, "").out;
+    for words in [
+        "for each host and client address",
+        "counted from 2027-01-01T00:00:05Z",
+        "only to the host *.example",
+        "does not apply when custom:partner holds",
+        "blocks the key for 20s, then 1h, starting again after 1d",
+    ] {
+        assert!(check.contains(words), "{check}");
+    }
+    let rows = [
+        "4,a.example,",
+        "5,A.example:80,",
+        "6,a.example,",
+        "7,other,",
+        "8,a.example,yes",
+        "25,a.example,",
+        "26,a.example,",
+    ];
+    let log = rows
+        .iter()
+        .fold("time,host,custom:partner,ip\n".to_owned(), |log, row| log + row + ",192.0.2.1\n");
+    let outcomes: Vec<_> =
+        decisions(policy, log).split(' ').map(|row| row.starts_with("pass")).collect();
+    assert_eq!(outcomes, [true, true, false, true, true, false, true]);
+    let gap = &summary(policy, "time,ip\n1,192.0.2.1")["missing_data"][0];
+    assert_eq!((&gap["lacks"], &gap["left_out"]), (&json!("host"), &json!(true)));
+}

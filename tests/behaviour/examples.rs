@@ -5,9 +5,9 @@ use std::process::{Command, Stdio};
 
 use futures_util::future::join_all;
 use http::Request;
-use http_body_util::BodyExt;
 
-use crate::support::example::{Example, eventually, program, send, text};
+use crate::harness::header;
+use crate::support::example::{Example, eventually, program, send};
 
 fn start(name: &str) -> Example {
     Example::start(name, &["127.0.0.1:0"])
@@ -59,34 +59,29 @@ async fn login_counts_failures_and_a_success_clears_them() {
 }
 
 #[tokio::test]
-async fn the_gateway_settles_also_when_the_client_leaves() {
-    let gateway = start("llm_gateway");
-    let call = |method, path| {
-        send(
-            Request::builder()
-                .method(method)
-                .uri(format!("{}/v1/{path}", gateway.url))
-                .header("authorization", "Bearer free-key")
-                .body(String::new())
-                .unwrap(),
-        )
-    };
-    let left = async || {
-        text(call("GET", "usage").await)
-            .await
-            .body()
-            .split(' ')
-            .next()
-            .unwrap()
-            .parse::<u64>()
-            .unwrap()
-    };
-    text(call("POST", "generate").await).await;
-    eventually("the settlement", async || left().await == 950).await;
-    let mut reply = call("POST", "generate").await;
-    reply.frame().await.unwrap().unwrap();
-    drop(reply);
-    eventually("the settlement", async || (901..950).contains(&left().await)).await;
+async fn login_s_lock_outs_grow() {
+    let login = Example::start("login", &["127.0.0.1:0", "1000"]);
+    for seconds in ["1", "10"] {
+        let guess = async || {
+            let request = Request::post(format!("{}/login", login.url))
+                .header("content-type", "application/x-www-form-urlencoded");
+            send(request.body("user=bob&password=guess".to_owned()).unwrap()).await
+        };
+        // The first guess that passes again is the first of three.
+        eventually("the end of the lock-out", async || guess().await.status() == 401).await;
+        let answers = join_all((0..4).map(|_| guess())).await;
+        let refused = answers.iter().filter(|answer| answer.status() == 429);
+        assert_eq!(
+            refused.map(|answer| header(answer, "retry-after")).collect::<Vec<_>>(),
+            [seconds; 2]
+        );
+    }
+}
+
+#[test]
+fn one_429_pauses_all_the_client_s_workers() {
+    let report = output(&mut Command::new(program("client")));
+    assert!(report.ends_with("succeeded: 40, refused: 1\n"), "{report}");
 }
 
 #[test]

@@ -2,7 +2,10 @@
 
 mod algorithms;
 mod answers;
+mod bandwidth;
+mod blocks;
 mod calls;
+mod claims;
 mod clients;
 #[cfg(feature = "cli")]
 mod command;
@@ -11,6 +14,7 @@ mod command;
     feature = "tonic",
     feature = "metrics",
     feature = "redis",
+    feature = "retry",
     feature = "toml"
 ))]
 mod examples;
@@ -18,7 +22,11 @@ mod examples;
 mod files;
 mod fuzz;
 mod gates;
+#[cfg(feature = "axum")]
+mod gateway;
 mod harness;
+mod hosts;
+mod key_text;
 mod keys;
 mod layout;
 mod limiter;
@@ -30,6 +38,7 @@ mod overload;
 #[cfg(all(feature = "axum", feature = "toml"))]
 mod placements;
 mod properties;
+mod quotas;
 mod reloading;
 #[cfg(feature = "retry")]
 mod retrying;

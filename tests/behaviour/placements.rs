@@ -119,6 +119,7 @@ async fn a_rule_s_routes_and_parameters_see_the_whole_path() {
 async fn the_host_header_is_found_in_both_versions() {
     let steps = [(1, USER_1, 200), (2, USER_1, 429)];
     check("key = 'header:host'\non_missing_key = 'reject'", &steps).await;
+    check("key = 'host'\nhost = '127.0.0.1'\non_missing_key = 'reject'", &steps).await;
     check("key = 'global'\nwhen = 'header:Host=AUTHORITY'", &steps).await;
     check("key = 'global'\nwhen = 'header:host=other'", &[(1, USER_1, 200), (2, USER_1, 200)])
         .await;

@@ -35,7 +35,10 @@ async fn a_queue_is_bounded_and_unwinds() {
     let mut reservations: Vec<_> =
         join_all((0..14).map(|_| limiter.reserve("a", 1))).await.into_iter().flatten().collect();
     assert_eq!(
-        reservations.iter().map(|turn| turn.wait().unwrap().as_secs() / 3600).collect::<Vec<_>>(),
+        reservations
+            .iter()
+            .map(|turn| turn.wait().unwrap().as_secs().div_ceil(3600))
+            .collect::<Vec<_>>(),
         [0, 1, 2, 3, 4, 5]
     );
     let hours = async || limiter.usage("a").await.unwrap().wait().unwrap().as_secs().div_ceil(3600);

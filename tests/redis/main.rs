@@ -1,6 +1,7 @@
 //! The Redis store against real servers, which each test starts for itself.
 
 mod access;
+mod blocks;
 mod deployments;
 mod faults;
 mod features;

@@ -30,14 +30,11 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
         "grpc-timeout".to_owned(),
     ];
     columns.extend(leaves().filter_map(column_of));
-    columns.extend(
-        rules
-            .iter()
-            .flat_map(|rule| {
-                ["when", "cost", "plan"].map(|setting| column_read_by(setting, rule, draft))
-            })
-            .flatten(),
-    );
+    for rule in rules {
+        for setting in ["host", "when", "unless", "cost", "plan"] {
+            columns.extend(columns_read_by(setting, rule, draft));
+        }
+    }
     columns.extend(rules.iter().filter_map(|rule| gauge_column(rule)));
     let query = leaves().any(|leaf| matches!(leaf, KeyKind::Query(_)));
     let has_routes = !policy.0.exempt.is_empty()
@@ -52,6 +49,7 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
 fn column_of(leaf: &KeyKind) -> Option<String> {
     match leaf {
         KeyKind::Ip => Some("ip".to_owned()),
+        KeyKind::Host => Some("host".to_owned()),
         KeyKind::Bearer => Some("authorization".to_owned()),
         KeyKind::Cookie(_) => Some("cookie".to_owned()),
         KeyKind::Query(_) => Some("path".to_owned()),
@@ -61,12 +59,17 @@ fn column_of(leaf: &KeyKind) -> Option<String> {
     }
 }
 
-fn column_read_by(setting: &str, rule: &CheckedRule, draft: &Draft<'_>) -> Option<String> {
-    Some(match kind_and_name(draft.written(&rule.settings.name, setting)?) {
+fn columns_read_by(setting: &'static str, rule: &CheckedRule, draft: &Draft<'_>) -> Vec<String> {
+    let column = |text: &String| match kind_and_name(text) {
+        _ if setting == "host" => "host".to_owned(),
         (kind, Some(name)) if kind == "custom" => format!("custom:{name}"),
-        (_, Some(header)) => header.split('=').next()?.trim().to_owned(),
+        (_, Some(header)) => header.split('=').next().unwrap_or_default().trim().to_owned(),
         (header, None) => header,
-    })
+    };
+    let mut columns: Vec<_> =
+        draft.written(&rule.settings.name, setting).iter().map(column).collect();
+    columns.dedup();
+    columns
 }
 
 fn gauge_column(rule: &CheckedRule) -> Option<String> {
@@ -83,29 +86,26 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
         let has_key = has_key(&rule.key, rule, policy, traffic, &mut lacking);
         lacking.into_iter().for_each(|lacks| note(lacks, !has_key));
         let algorithm = rule.settings.plans.own().params;
-        let own = |is_needed: bool, column: &str| is_needed.then(|| column.to_owned());
+        let own =
+            |is_needed: bool, column: &str| Vec::from_iter(is_needed.then(|| column.to_owned()));
+        let needs_status = rule.settings.count_statuses.is_some()
+            || matches!(algorithm, Params::CircuitBreaker(_));
         let needs = [
             (own(!rule.routes.is_empty(), "path"), true),
-            (column_read_by("when", rule, draft), true),
-            (gauge_column(rule), true),
+            (columns_read_by("host", rule, draft), true),
+            (columns_read_by("when", rule, draft), true),
+            (Vec::from_iter(gauge_column(rule)), true),
             (own(matches!(algorithm, Params::Slots(_)), "duration"), true),
-            (
-                own(
-                    rule.settings.count_statuses.is_some()
-                        || matches!(algorithm, Params::CircuitBreaker(_)),
-                    "status",
-                ),
-                true,
-            ),
-            (own(rule.routes.iter().any(|route| route.method.as_ref().is_some()), "method"), false),
-            (column_read_by("cost", rule, draft), false),
-            (column_read_by("plan", rule, draft), false),
+            (own(needs_status, "status"), true),
+            (own(rule.routes.iter().any(|route| route.method.is_some()), "method"), false),
+            (columns_read_by("unless", rule, draft), false),
+            (columns_read_by("cost", rule, draft), false),
+            (columns_read_by("plan", rule, draft), false),
         ];
-        for (column, is_essential) in needs {
-            column
-                .filter(|column| !traffic.has(column))
-                .into_iter()
-                .for_each(|column| note(column, is_essential));
+        for (columns, is_essential) in needs {
+            for column in columns.into_iter().filter(|column| !traffic.has(column)) {
+                note(column, is_essential);
+            }
         }
         if rule.wants_ticket {
             note("the true cost that the handler settles".to_owned(), false);

@@ -89,13 +89,9 @@ pub(crate) fn read_draft<'a>(
         Ok(DraftRule { name: name.unwrap_or_default().to_owned(), rule })
     };
     let rules: Vec<_> =
-        rule_items(&document).into_iter().map(read_rule).collect::<Result<_, Error>>()?;
+        Table(&document).items("rule").into_iter().map(read_rule).collect::<Result<_, Error>>()?;
     let indices = rules.iter().map(|rule| rule.name.clone()).zip(0..).collect();
     Ok(Draft { source, document, settings, rules, indices })
-}
-
-fn rule_items<'a>(document: &'a DeTable<'a>) -> Vec<Item<'a>> {
-    Table(document).get("rule").map(Item::items).unwrap_or_default()
 }
 
 fn settings(document: Table<'_>) -> Result<PolicyBuilder, Fault> {
@@ -135,10 +131,16 @@ impl Draft<'_> {
         self.source.place(offset.or(item.map(|item| item.value.span().start)))
     }
 
-    /// A rule's setting as it was written, if it is text.
+    /// A rule's setting as it was written: each text of its list, or the one text.
     #[cfg(feature = "cli")]
-    pub(crate) fn written(&self, rule: &str, setting: &str) -> Option<&str> {
-        self.item_of(rule)?.value.get_ref().get(setting)?.get_ref().as_str().map(str::trim)
+    pub(crate) fn written(&self, rule: &str, setting: &'static str) -> Vec<String> {
+        let table = self.item_of(rule).and_then(|item| item.value.get_ref().as_table());
+        let items = table.into_iter().flat_map(|table| Table(table).items(setting));
+        let text = |item: Item<'_>| match item.value.get_ref().as_datetime() {
+            Some(date) => Some(date.to_string()),
+            None => item.text().ok().map(str::to_owned),
+        };
+        items.filter_map(text).collect()
     }
 
     fn item_of(&self, rule: &str) -> Option<Item<'_>> {

@@ -67,7 +67,7 @@ impl PolicyReader {
         self
     }
 
-    /// What `when = "custom:NAME"` means.
+    /// What `"custom:NAME"` means in `when` and `unless`.
     pub fn when(
         mut self,
         name: &str,

@@ -1,16 +1,18 @@
 //! One `[[rule]]`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::names::{Condition, Named, Names};
 use super::table::{Fault, Item, Table, advice};
+use crate::algorithm::Anchor;
 use crate::config::breaker::Breaker;
 use crate::config::cost::{Cost, PlanSource};
 use crate::config::key::{Key, OnMissingKey};
 use crate::config::limit::Limit;
 use crate::config::plan::Plan;
 use crate::config::rate::Rate;
-use crate::config::request::HeaderSetting;
+use crate::config::request::{Callback, HeaderSetting};
 use crate::config::rule::Rule;
 use crate::config::settings::OnStoreError;
 use crate::error::Error;
@@ -20,7 +22,9 @@ const WORDS: &[&str] = &[
     "key",
     "route",
     "except",
+    "host",
     "when",
+    "unless",
     "algorithm",
     "rate",
     "concurrency",
@@ -31,6 +35,7 @@ const WORDS: &[&str] = &[
     "pay_later",
     "warm_up",
     "aligned",
+    "anchor",
     "cells",
     "cost",
     "default_cost",
@@ -42,6 +47,8 @@ const WORDS: &[&str] = &[
     "plan",
     "plans",
     "on_missing_key",
+    "block_for",
+    "block_memory",
     "max_keys",
     "shadow",
     "local",
@@ -55,6 +62,7 @@ const KEYS: &[&str] = &[
     "global",
     "ip",
     "route",
+    "host",
     "bearer",
     "manual",
     "header:NAME",
@@ -87,17 +95,21 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
         key(table.require("key")?, names)?,
         limit(table, names)?,
     );
-    rule = table
-        .apply(rule, "route", routes, |rule, routes| routes.into_iter().fold(rule, Rule::route))?;
-    rule = table.apply(rule, "except", Item::texts, |rule, routes| {
-        routes.into_iter().fold(rule, Rule::except)
-    })?;
-    rule = table.apply(
-        rule,
-        "when",
-        |item| condition(item, names),
-        |rule, holds| rule.when(move |request| holds(request)),
-    )?;
+    for route in table.at_least_one("route")? {
+        rule = rule.route(route.text()?);
+    }
+    for route in table.items("except") {
+        rule = rule.except(route.text()?);
+    }
+    for host in table.at_least_one("host")? {
+        rule = rule.host(host.text()?);
+    }
+    for item in table.items("when") {
+        rule.when.push(Callback(condition(item, names)?));
+    }
+    for item in table.items("unless") {
+        rule.unless.push(Callback(condition(item, names)?));
+    }
     rule = table.apply(rule, "cost", |item| cost(item, names), Rule::cost)?;
     rule = table.apply(rule, "default_cost", Item::number, Rule::default_cost)?;
     rule = table.apply(rule, "max_cost", Item::number, Rule::max_cost)?;
@@ -113,19 +125,14 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
         |item| item.choice(ON_MISSING_KEY),
         Rule::on_missing_key,
     )?;
+    rule = table.apply(rule, "block_for", durations, Rule::block_for)?;
+    rule = table.apply(rule, "block_memory", Item::duration, Rule::block_memory)?;
     rule = table.apply(rule, "max_keys", Item::number, Rule::max_keys)?;
     rule = table.apply(rule, "shadow", Item::flag, Rule::shadow)?;
     rule = table.apply(rule, "local", Item::flag, Rule::local)?;
     rule = table.apply(rule, "prefetch", Item::number, Rule::prefetch)?;
     rule = table.apply(rule, "shards", Item::number, Rule::shards)?;
     table.apply(rule, "on_store_error", |item| item.choice(ON_STORE_ERROR), Rule::on_store_error)
-}
-
-/// An empty list would cover every request, which is the opposite of how it reads.
-fn routes(item: Item<'_>) -> Result<Vec<&str>, Fault> {
-    Some(item.texts()?)
-        .filter(|routes| !routes.is_empty())
-        .ok_or_else(|| item.expected("at least one route"))
 }
 
 fn limit(table: Table<'_>, names: &dyn Names) -> Result<Limit, Fault> {
@@ -165,6 +172,7 @@ fn limit(table: Table<'_>, names: &dyn Names) -> Result<Limit, Fault> {
     limit = table.apply(limit, "pay_later", Item::flag, Limit::pay_later)?;
     limit = table.apply(limit, "warm_up", Item::duration, Limit::warm_up)?;
     limit = table.apply(limit, "aligned", Item::flag, Limit::aligned)?;
+    limit = table.apply(limit, "anchor", anchor, Limit::anchor)?;
     table.apply(limit, "cells", Item::number, Limit::cells)
 }
 
@@ -173,6 +181,19 @@ fn rate(item: Item<'_>) -> Result<Rate, Fault> {
         .map_err(|_| item.expected(r#"a count and a period in quotes, such as "100/s""#))?
         .parse()
         .map_err(|error| item.fault(error))
+}
+
+/// In quotes, or as one of TOML's own dates.
+fn anchor(item: Item<'_>) -> Result<Anchor, Fault> {
+    let text = match item.value.get_ref().as_datetime() {
+        Some(date) => &date.to_string(),
+        None => item.text().map_err(|_| item.expected(r#"a date, such as "2027-01-31""#))?,
+    };
+    text.parse().map_err(|error| item.fault(error))
+}
+
+fn durations(item: Item<'_>) -> Result<Vec<Duration>, Fault> {
+    item.items().into_iter().map(Item::duration).collect()
 }
 
 fn breaker(item: Item<'_>) -> Result<Breaker, Fault> {
@@ -218,6 +239,7 @@ fn key(item: Item<'_>, names: &dyn Names) -> Result<Key, Fault> {
             ("global", None) => Key::global(),
             ("ip", None) => Key::ip(),
             ("route", None) => Key::route(),
+            ("host", None) => Key::host(),
             ("bearer", None) => Key::bearer(),
             ("manual", None) => Key::manual(),
             ("header", Some(name)) => Key::header(name),
@@ -271,7 +293,7 @@ fn condition(item: Item<'_>, names: &dyn Names) -> Result<Condition, Fault> {
                 .split_once('=')
                 .map_or((test, None), |(name, value)| (name, Some(value.trim().to_owned())));
             let header = HeaderSetting::new(name);
-            header.check("when").map_err(|error| item.fault(error))?;
+            header.check(item.word).map_err(|error| item.fault(error))?;
             Ok(Arc::new(move |request| {
                 header
                     .values(request)
@@ -323,11 +345,13 @@ fn plan(item: Item<'_>) -> Result<Plan, Fault> {
             .then(Plan::unlimited)
             .ok_or_else(|| item.expected(form));
     }
-    let table = item.table(&["rate", "burst", "concurrency"])?;
+    let table = item.table(&["rate", "burst", "concurrency", "anchor"])?;
     let plan = match (table.get("rate"), table.get("concurrency")) {
         (Some(item), None) => Plan::rate(rate(item)?),
         (None, Some(item)) => Plan::concurrency(item.number()?),
+        (None, None) if table.get("anchor").is_some() => Plan::default(),
         _ => return Err(item.expected(form)),
     };
+    let plan = table.apply(plan, "anchor", anchor, Plan::anchor)?;
     table.apply(plan, "burst", Item::number, Plan::burst)
 }

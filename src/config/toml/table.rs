@@ -44,6 +44,21 @@ impl<'a> Table<'a> {
         self.0.get(word).map(|value| Item { word, value })
     }
 
+    /// The items of a word's list. There are none if the word is absent.
+    pub(super) fn items(self, word: &'static str) -> Vec<Item<'a>> {
+        self.get(word).map(Item::items).unwrap_or_default()
+    }
+
+    /// The same where an empty list would cover every request, which is the opposite of how it reads.
+    pub(super) fn at_least_one(self, word: &'static str) -> Result<Vec<Item<'a>>, Fault> {
+        match self.get(word) {
+            Some(item) if item.items().is_empty() => {
+                Err(item.expected(format_args!("at least one {word}")))
+            }
+            _ => Ok(self.items(word)),
+        }
+    }
+
     pub(super) fn require(self, word: &'static str) -> Result<Item<'a>, Fault> {
         self.get(word).ok_or_else(|| Error::new(format!("`{word}` is missing")).into())
     }

@@ -3,7 +3,8 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::keys::{Access, AnyKeys, Keys, LINGER};
+use super::access::{Access, AnyKeys};
+use super::keys::{Keys, LINGER};
 use super::plan_tags::FIRST_CUSTOM_TAG;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
@@ -11,8 +12,8 @@ use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, PlanTag, Table};
 use super::turn_queue::TurnQueue;
 use crate::algorithm::{
-    Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level, Params, Slots, WarmUp,
-    Window,
+    Algorithm, BlockSchedule, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level,
+    Numbers, Params, Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
 use crate::config::{PlanChoice, PlanTable, RuleSettings};
@@ -33,7 +34,7 @@ pub(crate) struct MemoryStore {
     /// Words can be read in terms of `plans` only while the shards are of this generation.
     generation: usize,
     max_queue: usize,
-    follows_calendar: bool,
+    block_for: Option<BlockSchedule>,
 }
 
 struct Shards {
@@ -47,6 +48,8 @@ struct Shards {
     newest_plans: Mutex<Arc<PlanTable>>,
     next_sweep_at: std::sync::atomic::AtomicU64,
     next_to_sweep: std::sync::atomic::AtomicUsize,
+    /// Set for good by the first window that needs the date, since a shard cannot mix two clocks.
+    follows_calendar: std::sync::atomic::AtomicBool,
     stats: Arc<TableStats>,
     clock: Clock,
 }
@@ -86,6 +89,7 @@ impl MemoryStore {
             newest_plans: Mutex::new(Arc::clone(&settings.plans)),
             next_sweep_at: now.saturating_add(LINGER).into(),
             next_to_sweep: 0.into(),
+            follows_calendar: false.into(),
             stats: Arc::new(TableStats::new(&name, now, max_keys)),
             clock,
         };
@@ -94,12 +98,15 @@ impl MemoryStore {
 
     fn over(shards: Arc<Shards>, plans: Arc<PlanTable>, settings: &RuleSettings) -> Self {
         let generation = shards.generation.load(Acquire);
-        let follows_calendar = plans.own().follows_calendar;
+        if plans.limits.iter().any(|limit| limit.follows_calendar) {
+            shards.follows_calendar.store(true, Relaxed);
+        }
         let bucket = |limit: &CheckedLimit| {
             if let Params::Bucket(bucket) = limit.params { Some(bucket) } else { None }
         };
         let buckets = plans.limits.iter().take(FIRST_CUSTOM_TAG).filter_map(bucket).collect();
-        Self { shards, plans, buckets, generation, max_queue: settings.max_queue, follows_calendar }
+        let (max_queue, block_for) = (settings.max_queue, settings.block_for.clone());
+        Self { shards, plans, buckets, generation, max_queue, block_for }
     }
 
     /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
@@ -116,13 +123,9 @@ impl MemoryStore {
         *lock(&shards.newest_plans) = Arc::clone(&settings.plans);
         let store = Self::over(shards, Arc::clone(&settings.plans), settings);
         for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
-            let keys = &mut *lock(&shard.keys.0);
-            if self.follows_calendar && !store.follows_calendar {
-                // The date may be far ahead of the steady clock, which stops during a suspend.
-                keys.advance_to_date(&shard.table, store.shards.clock.now());
-            }
-            store.read_clock(keys, &shard.table);
-            keys.convert(&shard.table, &store.plans);
+            store
+                .read_clock(&mut *lock(&shard.keys.0), &shard.table)
+                .convert(&shard.table, &store.plans);
         }
         store
     }
@@ -150,7 +153,7 @@ impl MemoryStore {
 
     /// A pass is one compare-and-swap, and gives the booking. A refusal writes nothing, and gives the
     /// wait. `None` if the lock is needed: the state is more than a bucket's word, or the key is new,
-    /// has waiters, changes its plan or has to wait.
+    /// has waiters or a block, changes its plan, has to wait or is about to be blocked.
     #[inline(always)]
     fn acquire_lock_free(
         &self,
@@ -183,7 +186,7 @@ impl MemoryStore {
                 is_time_fresh = false;
             } else if !is_time_fresh {
                 (time, is_time_fresh) = (now.refresh(clock), true);
-            } else if wait > check.max_wait {
+            } else if wait > check.max_wait && self.block_for.is_none() {
                 return Some(Err((wait, bucket.level(&state, time))));
             } else {
                 break;
@@ -198,7 +201,7 @@ impl MemoryStore {
             self.sweep(now.get(clock));
         }
         self.with_lock(check, |keys, access| {
-            if self.follows_calendar {
+            if self.shards.follows_calendar.load(Relaxed) {
                 self.read_clock(keys, access.table);
             } else if self.buckets.is_empty() {
                 keys.advance_to(now.get(clock));
@@ -226,8 +229,23 @@ impl MemoryStore {
         });
     }
 
-    pub(crate) fn reset(&self, check: &Check) {
-        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).reset(access));
+    /// False if there was nothing to forget.
+    pub(crate) fn reset(&self, check: &Check) -> bool {
+        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).reset(access))
+    }
+
+    /// False if there is no room for the key.
+    pub(crate) fn block(&self, check: &Check, time: Nanos) -> bool {
+        self.with_lock(check, |keys, access| {
+            self.read_clock(keys, access.table).block(access, time)
+        })
+    }
+
+    /// Hands free slots to the key's waiters if its block has ended. Returns what is left of the block.
+    pub(crate) fn wake_unless_blocked(&self, check: &Check) -> Nanos {
+        self.with_lock(check, |keys, access| {
+            self.read_clock(keys, access.table).wake_unless_blocked(access)
+        })
     }
 
     #[inline]
@@ -252,7 +270,7 @@ impl MemoryStore {
     /// Brings a locked shard up to the present.
     fn read_clock<'a>(&self, keys: &'a mut dyn AnyKeys, table: &Table) -> &'a mut dyn AnyKeys {
         let clock = &self.shards.clock;
-        if self.follows_calendar {
+        if self.shards.follows_calendar.load(Relaxed) {
             keys.advance_to_date(table, clock.calendar_now());
         } else {
             keys.advance_to(clock.now());
@@ -269,7 +287,13 @@ impl MemoryStore {
             cell.get_or_init(|| new_shard(Arc::clone(&plans), Arc::clone(&self.shards.stats)))
         });
         let (key, plans) = (Fingerprint::new(check.key as u64), &self.plans);
-        work(&mut *lock(&keys.0), &Access { table, key, check, plans, max_queue: self.max_queue })
+        if let PlanChoice::Custom(Numbers { anchor: Some(_), .. }) = check.plan
+            && !self.shards.follows_calendar.load(Relaxed)
+        {
+            self.shards.follows_calendar.store(true, Relaxed);
+        }
+        let (max_queue, block_for) = (self.max_queue, self.block_for.as_ref());
+        work(&mut *lock(&keys.0), &Access { table, key, check, plans, max_queue, block_for })
     }
 }
 

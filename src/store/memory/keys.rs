@@ -7,19 +7,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
+use super::access::{Access, AnyKeys};
 use super::plan_tags::PlanTags;
 use super::queue::{LockedKey, Queue};
 use super::stats::{Footprint, TableStats};
 use super::table::{Fingerprint, PlanTag, Slot, SlotRef, Table};
-use crate::algorithm::{Algorithm, FromLimit, KeyState};
+use crate::algorithm::{Algorithm, Block, FromLimit, KeyState};
 use crate::config::PlanTable;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Status};
+use crate::store::check::{Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, SECOND, UNKNOWN_WAIT};
 
 /// At the cap, a new key evicts the least used of this many keys near its own slot.
 const EVICTION_SAMPLE: usize = 8;
-/// How many keys it looks at to find that many without waiters or slots.
+/// How many keys it looks at to find that many without waiters, slots or a block.
 const MAX_EVICTION_SEARCH: usize = 1024;
 /// How many slots one sweep looks at.
 const SWEEP_SLOTS: usize = 1024;
@@ -29,55 +30,14 @@ pub(super) const LINGER: Nanos = 10 * SECOND;
 /// A smaller step back of the date counts as no time passing.
 const MAX_STEP_BACK: Nanos = SECOND;
 
-/// One request's access to its key.
-pub(super) struct Access<'a> {
-    pub table: &'a Table,
-    pub key: Fingerprint,
-    pub check: &'a Check,
-    /// The table that the check's plan refers to.
-    pub plans: &'a Arc<PlanTable>,
-    pub max_queue: usize,
-}
-
-impl Access<'_> {
-    /// How the request stands, with nothing taken.
-    fn status<A: Algorithm>(&self, key: &LockedKey<A>, queue: &mut impl Queue) -> Status {
-        let wait = queue.wait(key, self.check.cost);
-        let has_room = queue.admits(wait, self.check.max_wait, self.max_queue);
-        Status::of(wait, key.limit.can_wait && has_room, key.limit.reason, key.level(key.now))
-    }
-}
-
-/// [`Keys`] of any algorithm.
-pub(super) trait AnyKeys: Send {
-    /// Sets the time for the calls that follow. An earlier reading counts as the latest one.
-    fn advance_to(&mut self, now: Nanos);
-
-    /// The same for a reading of the date, which must have been taken under this lock. If the date
-    /// has been set back, every key goes back with it.
-    fn advance_to_date(&mut self, table: &Table, now: Nanos);
-
-    fn acquire(&mut self, access: &Access<'_>) -> Decision;
-
-    fn peek(&mut self, access: &Access<'_>) -> Status;
-
-    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending);
-
-    fn reset(&mut self, access: &Access<'_>);
-
-    /// Carries every key over to the numbers of a reloaded rule.
-    fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
-
-    /// Removes recovered keys from the next stretch of the table. True if they were many.
-    fn sweep(&mut self, table: &Table) -> bool;
-}
-
 pub(super) struct Keys<A: Algorithm, Q> {
     /// For each slot of the table, the part of its key's state that is not in the word.
     rests: Vec<<A::State as KeyState>::Rest>,
     queues: HashMap<Fingerprint, Q>,
     /// Stands in for the queue of any key that has no waiters.
     no_queue: Q,
+    /// Of the keys that are blocked, or whose strikes still count.
+    blocks: HashMap<Fingerprint, Block>,
     tags: PlanTags,
     stats: Arc<TableStats>,
     len: usize,
@@ -98,6 +58,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
             for found in (0..table.slots()).filter_map(|index| table.get(index)) {
                 self.update(table, found, |key, queue| {
                     key.algorithm.rewind(key.state, from, now);
+                    key.block.until = key.block.until.saturating_sub(from - now);
                     // Waiters sleep on timers of their own, and keep their turns.
                     *queue = Q::default();
                 });
@@ -112,41 +73,28 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
             return Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT));
         };
         self.last_waiter_id += 1;
-        let (cost, id) = (access.check.cost, self.last_waiter_id);
-        self.update(access.table, found, |key, queue| {
-            if queue.wait(key, cost) == 0 {
-                let booking = key.take(key.now, cost);
-                return Decision::Pass(Receipt::new(booking, 0), key.level(key.now));
-            }
-            match access.status(key, queue) {
-                Status { refusal: None, .. } => queue.join(key, cost, id),
-                status => Decision::Refuse(status),
-            }
-        })
+        let id = self.last_waiter_id;
+        self.update(access.table, found, |key, queue| access.decide(key, queue, id))
     }
 
     /// Adds no key, and leaves a key under the plan that it has.
     fn peek(&mut self, access: &Access<'_>) -> Status {
         let limit = &access.plans.get(access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
-        let status = |state: &mut A::State, queue: &mut Q| {
-            access.status(&LockedKey { algorithm, limit, state, now }, queue)
+        let status = |state: &mut A::State, block: &mut Block, queue: &mut Q| {
+            access.status(&LockedKey { algorithm, limit, state, block, now }, queue)
         };
         let Some(found) = access.table.find(access.key) else {
-            return status(&mut algorithm.new_state(self.stats.made_at), &mut Q::default());
+            let state = &mut algorithm.new_state(self.stats.made_at);
+            return status(state, &mut Block::default(), &mut Q::default());
         };
         self.update(access.table, found, |key, queue| {
             if *key.limit == **limit {
-                return status(key.state, queue);
+                return status(key.state, key.block, queue);
             }
-            let mut converted = key.state.clone();
-            key.algorithm.convert(
-                &mut converted,
-                now,
-                queue.last_turn().unwrap_or(0).max(now),
-                algorithm,
-            );
-            status(&mut converted, queue)
+            let (mut converted, last_turn) = (key.state.clone(), queue.last_turn().unwrap_or(0));
+            key.algorithm.convert(&mut converted, now, last_turn.max(now), algorithm);
+            status(&mut converted, key.block, queue)
         })
     }
 
@@ -173,10 +121,32 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         });
     }
 
-    fn reset(&mut self, access: &Access<'_>) {
-        if let Some(found) = access.table.find(access.key) {
-            self.update(access.table, found, |key, queue| queue.reset(key));
-        }
+    fn reset(&mut self, access: &Access<'_>) -> bool {
+        let Some(found) = access.table.find(access.key) else { return false };
+        self.update(access.table, found, |key, queue| {
+            let recovers_at =
+                key.algorithm.recovers_at(key.state).max(take(key.block).forgotten_at());
+            queue.reset(key);
+            queue.wake(key);
+            recovers_at > key.now
+        })
+    }
+
+    fn block(&mut self, access: &Access<'_>, time: Nanos) -> bool {
+        let Some(found) = self.find_or_add(access) else { return false };
+        self.update(access.table, found, |key, queue| {
+            key.block.extend(key.now, time);
+            queue.interrupt();
+        });
+        true
+    }
+
+    fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos {
+        let Some(found) = access.table.find(access.key) else { return 0 };
+        self.update(access.table, found, |key, queue| {
+            queue.wake(key);
+            key.block.time_left(key.now)
+        })
     }
 
     fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>) {
@@ -207,6 +177,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         if removed > 0 && self.len * 8 < table.slots() {
             self.resize(table, self.len * 2);
             self.queues.shrink_to_fit();
+            self.blocks.shrink_to_fit();
         }
         removed * 8 > kept
     }
@@ -214,10 +185,21 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
 
 impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     pub(super) fn new(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Self {
-        let (rests, queues, no_queue) = Default::default();
+        let (rests, queues, no_queue, blocks) = Default::default();
         let (len, latest, last_waiter_id, next_to_sweep) = (0, 0, 0, 0);
         let tags = PlanTags::new(plans);
-        Self { rests, queues, no_queue, tags, stats, len, latest, last_waiter_id, next_to_sweep }
+        Self {
+            rests,
+            queues,
+            no_queue,
+            blocks,
+            tags,
+            stats,
+            len,
+            latest,
+            last_waiter_id,
+            next_to_sweep,
+        }
     }
 
     /// Runs `change` on a key's whole state, under the numbers that the key has.
@@ -242,14 +224,25 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         }
 
         let now = self.latest;
-        let mut key = LockedKey { algorithm: &algorithm, limit, state: &mut state, now };
-        let result = change(&mut key, queue);
+        let old_block = self.blocks.get(&fingerprint).copied();
+        let block = &mut old_block.unwrap_or_default();
+        let result = change(
+            &mut LockedKey { algorithm: &algorithm, limit, state: &mut state, block, now },
+            queue,
+        );
 
+        let has_block = block.forgotten_at() > now;
+        if has_block {
+            self.blocks.insert(fingerprint, *block);
+        } else if old_block.is_some() {
+            self.blocks.remove(&fingerprint);
+        }
         self.stats.note_change(before, Footprint::of(&state));
         let (word, rest) = state.split();
         self.rests[found.index] = rest;
-        // Without the lock, a request could see neither the rest of the state nor the waiters.
-        let needs_lock = size_of::<<A::State as KeyState>::Rest>() > 0 || !queue.is_empty();
+        // Without the lock, a request could see neither the rest of the state, nor the waiters, nor the block.
+        let needs_lock =
+            size_of::<<A::State as KeyState>::Rest>() > 0 || !queue.is_empty() || has_block;
         let slot = found.slot.with_word(word);
         table.set(found, if needs_lock { slot.locked() } else { slot });
         match (had_queue, queue.is_empty()) {
@@ -351,7 +344,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// What evicting the key would cost, and when it recovers. `None` for a key that must stay.
     fn eviction_rank(&mut self, found: SlotRef<'_>) -> Option<(u64, Nanos)> {
         let queue = self.queues.get(&found.slot.fingerprint());
-        if queue.is_some_and(|queue| queue.has_waiters(self.latest)) {
+        let block = self.blocks.get(&found.slot.fingerprint()).copied().unwrap_or_default();
+        if block.until > self.latest || queue.is_some_and(|queue| queue.has_waiters(self.latest)) {
             return None;
         }
         let algorithm = A::from_limit(self.tags.get(found.slot.tag()));
@@ -359,7 +353,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let cost = algorithm.eviction_cost(&state, self.latest);
         let recovers_at = algorithm.recovers_at(&state);
         (_, self.rests[found.index]) = state.split();
-        Some((cost?, recovers_at))
+        // A key with strikes goes last, as one does that has used all of its window.
+        let for_strikes = if block.forgotten_at() > self.latest { 1000 } else { 0 };
+        Some((cost?.max(for_strikes), recovers_at.max(block.forgotten_at())))
     }
 
     /// Fails if a request has used the key since `found` was read.
@@ -370,6 +366,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
         self.stats.note_change(Footprint::of(&state), Footprint::default());
         self.queues.remove(&found.slot.fingerprint());
+        self.blocks.remove(&found.slot.fingerprint());
         self.tags.release(found.slot.tag());
         table.remove(found, |from, to| self.rests.swap(from, to));
         self.len -= 1;

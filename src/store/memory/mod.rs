@@ -5,6 +5,7 @@
 //! without a lock. Everything else happens under the shard's lock, in [`keys`]: adding a key, the
 //! rest of a larger state, and the [`queue`] of a key that has waiters.
 
+mod access;
 pub(crate) mod counts;
 mod keys;
 mod plan_tags;

@@ -1,6 +1,6 @@
 //! What stands between a key's requests and its algorithm: the order in which waiters are served.
 
-use crate::algorithm::{Algorithm, Booking, Level, Properties};
+use crate::algorithm::{Algorithm, Block, Booking, Level, Properties};
 use crate::store::check::{Decision, Receipt};
 use crate::time::Nanos;
 
@@ -9,12 +9,13 @@ pub(super) struct LockedKey<'a, A: Algorithm> {
     pub algorithm: &'a A,
     pub limit: &'a Properties,
     pub state: &'a mut A::State,
+    pub block: &'a mut Block,
     pub now: Nanos,
 }
 
 impl<A: Algorithm> LockedKey<'_, A> {
     pub(super) fn turn(&self, cost: u64) -> Nanos {
-        self.algorithm.turn(self.state, self.now, cost)
+        self.algorithm.turn(self.state, self.now, cost).max(self.block.until)
     }
 
     pub(super) fn take(&mut self, turn: Nanos, cost: u64) -> Booking {
@@ -26,7 +27,7 @@ impl<A: Algorithm> LockedKey<'_, A> {
     }
 
     pub(super) fn level(&self, at: Nanos) -> Level {
-        self.algorithm.level(self.state, at)
+        self.algorithm.level(self.state, at).blocked_for(self.block.time_left(at))
     }
 }
 
@@ -53,7 +54,10 @@ pub(super) trait Queue: Default + Send + 'static {
     /// Forgets what the key has used. Waiters keep their turns, and requests in progress their slots.
     fn reset<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
 
-    /// Wakes the waiters that new numbers have made room for.
+    /// The key has been blocked. Waiters that have no alarm of their own ask again, and learn for how long.
+    fn interrupt(&mut self) {}
+
+    /// Wakes the waiters that new numbers, or the end of a block, have made room for.
     fn wake<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
 
     /// The latest turn that has been reserved, if waiters have known turns.

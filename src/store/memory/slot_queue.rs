@@ -16,22 +16,25 @@ pub(super) struct SlotQueue(VecDeque<Waiter>);
 struct Waiter {
     id: u64,
     cost: u64,
-    grant: oneshot::Sender<()>,
+    /// `None` once it has been told to ask again.
+    grant: Option<oneshot::Sender<()>>,
 }
 
 impl Queue for SlotQueue {
     fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
-        if self.0.is_empty() && key.turn(cost) == key.now { 0 } else { UNKNOWN_WAIT }
+        (key.turn(cost) - key.now).max(if self.0.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
     fn admits(&self, _wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool {
         max_wait > 0 && self.0.len() < max_queue
     }
 
-    fn join<A: Algorithm>(&mut self, _key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
+    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
         let (grant, signal) = oneshot::channel();
-        self.0.push_back(Waiter { id, cost, grant });
-        let until = Until::Granted { signal, ask_again: None };
+        self.0.push_back(Waiter { id, cost, grant: Some(grant) });
+        // No request frees a slot when a block ends, so the waiter itself must look then.
+        let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
+        let until = Until::Granted { signal, ask_again };
         Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until)
     }
 
@@ -48,8 +51,12 @@ impl Queue for SlotQueue {
         while let Some(next) = self.0.pop_front_if(|next| key.turn(next.cost) == key.now) {
             key.take(key.now, next.cost);
             // If the waiter is leaving, its `give_back` is about to free the slot again.
-            let _ = next.grant.send(());
+            let _ = next.grant.map(|grant| grant.send(()));
         }
+    }
+
+    fn interrupt(&mut self) {
+        self.0.iter_mut().for_each(|waiter| waiter.grant = None);
     }
 
     fn is_empty(&self) -> bool {

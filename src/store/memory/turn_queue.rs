@@ -50,6 +50,11 @@ impl Queue for TurnQueue {
 
     fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
         let at = key.now + self.wait(key, cost);
+        if at == key.block.until && key.limit.refills {
+            // The bucket fills during the block. Left so, it would let its waiters go in a clump.
+            let kept = if key.limit.takes_any_cost { 1 } else { cost };
+            key.take(at, key.level(at).remaining.saturating_sub(kept));
+        }
         let booking = key.take(at, cost);
         debug_assert!(self.last_turn() <= Some(at), "turns are reserved in order");
         self.turns.push_back(Turn { id, at, booking, cost, is_dropped: false });

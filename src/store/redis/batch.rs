@@ -141,7 +141,8 @@ impl<'a> Layout<'a> {
                             keyspace.limit_of_shard(check.plan, *shard),
                             now.saturating_sub(keyspace.since),
                         );
-                        let order = Order { action, ends_row, limit, lease, age, cost: check.cost };
+                        let (cost, block_for) = (check.cost, keyspace.settings.block_for.as_ref());
+                        let order = Order { action, ends_row, limit, lease, age, cost, block_for };
                         order.write(&mut orders).into_iter().for_each(|part| parts.add(part));
                         known.push(identity);
                         known.len() - 1
@@ -196,6 +197,7 @@ fn action(operation: Operation, target: &Target, now: Nanos) -> Action {
         }
         Operation::Settle(Receipt { booking, .. }, actual) => Action::Settle { booking, actual },
         Operation::Reset => Action::Reset,
+        Operation::Block(time) => Action::Block(time),
         Operation::Renew => match keyspace.local.with(check.key, |key| key.leases.is_held(*id)) {
             Some(has_slots) => Action::Renew { holder: *id, has_slots },
             // It has ended meanwhile, and to renew it would bring it back.
@@ -215,6 +217,7 @@ fn terms(Target { keyspace, check, id, .. }: &Target, now: Nanos) -> Terms {
         keyspace.local.with(check.key, |key| {
             if check.max_wait > 0 {
                 terms.room = key.room(settings.max_queue, now).saturating_sub(key.in_flight) as u64;
+                terms.is_room_certain = key.in_flight == 0;
                 terms.listed = key.leases.room_on_list().saturating_sub(key.in_flight) as u64;
             }
             if key.in_flight == 0 {

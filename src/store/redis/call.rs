@@ -38,6 +38,7 @@ pub(super) enum Operation {
     /// With the true cost.
     Settle(Receipt, u64),
     Reset,
+    Block(Nanos),
     Renew,
 }
 
@@ -66,6 +67,8 @@ pub(crate) enum Reply {
     Granted(Box<Call>),
     /// After a look or a refusal.
     Statuses(Statuses),
+    /// After a reset, with whether it found anything, or after a block.
+    Done(bool),
     /// The server takes one key at a time, and has not run the call.
     RowTooLong,
     /// Redis is answering, but our queue had no time or room for the call.

@@ -12,7 +12,7 @@ use crate::config::settings::OnStoreError;
 use crate::error::Error;
 use crate::reason::Reason;
 use crate::store::check::{Decision, Receipt, Source, Status, Until};
-use crate::time::UNKNOWN_WAIT;
+use crate::time::{FOREVER, UNKNOWN_WAIT};
 
 /// Adds the calls that the answers give rise to, to `follow_ups`.
 pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
@@ -72,6 +72,12 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
         if matches!(record.verdict, Verdict::Passed | Verdict::Held) {
             keyspace.refusals.forget(check.key, keyspace.context.clock.now());
         }
+    } else if record.verdict == Verdict::Passed {
+        // Another instance may have lifted a block. A reset frees no slots.
+        keyspace.fallback.reset(check);
+    }
+    if record.blocked_for() > 0 {
+        keyspace.fallback.block(check, record.blocked_for());
     }
 }
 
@@ -111,15 +117,8 @@ fn decision(
 ) -> Decision {
     let is_held = record.verdict == Verdict::Held;
     let (previous_turn, prefetched) = if is_held { (record.extra, 0) } else { (0, record.extra) };
-    let remaining = record
-        .level
-        .remaining
-        .saturating_add(prefetched)
-        .saturating_add(check.cost.saturating_mul(behind as u64));
-    let level = Level {
-        remaining: remaining.saturating_mul(keyspace.settings.shards.into()),
-        ..record.level
-    };
+    let not_its_own = prefetched.saturating_add(check.cost.saturating_mul(behind as u64));
+    let level = keyspace.whole_level(check.plan, record.level, not_its_own);
     let receipt = Receipt {
         booking: record.booking,
         id: *id,
@@ -154,6 +153,20 @@ fn decision(
     decision
 }
 
+fn status(Target { keyspace, check, .. }: &Target, record: &Record) -> Status {
+    let blocked_for = record.blocked_for();
+    let refusal = match record.verdict {
+        Verdict::Refused if blocked_for > 0 => Some(Reason::Blocked),
+        Verdict::Refused | Verdict::Struck => Some(Reason::OverLimit),
+        _ => None,
+    };
+    let needs_a_slot = keyspace.is_leased
+        && record.wait > 0
+        && (blocked_for == 0 || record.level.remaining < check.cost);
+    let wait = if needs_a_slot { UNKNOWN_WAIT.max(blocked_for) } else { record.wait };
+    Status { refusal, wait, level: record.level.blocked_for(blocked_for) }
+}
+
 /// Answers a look or a refusal.
 fn report(
     first: Box<Call>,
@@ -161,12 +174,8 @@ fn report(
     records: &[Record],
     follow_ups: &mut Calls,
 ) {
-    let status = |(target, record): (&Target, &Record)| Status {
-        refusal: (record.verdict == Verdict::Refused).then_some(Reason::OverLimit),
-        wait: if target.keyspace.is_leased && record.wait > 0 { UNKNOWN_WAIT } else { record.wait },
-        level: record.level,
-    };
-    let statuses: Statuses = first.row.iter().zip(records).map(status).collect();
+    let statuses: Statuses =
+        first.row.iter().zip(records).map(|(target, record)| status(target, record)).collect();
     let refusing = records
         .iter()
         .position(|record| record.wait > 0)
@@ -177,18 +186,19 @@ fn report(
         let (now, wait) = (keyspace.context.clock.now(), records[rule].wait);
         // Room was kept for takes ahead of this one, and they may not have needed it.
         has_room_after_all = wait < check.max_wait
+            && records[rule].verdict != Verdict::Struck
             && keyspace.local.with(check.key, |key| key.room(keyspace.settings.max_queue, now)) > 0;
         // Slots and settled tokens come back at any moment.
         let is_steady =
             |target: &Target| !target.keyspace.is_leased && !target.keyspace.settings.settles;
-        if wait > check.max_wait && first.row.iter().all(is_steady) {
-            keyspace.refusals.remember(
-                check.key,
-                first.row_hash(),
-                statuses.clone(),
-                now,
-                wait - check.max_wait,
-            );
+        // The next request is refused for another reason after a strike, and once a block has ended.
+        if wait > check.max_wait
+            && records[rule].verdict != Verdict::Struck
+            && first.row.iter().all(is_steady)
+        {
+            let blocked_for = Some(records[rule].blocked_for()).filter(|time| *time > 0);
+            let lasts = (wait - check.max_wait).min(blocked_for.unwrap_or(FOREVER));
+            keyspace.refusals.remember(check.key, first.row_hash(), statuses.clone(), now, lasts);
         }
     }
     for mut call in std::iter::once(first).chain(others) {
@@ -218,7 +228,7 @@ fn renewed(Target { keyspace, check, id, .. }: &Target, record: &Record, follow_
     follow_ups.extend(to_poll.into_iter().map(|waiter| Call::renewal(keyspace, waiter)));
 }
 
-/// A release, refund, settlement or reset has run.
+/// A release, refund, settlement, reset or block has run.
 fn landed(mut call: Box<Call>, was_accepted: bool) {
     let Target { keyspace, check, .. } = &call.row[0];
     if !keyspace.is_leased {
@@ -231,6 +241,6 @@ fn landed(mut call: Box<Call>, was_accepted: bool) {
         debt.pay();
     }
     if let Some(caller) = call.caller.take() {
-        _ = caller.send(Reply::Statuses(Statuses::default()));
+        _ = caller.send(Reply::Done(was_accepted));
     }
 }

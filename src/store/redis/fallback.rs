@@ -16,7 +16,7 @@ use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
 use crate::store::memory::counts::MemoryStore;
 use crate::store::memory::stats::TableStats;
-use crate::time::UNKNOWN_WAIT;
+use crate::time::{Nanos, UNKNOWN_WAIT};
 
 pub(crate) struct Fallback {
     counts: MemoryStore,
@@ -82,8 +82,14 @@ impl Fallback {
             .remaining
             .saturating_mul(self.instances)
             .min(self.whole.numbers(check.plan).capacity);
-        let wait = if self.whole.own().refills { wait / self.instances } else { wait };
-        Status { refusal, wait, level: Level { remaining, ..level } }
+        // A share refills more slowly than the whole, but a block ends at the same time.
+        let wait = if self.whole.own().refills {
+            (wait / self.instances).max(level.grows_in)
+        } else {
+            wait
+        };
+        let used = level.used.saturating_mul(self.instances);
+        Status { refusal, wait, level: Level { remaining, used, ..level } }
     }
 
     pub(super) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
@@ -92,6 +98,10 @@ impl Fallback {
 
     pub(super) fn reset(&self, check: &Check) {
         self.counts.reset(&self.share_of(check));
+    }
+
+    pub(super) fn block(&self, check: &Check, time: Nanos) {
+        self.counts.block(&self.share_of(check), time);
     }
 
     /// Gives the key its share of what Redis says is `remaining`.

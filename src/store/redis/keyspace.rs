@@ -13,11 +13,12 @@ use super::refusals::Refusals;
 use crate::algorithm::bucket::Bucket;
 use crate::algorithm::checked::{CheckedLimit, Params};
 use crate::algorithm::window::{Shape, Window};
+use crate::algorithm::{Level, Numbers};
 use crate::clock::Clock;
 use crate::config::plan_table::PlanChoice;
 use crate::config::settings::RuleSettings;
 use crate::store::check::Check;
-use crate::time::Nanos;
+use crate::time::{Nanos, scale_down};
 
 /// A log that can have more entries than this is read in parts.
 const SHORT_LOG: u64 = 64;
@@ -103,6 +104,23 @@ impl Keyspace {
             1 => 0,
             shards => (next.fetch_add(is_take.into(), Relaxed) % usize::from(shards)) as u8,
         }
+    }
+
+    /// A key's level from that of one of its shards, with `unspent` tokens given back: those that
+    /// are prefetched, or were taken for later requests in the same update.
+    pub(super) fn whole_level(&self, plan: PlanChoice, shard: Level, unspent: u64) -> Level {
+        let (shards, mut level) = (u64::from(self.settings.shards), shard);
+        level.remaining = shard.remaining.saturating_add(unspent).saturating_mul(shards);
+        level.used = shard.used.saturating_sub(unspent).saturating_mul(shards);
+        if unspent > 0 && self.settings.plans.own().refills {
+            let Numbers { count, period, .. } = self.settings.plans.numbers(plan);
+            level.whole_in = shard.whole_in.saturating_sub(scale_down(
+                unspent.saturating_mul(shards),
+                period,
+                count,
+            ));
+        }
+        level
     }
 
     pub(super) fn list_work(&self) -> usize {

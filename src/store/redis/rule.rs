@@ -23,6 +23,7 @@ use crate::config::plan_table::PlanChoice;
 use crate::config::settings::RuleSettings;
 use crate::error::Error;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
+use crate::time::{Nanos, scale_up};
 
 /// Each request that passes rewrites the whole value, at 16 bytes an entry.
 const MAX_LOG: u64 = 10_000;
@@ -78,9 +79,10 @@ impl RedisRule {
         &self.keyspace.fallback
     }
 
-    /// Whether it can share a call with other rules. A prefetching rule mostly needs no call at all.
-    pub(crate) fn travels_in_rows(&self) -> bool {
-        !self.link.context.has_one_key_per_script.load(Relaxed)
+    /// Whether it can be in the call that begins with `first`. A prefetching rule mostly needs no call at all.
+    pub(crate) fn travels_with(&self, first: &Self) -> bool {
+        Arc::ptr_eq(&self.link, &first.link)
+            && !self.link.context.has_one_key_per_script.load(Relaxed)
             && self.keyspace.settings.prefetch == 0
     }
 
@@ -141,7 +143,15 @@ impl RedisRule {
             Some(key.prefetched.tokens.saturating_add(key.prefetched.remaining_in_redis))
         })?;
         let source = Source::Redis { shard: 0, previous_turn: 0 };
-        Some(Decision::Pass(Receipt { source, ..Receipt::default() }, Level::of(remaining)))
+        let limit = self.keyspace.settings.plans.numbers(check.plan);
+        let used = limit.capacity.saturating_sub(remaining);
+        let level = Level {
+            remaining,
+            used,
+            grows_in: 0,
+            whole_in: scale_up(used, limit.period, limit.count),
+        };
+        Some(Decision::Pass(Receipt { source, ..Receipt::default() }, level))
     }
 
     /// Sends what is owed without waiting for the reply.
@@ -183,34 +193,65 @@ impl RedisRule {
     }
 
     pub(crate) async fn look_up(&self, check: &Check) -> Result<Status, Error> {
-        let shards = self.ask_each_shard(Operation::Peek, check).await?;
-        let remaining =
-            shards.iter().fold(0, |all: u64, shard| all.saturating_add(shard.level.remaining));
-        let soonest = shards.into_iter().min_by_key(|shard| shard.wait).unwrap_or_default();
-        Ok(Status { level: Level { remaining, ..soonest.level }, ..soonest })
-    }
-
-    pub(crate) async fn reset(&self, check: &Check) -> Result<(), Error> {
-        self.keyspace.fallback.reset(check);
-        self.ask_each_shard(Operation::Reset, check).await.map(drop)
-    }
-
-    async fn ask_each_shard(
-        &self,
-        operation: Operation,
-        check: &Check,
-    ) -> Result<Vec<Status>, Error> {
-        let ask =
-            |shard| self.ask(Call::new(operation, Target::new(&self.keyspace, check, shard, 0)));
-        let mut all = Vec::new();
-        for pending in (0..self.keyspace.shards(check.plan)).map(ask).collect::<Vec<_>>() {
-            match pending.await {
-                Reply::Statuses(statuses) => all.extend_from_slice(&statuses),
-                Reply::Unreachable(error) => return Err(error),
-                _ => return Err(Error::new("too many calls are waiting for Redis")),
+        let mut shards = Vec::new();
+        for reply in
+            self.ask_shards(self.keyspace.shards(check.plan), Operation::Peek, check).await?
+        {
+            if let Reply::Statuses(statuses) = reply {
+                shards.extend_from_slice(&statuses);
             }
         }
-        Ok(all)
+        shards.sort_by_key(|shard| shard.wait);
+        let mut whole = shards.first().copied().unwrap_or_default();
+        for Status { level, .. } in shards.iter().skip(1) {
+            whole.level.remaining = whole.level.remaining.saturating_add(level.remaining);
+            whole.level.used = whole.level.used.saturating_add(level.used);
+            whole.level.whole_in = whole.level.whole_in.max(level.whole_in);
+        }
+        Ok(whole)
+    }
+
+    /// False if there was nothing to forget.
+    pub(crate) async fn reset(&self, check: &Check) -> Result<bool, Error> {
+        self.keyspace.fallback.reset(check);
+        let replies =
+            self.ask_shards(self.keyspace.settings.shards, Operation::Reset, check).await?;
+        Ok(replies.iter().any(|reply| matches!(reply, Reply::Done(true))))
+    }
+
+    /// The fallback has the block even if Redis cannot be reached.
+    pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+        self.keyspace.fallback.block(check, time);
+        let blocking =
+            self.ask_shards(self.keyspace.settings.shards, Operation::Block(time), check);
+        let result = blocking.await.map(drop);
+        let tokens =
+            self.keyspace.local.with(check.key, |key| std::mem::take(&mut key.prefetched.tokens));
+        if tokens > 0 {
+            self.return_tokens(vec![(check.key, tokens)]);
+        }
+        result
+    }
+
+    async fn ask_shards(
+        &self,
+        shards: u8,
+        operation: Operation,
+        check: &Check,
+    ) -> Result<Vec<Reply>, Error> {
+        let ask =
+            |shard| self.ask(Call::new(operation, Target::new(&self.keyspace, check, shard, 0)));
+        let mut replies = Vec::new();
+        for pending in (0..shards).map(ask).collect::<Vec<_>>() {
+            match pending.await {
+                Reply::Unreachable(error) => return Err(error),
+                Reply::Overloaded => {
+                    return Err(Error::new("too many calls are waiting for Redis"));
+                }
+                reply => replies.push(reply),
+            }
+        }
+        Ok(replies)
     }
 }
 

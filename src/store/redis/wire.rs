@@ -4,9 +4,10 @@
 use bytes::{Buf, BufMut};
 
 use super::script::Part;
+use crate::algorithm::BlockSchedule;
 use crate::algorithm::checked::{CheckedLimit, Params};
 use crate::algorithm::interface::{Booking, Level};
-use crate::algorithm::window::Shape;
+use crate::algorithm::window::{Shape, Window};
 use crate::time::Nanos;
 
 /// An operation with its arguments. `script/take.lua` and `script/endings.lua` say what they mean.
@@ -17,6 +18,7 @@ pub(super) enum Action {
     GiveBack { booking: Booking, previous_turn: u64, holder: u64 },
     Settle { booking: Booking, actual: u64 },
     Reset,
+    Block(Nanos),
     Renew { holder: u64, has_slots: bool },
 }
 
@@ -29,10 +31,12 @@ pub(super) struct Terms {
     pub listed: u64,
     pub prefetch: u64,
     pub holder: u64,
+    /// False if `room` leaves places for other takes that are on their way.
+    pub is_room_certain: bool,
 }
 
 /// What to do at a key. Most of a batch's calls share their orders.
-pub(super) struct Order {
+pub(super) struct Order<'a> {
     pub action: Action,
     pub ends_row: bool,
     pub limit: CheckedLimit,
@@ -40,16 +44,17 @@ pub(super) struct Order {
     /// How long the limit's numbers have been in force here.
     pub age: Nanos,
     pub cost: u64,
+    pub block_for: Option<&'a BlockSchedule>,
 }
 
 pub(super) fn micros(time: Nanos) -> u64 {
     time / 1_000
 }
 
-impl Order {
+impl Order<'_> {
     /// Returns the parts that the script needs for it.
     pub(super) fn write(&self, out: &mut Vec<u8>) -> [Part; 2] {
-        let Self { action, ends_row, limit, lease, age, cost } = self;
+        let Self { action, ends_row, limit, lease, age, cost, .. } = self;
         let (algorithm, size) = match limit.params {
             Params::Bucket(bucket) => (Part::Bucket, bucket.burst as f64),
             Params::WarmUp(warm_up) => (Part::WarmUp, warm_up.warm_up.div_ceil(1_000) as f64),
@@ -73,14 +78,17 @@ impl Order {
             }
             Action::Settle { booking, actual } => (4, [booking.turn, booking.epoch, actual, 0, 0]),
             Action::Reset => (5, [0; 5]),
+            Action::Block(time) => (7, [time.div_ceil(1_000), 0, 0, 0, 0]),
             Action::Renew { holder, has_slots } => (6, [holder, has_slots.into(), 0, 0, 0]),
         };
         let period = if limit.has_rate() { limit.period } else { *lease };
+        let extras = self.extras();
         out.put_slice(&[
             operation,
             (*ends_row).into(),
             algorithm as u8 + 1,
             limit.takes_any_cost.into(),
+            extras.len() as u8,
         ]);
         // A limit of 0 is refused before it gets here, but may still be reset.
         let numbers = [
@@ -93,8 +101,26 @@ impl Order {
         numbers
             .into_iter()
             .chain(arguments.map(|argument| argument as f64))
+            .chain(extras)
             .for_each(|number| out.put_f64_le(number));
         [algorithm, if operation > 2 { Part::Endings } else { algorithm }]
+    }
+
+    /// The anchor, and after that what a strike needs. Empty if there is neither.
+    fn extras(&self) -> Vec<f64> {
+        let anchor = self.limit.anchor.map(|anchor| match self.limit.params {
+            Params::Window(Window { shape: Shape::CalendarMonth, .. }) => {
+                let (day, shift) = anchor.day_and_shift();
+                (shift * 32 + day) as f64
+            }
+            _ => micros(anchor.phase(self.limit.period)) as f64,
+        });
+        let (Action::Take(terms), Some(schedule)) = (self.action, self.block_for) else {
+            return Vec::from_iter(anchor);
+        };
+        let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
+        let start = [anchor.unwrap_or(0.0), u8::from(terms.is_room_certain).into()];
+        start.into_iter().chain(times.map(|time| time.div_ceil(1_000) as f64)).collect()
     }
 }
 
@@ -110,6 +136,8 @@ pub(super) enum Verdict {
     /// The request would pass or wait, and has taken nothing.
     Allowed,
     Refused,
+    /// It is refused, and its key has been blocked for that.
+    Struck,
 }
 
 /// What the script says of one key, for `times` equal requests.
@@ -124,13 +152,22 @@ pub(super) struct Record {
     pub booking: Booking,
     /// If it passed, the tokens prefetched. If it is held, the turn reserved before its own, or for
     /// slots 1 if it is listed. For a waiter's renewal, how many later leases of ours have slots.
+    /// After a look or a refusal, see [`Self::blocked_for`].
     pub extra: u64,
 }
 
 impl Record {
+    pub(super) fn blocked_for(&self) -> Nanos {
+        match self.verdict {
+            Verdict::Passed | Verdict::Held => 0,
+            _ => self.extra.saturating_mul(1_000),
+        }
+    }
+
     /// Numbers out of range saturate, so no stored value can cause a panic here.
     pub(super) fn read(bytes: &mut &[u8]) -> Option<Self> {
-        let verdicts = [Verdict::Passed, Verdict::Held, Verdict::Allowed, Verdict::Refused];
+        let verdicts =
+            [Verdict::Passed, Verdict::Held, Verdict::Allowed, Verdict::Refused, Verdict::Struck];
         let verdict = *verdicts.get(usize::from(bytes.try_get_u8().ok()?).checked_sub(1)?)?;
         let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
         let mut number = || bytes.try_get_f64_le().ok().map(|number| number as u64);
@@ -139,9 +176,14 @@ impl Record {
             verdict,
             times,
             wait: nanos(number()?),
-            level: Level { remaining: number()?, grows_in: nanos(number()?) },
             booking: Booking { turn: number()?, epoch: number()? },
             extra: number()?,
+            level: Level {
+                remaining: number()?,
+                used: number()?,
+                grows_in: nanos(number()?),
+                whole_in: nanos(number()?),
+            },
         })
     }
 }

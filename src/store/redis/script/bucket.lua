@@ -38,8 +38,9 @@ do
 
   local function level(key, time, limit)
     local held = key.size - key.b + (time - key.a) * key.count / key.period
-    held = held < key.size and held - held % 1 or key.size
-    return held < 0 and 0 or limit.pays_later and held + 1 or held, 0
+    if held >= key.size then return limit.pays_later and key.size + 1 or key.size, 0, 0, 0 end
+    local whole_in, tokens = key.a + key.b * key.period / key.count - time, held - held % 1
+    return tokens < 0 and 0 or limit.pays_later and tokens + 1 or tokens, key.size - tokens, 0, whole_in
   end
 
   local function capacity(key, limit)

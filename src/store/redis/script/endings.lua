@@ -1,4 +1,4 @@
--- What follows a take. Each has one key, and says whether it was accepted. It may come from an
+-- What follows a take, or needs none. Each has one key, and says whether it was accepted. It may come from an
 -- older policy, so it leaves the key's numbers as they are.
 --
 -- Of an order, `turn` and `expires` are what was charged, `previous_turn` is the turn that was
@@ -37,11 +37,21 @@ local function settle(key, order)
   return true
 end
 
+-- Says whether there was anything to forget.
 local function reset(key)
-  if not key.algorithm.is_leased then
-    key.a, key.b, key.list, key.changed = 0, 0, '', true
-    key.algorithm.open(key)
-  end
+  local was_found = key.block ~= nil or key.algorithm.close(key) > key.now
+  -- A turn that has no cost is what is left of a block once a writer has dropped the trailer.
+  if key.last_cost == 0 and key.last_turn > key.now then was_found, key.last_turn = true, 0 end
+  key.block, key.changed = nil, true
+  if not key.algorithm.is_leased then key.a, key.b, key.list = 0, 0, '' end
+  key.algorithm.open(key)
+  return was_found
+end
+
+local function block(key, order)
+  local old = key.block or { ends = 0, strikes = 0, remembered_for = 0 }
+  key.block = { ends = max(old.ends, key.now + order.time), strikes = old.strikes, remembered_for = old.remembered_for }
+  key.changed = true
   return true
 end
 
@@ -49,10 +59,11 @@ local function renew(key, order)
   return key.algorithm.renew(key, order.holder, order.cost, order.has_slots == 1)
 end
 
-for operation, run in pairs({ [GIVE_BACK] = give_back, [SETTLE] = settle, [RESET] = reset, [RENEW] = renew }) do
+local ENDINGS = { [GIVE_BACK] = give_back, [SETTLE] = settle, [RESET] = reset, [RENEW] = renew, [BLOCK] = block }
+for operation, run in pairs(ENDINGS) do
   OPERATIONS[operation] = function()
     local is_accepted, extra = run(row_keys[1], row_orders[1])
-    reply(is_accepted and PASSED or REFUSED, 1, 0, 0, 0, 0, 0, extra or 0)
+    reply(is_accepted and PASSED or REFUSED, 1, 0, 0, 0, extra or 0, 0, 0, 0, 0)
   end
 end
 

@@ -2,14 +2,24 @@
 -- are long logs among the keys, ARGV[3] has an L for each of them.
 local KEYS, order_bytes, steps, kinds = KEYS, ARGV[1], ARGV[2], ARGV[3]
 
-local orders = {}
-for position = 1, #order_bytes, 84 do
-  local operation, ends_row, algorithm, pays_later, count, period, size, age, cost, first, second, third, fourth, fifth =
-    unpack_bytes('<BBBBdddddddddd', order_bytes, position)
+local orders, position = {}, 1
+while position < #order_bytes do
+  local operation, ends_row, algorithm, pays_later, extras, count, period, size, age, cost, first, second, third, fourth, fifth =
+    unpack_bytes('<BBBBBdddddddddd', order_bytes, position)
+  position = position + 85
   local order = {
     operation = operation, ends_row = ends_row == 1, algorithm = ALGORITHMS[algorithm], pays_later = pays_later == 1,
     count = count, period = period, size = size, age = age, cost = cost,
   }
+  -- Few orders have extras: an anchor, and after that what a strike needs.
+  if extras > 0 then
+    local numbers = { unpack_bytes('<' .. string.rep('d', extras), order_bytes, position) }
+    position = position + 8 * extras
+    if numbers[1] ~= 0 then order.anchor = numbers[1] end
+    if extras > 1 then
+      order.schedule = { is_room_certain = numbers[2] == 1, memory = numbers[3], unpack(numbers, 4, extras) }
+    end
+  end
   if operation <= PEEK then
     order.max_wait, order.room, order.listed, order.prefetch, order.holder = first, second, third, fourth, fifth
   elseif operation == GIVE_BACK then
@@ -18,16 +28,18 @@ for position = 1, #order_bytes, 84 do
     order.turn, order.expires, order.actual = first, second, third
   elseif operation == RENEW then
     order.holder, order.has_slots = first, second
+  elseif operation == BLOCK then
+    order.time = first
   end
   orders[#orders + 1] = order
 end
 
 -- MGET reads a key of another type as absent, where GET would fail the whole batch.
-local values, is_partial = {}, {}
+local values, tails = {}, {}
 if kinds and string.find(kinds, 'L') then
   for index, name in ipairs(KEYS) do
     if substring(kinds, index, index) == 'L' then
-      values[index], is_partial[index] = read_log(name)
+      values[index], tails[index] = read_log(name)
     else
       values[index] = call('MGET', name)[1]
     end
@@ -42,10 +54,12 @@ for position = 1, #steps, 6 do
   local key, order = keys[index], orders[order_index]
   local is_open = key ~= nil
   if not is_open then
-    key = decode(KEYS[index], values[index], is_partial[index], order)
+    key = decode(KEYS[index], values[index], tails[index], order)
     keys[index] = key
   end
-  if (key.count ~= order.count or key.period ~= order.period or key.size ~= order.size) and order.operation <= PEEK then
+  local has_other_numbers =
+    key.count ~= order.count or key.period ~= order.period or key.size ~= order.size or key.anchor ~= order.anchor
+  if has_other_numbers and order.operation <= PEEK then
     key = convert(key, is_open, order)
   elseif not is_open then
     key.algorithm.open(key)
@@ -60,6 +74,6 @@ end
 
 for index = 1, #keys do
   -- The length of a value that was read in part is not known, so it is never written in place.
-  if keys[index].changed then store(keys[index], not is_partial[index] and values[index] or '') end
+  if keys[index].changed then store(keys[index], not tails[index] and values[index] or '') end
 end
 return table.concat(replies)

@@ -3,7 +3,7 @@
 -- Each lease expires by itself, so a crashed instance frees its slots while others go on.
 do
   local function has_room(key, cost)
-    return key.used <= max(0, key.count - cost)
+    return key.used <= max(0, key.count - cost) and time_blocked(key) == 0
   end
 
   local function hand_over(key)
@@ -79,7 +79,7 @@ do
   end
 
   local function level(key)
-    return max(0, key.count - key.used), 0
+    return max(0, key.count - key.used), key.used, 0, 0
   end
 
   local function close(key)

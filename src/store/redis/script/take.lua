@@ -8,14 +8,16 @@ local replies, reply_count = {}, 0
 -- By key: how many have joined its queue in this batch, and whether it has been prefetched from.
 local joined, has_prefetched = {}, {}
 
-local function reply(verdict, times, wait, remaining, grows_in, turn, expires, extra)
+-- What follows `extra` is the key's level: remaining, used, grows in, and whole in.
+local function reply(verdict, times, wait, turn, expires, extra, remaining, used, grows_in, whole_in)
   reply_count = reply_count + 1
-  replies[reply_count] = pack('<BHdddddd', verdict, times, wait, remaining, grows_in, turn, expires, extra)
+  replies[reply_count] = pack('<BHdddddddd', verdict, times, wait, turn, expires, extra, remaining, used, grows_in, whole_in)
 end
 
 local function find_wait(key, order)
   local turn = key.algorithm.turn(key, order.cost, order)
   if turn < key.last_turn then turn = key.last_turn end
+  if key.block and turn < key.block.ends then turn = key.block.ends end
   return turn > key.now and turn - key.now or 0
 end
 
@@ -23,13 +25,27 @@ local function is_refused(key, order, wait)
   return wait > 0 and (wait > order.max_wait or (joined[key] or 0) >= order.room)
 end
 
-local function peek(length, times)
+-- `struck` is the index of the key that this very request has had blocked, if any.
+local function peek(length, times, struck)
   for index = 1, length do
     local key, order = row_keys[index], row_orders[index]
     local wait = find_wait(key, order)
-    local remaining, grows_in = key.algorithm.level(key, key.now, order)
-    reply(is_refused(key, order, wait) and REFUSED or ALLOWED, times, wait, remaining, grows_in, 0, 0, 0)
+    local verdict = index == struck and STRUCK or is_refused(key, order, wait) and REFUSED or ALLOWED
+    reply(verdict, times, wait, 0, 0, time_blocked(key), key.algorithm.level(key, key.now, order))
   end
+end
+
+-- Blocks a key that is refused under a rule with `block_for`. Says whether it did.
+local function strike(key, order, wait)
+  local schedule = order.schedule
+  -- Where room in the queue was kept for other takes, the request may yet be sent again and get it.
+  if not schedule or time_blocked(key) > 0 or (wait <= order.max_wait and not schedule.is_room_certain) then
+    return false
+  end
+  local strikes = min(#schedule, 1 + (key.block and key.block.strikes or 0))
+  local remembered_for = #schedule > 1 and schedule.memory or 0
+  key.block, key.changed = { ends = key.now + schedule[strikes], strikes = strikes, remembered_for = remembered_for }, true
+  return true
 end
 
 local function pass(key, order, times)
@@ -40,14 +56,17 @@ local function pass(key, order, times)
     algorithm.take(key, now, prefetched)
   end
   key.changed = true
-  local remaining, grows_in = algorithm.level(key, now, order)
-  reply(PASSED, times, 0, remaining, grows_in, now, expires, prefetched)
+  reply(PASSED, times, 0, now, expires, prefetched, algorithm.level(key, now, order))
 end
 
 local function hold(key, order, wait)
   local algorithm, turn, expires, extra = key.algorithm, key.now + wait, 0, 0
   joined[key] = (joined[key] or 0) + 1
   if not algorithm.is_leased then
+    if key.block and turn == key.block.ends and algorithm.capacity then
+      -- The bucket fills during the block. Left so, it would let its waiters go in a clump.
+      algorithm.take(key, turn, max(0, algorithm.level(key, turn, order) - (order.pays_later and 1 or order.cost)))
+    end
     expires, extra = algorithm.take(key, turn, order.cost), key.last_turn
     key.last_turn, key.last_cost = turn, order.cost + (turn == key.last_turn and key.last_cost or 0)
     key.changed = true
@@ -55,8 +74,7 @@ local function hold(key, order, wait)
     algorithm.take(key, turn, order.cost, order.holder)
     key.changed, extra = true, 1
   end
-  local remaining, grows_in = algorithm.level(key, turn, order)
-  reply(HELD, 1, wait, remaining, grows_in, turn, expires, extra)
+  reply(HELD, 1, wait, turn, expires, extra, algorithm.level(key, turn, order))
 end
 
 -- How many of `times` equal requests pass together, given that one does.
@@ -82,8 +100,12 @@ local function take(length, times)
       for index = 1, length do pass(row_keys[index], row_orders[index], together) end
       times = times - together
     elseif is_refused(row_keys[last], row_orders[last], wait) then
-      -- A refusal changes nothing, so the rest would be refused alike.
-      return peek(length, times)
+      if not strike(row_keys[last], row_orders[last], wait) then
+        -- This refusal changes nothing, so the rest would be refused alike.
+        return peek(length, times)
+      end
+      peek(length, 1, last)
+      times = times - 1
     else
       for index = 1, last - 1 do pass(row_keys[index], row_orders[index], 1) end
       hold(row_keys[last], row_orders[last], wait)

@@ -7,21 +7,36 @@ local START_BYTES = HEAD_BYTES + 32 * 16
 -- the time it needs to recover, or LINGER more at most, and most writes leave the expiry as it is.
 local LINGER = 10000000
 
--- Returns the value, and whether it is only the start of a longer one. GETRANGE fails on a key of
--- another type, and for a user who may not run it.
+-- Returns the value, or else the start of a longer one and its tail: the newest entry and the
+-- trailer. GETRANGE fails on a key of another type, and for a user who may not run it.
 local function read_log(name)
   local start = redis.pcall('GETRANGE', name, 0, START_BYTES - 1)
   if type(start) == 'string' then
     if #start < START_BYTES then return start ~= '' and start end
     local last_byte = HEAD_BYTES + unpack_bytes('<d', start, HEAD_BYTES - 7) * 16 - 1
     local is_whole = last_byte >= START_BYTES and last_byte < 1e9 and last_byte % 1 == 0
-    if is_whole and call('GETRANGE', name, last_byte, last_byte) ~= '' then return start, true end
+    local tail = is_whole and call('GETRANGE', name, last_byte - 15, last_byte + TRAILER_BYTES)
+    if tail and #tail >= 16 then return start, tail end
   end
   return call('MGET', name)[1]
 end
 
--- A value that is not ours counts as absent.
-local function decode(name, value, is_partial, order)
+local function read_trailer(key, bytes, position)
+  if #bytes < position + TRAILER_BYTES - 1 then return end
+  local magic, anchor, ends, strikes, remembered_for = unpack_bytes(TRAILER, bytes, position)
+  if magic ~= TRAILER_MAGIC then return end
+  if anchor ~= 0 and math.abs(anchor) < CENTURY then key.anchor = anchor end
+  if ends > 0 and ends < CENTURY * 3 and is_sane(strikes) and remembered_for >= 0 and remembered_for < CENTURY then
+    if ends + remembered_for > key.now then
+      key.block = { ends = ends, strikes = floor(strikes), remembered_for = remembered_for }
+    end
+    -- That turn was written only for readers who know no trailer.
+    if key.last_turn == ends and key.last_cost == 0 then key.last_turn = 0 end
+  end
+end
+
+-- A value that is not ours counts as absent. It has a `tail` if only its start has been read.
+local function decode(name, value, tail, order)
   local algorithm = order.algorithm
   if value and #value >= HEAD_BYTES then
     local magic, written, skew, last_turn, last_cost, count, period, size, kept_until, a, b = unpack_bytes(HEAD, value)
@@ -30,7 +45,7 @@ local function decode(name, value, is_partial, order)
       and last_turn >= 0 and last_turn < 1e30 and last_cost >= 0 and last_cost < 1e30
       and count > 0 and count < 1e30 and period > 0 and period < CENTURY
       and size >= -3 and size < 1e30 and a >= 0 and a < 1e30 and b >= 0 and b < 1e30
-      and (list_bytes == 0 or b % 1 == 0 and (is_partial or list_bytes <= #value - HEAD_BYTES))
+      and (list_bytes == 0 or b % 1 == 0 and (tail or list_bytes <= #value - HEAD_BYTES))
     if is_ours then
       -- If the server's clock has stepped back, the key's own runs on from where it stood.
       local step_back = written > server_now and written - server_now or 0
@@ -40,15 +55,23 @@ local function decode(name, value, is_partial, order)
         count = count, period = period, size = size, a = a, b = b, dropped = 0, changed = step_back > 0,
         list = list_bytes > 0 and substring(value, HEAD_BYTES + 1, HEAD_BYTES + list_bytes) or '',
       }
+      if tail then
+        key.newest = unpack_bytes('<d', tail)
+        read_trailer(key, tail, 17)
+      elseif #value > HEAD_BYTES + list_bytes then
+        read_trailer(key, value, HEAD_BYTES + list_bytes + 1)
+      end
       if not algorithm.is_sound or algorithm.is_sound(key) then return key end
     end
   end
-  return {
+  local key = {
     name = name, algorithm = algorithm, now = server_now, as_of = server_now,
     skew = 0, last_turn = 0, last_cost = 0, kept_until = 0,
     count = order.count, period = order.period, size = order.size, a = 0, b = 0, dropped = 0, changed = value ~= false,
     list = '',
   }
+  if order.anchor then key.anchor = order.anchor end
+  return key
 end
 
 -- Only a take moves a key to its order's numbers: as of when they came in force if the key was
@@ -64,7 +87,8 @@ local function convert(key, is_open, order)
   end
   local since = key.now - order.age
   key.algorithm.convert(key, since > key.as_of and since or key.now, order)
-  key.count, key.period, key.size, key.changed = order.count, order.period, order.size, true
+  key.count, key.period, key.size, key.anchor = order.count, order.period, order.size, order.anchor
+  key.changed = true
   key.algorithm.open(key)
   return key
 end
@@ -76,9 +100,17 @@ local function store(key, old_value)
   local now, last_turn, last_cost, kept_until = key.now, key.last_turn, key.last_cost, key.kept_until
   local needed_until = key.algorithm.close(key)
   if not (needed_until > last_turn) then needed_until = last_turn end
+  local list, block, seconds = key.list, key.block, nil
+  if block then
+    needed_until = max(needed_until, block.ends + block.remembered_for)
+    -- To a reader that knows no trailer, the block looks like a reserved turn, which nobody overtakes.
+    if block.ends > last_turn then last_turn, last_cost = block.ends, 0 end
+    list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor or 0, block.ends, block.strikes, block.remembered_for)
+  elseif key.anchor then
+    list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor, 0, 0, 0)
+  end
   if needed_until <= now then return call('DEL', key.name) end
   if last_turn <= now then last_turn, last_cost = 0, 0 end
-  local list, seconds = key.list, nil
   if not (needed_until <= kept_until and #old_value == HEAD_BYTES + #list) then
     local life = needed_until - now
     life = life < LINGER and 2 * life or life < CENTURY and life + LINGER or CENTURY

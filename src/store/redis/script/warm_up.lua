@@ -24,8 +24,11 @@ do
   end
 
   local function take(key, turn, cost)
+    -- A turn is rounded up, and that microsecond must not count as idle time. A block does.
+    local idle = turn - key.now - key.a
+    if idle > 1 then key.a, key.b = turn - key.now, max(0, min(key.b, key.size) - idle) end
     local warmer = key.b + cost * key.period / key.count
-    key.a, key.b = max(key.a, turn - 1 - key.now) + time_between(key, key.b, warmer), warmer
+    key.a, key.b = key.a + time_between(key, key.b, warmer), warmer
     return 0
   end
 
@@ -39,7 +42,9 @@ do
   end
 
   local function level(key, time)
-    return find_turn(key) <= time and 1 or 0, 0
+    local whole_in = find_turn(key) - time
+    if whole_in > 0 then return 0, 1, 0, whole_in end
+    return 1, 0, 0, 0
   end
 
   local function capacity()

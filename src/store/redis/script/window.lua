@@ -29,15 +29,28 @@ do
     return 365 * (year - 1970) + floor((year - 1) / 4) - floor((year - 1) / 100) + floor((year - 1) / 400) - 477
   end
 
-  local function end_of_month(time)
-    local today = floor(time / DAY)
-    local year = 1970 + floor(today / 366)
-    if first_day_of(year + 1) <= today then year = year + 1 end
-    local day = first_day_of(year)
-    for _, length in ipairs({ 31, first_day_of(year + 1) - day - 337, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31 }) do
-      if day <= today then day = day + length end
+  -- The first day and the length of the month that holds `day`.
+  local function month_holding(day)
+    local year = 1969 + floor(day / 366)
+    for _ = 1, 3 do
+      if first_day_of(year + 1) <= day then year = year + 1 end
     end
-    return day * DAY
+    local first = first_day_of(year)
+    for _, length in ipairs({ 31, first_day_of(year + 1) - first - 337, 31, 30, 31, 30, 31, 31, 30, 31, 30 }) do
+      if day < first + length then return first, length end
+      first = first + length
+    end
+    return first, 31
+  end
+
+  -- A month's `anchor` is its day, counted from 0, plus 32 times the seconds from that day's start.
+  local function end_of_month(time, anchor)
+    local day_of_month = anchor % 32
+    local shift = (anchor - day_of_month) / 32 * 1000000
+    local today = floor((time - shift) / DAY)
+    local first, length = month_holding(today)
+    if first + min(day_of_month, length - 1) <= today then first, length = month_holding(first + length) end
+    return (first + min(day_of_month, length - 1)) * DAY + shift
   end
 
   local function expiry(key, turn, newest)
@@ -47,9 +60,9 @@ do
     elseif shape == FROM_FIRST_REQUEST or shape == LOG then
       return turn + key.period
     elseif shape == MONTH then
-      return end_of_month(date) + key.skew
+      return end_of_month(date, key.anchor or 0) + key.skew
     elseif shape == ALIGNED then
-      return turn - date % key.period + key.period
+      return turn - (date - (key.anchor or 0)) % key.period + key.period
     end
     local cell = ceil(key.period / shape)
     return turn - date % cell + cell + key.period
@@ -118,10 +131,13 @@ do
     local alive = key.a
     for index = 1, key.b do
       local expires, amount = charge_at(key, index)
-      if expires > time then return alive < key.count and key.count - alive or 0, expires - time end
+      if expires > time then
+        local newest = index == key.b and expires or key.b * 16 > #key.list and key.newest or charge_at(key, key.b)
+        return alive < key.count and key.count - alive or 0, alive, expires - time, newest - time
+      end
       alive = alive - amount
     end
-    return key.count, 0
+    return key.count, 0, 0, 0
   end
 
   local function close(key)
@@ -129,10 +145,10 @@ do
   end
 
   local function convert(key, time, limit)
-    if key.period == limit.period and key.size == limit.size then return end
+    if key.period == limit.period and key.size == limit.size and key.anchor == limit.anchor then return end
     local old = { name = key.name, dropped = key.dropped, list = key.list, b = key.b, period = key.period }
     local by_calendar = key.size <= ALIGNED or limit.size <= ALIGNED
-    key.a, key.b, key.list, key.period, key.size = 0, 0, '', limit.period, limit.size
+    key.a, key.b, key.list, key.period, key.size, key.anchor = 0, 0, '', limit.period, limit.size, limit.anchor
     for index = 1, old.b do
       local expires, amount = charge_at(old, index)
       -- A sliding window books a charge at its cell's end, which may not have come yet.

@@ -178,3 +178,33 @@ async fn fuzzed_values_never_break_the_script() {
         }
     }
 }
+
+/// The trailer of format 1, with an anchor on the 17th at midnight in Japan, and a first strike.
+#[tokio::test]
+async fn golden_trailer() {
+    const NOW: f64 = 1.8e15;
+    const MONTH_ENDS: f64 = 1_800_111_600e6;
+    let (server, clock, seconds) = (Server::start(), clock(), Duration::from_secs);
+    let month = Limit::fixed_window(Rate::per_month(1))
+        .anchor("2026-03-17T00:00:00+09:00".parse().unwrap());
+    let limiter = shared(&server, rule(month).block_for([seconds(60), seconds(600)]), &clock);
+    assert!(limiter.try_acquire((), 1).await.is_ok() && limiter.try_acquire((), 1).await.is_err());
+
+    let stored: Vec<u8> = server.run(&format!("GET {}", server.run::<Vec<String>>("KEYS *")[0]));
+    let head = value(&[
+        NOW,
+        0.0,
+        NOW + 60e6,
+        0.0,
+        1.0,
+        31.0 * 86_400e6,
+        -3.0,
+        MONTH_ENDS + 10e6,
+        1.0,
+        1.0,
+        MONTH_ENDS,
+        1.0,
+    ]);
+    let trailer = value(&[-9.0 * 3600.0 * 32.0 + 16.0, NOW + 60e6, 1.0, 86_400e6]);
+    assert_eq!(stored, [&head[..], b"ex1", &trailer[3..]].concat());
+}

@@ -2,11 +2,14 @@
 
 mod decisions;
 mod format;
+#[path = "../../../../tests/support/reloads.rs"]
+mod reloads;
 #[path = "../../../../tests/support/redis.rs"]
 mod server;
 #[cfg(feature = "toml")]
 #[path = "../../../../tests/support/traces.rs"]
 mod traces;
+mod twins;
 
 use std::time::{Duration, SystemTime};
 

@@ -63,7 +63,16 @@ impl Dialer {
             let (user, password) = credentials().await?;
             login = login.set_username(user).set_password(password);
         }
-        self.connect_as(address, login).await
+        let has_password = login.password().is_some();
+        let mut connection = self.connect_as(address, login).await?;
+        // A server that wants a password hangs up on a command as long as our script, and would not say why.
+        if !has_password
+            && let Err(error) = connection.exchange(redis::cmd("PING")).await?.extract_error()
+            && error.code() == Some("NOAUTH")
+        {
+            return Err(explain(error));
+        }
+        Ok(connection)
     }
 
     pub(super) async fn connect_as(

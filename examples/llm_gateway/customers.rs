@@ -1,0 +1,37 @@
+//! Who is calling, and on which plan.
+
+use axum::extract::Request;
+use axum::http::StatusCode;
+use tower_sluice::{Anchor, Plan, Rate};
+
+#[derive(Clone)]
+pub struct Customer {
+    pub name: &'static str,
+    pub plan: Plan,
+}
+
+/// Stands in for a database.
+fn customer_with(api_key: &str) -> Option<Customer> {
+    let billed_on = |date: &str| date.parse::<Anchor>().ok();
+    let (name, plan) = match api_key {
+        "free-key" => ("ada", Plan::named("free").anchor(billed_on("2026-01-31")?)),
+        "pro-key" => ("grace", Plan::named("pro").anchor(billed_on("2026-03-17T00:00:00+09:00")?)),
+        // Support has raised this customer's request rate, and nothing else.
+        "raised-key" => {
+            let raised = Plan::rate(Rate::per_second(50));
+            ("alan", Plan::named("free").for_rule("requests", raised))
+        }
+        "staff-key" => ("staff", Plan::unlimited()),
+        _ => return None,
+    };
+    Some(Customer { name, plan })
+}
+
+/// Runs before the limits, so that they count verified customers rather than whatever a client sends.
+pub async fn authenticate(mut request: Request) -> Result<Request, StatusCode> {
+    let credentials = request.headers().get("authorization").and_then(|value| value.to_str().ok());
+    let api_key = credentials.and_then(|text| text.strip_prefix("Bearer "));
+    let customer = api_key.and_then(customer_with).ok_or(StatusCode::UNAUTHORIZED)?;
+    request.extensions_mut().insert(customer);
+    Ok(request)
+}

@@ -1,0 +1,88 @@
+//! Looking at a key and changing it, with no request: usage, blocks and resets.
+
+use std::time::Duration;
+
+use super::handle::Limiter;
+use crate::config::{AsKey, ParsedKey, PlanChoice};
+use crate::engine::Usage;
+use crate::error::Error;
+use crate::reason::Reason;
+use crate::store::{Check, Status};
+use crate::time::{FOREVER, nanos};
+
+impl Limiter {
+    /// How the key stands, without spending anything. Fails only if Redis is out of reach.
+    pub fn usage<K: AsKey>(
+        &self,
+        key: K,
+    ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
+        let checked = self.rule_and_check(&key, 1, 0);
+        async move {
+            let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
+            let capacity = rule.settings.plans.numbers(check.plan).capacity;
+            let status = match capacity {
+                0 => Status::refused(Reason::NeverFits, FOREVER),
+                _ => rule.store.look_up(&check).await?,
+            };
+            Ok(Usage::new(&rule.properties, capacity, status))
+        }
+    }
+
+    /// Gives the key no turn until `time` from now, at most ten years, on every instance that shares
+    /// the store. Of two blocks the later end wins, and [`reset`](Self::reset) lifts it.
+    ///
+    /// A request that may wait that long waits, and any other is refused with [`Reason::Blocked`].
+    /// Those already waiting in this process wait on, and then leave at the rule's pace. The rule does
+    /// not apply under an unlimited plan, so neither does its block.
+    ///
+    /// Fails if Redis is out of reach, if `max_keys` leaves no room, or under a shedding rule.
+    pub fn block<K: AsKey>(
+        &self,
+        key: K,
+        time: Duration,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
+        let checked = self.rule().map(|rule| (rule.key_id(&key), rule));
+        async move {
+            let (key, rule) = checked?;
+            rule.block(&Check { key, cost: 1, plan: PlanChoice::OWN, max_wait: 0 }, nanos(time))
+                .await
+        }
+    }
+
+    /// Forgets what the key has used, and lifts its block. Waiters keep their turns, and requests in
+    /// progress their slots. Fails only if Redis is out of reach.
+    pub fn reset<K: AsKey>(
+        &self,
+        key: K,
+    ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
+        let forgetting = self.forget(key);
+        async move { forgetting.await.map(drop) }
+    }
+
+    /// [`reset`](Self::reset), which also tells whether the key had anything to forget.
+    pub fn forget<K: AsKey>(
+        &self,
+        key: K,
+    ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
+        let checked = self.rule_and_check(&key, 1, 0);
+        async move {
+            let Some((rule, check)) = checked else { return Ok(false) };
+            rule.store.reset(&check).await
+        }
+    }
+
+    /// Reads the rule's key from text, for an admin endpoint. As a key itself, the text `"192.0.2.1"`
+    /// is not that address. Fails if the text cannot be such a key.
+    ///
+    /// | The rule's key | The text |
+    /// |---|---|
+    /// | `ip` | `192.0.2.1`, `2001:db8::1` or `2001:db8::/56` |
+    /// | `["ip", "route"]` | the values with a space between them: `192.0.2.1 /users/{id}` |
+    /// | `bearer \| ip` | an address, or else a token |
+    /// | `header:a \| header:b` | the alternative and its value: `header:b=alice` |
+    /// | custom or `manual` | `alice`; a number or an address needs its type: `number:42`, `text:42`, `ip:192.0.2.1` |
+    pub fn parse_key(&self, text: &str) -> Result<ParsedKey, Error> {
+        let rule = self.rule()?;
+        ParsedKey::new(&rule.settings.key, text).map_err(|error| error.in_rule(&rule.settings.name))
+    }
+}

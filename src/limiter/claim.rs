@@ -1,0 +1,81 @@
+//! Several limiters at once, all or nothing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::handle::Limiter;
+use super::reservation::{Caller, Reservation};
+use crate::config::AsKey;
+use crate::engine::{Acquisition, ActiveRule, Permit, Refusal};
+use crate::store::Check;
+use crate::time::{FOREVER, nanos};
+
+/// Costs at one or more limiters, to be taken together or not at all. See [`Limiter::claim`].
+#[must_use = "nothing is taken until it is acquired"]
+pub struct Claim {
+    checks: Vec<(Arc<ActiveRule>, Check)>,
+    caller: Caller,
+}
+
+opaque_debug!(Claim);
+
+impl Limiter {
+    /// Begins a [`Claim`], which other limiters' claims can join.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// # use tower_sluice::{Limit, Limiter, Rate};
+    /// let requests = Limiter::new(Limit::token_bucket(Rate::per_minute(500)))?;
+    /// let tokens = Limiter::new(Limit::token_bucket(Rate::per_minute(90_000)))?;
+    /// let permit = requests.claim("model-a", 1).and(tokens.claim("model-a", 1200)).acquire().await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn claim(&self, key: impl AsKey, cost: u64) -> Claim {
+        let (checked, mut caller) = (self.rule_and_check(&key, cost, FOREVER), self.caller());
+        if let Some((rule, _)) = &checked {
+            caller.add_label(rule, &key);
+        }
+        Claim { checks: checked.into_iter().collect(), caller }
+    }
+}
+
+impl Claim {
+    /// Adds another limiter's key and cost. They are taken in this order, so name concurrency limits
+    /// in the same order everywhere.
+    pub fn and(mut self, other: Self) -> Self {
+        for (rule, check) in other.checks {
+            let is_same =
+                |(known, own): &&mut (_, Check)| Arc::ptr_eq(known, &rule) && own.key == check.key;
+            match self.checks.iter_mut().find(is_same) {
+                Some((_, own)) => own.cost = own.cost.saturating_add(check.cost),
+                None => self.checks.push((rule, check)),
+            }
+        }
+        self.caller.labels.extend(other.caller.labels);
+        self
+    }
+
+    /// Takes all costs if they pass now. Otherwise it takes none, and the retry time satisfies them all.
+    pub async fn try_acquire(self) -> Result<Permit, Refusal> {
+        self.acquire_within(Duration::ZERO).await
+    }
+
+    /// Waits for each turn, as [`Limiter::acquire`] does. If one limiter refuses, or the future is
+    /// dropped, the others get their costs back.
+    pub async fn acquire(self) -> Result<Permit, Refusal> {
+        self.acquire_within(Duration::MAX).await
+    }
+
+    /// The same, waiting at most `max_wait` in all.
+    pub async fn acquire_within(self, max_wait: Duration) -> Result<Permit, Refusal> {
+        let mut acquisition = Acquisition::new();
+        for (rule, check) in self.checks {
+            acquisition.push(
+                rule,
+                Check { max_wait: check.max_wait.min(nanos(max_wait)), ..check },
+                None,
+            );
+        }
+        Reservation { acquisition, caller: self.caller }.take_turn().await
+    }
+}

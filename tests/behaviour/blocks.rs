@@ -1,0 +1,190 @@
+//! Bans, lock-outs and pauses: a key has no turn before a given time.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use tower_sluice::{Breaker, Gauge, Limit, Limiter, Rate, Reason};
+
+use crate::harness::*;
+
+const CLIENT: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+fn limits() -> [Limit; 7] {
+    let rate = Rate::per_second(10);
+    [
+        Limit::token_bucket(rate),
+        Limit::token_bucket(rate).warm_up(ms(1000)),
+        Limit::leaky_bucket(rate),
+        Limit::fixed_window(rate).aligned(true),
+        Limit::sliding_log(rate),
+        Limit::concurrency(10),
+        Limit::breaker(Breaker::new()),
+    ]
+}
+
+fn block(app: &App, milliseconds: u64) {
+    now(app.layer.limiter("per-ip").unwrap().block(CLIENT, ms(milliseconds))).unwrap();
+}
+
+fn refusal(limiter: &Limiter) -> Option<(Reason, u64)> {
+    let refusal = limiter.try_acquire_sync((), 1).err()?;
+    Some((refusal.reason(), refusal.retry_after().unwrap().as_secs()))
+}
+
+#[test]
+fn a_block_refuses_with_its_true_time_and_the_later_end_wins() {
+    for limit in limits() {
+        let app = App::new([per_ip(limit.clone())]);
+        assert_eq!(app.status(get("/")), 200);
+        [5000, 9000, 2000].into_iter().for_each(|time| block(&app, time));
+        app.clock.advance(ms(8999));
+        let refused = app.answer(get("/"));
+        assert_eq!(
+            (refused.status().as_u16(), header(&refused, "retry-after-ms")),
+            (429, "1"),
+            "{limit:?}"
+        );
+        assert_eq!(app.status(from("192.0.2.2")), 200);
+        app.clock.advance(ms(1));
+        assert_eq!(app.status(get("/")), 200, "{limit:?}");
+    }
+}
+
+#[test]
+fn a_block_shows_in_the_usage_outlives_a_reload_and_is_lifted_by_a_reset() {
+    let app = App::new([manual(bucket(10))]);
+    let limiter = app.layer.limiter("manual").unwrap();
+    assert!(!now(limiter.forget(())).unwrap());
+    now(limiter.block((), Duration::MAX)).unwrap();
+    app.layer.reload(policy([manual(bucket(20))]).build().unwrap()).unwrap();
+    let (usage, ten_years) = (now(limiter.usage(())).unwrap(), Duration::from_secs(3650 * 86_400));
+    assert_eq!(
+        (usage.remaining(), usage.wait(), usage.reset_after()),
+        (0, Some(ten_years), ten_years)
+    );
+    assert!(now(limiter.forget(())).unwrap());
+    assert_eq!(refusal(&limiter), None);
+
+    let shedding = Limiter::new(Limit::shed(&Gauge::new("jobs"), 1, 2)).unwrap();
+    assert!(now(shedding.block((), ms(1))).unwrap_err().to_string().contains("keeps no keys"));
+}
+
+#[test]
+fn lock_outs_grow_and_start_again_after_a_quiet_time() {
+    let minutes = |count: u64| Duration::from_secs(60 * count);
+    for limit in [bucket(1), Limit::fixed_window(Rate::per_second(1))] {
+        let rule = manual(limit).block_for([1, 10, 60].map(minutes)).block_memory(minutes(120));
+        let (limiter, clock) = limiter(rule);
+        for (lock_out, quiet) in [(1, 0), (10, 119), (60, 0), (60, 120), (1, 0)] {
+            assert_eq!(refusal(&limiter), None);
+            assert_eq!(refusal(&limiter), Some((Reason::OverLimit, lock_out * 60)));
+            clock.advance(ms(30_000));
+            for _ in 0..3 {
+                assert_eq!(refusal(&limiter), Some((Reason::Blocked, lock_out * 60 - 30)));
+            }
+            clock.advance(minutes(lock_out + quiet) - ms(30_000));
+        }
+    }
+}
+
+#[test]
+fn the_retry_time_is_the_limit_s_where_that_outlasts_the_block() {
+    let (limiter, _clock) =
+        limiter(manual(Limit::sliding_log(Rate::per_hour(1))).block_for([ms(2000)]));
+    let expected = [None, Some((Reason::OverLimit, 3600)), Some((Reason::Blocked, 3600))];
+    assert_eq!([(); 3].map(|()| refusal(&limiter)), expected);
+}
+
+#[test]
+fn only_the_rule_that_refuses_blocks() {
+    let strict = tower_sluice::Rule::new("strict", tower_sluice::Key::ip(), bucket(1))
+        .block_for([ms(60_000)]);
+    let app = App::new([per_ip(bucket(1)), strict]);
+    assert_eq!(app.passing(5, || get("/")), 1);
+    app.clock.advance(ms(1000));
+    assert_eq!(app.status(get("/")), 200);
+}
+
+#[test]
+fn sleepers_and_newcomers_wait_out_a_block_and_leave_at_the_rule_s_pace() {
+    for limit in [bucket(10), bucket(10).pay_later(true), Limit::leaky_bucket(Rate::per_second(10))]
+    {
+        let app = App::new([per_ip(limit.clone()).max_wait(ms(9000))]);
+        let mut calls: Vec<_> = (0..15).map(|_| app.call(get("/"))).collect();
+        calls.retain_mut(|call| poll(call).is_none());
+        block(&app, 3000);
+        calls.extend([app.call(get("/")), app.call(get("/"))]);
+        let expected: Vec<_> =
+            (0..calls.len() as u64).map(|turn| Some(3000 + 100 * turn)).collect();
+        let mut passed = app.finish(calls);
+        passed.sort();
+        assert_eq!(passed, expected, "{limit:?}");
+    }
+}
+
+#[test]
+fn a_waiter_that_may_not_wait_so_long_is_refused() {
+    let app = App::new([per_ip(bucket(1)).max_wait(ms(2000))]);
+    let (_first, mut waiter) = (app.answer(get("/")), app.call(get("/")));
+    assert!(poll(&mut waiter).is_none());
+    block(&app, 5000);
+    assert_eq!(header(&app.answer(get("/")), "retry-after"), "5");
+    app.clock.advance(ms(1000));
+    assert_eq!(header(&now(waiter), "retry-after"), "4");
+}
+
+#[test]
+fn a_slot_that_is_freed_during_a_block_is_handed_over_at_its_end() {
+    let app = App::new([per_ip(Limit::concurrency(1)).max_wait(ms(9000))]);
+    let (held, mut waiters) = (app.answer(get("/")), [(); 2].map(|()| app.call(get("/"))));
+    assert!(waiters.iter_mut().all(|waiter| poll(waiter).is_none()));
+    block(&app, 2000);
+    assert!(waiters.iter_mut().all(|waiter| poll(waiter).is_none()));
+    drop(held);
+    app.clock.advance(ms(1999));
+    assert!(waiters.iter_mut().all(|waiter| poll(waiter).is_none()));
+    app.clock.advance(ms(1));
+    let first = poll(&mut waiters[0]).unwrap();
+    assert!(poll(&mut waiters[1]).is_none());
+    drop(first);
+    assert_eq!(poll(&mut waiters[1]).unwrap().status(), 200);
+}
+
+#[test]
+fn a_flood_frees_no_blocked_key_and_blocks_stay_under_the_cap() {
+    let (limiter, clock) = limiter(manual(bucket(1)).max_keys(100));
+    now(limiter.block((), ms(600_000))).unwrap();
+    for key in 0..20_000 {
+        clock.advance(ms(5));
+        assert!(limiter.try_acquire_sync(key, 1).is_ok());
+    }
+    assert_eq!(refusal(&limiter), Some((Reason::Blocked, 500)));
+
+    let failures =
+        (0..200).filter_map(|key| now(limiter.block(key, ms(1000))).err()).collect::<Vec<_>>();
+    assert!(failures.len() == 101 && failures[0].to_string().contains("raise `max_keys`"));
+    assert_eq!(limiter.snapshot().rules[0].keys, 100);
+    for _ in 0..30 {
+        clock.advance(ms(1000));
+        refusal(&limiter);
+    }
+    assert_eq!(limiter.snapshot().rules[0].keys, 1);
+}
+
+#[cfg(feature = "retry")]
+#[test]
+fn an_upstream_s_retry_time_pauses_the_key_up_to_the_longest() {
+    for (status, retry_after, paused) in
+        [(429, "2", 2), (503, "86400", 60), (500, "2", 0), (429, "soon", 0)]
+    {
+        let (limiter, _clock) = limiter(manual(bucket(10)));
+        let response = http::Response::builder()
+            .status(status)
+            .header("retry-after", retry_after)
+            .body(())
+            .unwrap();
+        let pausing = limiter.pause_as_asked((), response.status(), response.headers(), ms(60_000));
+        assert_eq!(now(pausing).unwrap(), paused > 0);
+        assert_eq!(refusal(&limiter), (paused > 0).then_some((Reason::Blocked, paused)));
+    }
+}
