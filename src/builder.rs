@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 
 use crate::clock::Clock;
-use crate::config::{Key, Limit, Policy, Rate, Rule};
+use crate::config::{Adaptive, Key, Limit, Policy, Rate, Rule};
 use crate::engine::{Engine, Options, Refusal, Usage};
 use crate::error::{Error, require};
 use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer, UsageHook};
@@ -42,7 +42,8 @@ impl<T> Builder<T> {
         self
     }
 
-    /// The most requests that may wait at once, over all rules and keys. Past it they get a 503.
+    /// The most requests that may wait at once, over all rules and keys. Past it, the key that has the
+    /// most gives a place up to a newcomer of another key. Whoever has no place gets a 503.
     /// Default: 10,000.
     pub fn max_waiters(mut self, waiters: usize) -> Self {
         self.options.max_waiters = waiters;
@@ -146,7 +147,7 @@ impl Builder<Rule> {
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
         let rule = self.limits.checked()?;
-        if !rule.key.is_manual() {
+        if !rule.settings.is_manual() {
             let expected = "Key::manual(): a limiter is given its key at each call";
             return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.settings.name));
         }
@@ -177,6 +178,13 @@ impl RateLimitLayer {
                 Self::per_ip(Rate::per_second(0))
             }
         }
+    }
+
+    /// Protects the service from overload, with no number to guess: one [adaptive](Limit::adaptive)
+    /// limit for all requests, in a rule named `adaptive`.
+    pub fn adaptive() -> Self {
+        let rule = Rule::new("adaptive", Key::global(), Limit::adaptive(Adaptive::new()));
+        Self::new(Policy::builder().rule(rule).build().expect("the default bounds are valid"))
     }
 
     /// A layer with more settings: a store, a clock, monitoring.

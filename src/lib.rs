@@ -106,8 +106,9 @@ pub use clock::{Clock, ManualClock};
 #[cfg(feature = "toml")]
 pub use config::PolicyReader;
 pub use config::{
-    Alternative, AsKey, Breaker, Cost, Gauge, Headers, Key, KeyWriter, Limit, OnMissingKey,
-    OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate, RequestHead, Rule,
+    Adaptive, Alternative, AsKey, Breaker, Cost, Gauge, Headers, Key, KeyWriter, Limit,
+    OnMissingKey, OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate,
+    RequestHead, Rule,
 };
 pub use engine::permit::Permit;
 pub use engine::quota::Usage;

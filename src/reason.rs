@@ -28,6 +28,8 @@ pub enum Reason {
     Closed,
     /// Its key is blocked, by [`Limiter::block`](crate::Limiter::block) or the rule's `block_for`. 429.
     Blocked,
+    /// An adaptive limit has no slot free: the service has all the work that it can take. 503.
+    Overloaded,
 }
 
 impl fmt::Display for Reason {
@@ -52,6 +54,7 @@ impl Reason {
             Self::OverLimit => "over the limit",
             Self::NeverFits => "the request can never fit the limit",
             Self::Blocked => "blocked for a while",
+            Self::Overloaded => "the service is overloaded",
             Self::Shed => "the service is shedding load",
             Self::BreakerOpen => "the breaker is open",
             Self::TooManyWaiters => "too many requests are waiting",

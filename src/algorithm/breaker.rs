@@ -1,4 +1,4 @@
-//! The circuit breaker, for users' rules and for our own calls to Redis.
+//! The circuit breaker.
 //!
 //! *Closed*, it counts calls and failures in two buckets: the one filling and the one before. A
 //! bucket is done after `min_calls` calls or half the `window`, so a long healthy past cannot hide
@@ -109,12 +109,12 @@ impl Algorithm for CircuitBreaker {
         }
     }
 
-    fn record(&self, circuit: &mut Circuit, booking: Booking, result: CallResult) {
+    fn record(&self, circuit: &mut Circuit, now: Nanos, booking: Booking, result: CallResult) {
         if booking.epoch != circuit.round {
             return;
         }
-        let failed = result.failed || self.slow_call.is_some_and(|slow| result.latency > slow);
-        let now = result.known_at;
+        let failed = result.completion.is_failure()
+            || self.slow_call.is_some_and(|slow| result.latency > slow);
         match &mut circuit.state {
             State::Open => {}
             State::Probing { .. } if failed => circuit.enter(State::Open, now),

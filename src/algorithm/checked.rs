@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use super::adaptive::AdaptiveSlots;
 use super::breaker::CircuitBreaker;
 use super::bucket::Bucket;
 use super::interface::{Numbers, Properties};
@@ -42,7 +43,7 @@ macro_rules! algorithms {
     };
 }
 
-algorithms!(Bucket, WarmUp, Window, Slots, CircuitBreaker, Shedding);
+algorithms!(Bucket, WarmUp, Window, Slots, AdaptiveSlots, CircuitBreaker, Shedding);
 
 /// A limit whose numbers have been checked. It derefs to its [`Properties`].
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -60,7 +61,7 @@ impl CheckedLimit {
             Params::WarmUp(warm_up) => WarmUp { count, period, ..warm_up }.into(),
             Params::Window(window) => window.resized(count, period, anchor).into(),
             Params::Slots(_) => Slots { count }.into(),
-            Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
+            Params::AdaptiveSlots(_) | Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
         }
     }
 

@@ -25,9 +25,22 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// Returns `amount` of an earlier booking, never filling above the capacity.
     fn refund(&self, state: &mut Self::State, now: Nanos, booking: Booking, amount: u64);
 
+    /// Hears of each request before it is decided, and whether it has to wait or be refused.
+    /// Returns whether that has changed the limit.
+    fn note_arrival(&self, _state: &mut Self::State, _now: Nanos, _is_held_up: bool) -> bool {
+        false
+    }
+
     /// Hears how an admitted call went, under a limit that has [`Properties::held_until`].
     /// The booking is then refunded.
-    fn record(&self, _state: &mut Self::State, _booking: Booking, _result: CallResult) {}
+    fn record(
+        &self,
+        _state: &mut Self::State,
+        _now: Nanos,
+        _booking: Booking,
+        _result: CallResult,
+    ) {
+    }
 
     fn level(&self, state: &Self::State, at: Nanos) -> Level;
 
@@ -69,6 +82,11 @@ pub(crate) trait KeyState: Clone + Default {
     fn is_open_breaker(&self) -> bool {
         false
     }
+
+    /// An adaptive limit's slots, and the unloaded latency that it has learnt. 0 for what is not known.
+    fn learnt(&self) -> (u64, Nanos) {
+        (0, 0)
+    }
 }
 
 /// Where a cost was booked, so that a refund finds it.
@@ -80,13 +98,38 @@ pub(crate) struct Booking {
     pub epoch: u64,
 }
 
+/// How an admitted call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Completion {
+    Succeeded,
+    /// An error, a panic, or a server-side status other than those below.
+    Failed,
+    /// The service said 429.
+    Throttled,
+    /// The service said 503.
+    Unavailable,
+    /// The service said 504.
+    TimedOut,
+    /// The caller left before the result was known.
+    Abandoned,
+    /// Another limiter refused it, so the service never saw it.
+    RefusedFurtherIn,
+}
+
+impl Completion {
+    pub(crate) fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::Unavailable | Self::TimedOut)
+    }
+}
+
 /// How an admitted call went.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CallResult {
-    pub failed: bool,
-    pub known_at: Nanos,
+    pub completion: Completion,
     /// From its admission until its response began.
     pub latency: Nanos,
+    /// From its admission until the result was known, which may be the end of a long body.
+    pub held_for: Nanos,
 }
 
 /// What a key has left.
@@ -118,6 +161,8 @@ pub(crate) enum HeldUntil {
     Result,
     /// Its response has ended, or its permit is dropped.
     End,
+    /// The same, and the algorithm is then told how the call went.
+    EndWithResult,
 }
 
 /// What a plan may change of its rule's limit. The fields are those of [`Properties`].

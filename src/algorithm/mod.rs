@@ -1,23 +1,26 @@
 //! The arithmetic of every limit, a file for each. Nothing here reads a clock, locks or does I/O.
 
+pub(crate) mod adaptive;
 pub(crate) mod block;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
 pub(crate) mod calendar;
 pub(crate) mod checked;
+pub(crate) mod fair_bucket;
 pub(crate) mod interface;
 pub(crate) mod shed;
 pub(crate) mod slots;
 pub(crate) mod warm_up;
 pub(crate) mod window;
 
+pub(crate) use self::adaptive::AdaptiveSlots;
 pub(crate) use self::block::{Block, BlockSchedule};
 pub(crate) use self::breaker::CircuitBreaker;
 pub(crate) use self::bucket::{Bucket, FullAt};
 pub use self::calendar::Anchor;
 pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
 pub(crate) use self::interface::{
-    Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Numbers, Properties,
+    Algorithm, Booking, CallResult, Completion, HeldUntil, KeyState, Level, Numbers, Properties,
 };
 pub(crate) use self::shed::{Credit, Shedding};
 pub(crate) use self::slots::Slots;

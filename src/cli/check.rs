@@ -148,6 +148,11 @@ fn rule_warnings(
     {
         warnings.push(("key", format!("clients choose their own `{}`, and get a fresh limit with each new one. Put a rule by `ip` before it.", rule.key)));
     }
+    if let Some(tenant) =
+        rule.settings.fair_by.as_ref().filter(|key| key.leaves().iter().any(is_chosen))
+    {
+        warnings.push(("fair_by", format!("clients choose their own `{tenant}`, and get another share with each new one. Share by what your auth layer has verified.")));
+    }
     if let Some(header) = rule.plan.as_ref().and_then(|plan| plan.header_name()) {
         warnings.push((
             "plan",
@@ -185,6 +190,7 @@ fn rule_warnings(
         && max_wait.is_some()
         && max_queue == MAX_WAITERS_PER_KEY
         && !rule.key.is_shared()
+        && rule.settings.fair_by.is_none()
     {
         warnings.push((
             "max_wait",

@@ -1,9 +1,10 @@
 //! A rule in plain words.
 
-use crate::algorithm::BlockSchedule;
 use crate::algorithm::checked::Params;
 use crate::algorithm::slots::Slots;
 use crate::algorithm::window::Shape;
+use crate::algorithm::{AdaptiveSlots, BlockSchedule};
+use crate::config::PlanChoice;
 use crate::config::key::{Key, KeyKind, OnMissingKey};
 use crate::config::rule_check::CheckedRule;
 use crate::config::settings::{MAX_WAITERS_PER_KEY, OnStoreError};
@@ -19,6 +20,9 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     let written = |setting| joined(setting, "");
     let mut sentences =
         vec![format!("{} {}{}", limit(rule), who(&rule.key), routes(rule)), waiting(rule)];
+    sentences.extend(
+        settings.fair_by.as_ref().map(|tenant| format!("Each {} gets a fair share", noun(tenant))),
+    );
     sentences.extend(written("anchor").map(|anchor| format!("Windows are counted from {anchor}")));
     sentences
         .extend(joined("host", " or ").map(|hosts| format!("It applies only to the host {hosts}")));
@@ -64,6 +68,13 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
     for name in &rule.plan_names {
         let choice = settings.plans.named(name.as_bytes(), || ());
+        if let Some(PlanChoice::Shared(share)) = choice {
+            sentences.push(format!(
+                "Plan {name} has weight {} and priority {}",
+                share.weight, share.priority
+            ));
+            continue;
+        }
         sentences.push(
             match (choice.map(|choice| settings.plans.numbers(choice)), settings.limit.rate()) {
                 (None, _) => format!("Plan {name} is unlimited"),
@@ -89,7 +100,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
             "Requests without the key are not limited",
         ),
         (rule.on_missing_key == Some(OnMissingKey::Reject), "Requests without the key get a 400"),
-        (settings.local, "Each instance counts by itself"),
+        (settings.local && settings.plans.own().has_quota, "Each instance counts by itself"),
         (settings.on_store_error == OnStoreError::Allow, "While Redis is down, everything passes"),
         (
             settings.on_store_error == OnStoreError::Deny,
@@ -148,6 +159,11 @@ fn limit(rule: &CheckedRule) -> String {
         },
         Params::Slots(Slots { count: slots }) => {
             format!("At most {slots} requests are in progress at once")
+        }
+        Params::AdaptiveSlots(AdaptiveSlots { initial, min, max }) => {
+            format!(
+                "An adaptive limit, starting at {initial}, keeps {min} to {max} requests in progress at once"
+            )
         }
         Params::Shedding(ramp) => {
             let gauge = rule.settings.limit.gauge().map(|gauge| gauge.name()).unwrap_or_default();

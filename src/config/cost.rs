@@ -114,7 +114,7 @@ impl PlanSource {
         &self,
         head: &RequestHead<'_>,
         rule: &RuleSettings,
-        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+        on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> Option<PlanChoice> {
         match &self.0 {
             Source::Extension => rule.choose(head.extensions.get(), on_ignored),

@@ -168,24 +168,29 @@ impl Key {
         matches!(self.0, KeyKind::Global)
     }
 
+    /// Two of these have the same name, though they may find different values.
+    pub(super) fn is_closure(&self) -> bool {
+        matches!(&self.0, KeyKind::Custom { name, .. } if name == "closure")
+    }
+
     pub(crate) fn is_shared(&self) -> bool {
         self.leaves().iter().all(|leaf| matches!(leaf, KeyKind::Global | KeyKind::Route))
     }
 
-    pub(crate) fn check(&self, routes: &[Route]) -> Result<(), Error> {
+    pub(crate) fn check(&self, setting: &'static str, routes: &[Route]) -> Result<(), Error> {
         for leaf in self.leaves() {
             if let KeyKind::Cookie(name) | KeyKind::Query(name) | KeyKind::Param(name) = leaf {
-                require(!name.is_empty(), "key", self, "a name after the colon")?;
+                require(!name.is_empty(), setting, self, "a name after the colon")?;
             }
             match leaf {
                 KeyKind::Manual => {
                     let why = "is manual, which does not combine with other keys";
-                    ensure(self.is_manual(), "key", why)?;
+                    ensure(self.is_manual(), setting, why)?;
                 }
-                KeyKind::Header(header) => header.check("key")?,
+                KeyKind::Header(header) => header.check(setting)?,
                 KeyKind::Param(name) if !routes.is_empty() => {
                     let why = format!("is {self:?}, but no route of the rule has {{{name}}}");
-                    ensure(routes.iter().any(|route| route.has_param(name)), "key", &why)?;
+                    ensure(routes.iter().any(|route| route.has_param(name)), setting, &why)?;
                 }
                 _ => {}
             }

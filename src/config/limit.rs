@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::adaptive::Adaptive;
 use super::breaker::Breaker;
 use super::gauge::Gauge;
 use super::rate::Rate;
@@ -27,6 +28,7 @@ pub struct Limit {
 pub(super) enum Kind {
     Rated(Family, Rate),
     Concurrency(u64),
+    Adaptive(Adaptive),
     Shed { gauge: Gauge, from: f64, to: f64 },
     Breaker(Breaker),
 }
@@ -72,6 +74,12 @@ impl Limit {
     /// At most `slots` requests in progress, each until its response body ends or is dropped.
     pub fn concurrency(slots: u64) -> Self {
         Self::of(Kind::Concurrency(slots))
+    }
+
+    /// Slots, for each key, whose number follows what the service behind can take. It is kept in memory
+    /// and refuses with 503. The [guide](crate::guide::overload) says how it learns.
+    pub fn adaptive(bounds: Adaptive) -> Self {
+        Self::of(Kind::Adaptive(bounds))
     }
 
     /// Admits everything while `gauge` is at most `from`, nothing from `to` up, and an evenly spread

@@ -13,6 +13,7 @@ impl Limit {
         match self.kind {
             Kind::Rated(family, rate) => self.rated(family, rate, self.burst),
             Kind::Concurrency(slots) => concurrency(slots),
+            Kind::Adaptive(ref bounds) => bounds.checked().map(CheckedLimit::from),
             Kind::Breaker(ref breaker) => breaker.checked().map(CheckedLimit::from),
             Kind::Shed { from, to, .. } => shedding(from, to),
         }
@@ -44,7 +45,9 @@ impl Limit {
             }
             (Kind::Rated(..), _) => Err(Error::new("expected a `rate`, or unlimited")),
             (Kind::Concurrency(_), _) => Err(Error::new("expected a `concurrency`, or unlimited")),
-            _ => Err(Error::new("expected unlimited: shedding and breakers take no other plan")),
+            _ => Err(Error::new(
+                "expected unlimited: shedding, breakers and adaptive limits take no numbers",
+            )),
         }
     }
 
@@ -58,7 +61,7 @@ impl Limit {
         self.is(Family::FixedWindow)
     }
 
-    fn is(&self, family: Family) -> bool {
+    pub(super) fn is(&self, family: Family) -> bool {
         matches!(self.kind, Kind::Rated(own, _) if own == family)
     }
 

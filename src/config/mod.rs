@@ -1,9 +1,11 @@
 //! Rates, limits, keys, rules and policies as users write them, and their checking.
 
+pub(crate) mod adaptive;
 mod anchor;
 pub(crate) mod breaker;
 pub(crate) mod client_ip;
 pub(crate) mod cost;
+mod fair;
 pub(crate) mod gauge;
 pub(crate) mod host;
 pub(crate) mod key;
@@ -26,6 +28,7 @@ pub(crate) mod settings;
 pub(crate) mod toml;
 pub(crate) mod units;
 
+pub use self::adaptive::Adaptive;
 pub use self::breaker::Breaker;
 pub(crate) use self::client_ip::ClientIp;
 pub(crate) use self::cost::whole_number;
@@ -39,7 +42,7 @@ pub use self::key_writer::{Alternative, AsKey, KeyWriter};
 pub(crate) use self::key_writer::{KeyId, address_bits};
 pub use self::limit::Limit;
 pub use self::plan::Plan;
-pub(crate) use self::plan_table::{PlanChoice, PlanTable};
+pub(crate) use self::plan_table::{PlanChoice, PlanTable, Share};
 pub use self::policy::{Headers, Policy};
 pub use self::policy_builder::PolicyBuilder;
 pub use self::rate::Rate;

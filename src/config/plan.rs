@@ -25,6 +25,8 @@ pub struct Plan {
     pub(crate) kind: PlanKind,
     pub(super) burst: Option<u64>,
     pub(super) anchor: Option<Anchor>,
+    pub(super) weight: Option<u32>,
+    pub(super) priority: Option<i8>,
     by_rule: Option<Arc<BTreeMap<String, Plan>>>,
 }
 
@@ -71,6 +73,22 @@ impl Plan {
     #[must_use]
     pub fn anchor(mut self, anchor: Anchor) -> Self {
         self.anchor = Some(anchor);
+        self
+    }
+
+    /// Under a rule with [`fair_by`](crate::Rule::fair_by), this tenant's share beside the others':
+    /// 1 to 1,000,000. Other rules take no notice of it. Default: 1.
+    #[must_use]
+    pub fn weight(mut self, weight: u32) -> Self {
+        self.weight = Some(weight);
+        self
+    }
+
+    /// Under slots with [`fair_by`](crate::Rule::fair_by), a higher priority is served first and
+    /// dropped last. Other rules take no notice of it. Default: 0.
+    #[must_use]
+    pub fn priority(mut self, priority: i8) -> Self {
+        self.priority = Some(priority);
         self
     }
 

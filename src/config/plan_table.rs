@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use super::key_writer::KeyId;
 use crate::algorithm::{CheckedLimit, Numbers};
 
 #[derive(Debug, PartialEq)]
@@ -10,8 +11,10 @@ pub(crate) struct PlanTable {
     pub limits: Vec<CheckedLimit>,
     /// The name that goes with each of `limits`. The first is empty, and is never looked up.
     names: Vec<String>,
-    /// Each plan's index in `limits`, or `None` if it is unlimited.
-    indices: HashMap<Box<[u8]>, Option<usize>>,
+    /// What each name stands for, or `None` if that plan is unlimited.
+    choices: HashMap<Box<[u8]>, Option<PlanChoice>>,
+    /// Whether the rule has `fair_by`. Its plans are then shares, and have no numbers.
+    pub is_fair: bool,
 }
 
 /// The numbers that one request is judged by.
@@ -21,30 +24,58 @@ pub(crate) enum PlanChoice {
     Listed(usize),
     /// Numbers that came with the request.
     Custom(Numbers),
+    /// The rule's own numbers, which the request's tenant shares with others.
+    Shared(Share),
+}
+
+/// A tenant's standing under a rule with `fair_by`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Share {
+    pub tenant: u64,
+    pub weight: u32,
+    pub priority: i8,
 }
 
 impl PlanChoice {
     pub(crate) const OWN: Self = Self::Listed(0);
+
+    pub(crate) fn share(self) -> Share {
+        if let Self::Shared(share) = self {
+            share
+        } else {
+            Share { tenant: 0, weight: 1, priority: 0 }
+        }
+    }
+
+    /// For a rule with `fair_by`. Its only custom plan is the one that allows nothing.
+    pub(crate) fn for_tenant(self, tenant: KeyId) -> Self {
+        match self {
+            Self::Custom(_) => self,
+            _ => Self::Shared(Share { tenant: tenant as u64, ..self.share() }),
+        }
+    }
 }
 
 impl PlanTable {
-    pub(super) fn new(own: CheckedLimit) -> Self {
-        Self { limits: vec![own], names: vec![String::new()], indices: HashMap::default() }
+    pub(super) fn new(own: CheckedLimit, is_fair: bool) -> Self {
+        Self { limits: vec![own], names: vec![String::new()], choices: HashMap::default(), is_fair }
     }
 
-    /// Adds a plan, whose `limit` is `None` if it is unlimited. False if the name is taken.
-    pub(super) fn add(&mut self, name: &str, limit: Option<CheckedLimit>) -> bool {
-        let index = limit.map(|limit| {
-            self.limits.push(limit);
-            self.names.push(name.to_owned());
-            self.limits.len() - 1
-        });
-        self.indices.insert(name.as_bytes().into(), index).is_none()
+    /// Keeps a named plan's numbers.
+    pub(super) fn list(&mut self, name: &str, limit: CheckedLimit) -> PlanChoice {
+        self.limits.push(limit);
+        self.names.push(name.to_owned());
+        PlanChoice::Listed(self.limits.len() - 1)
+    }
+
+    /// `choice` is `None` for an unlimited plan. False if the name is taken.
+    pub(super) fn name(&mut self, name: &str, choice: Option<PlanChoice>) -> bool {
+        self.choices.insert(name.as_bytes().into(), choice).is_none()
     }
 
     /// Whether the rule has no named plans.
     pub(super) fn is_empty(&self) -> bool {
-        self.indices.is_empty()
+        self.choices.is_empty()
     }
 
     #[inline]
@@ -57,6 +88,7 @@ impl PlanTable {
         match plan {
             PlanChoice::Listed(index) => self.limits[index].numbers(),
             PlanChoice::Custom(numbers) => numbers,
+            PlanChoice::Shared(_) => self.own().numbers(),
         }
     }
 
@@ -64,17 +96,18 @@ impl PlanTable {
         match plan {
             PlanChoice::Listed(index) => self.limits[index],
             PlanChoice::Custom(numbers) => self.own().with_numbers(numbers),
+            PlanChoice::Shared(_) => *self.own(),
         }
     }
 
     /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
     #[inline]
     pub(crate) fn named(&self, name: &[u8], on_unknown: impl FnOnce()) -> Option<PlanChoice> {
-        let Some(index) = self.indices.get(name) else {
+        let Some(choice) = self.choices.get(name) else {
             on_unknown();
             return Some(PlanChoice::OWN);
         };
-        index.map(PlanChoice::Listed)
+        *choice
     }
 
     /// The plan here that has the name of the one at `index` in `old`, if it has numbers.
@@ -82,13 +115,18 @@ impl PlanTable {
         if index == 0 {
             return Some(PlanChoice::OWN);
         }
-        self.indices.get(old.names[index].as_bytes())?.map(PlanChoice::Listed)
+        *self.choices.get(old.names[index].as_bytes())?
     }
 
     /// The same plans, each with a share of its numbers.
     #[cfg(feature = "redis")]
     pub(crate) fn share(&self, instances: u64) -> Self {
         let limits = self.limits.iter().map(|limit| limit.share(instances)).collect();
-        Self { limits, names: self.names.clone(), indices: self.indices.clone() }
+        Self {
+            limits,
+            names: self.names.clone(),
+            choices: self.choices.clone(),
+            is_fair: self.is_fair,
+        }
     }
 }

@@ -27,6 +27,7 @@ pub struct Rule {
     pub(crate) max_cost: Option<u64>,
     pub(crate) max_wait: Option<Duration>,
     pub(crate) max_queue: Option<usize>,
+    pub(crate) fair_by: Option<Key>,
     pub(crate) settle: bool,
     pub(crate) count_statuses: Option<Vec<u16>>,
     pub(crate) plan: Option<PlanSource>,
@@ -59,6 +60,7 @@ impl Rule {
             max_cost: None,
             max_wait: None,
             max_queue: None,
+            fair_by: None,
             settle: false,
             count_statuses: None,
             plan: None,
@@ -147,6 +149,24 @@ impl Rule {
     pub fn max_queue(mut self, waiters: usize) -> Self {
         self.max_queue = Some(waiters);
         self
+    }
+
+    /// Divides each key's limit between tenants, by their plans' [`weight`](Plan::weight) and
+    /// [`priority`](Plan::priority). A tenant alone gets it all. Default: first come, first served.
+    ///
+    /// It needs slots, fixed or adaptive, with [`max_wait`](Self::max_wait) or [`max_queue`](Self::max_queue);
+    /// those are then kept in memory. Or it needs a token bucket that does not wait.
+    ///
+    /// For a [`Limiter`](crate::Limiter), make the rule's key [`Key::global`] and this one
+    /// [`Key::manual`]. The key of each call is then its tenant.
+    pub fn fair_by(mut self, tenant: Key) -> Self {
+        self.fair_by = Some(tenant);
+        self
+    }
+
+    /// Whether a limiter's caller brings the key or the tenant.
+    pub(super) fn is_manual(&self) -> bool {
+        self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
     }
 
     /// Treats the cost as an estimate, for the handler to settle through its [`Ticket`](crate::Ticket)

@@ -7,7 +7,8 @@ use super::cost::{Cost, PlanSource};
 use super::host::HostPattern;
 use super::key::{Key, OnMissingKey};
 use super::key_writer::DEFAULT_IPV6_PREFIX;
-use super::plan_table::PlanTable;
+use super::plan::Plan;
+use super::plan_table::{PlanChoice, PlanTable};
 use super::rate::MAX_PERIOD;
 use super::request::Callback;
 use super::route::Route;
@@ -55,7 +56,11 @@ impl Rule {
             texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Box<_>, _>>()
         };
         let routes = parse("route", &self.routes)?;
-        self.key.check(&routes)?;
+        self.key.check("key", &routes)?;
+        if let Some(tenant) = &self.fair_by {
+            tenant.check("fair_by", &routes)?;
+        }
+        self.check_fairness(&limit)?;
         self.check_manual()?;
         self.check_cost(&limit)?;
         self.check_algorithm_suits(&limit)?;
@@ -92,15 +97,17 @@ impl Rule {
             header.check("plan")?;
         }
         let why = "needs `plan`, which says where a request's plan comes from";
-        ensure(self.plans.is_empty() || self.plan.is_some() || self.key.is_manual(), "plans", why)?;
-        let mut plans = PlanTable::new(limit);
+        ensure(self.plans.is_empty() || self.plan.is_some() || self.is_manual(), "plans", why)?;
+        let mut plans = PlanTable::new(limit, self.fair_by.is_some());
         for (name, plan) in &self.plans {
-            let limit = self.limit.under_named(plan).map_err(|error| error.in_plan(name))?;
-            ensure(plans.add(name, limit), "plans", &format!("has {name:?} twice"))?;
+            let choice =
+                self.add_plan(&mut plans, name, plan).map_err(|error| error.in_plan(name))?;
+            ensure(plans.name(name, choice), "plans", &format!("has {name:?} twice"))?;
         }
         Ok(RuleSettings {
             name,
             key: self.key.clone(),
+            fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
             limit: self.limit.clone(),
             plans: Arc::new(plans),
@@ -112,11 +119,35 @@ impl Rule {
             settles: self.settle || self.count_statuses.is_some(),
             block_for: self.block_schedule(&limit)?,
             shadow: self.shadow,
-            local: self.local,
+            local: self.stays_in_memory(&limit),
             prefetch: self.prefetch.unwrap_or(0),
             shards: self.shards.unwrap_or(1),
             on_store_error: self.on_store_error.unwrap_or_default(),
         })
+    }
+
+    /// `None` if the plan is unlimited.
+    fn add_plan(
+        &self,
+        table: &mut PlanTable,
+        name: &str,
+        plan: &Plan,
+    ) -> Result<Option<PlanChoice>, Error> {
+        if !table.is_fair {
+            ensure(
+                !plan.has_share(),
+                "fair_by",
+                "is missing, and a `weight` or `priority` needs it",
+            )?;
+            return Ok(self.limit.under_named(plan)?.map(|limit| table.list(name, limit)));
+        }
+        plan.check_is_share()?;
+        self.limit.under_named(plan)?.map(|_| plan.share_over(PlanChoice::OWN)).transpose()
+    }
+
+    /// Redis shares neither what guards one instance, nor the order of a queue.
+    fn stays_in_memory(&self, limit: &Properties) -> bool {
+        self.local || !limit.has_quota || (self.fair_by.is_some() && !limit.has_rate())
     }
 
     fn block_schedule(&self, limit: &Properties) -> Result<Option<BlockSchedule>, Error> {
@@ -124,7 +155,7 @@ impl Rule {
             return ensure(self.block_memory.is_none(), "block_memory", "needs `block_for`")
                 .map(|()| None);
         };
-        let why = "does not go with shedding or a breaker, whose refusals are no client's fault";
+        let why = "does not go with shedding, a breaker or an adaptive limit, whose refusals are no client's fault";
         ensure(limit.has_quota, "block_for", why)?;
         let why = "would block all clients together: count by a key that tells them apart";
         ensure(!self.key.is_shared(), "block_for", why)?;
@@ -157,7 +188,7 @@ impl Rule {
             ("on_missing_key", self.on_missing_key.is_some()),
         ];
         let why = "does not go with a manual key: such a rule sees no requests";
-        forbid(self.key.is_manual(), &reads_requests, why)
+        forbid(self.is_manual(), &reads_requests, why)
     }
 
     fn check_cost(&self, limit: &Properties) -> Result<(), Error> {
@@ -184,7 +215,8 @@ impl Rule {
         let waiting =
             [("max_wait", self.max_wait.is_some()), ("max_queue", self.max_queue.is_some())];
         forbid(!limit.can_wait, &waiting, "does not go with a breaker, which refuses at once")?;
-        let why = "does not go with shedding or a breaker, which count requests";
+        let why =
+            "does not go with shedding or a breaker or an adaptive limit, which count requests";
         ensure(limit.has_quota || self.cost.fixed() == Some(1), "cost", why)?;
         let Some(statuses) = &self.count_statuses else { return Ok(()) };
         let expected = "HTTP statuses from 100 to 599";
@@ -201,7 +233,7 @@ impl Rule {
             ("on_store_error", self.on_store_error.is_some()),
         ];
         let why = "concerns Redis, and this rule is always kept in memory";
-        forbid(self.local || !limit.has_quota, &for_redis, why)?;
+        forbid(self.stays_in_memory(limit), &for_redis, why)?;
         let waits = self.max_wait.is_some() || self.max_queue.is_some();
         let settles = self.settle || self.count_statuses.is_some();
         let why = "needs a plain token bucket that neither waits nor settles";

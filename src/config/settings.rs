@@ -44,6 +44,7 @@ pub(crate) struct RuleSettings {
     pub name: RuleName,
     /// What the key is made of. Counts outlive a reload only if this stays.
     pub key: Key,
+    pub fair_by: Option<Key>,
     /// The policy's: how many leading bits of an IPv6 address make one key.
     pub ipv6_prefix: u8,
     pub limit: Limit,
@@ -58,6 +59,7 @@ pub(crate) struct RuleSettings {
     pub count_statuses: Option<BTreeSet<u16>>,
     pub block_for: Option<BlockSchedule>,
     pub shadow: bool,
+    /// Whether it stays in memory even if the store is Redis.
     pub local: bool,
     pub prefetch: u64,
     pub shards: u8,
@@ -67,7 +69,13 @@ pub(crate) struct RuleSettings {
 impl RuleSettings {
     pub(crate) fn counts_the_same_as(&self, other: &Self) -> bool {
         self.key.to_string() == other.key.to_string()
+            && self.plans.is_fair == other.plans.is_fair
             && self.plans.own().name == other.plans.own().name
+    }
+
+    /// Whether a limiter's caller brings the key or the tenant. Such a rule sees no requests.
+    pub(crate) fn is_manual(&self) -> bool {
+        self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
     }
 
     pub(crate) fn counts_status(&self, status: u16) -> bool {
@@ -85,15 +93,21 @@ impl RuleSettings {
     pub(crate) fn choose(
         &self,
         plan: Option<&Plan>,
-        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+        on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> Option<PlanChoice> {
         let Some(general) = plan else { return Some(PlanChoice::OWN) };
         let made_for_this = general.made_for(&self.name);
         let plan = made_for_this.unwrap_or(general);
         let choice = match &plan.kind {
-            PlanKind::Named(name) => self.named_plan(name.as_bytes(), on_ignored)?,
-            _ => self.unnamed_plan(plan, made_for_this.is_some(), on_ignored)?,
+            PlanKind::Named(name) => self.named_plan(name.as_bytes(), &on_ignored)?,
+            _ => self.unnamed_plan(plan, made_for_this.is_some(), &on_ignored)?,
         };
+        if self.plans.is_fair && !matches!(choice, PlanChoice::Custom(_)) {
+            let share = general.share_over(choice).and_then(|share| plan.share_over(share));
+            return Some(
+                share.map_err(|cause| on_ignored(IgnoredPlan::Unsuitable(cause))).unwrap_or(choice),
+            );
+        }
         Some(match plan.anchor.or(general.anchor) {
             anchor @ Some(_) if self.limit.takes_anchor() => {
                 PlanChoice::Custom(Numbers { anchor, ..self.plans.numbers(choice) })
@@ -106,7 +120,7 @@ impl RuleSettings {
     pub(super) fn named_plan(
         &self,
         name: &[u8],
-        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+        on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> Option<PlanChoice> {
         self.plans.named(name, || on_ignored(IgnoredPlan::Unknown(name)))
     }
@@ -115,11 +129,18 @@ impl RuleSettings {
         &self,
         plan: &Plan,
         for_this_rule: bool,
-        on_ignored: impl FnOnce(IgnoredPlan<'_>),
+        on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> Option<PlanChoice> {
         let own = *self.plans.own();
         if for_this_rule && plan.allows_nothing() {
             return Some(PlanChoice::Custom(Numbers { count: 0, capacity: 0, ..own.numbers() }));
+        }
+        if self.plans.is_fair && plan.kind != PlanKind::Unlimited {
+            // One plan may have numbers for other rules, and a weight for this one.
+            if let (Err(cause), false) = (plan.check_is_share(), plan.has_share()) {
+                on_ignored(IgnoredPlan::Unsuitable(cause));
+            }
+            return Some(PlanChoice::OWN);
         }
         let limit = self.limit.under(plan, for_this_rule).unwrap_or_else(|cause| {
             on_ignored(IgnoredPlan::Unsuitable(cause));
@@ -130,6 +151,6 @@ impl RuleSettings {
 
     #[cfg(feature = "redis")]
     pub(crate) fn is_shareable(&self) -> bool {
-        !self.local && self.plans.own().has_quota
+        !self.local
     }
 }

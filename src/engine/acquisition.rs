@@ -165,11 +165,15 @@ impl<R: RuleRef> Acquisition<R> {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
-        } else if let Some(wait) = Wait::new(charge.rule(), until, &charge.check) {
-            self.wait = Some(Box::new(wait));
-            self.time_since_arrival();
-        } else {
-            self.refuse(Status::refused(Reason::TooManyWaiters, turn.unwrap_or(UNKNOWN_WAIT)));
+            return;
+        }
+        match Wait::new(charge.rule(), until, &charge.check) {
+            Ok(wait) => {
+                self.wait = Some(Box::new(wait));
+                self.time_since_arrival();
+            }
+            Err(Reason::Closed) => self.refuse(Status::refused(Reason::Closed, UNKNOWN_WAIT)),
+            Err(reason) => self.refuse(Status::refused(reason, turn.unwrap_or(UNKNOWN_WAIT))),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The guard that an admitted request holds, over HTTP and in any other call.
 
 use super::permit::Permit;
+use crate::algorithm::Completion;
 use crate::monitor::counters::{CallCounters, InProgress};
 
 /// An admitted request, for as long as the inner service works on it. Dropping it frees its slots.
@@ -10,7 +11,7 @@ pub(crate) struct InFlight {
     verdict: Verdict,
 }
 
-/// Whether the call has been counted as a success or a failure. This is a whole word, because
+/// Whether the call's end has been reported. This is a whole word, because
 /// moving a `bool` and its padding stalls the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
@@ -34,20 +35,15 @@ impl InFlight {
         }
     }
 
-    /// Counts the call as a success or a failure. Only the first result counts.
+    /// Says how the call ended. Only the first report counts.
     #[inline]
-    pub(crate) fn report(&mut self, failed: bool) {
+    pub(crate) fn report(&mut self, completion: Completion) {
         if std::mem::replace(&mut self.verdict, Verdict::Given) == Verdict::Awaited {
-            if failed {
+            if completion.is_failure() {
                 self.in_progress.failed();
             }
-            self.permit.report(failed);
+            self.permit.report(completion);
         }
-    }
-
-    /// Counts the call as neither: another limiter refused it, so the service never saw it.
-    pub(crate) fn disregard(&mut self) {
-        self.verdict = Verdict::Given;
     }
 }
 
@@ -72,8 +68,12 @@ pub(crate) fn poll_guarded<T>(in_flight: &mut Option<InFlight>, poll: impl FnOnc
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        if self.verdict == Verdict::Awaited && std::thread::panicking() {
-            self.report(true);
+        if self.verdict == Verdict::Awaited {
+            self.report(if std::thread::panicking() {
+                Completion::Failed
+            } else {
+                Completion::Abandoned
+            });
         }
     }
 }

@@ -14,6 +14,7 @@ mod remote;
 pub(crate) mod resume;
 pub(crate) mod rule;
 mod wait;
+mod waiting_room;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicU64;
@@ -21,7 +22,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
-use tokio::sync::Semaphore;
 
 pub(crate) use self::acquisition::{Acquisition, Admission, Progress, Report};
 pub(crate) use self::charge::{Charge, RuleRef, tightest};
@@ -60,12 +60,11 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(options: Options) -> Arc<Self> {
-        let (waiters, shutdown) = (0.into(), Semaphore::new(0));
         Arc::new(Self {
             calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
             #[cfg(feature = "metrics")]
             publisher: options.metrics.clone().map(Publisher::new),
-            environment: Arc::new(Environment { options, waiters, shutdown }),
+            environment: Arc::new(Environment { options, waiting_room: Default::default() }),
             rules: ArcSwap::default(),
             installing: Mutex::default(),
             failed_reloads: 0.into(),
@@ -121,7 +120,7 @@ impl Engine {
     }
 
     pub(crate) fn close(&self) {
-        self.environment.shutdown.close();
+        self.environment.waiting_room.close();
     }
 
     pub(crate) async fn flush(&self) -> Result<(), Error> {

@@ -1,8 +1,6 @@
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 
-use tokio::sync::Semaphore;
-
+use super::waiting_room::WaitingRoom;
 use crate::clock::Clock;
 use crate::monitor::event::Event;
 use crate::store::Store;
@@ -25,8 +23,5 @@ pub(crate) struct Options {
 /// What all rules of one engine share.
 pub(super) struct Environment {
     pub options: Options,
-    /// How many requests wait now.
-    pub waiters: AtomicUsize,
-    /// Never has a permit. Closing it wakes every waiter.
-    pub shutdown: Semaphore,
+    pub waiting_room: WaitingRoom,
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use smallvec::SmallVec;
 
 use super::charge::{Charge, RuleRef};
-use crate::algorithm::{CallResult, HeldUntil};
+use crate::algorithm::{CallResult, Completion, HeldUntil};
 use crate::clock::Clock;
 use crate::config::RuleSettings;
 use crate::store::Ending;
@@ -40,6 +40,7 @@ struct CallTimer {
     clock: Clock,
     admitted_at: Nanos,
     responded_at: OnceLock<Nanos>,
+    completion: OnceLock<Completion>,
 }
 
 impl Permit {
@@ -51,9 +52,11 @@ impl Permit {
         let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };
         let rule = charge.rule();
         open.can_settle |= rule.settings.settles;
-        if open.timer.is_none() && awaits_result(charge) {
-            let (clock, responded_at) = (rule.clock().clone(), OnceLock::new());
-            let timer = CallTimer { admitted_at: clock.now(), clock, responded_at };
+        if open.timer.is_none()
+            && rule.properties.held_until.is_some_and(|until| until != HeldUntil::End)
+        {
+            let (clock, (responded_at, completion)) = (rule.clock().clone(), Default::default());
+            let timer = CallTimer { admitted_at: clock.now(), clock, responded_at, completion };
             open.timer = Some(Box::new(timer));
         }
         open.charges_mut().push(charge.to_owned());
@@ -68,20 +71,27 @@ impl Permit {
         self.open_charges().is_some_and(|open| open.settle(|_| true, cost))
     }
 
-    /// Tells a breaker that the call succeeded. A permit dropped without a result counts as cancelled.
+    /// Tells a breaker that the call succeeded. A permit that is dropped without a result counts as
+    /// cancelled there, and as a success under an adaptive limit.
     pub fn succeed(self) {
-        self.report(false);
+        self.report(Completion::Succeeded);
     }
 
-    /// Tells a breaker that the call failed.
+    /// Tells a breaker or an adaptive limit that the call failed.
     pub fn fail(self) {
-        self.report(true);
+        self.report(Completion::Failed);
+    }
+
+    /// The same for a call that failed because the service is overloaded: it timed out, or was turned
+    /// away as by a 429 or 503. An adaptive limit then falls.
+    pub fn overloaded(self) {
+        self.report(Completion::Unavailable);
     }
 
     #[inline]
-    pub(super) fn report(&self, failed: bool) {
+    pub(super) fn report(&self, completion: Completion) {
         if let Some(open) = self.open_charges() {
-            open.report(failed);
+            open.report(completion);
         }
     }
 
@@ -120,18 +130,30 @@ impl OpenCharges {
         has_settled
     }
 
-    /// Stops the time that a breaker judges, ahead of a result that comes with the body's end.
+    /// Stops the latency, ahead of a result that comes with the body's end.
     #[inline]
-    pub(super) fn note_response(&self) -> Option<Nanos> {
-        let timer = self.timer.as_ref()?;
-        Some(*timer.responded_at.get_or_init(|| timer.clock.now()))
+    pub(super) fn note_response(&self) {
+        if let Some(timer) = &self.timer {
+            timer.responded_at.get_or_init(|| timer.clock.now());
+        }
     }
 
-    fn report(&self, failed: bool) {
-        let (Some(timer), Some(responded_at)) = (&self.timer, self.note_response()) else { return };
-        let (now, latency) = (timer.clock.now(), responded_at.saturating_sub(timer.admitted_at));
-        for charge in lock(&self.charges).iter_mut().filter(|charge| awaits_result(charge)) {
-            charge.end(Ending::Complete(Some(CallResult { failed, latency, known_at: now })));
+    /// Only the first report counts. A breaker hears of it now, and an adaptive limit with the release.
+    fn report(&self, completion: Completion) {
+        let Some(timer) =
+            self.timer.as_ref().filter(|timer| timer.completion.set(completion).is_ok())
+        else {
+            return;
+        };
+        if matches!(completion, Completion::Abandoned | Completion::RefusedFurtherIn) {
+            return;
+        }
+        let mut charges = lock(&self.charges);
+        for charge in charges
+            .iter_mut()
+            .filter(|charge| charge.rule().properties.held_until == Some(HeldUntil::Result))
+        {
+            charge.end(Ending::Complete(Some(timer.result())));
         }
     }
 
@@ -146,15 +168,21 @@ impl OpenCharges {
     }
 }
 
-fn awaits_result(charge: &Charge<impl RuleRef>) -> bool {
-    charge.rule().properties.held_until == Some(HeldUntil::Result)
+impl CallTimer {
+    fn result(&self) -> CallResult {
+        let now = self.clock.now();
+        let since_admission = |time: Nanos| time.saturating_sub(self.admitted_at);
+        let latency = since_admission(self.responded_at.get().copied().unwrap_or(now));
+        let completion = self.completion.get().copied().unwrap_or(Completion::Succeeded);
+        CallResult { completion, latency, held_for: since_admission(now) }
+    }
 }
 
-fn release(charges: &mut [Charge]) {
+fn release(charges: &mut [Charge], timer: Option<&CallTimer>) {
     for charge in charges {
-        if charge.rule().properties.held_until.is_some() {
-            charge.end(Ending::Complete(None));
-        }
+        let Some(held_until) = charge.rule().properties.held_until else { continue };
+        let timer = timer.filter(|_| held_until == HeldUntil::EndWithResult);
+        charge.end(Ending::Complete(timer.map(CallTimer::result)));
     }
 }
 
@@ -171,12 +199,13 @@ impl Holder {
 impl Drop for Holder {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.open().report(true);
+            self.open().report(Completion::Failed);
         }
         if let Self::Sole(open) = self {
-            release(open.charges_mut());
+            let OpenCharges { charges, timer, .. } = &mut **open;
+            release(charges.get_mut().unwrap_or_else(PoisonError::into_inner), timer.as_deref());
         } else if self.open().other_permits.fetch_sub(1, Ordering::AcqRel) == 0 {
-            release(&mut lock(&self.open().charges));
+            release(&mut lock(&self.open().charges), self.open().timer.as_deref());
         }
     }
 }

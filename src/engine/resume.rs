@@ -1,5 +1,7 @@
 //! Going on with an [`Acquisition`] that has to wait, or to ask Redis.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::acquisition::{Acquisition, Progress};
 use super::charge::Charge;
 #[cfg(feature = "redis")]
@@ -38,7 +40,10 @@ pub(crate) async fn finish(acquisition: &mut Acquisition) {
             Wakeup::Granted if !is_blocked => acquisition.current += 1,
             Wakeup::MissedTurn => charge.receipt = None,
             Wakeup::Granted | Wakeup::AskAgain => _ = charge.end(Ending::Refund),
-            Wakeup::Refused(reason) => {
+            Wakeup::Refused(reason) | Wakeup::Displaced(reason) => {
+                if let Wakeup::Displaced(_) = wakeup {
+                    charge.rule().counters.queue_drops.fetch_add(1, Relaxed);
+                }
                 // It has waited for room that never came.
                 let level = Level { used: charge.numbers().capacity, ..Level::default() };
                 acquisition.refuse(Status::of(UNKNOWN_WAIT, false, reason, level));

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
 use super::options::{Environment, Options};
 use super::quota::Quota;
-use crate::algorithm::{Level, Numbers, Properties};
+use crate::algorithm::{HeldUntil, Level, Numbers, Properties};
 use crate::clock::Clock;
 use crate::config::rate::MAX_PERIOD;
 use crate::config::{AsKey, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan, PlanChoice, RuleSettings};
@@ -32,6 +33,7 @@ pub(crate) struct ActiveRule {
     pub(super) environment: Arc<Environment>,
     /// Whether an admitted request has something left to do here: to settle, report or release.
     pub outlasts_admission: bool,
+    has_manual_tenants: bool,
 }
 
 impl ActiveRule {
@@ -42,7 +44,13 @@ impl ActiveRule {
         environment: &Arc<Environment>,
         previous: Option<&Self>,
     ) -> Self {
-        let Options { store, clock, most_rejected, .. } = &environment.options;
+        let Options { store, clock, most_rejected, max_waiters, .. } = &environment.options;
+        let mut settings = settings.clone();
+        if settings.plans.is_fair {
+            // Its own queue must be full before the engine's places are, which know nothing of tenants.
+            settings.max_queue = settings.max_queue.min(max_waiters.div_ceil(2));
+        }
+        let settings = &settings;
         let same_counts = previous.filter(|old| old.settings.counts_the_same_as(settings));
         // What a shadow rule would have refused must not show as refused once it is enforced.
         let counters = match previous {
@@ -56,6 +64,7 @@ impl ActiveRule {
             store: store.open(settings, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
+            has_manual_tenants: settings.plans.is_fair && settings.is_manual(),
             outlasts_admission: settings.settles || settings.plans.own().held_until.is_some(),
         }
     }
@@ -71,6 +80,24 @@ impl ActiveRule {
         let mut writer = self.key_writer();
         key.write_key(&mut writer);
         writer.finish()
+    }
+
+    /// What a limiter's call asks. Under a manual `fair_by`, the key that it brings is its tenant.
+    #[inline(always)]
+    pub(crate) fn check_for(
+        &self,
+        key: &impl AsKey,
+        cost: u64,
+        plan: PlanChoice,
+        max_wait: Nanos,
+    ) -> Check {
+        let check = Check { key: self.key_id(key), cost, plan, max_wait };
+        if self.has_manual_tenants { self.as_tenant(check) } else { check }
+    }
+
+    #[cold]
+    fn as_tenant(&self, check: Check) -> Check {
+        Check { key: self.key_id(&()), plan: check.plan.for_tenant(check.key), ..check }
     }
 
     /// The key that `write` writes, for people to read.
@@ -186,6 +213,7 @@ impl ActiveRule {
     pub(super) fn snapshot(&self) -> RuleSnapshot {
         let (counters, stats) = (&self.counters, self.store.table_stats());
         let read = |of: &Gauge| GaugeSnapshot { name: of.name().to_owned(), value: of.value() };
+        let is_adaptive = self.properties.held_until == Some(HeldUntil::EndWithResult);
         RuleSnapshot {
             name: self.settings.name.to_string(),
             shadow: self.settings.shadow,
@@ -193,6 +221,13 @@ impl ActiveRule {
             delayed: counters.total(Outcome::Delay),
             rejected: counters.total(Outcome::Reject),
             cancelled: counters.cancelled.load(Relaxed),
+            queue_drops: counters.queue_drops.load(Relaxed),
+            adaptive_limit: stats
+                .filter(|_| is_adaptive)
+                .map(|stats| stats.adaptive_slots.load(Relaxed)),
+            unloaded_latency: stats
+                .and_then(|stats| stats.unloaded_latency())
+                .map(Duration::from_nanos),
             waiting: counters.waiting.load(Relaxed),
             waits: Timings(Distribution::of([&counters.waits])),
             keys: stats.map_or(0, |stats| stats.keys.0.load(Relaxed)),

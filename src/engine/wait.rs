@@ -8,10 +8,11 @@ use std::task::Poll;
 
 use super::options::Environment;
 use super::rule::ActiveRule;
+use super::waiting_room::Place;
 use crate::algorithm::Numbers;
 use crate::clock::Moment;
 use crate::reason::Reason;
-use crate::store::{Check, Until};
+use crate::store::{Check, Signal, Until};
 use crate::time::{FOREVER, MILLISECOND, Nanos};
 
 /// A paced waiter that wakes late would leave too close to the one behind it. It may be late by
@@ -22,6 +23,7 @@ const TIMER_LATENESS: Nanos = 10 * MILLISECOND;
 /// It counts against the engine's `max_waiters` until it is dropped.
 pub(super) struct Wait {
     rule: Arc<ActiveRule>,
+    place: Place,
     until: Until,
     since: Nanos,
     alarm: Moment,
@@ -39,14 +41,15 @@ pub(super) enum Wakeup {
     AskAgain,
     /// Its `max_wait` is over, or the engine has been closed.
     Refused(Reason),
+    /// Its place has gone to another request.
+    Displaced(Reason),
 }
 
 impl Wait {
-    /// `None` if the engine has all the waiters that it may.
-    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, check: &Check) -> Option<Self> {
-        let Environment { waiters, options, .. } = &*rule.environment;
-        let add_one = |waiters| (waiters < options.max_waiters).then_some(waiters + 1);
-        waiters.fetch_update(Relaxed, Relaxed, add_one).ok()?;
+    /// Fails if the engine has no place for it.
+    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, check: &Check) -> Result<Self, Reason> {
+        let Environment { waiting_room, options } = &*rule.environment;
+        let place = waiting_room.enter((rule.index, check.key), options.max_waiters)?;
         rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {
             Until::Turn(wait) => wait,
@@ -54,8 +57,9 @@ impl Wait {
         };
         let Numbers { count, period, .. } = rule.settings.plans.numbers(check.plan);
         let lateness = (period / count.max(1) / LATENESS_PER_INTERVAL).max(TIMER_LATENESS);
-        Some(Self {
+        Ok(Self {
             rule: Arc::clone(rule),
+            place,
             until,
             since: rule.clock().now(),
             alarm: rule.clock().after(alarm),
@@ -86,17 +90,23 @@ impl Wait {
     /// `None` if nothing woke it before the alarm.
     async fn sleep_until_alarm(&mut self) -> Option<Wakeup> {
         let mut alarm = pin!(self.alarm.reached());
-        let mut shutdown = pin!(self.rule.environment.shutdown.acquire());
         poll_fn(|cx| {
             if let Until::Granted { signal, .. } = &mut self.until
                 && let Poll::Ready(signal) = Pin::new(signal).poll(cx)
             {
-                return Poll::Ready(Some(signal.map_or(Wakeup::AskAgain, |()| Wakeup::Granted)));
+                return Poll::Ready(Some(match signal {
+                    Ok(Signal::Go) => Wakeup::Granted,
+                    Ok(Signal::Displaced) => Wakeup::Displaced(self.rule.properties.reason),
+                    Err(_) => Wakeup::AskAgain,
+                }));
             }
             if alarm.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(None);
             }
-            shutdown.as_mut().poll(cx).map(|_| Some(Wakeup::Refused(Reason::Closed)))
+            Pin::new(&mut self.place.eviction).poll(cx).map(|reason| match reason {
+                Ok(Reason::TooManyWaiters) => Some(Wakeup::Displaced(Reason::TooManyWaiters)),
+                _ => Some(Wakeup::Refused(Reason::Closed)),
+            })
         })
         .await
     }
@@ -123,7 +133,7 @@ impl Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        self.rule.environment.waiters.fetch_sub(1, Relaxed);
+        self.rule.environment.waiting_room.leave(&self.place);
         self.rule.counters.waiting.fetch_sub(1, Relaxed);
     }
 }

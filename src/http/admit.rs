@@ -12,6 +12,7 @@ use super::grpc;
 use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
+use crate::algorithm::Completion;
 use crate::engine::{Acquisition, Frontend, InFlight, Report, RuleRef};
 
 /// An admitted request, until its response begins.
@@ -55,7 +56,7 @@ impl AwaitedResponse {
     pub(super) fn fail(&mut self) {
         if let Some(mut in_flight) = self.in_flight.take() {
             in_flight.responded();
-            in_flight.report(true);
+            in_flight.report(Completion::Failed);
         }
     }
 
@@ -73,7 +74,7 @@ impl AwaitedResponse {
         }
         // Such a body may never be polled.
         if self.is_head || response.body().has_ended() {
-            in_flight.report(false);
+            in_flight.report(Completion::Succeeded);
             self.in_flight = None;
         } else {
             response.body_mut().keep_in_flight(self.in_flight.take());
@@ -92,10 +93,16 @@ fn judge<B>(in_flight: &mut InFlight, response: &Response<B>) {
         open.settle(|rule| !rule.counts_status(status.as_u16()), 0);
     }
     if !response.extensions().is_empty() && is_refusal(response.extensions()) {
-        in_flight.disregard();
+        in_flight.report(Completion::RefusedFurtherIn);
     } else if !(is_grpc && status.is_success()) {
-        in_flight.report(status.is_server_error());
-    } else if let Some(failed) = grpc::is_failure(headers) {
-        in_flight.report(failed);
+        in_flight.report(match status.as_u16() {
+            429 => Completion::Throttled,
+            503 => Completion::Unavailable,
+            504 => Completion::TimedOut,
+            500..600 => Completion::Failed,
+            _ => Completion::Succeeded,
+        });
+    } else if let Some(completion) = grpc::completion(headers) {
+        in_flight.report(completion);
     }
 }

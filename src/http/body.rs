@@ -6,6 +6,7 @@ use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
 use super::grpc;
+use crate::algorithm::Completion;
 use crate::engine::InFlight;
 
 pin_project! {
@@ -73,16 +74,16 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
             }
         };
         let frame = ready!(body.as_mut().poll_frame(cx));
-        let (has_ended, failed) = match &frame {
-            None => (true, false),
-            Some(Err(_)) => (true, true),
+        let (has_ended, completion) = match &frame {
+            None => (true, None),
+            Some(Err(_)) => (true, Some(Completion::Failed)),
             Some(Ok(frame)) => match frame.trailers_ref() {
-                Some(trailers) => (true, grpc::is_failure(trailers) == Some(true)),
-                None => (body.is_end_stream(), false),
+                Some(trailers) => (true, grpc::completion(trailers)),
+                None => (body.is_end_stream(), None),
             },
         };
         if has_ended && let Some(mut in_flight) = in_flight.take() {
-            in_flight.report(failed);
+            in_flight.report(completion.unwrap_or(Completion::Succeeded));
         }
         Poll::Ready(frame)
     }

@@ -14,7 +14,7 @@ use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
 use crate::config::host::Host;
-use crate::config::{CheckedRule, Found, Headers, KeyId, OnMissingKey, PlanChoice, Policy};
+use crate::config::{CheckedRule, Found, Headers, Key, KeyId, OnMissingKey, PlanChoice, Policy};
 use crate::engine::{
     Acquisition, ActiveRule, Charge, Engine, OpenCharges, Report, RuleRef, tightest,
 };
@@ -56,6 +56,7 @@ struct CompiledRule {
     report: Report,
     key_warning: Once,
     peer_warning: Once,
+    tenant_warning: Once,
 }
 
 type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
@@ -130,6 +131,7 @@ impl CompiledPolicy {
         let report = charge.quota_report();
         let policy = match charge.check.plan {
             PlanChoice::Listed(plan) => self.rules[charge.rule().index].policy_fields[plan].clone(),
+            PlanChoice::Shared(_) => self.rules[charge.rule().index].policy_fields[0].clone(),
             PlanChoice::Custom(plan) => policy_field(report.rule, plan.count, plan.period),
         };
         Some(QuotaHeaders::new(self.style.headers, &report, policy))
@@ -177,7 +179,7 @@ impl CompiledRule {
             // The first clone of a header value allocates, so it is made here and not by a request.
             policy_fields.push(field.clone());
         }
-        let (key_source, key_warning, peer_warning) = Default::default();
+        let (key_source, key_warning, peer_warning, tenant_warning) = Default::default();
         let report = Report::needed(config.wants_ticket, config.settings.settles);
         let is_conditional = !config.hosts.is_empty() || !config.conditions.is_empty();
         Self {
@@ -189,6 +191,7 @@ impl CompiledRule {
             report,
             key_warning,
             peer_warning,
+            tenant_warning,
         }
     }
 
@@ -213,6 +216,10 @@ impl CompiledRule {
         };
         let Some(plan) = plan else { return };
         let reader = self.key_reader(request, route);
+        let plan = match &config.settings.fair_by {
+            Some(tenant) => plan.for_tenant(self.tenant(&reader, tenant)),
+            None => plan,
+        };
         let (key, refusal) = match self.key(&reader, keys) {
             Ok(key) => (key, None),
             Err(missing) => match self.on_missing_key(missing) {
@@ -247,6 +254,20 @@ impl CompiledRule {
             known.push((source, key));
         }
         key
+    }
+
+    /// Requests without a tenant count as one.
+    #[inline(never)]
+    fn tenant(&self, reader: &KeyReader<'_>, tenant: &Key) -> KeyId {
+        let mut writer = self.active.key_writer();
+        if reader.write(tenant, &mut writer).is_ok() {
+            return writer.finish();
+        }
+        if self.tenant_warning.is_first() {
+            let rule = self.config.settings.name.as_str();
+            tracing::warn!(rule, fair_by = ?tenant, "requests without a tenant share as one");
+        }
+        0
     }
 
     fn key_reader<'a>(&'a self, request: &'a RequestView, route: Found<usize>) -> KeyReader<'a> {

@@ -3,6 +3,7 @@
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
+use crate::algorithm::Completion;
 use crate::config::whole_number;
 use crate::time::{HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
@@ -39,11 +40,16 @@ pub(super) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
     Some(whole_number(digits)?.saturating_mul(unit))
 }
 
-/// Whether the status blames the server: unknown, deadline exceeded, internal, unavailable or data
-/// loss. `None` if there is no status here.
-pub(super) fn is_failure(headers: &HeaderMap) -> Option<bool> {
-    let status = whole_number(headers.get(STATUS)?.as_bytes());
-    Some(matches!(status, Some(2 | 4 | 13 | 14 | 15)))
+/// What the status says of the server. `None` if there is no status here.
+pub(super) fn completion(headers: &HeaderMap) -> Option<Completion> {
+    Some(match whole_number(headers.get(STATUS)?.as_bytes()) {
+        Some(4) => Completion::TimedOut,
+        Some(8) => Completion::Throttled,
+        Some(14) => Completion::Unavailable,
+        // Unknown, internal, and data loss.
+        Some(2 | 13 | 15) => Completion::Failed,
+        _ => Completion::Succeeded,
+    })
 }
 
 /// Whether it has the form `/package.Service/Method`.

@@ -68,7 +68,7 @@ fn statuses(reason: Reason) -> (StatusCode, u16) {
         Reason::OverLimit | Reason::NeverFits | Reason::Blocked => {
             (StatusCode::TOO_MANY_REQUESTS, 8)
         }
-        Reason::Shed | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
+        Reason::Shed | Reason::Overloaded | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
         Reason::TooManyWaiters | Reason::TooManyKeys | Reason::Closed => UNAVAILABLE,
         Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
         Reason::MissingPeerAddress | Reason::NeedsAsync => (StatusCode::INTERNAL_SERVER_ERROR, 13),

@@ -1,10 +1,11 @@
 //! Looking at a key and changing it, with no request: usage, blocks and resets.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Limiter;
 use crate::config::{AsKey, ParsedKey, PlanChoice};
-use crate::engine::Usage;
+use crate::engine::{ActiveRule, Usage};
 use crate::error::Error;
 use crate::reason::Reason;
 use crate::store::{Check, Status};
@@ -41,11 +42,10 @@ impl Limiter {
         key: K,
         time: Duration,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let checked = self.rule().map(|rule| (rule.key_id(&key), rule));
+        let checked = self.whole_key(&key);
         async move {
-            let (key, rule) = checked?;
-            rule.block(&Check { key, cost: 1, plan: PlanChoice::OWN, max_wait: 0 }, nanos(time))
-                .await
+            let (rule, check) = checked?;
+            rule.block(&check, nanos(time)).await
         }
     }
 
@@ -64,9 +64,9 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
-        let checked = self.rule_and_check(&key, 1, 0);
+        let checked = self.whole_key(&key);
         async move {
-            let Some((rule, check)) = checked else { return Ok(false) };
+            let Ok((rule, check)) = checked else { return Ok(false) };
             rule.store.reset(&check).await
         }
     }
@@ -84,5 +84,12 @@ impl Limiter {
     pub fn parse_key(&self, text: &str) -> Result<ParsedKey, Error> {
         let rule = self.rule()?;
         ParsedKey::new(&rule.settings.key, text).map_err(|error| error.in_rule(&rule.settings.name))
+    }
+
+    /// Blocks and resets concern the rule's own key, whatever the plan, and never one tenant of it.
+    fn whole_key(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
+        let rule = self.rule()?;
+        let check = Check { key: rule.key_id(key), cost: 1, plan: PlanChoice::OWN, max_wait: 0 };
+        Ok((rule, check))
     }
 }

@@ -11,6 +11,7 @@ use tower_service::Service;
 use super::call_error::CallError;
 use super::handle::Limiter;
 use super::reservation::{Caller, Reservation};
+use crate::algorithm::Completion;
 use crate::config::AsKey;
 use crate::engine::{
     Acquisition, Decided, Engine, Frontend, InFlight, LimitedFuture, Progress, Refusal, RuleRef,
@@ -113,10 +114,11 @@ impl<S: Service<Request>, Request> Future for CallFuture<S, Request> {
         let result = ready!(poll).map_err(CallError::Inner);
         if let Some(mut in_flight) = in_flight.take() {
             in_flight.responded();
-            if result.is_err() && met_refusal {
-                in_flight.disregard();
-            }
-            in_flight.report(result.is_err());
+            in_flight.report(match result {
+                Ok(_) => Completion::Succeeded,
+                Err(_) if met_refusal => Completion::RefusedFurtherIn,
+                Err(_) => Completion::Failed,
+            });
         }
         Poll::Ready(result)
     }

@@ -44,8 +44,11 @@ impl Claim {
     /// in the same order everywhere.
     pub fn and(mut self, other: Self) -> Self {
         for (rule, check) in other.checks {
-            let is_same =
-                |(known, own): &&mut (_, Check)| Arc::ptr_eq(known, &rule) && own.key == check.key;
+            let is_same = |(known, own): &&mut (_, Check)| {
+                Arc::ptr_eq(known, &rule)
+                    && own.key == check.key
+                    && own.plan.share() == check.plan.share()
+            };
             match self.checks.iter_mut().find(is_same) {
                 Some((_, own)) => own.cost = own.cost.saturating_add(check.cost),
                 None => self.checks.push((rule, check)),

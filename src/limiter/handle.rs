@@ -135,7 +135,7 @@ impl Limiter {
         cost: u64,
         plan: PlanChoice,
     ) -> Admission {
-        let check = Check { key: rule.key_id(&key), cost, plan, max_wait: 0 };
+        let check = rule.check_for(&key, cost, plan, 0);
         if !rule.settings.fits(cost, check.plan) {
             return refuse(rule, &key, check, rule.never_fits(check));
         }
@@ -227,7 +227,7 @@ impl Limiter {
     ) -> Option<(Arc<ActiveRule>, Check)> {
         let (rule, plan) = self.look_up()?;
         let max_wait = max_wait.min(rule.settings.max_wait.unwrap_or(FOREVER));
-        let check = Check { key: rule.key_id(key), cost, plan, max_wait };
+        let check = rule.check_for(key, cost, plan, max_wait);
         Some((rule.into_owned(), check))
     }
 

@@ -23,6 +23,7 @@ pub(crate) struct RuleCounters {
     /// Made at the first request, so that an unused rule takes little memory.
     counts: OnceLock<Striped<Padded<[AtomicU64; IGNORED_PLANS + 1]>>>,
     pub cancelled: AtomicU64,
+    pub queue_drops: AtomicU64,
     pub waiting: AtomicUsize,
     pub waits: Histogram,
     /// Decisions made without Redis, because it was out of reach.

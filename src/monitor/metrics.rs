@@ -107,6 +107,9 @@ impl Publisher {
         for removed in before.into_values() {
             let labels = self.labels(removed);
             set_rule_gauges(&labels, [0; 3]);
+            if removed.adaptive_limit.is_some() {
+                set_adaptive_gauges(&labels, 0, None);
+            }
             if removed.gauge.is_some() {
                 gauge!("sluice_shed_share", labels.iter()).set(0);
             }
@@ -138,6 +141,10 @@ impl Publisher {
         counters.set("sluice_keys_forgotten_total", &labels, rule.keys_forgotten);
         counters.set("sluice_store_fallbacks_total", &labels, rule.store_fallbacks);
         counters.set("sluice_plans_ignored_total", &labels, rule.plans_ignored);
+        counters.set("sluice_queue_drops_total", &labels, rule.queue_drops);
+        if let Some(limit) = rule.adaptive_limit {
+            set_adaptive_gauges(&labels, limit, rule.unloaded_latency);
+        }
         set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
         let before = before.filter(|before| before.shadow == rule.shadow);
         record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
@@ -154,6 +161,11 @@ fn set_rule_gauges(labels: &[Label], values: [usize; 3]) {
     for (name, value) in names.into_iter().zip(values) {
         gauge!(name, labels.iter()).set(value as f64);
     }
+}
+
+fn set_adaptive_gauges(labels: &[Label], limit: u64, latency: Option<Duration>) {
+    gauge!("sluice_adaptive_limit", labels.iter()).set(limit as f64);
+    gauge!("sluice_unloaded_latency_seconds", labels.iter()).set(latency.unwrap_or_default());
 }
 
 /// Records what each bucket has gained as that many times its mean, which keeps count and sum exact.
@@ -182,6 +194,9 @@ fn describe() {
     describe_counter!("sluice_store_overloaded_total", "Calls that the queue to Redis shed.");
     describe_counter!("sluice_store_given_up_total", "Updates that may not have reached Redis.");
     describe_gauge!("sluice_store_backlog", "Calls queued for Redis now.");
+    describe_counter!("sluice_queue_drops_total", "Waiters whose place went to another request.");
+    describe_gauge!("sluice_adaptive_limit", "An adaptive rule's slots, over all its keys.");
+    describe_gauge!("sluice_unloaded_latency_seconds", "The latency that it has learnt, or 0.");
     describe_gauge!("sluice_waiting", "Requests waiting now.");
     describe_gauge!("sluice_keys", "Keys held in memory.");
     describe_gauge!("sluice_open_breakers", "Keys whose breaker is open or probing.");

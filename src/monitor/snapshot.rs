@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use super::timings::Timings;
 
 /// What a layer or limiter has counted since it was built.
@@ -48,6 +50,12 @@ pub struct RuleSnapshot {
     pub rejected: u64,
     /// Requests dropped while they waited here.
     pub cancelled: u64,
+    /// Of the refused requests, those that were waiting when a full queue gave their place to another.
+    pub queue_drops: u64,
+    /// An adaptive rule's slots now, summed over the keys that it has seen.
+    pub adaptive_limit: Option<u64>,
+    /// What an adaptive rule has learnt that a request takes when nothing queues: the mean over its keys.
+    pub unloaded_latency: Option<Duration>,
     /// Requests waiting here now.
     pub waiting: usize,
     /// The waits of the delayed requests.

@@ -35,7 +35,15 @@ pub(crate) enum Until {
     Turn(Nanos),
     /// A signal from the store. If the store drops the sender, or has sent nothing after
     /// `ask_again`, the request asks anew.
-    Granted { signal: oneshot::Receiver<()>, ask_again: Option<Nanos> },
+    Granted { signal: oneshot::Receiver<Signal>, ask_again: Option<Nanos> },
+}
+
+/// What a store tells a waiter.
+#[derive(Debug)]
+pub(crate) enum Signal {
+    Go,
+    /// A full queue has given its place to another request.
+    Displaced,
 }
 
 impl Until {

@@ -11,5 +11,5 @@ pub(crate) mod shedder;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use self::check::{Check, Decision, Ending, Receipt, Status, Until};
+pub(crate) use self::check::{Check, Decision, Ending, Receipt, Signal, Status, Until};
 pub(crate) use self::rule_store::{RuleStore, Store};

@@ -6,6 +6,10 @@
 mod access;
 #[path = "memory/counts.rs"]
 mod counts;
+#[path = "memory/fair_queue.rs"]
+mod fair_queue;
+#[path = "memory/flows.rs"]
+mod flows;
 #[path = "memory/keys.rs"]
 mod keys;
 #[path = "memory/plan_tags.rs"]
@@ -18,6 +22,8 @@ mod slot_queue;
 mod stats;
 #[path = "memory/table.rs"]
 mod table;
+#[path = "memory/tenant_uses.rs"]
+mod tenant_uses;
 #[path = "memory/turn_queue.rs"]
 mod turn_queue;
 

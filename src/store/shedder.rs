@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
 
-use super::check::{Check, Decision, Receipt, Status, Until};
+use super::check::{Check, Decision, Receipt, Signal, Status, Until};
 use crate::algorithm::{Booking, Credit, Level, Shedding};
 use crate::clock::Clock;
 use crate::config::{Gauge, KeyId, Reader};
@@ -31,7 +31,7 @@ struct State {
     credit: Credit,
     last_id: u64,
     /// By number, so oldest first.
-    waiters: BTreeMap<u64, (KeyId, oneshot::Sender<()>)>,
+    waiters: BTreeMap<u64, (KeyId, oneshot::Sender<Signal>)>,
     waiting_by_key: HashMap<KeyId, usize>,
 }
 
@@ -131,10 +131,10 @@ impl Reader for Shedder {
 impl State {
     fn wake_oldest(&mut self) -> bool {
         let oldest = self.waiters.keys().next().copied();
-        oldest.and_then(|id| self.remove(id)).map(|grant| grant.send(())).is_some()
+        oldest.and_then(|id| self.remove(id)).map(|grant| grant.send(Signal::Go)).is_some()
     }
 
-    fn remove(&mut self, id: u64) -> Option<oneshot::Sender<()>> {
+    fn remove(&mut self, id: u64) -> Option<oneshot::Sender<Signal>> {
         let (key, grant) = self.waiters.remove(&id)?;
         match self.waiting_by_key.get_mut(&key) {
             Some(waiting) if *waiting > 1 => *waiting -= 1,

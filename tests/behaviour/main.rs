@@ -1,5 +1,6 @@
 //! The crate's behaviour through its public API, with no Redis. One program, since linking is slow.
 
+mod adaptive;
 mod algorithms;
 mod answers;
 mod bandwidth;

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::names::{Condition, Named, Names};
 use super::table::{Fault, Item, Table, advice};
 use crate::algorithm::Anchor;
+use crate::config::adaptive::Adaptive;
 use crate::config::breaker::Breaker;
 use crate::config::cost::{Cost, PlanSource};
 use crate::config::key::{Key, OnMissingKey};
@@ -42,6 +43,7 @@ const WORDS: &[&str] = &[
     "max_cost",
     "max_wait",
     "max_queue",
+    "fair_by",
     "settle",
     "count_statuses",
     "plan",
@@ -115,6 +117,7 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
     rule = table.apply(rule, "max_cost", Item::number, Rule::max_cost)?;
     rule = table.apply(rule, "max_wait", Item::duration, Rule::max_wait)?;
     rule = table.apply(rule, "max_queue", Item::number, Rule::max_queue)?;
+    rule = table.apply(rule, "fair_by", |item| key(item, names), Rule::fair_by)?;
     rule = table.apply(rule, "settle", Item::flag, Rule::settle)?;
     rule = table.apply(rule, "count_statuses", statuses, Rule::count_statuses)?;
     rule = table.apply(rule, "plan", |item| plan_source(item, names), Rule::plan)?;
@@ -155,7 +158,7 @@ fn limit(table: Table<'_>, names: &dyn Names) -> Result<Limit, Fault> {
                 rate(item)?,
             )
         }
-        "concurrency" => Limit::concurrency(item.number()?),
+        "concurrency" => concurrency(item)?,
         "shed" => {
             let shed = item.table(&["gauge", "from", "to"])?;
             let gauge = shed.require("gauge")?;
@@ -181,6 +184,24 @@ fn rate(item: Item<'_>) -> Result<Rate, Fault> {
         .map_err(|_| item.expected(r#"a count and a period in quotes, such as "100/s""#))?
         .parse()
         .map_err(|error| item.fault(error))
+}
+
+fn concurrency(item: Item<'_>) -> Result<Limit, Fault> {
+    if let Ok(text) = item.text() {
+        let form =
+            r#"a number without quotes, "adaptive", or a table of `initial`, `min` and `max`"#;
+        let is_adaptive = text.eq_ignore_ascii_case("adaptive");
+        return is_adaptive
+            .then(|| Limit::adaptive(Adaptive::new()))
+            .ok_or_else(|| item.expected(form));
+    }
+    if !item.value.get_ref().is_table() {
+        return item.number().map(Limit::concurrency);
+    }
+    let table = item.table(&["initial", "min", "max"])?;
+    let bounds = table.apply(Adaptive::new(), "initial", Item::number, Adaptive::initial)?;
+    let bounds = table.apply(bounds, "min", Item::number, Adaptive::min)?;
+    table.apply(bounds, "max", Item::number, Adaptive::max).map(Limit::adaptive)
 }
 
 /// In quotes, or as one of TOML's own dates.
@@ -345,13 +366,26 @@ fn plan(item: Item<'_>) -> Result<Plan, Fault> {
             .then(Plan::unlimited)
             .ok_or_else(|| item.expected(form));
     }
-    let table = item.table(&["rate", "burst", "concurrency", "anchor"])?;
+    let table = item.table(&["rate", "burst", "concurrency", "anchor", "weight", "priority"])?;
     let plan = match (table.get("rate"), table.get("concurrency")) {
         (Some(item), None) => Plan::rate(rate(item)?),
         (None, Some(item)) => Plan::concurrency(item.number()?),
-        (None, None) if table.get("anchor").is_some() => Plan::default(),
+        (None, None)
+            if ["anchor", "weight", "priority"].iter().any(|word| table.get(word).is_some()) =>
+        {
+            Plan::default()
+        }
         _ => return Err(item.expected(form)),
     };
     let plan = table.apply(plan, "anchor", anchor, Plan::anchor)?;
+    let plan = table.apply(plan, "weight", Item::number, Plan::weight)?;
+    let plan = table.apply(plan, "priority", priority, Plan::priority)?;
     table.apply(plan, "burst", Item::number, Plan::burst)
+}
+
+fn priority(item: Item<'_>) -> Result<i8, Fault> {
+    let integer = item.value.get_ref().as_integer();
+    let priority =
+        integer.and_then(|number| i8::from_str_radix(number.as_str(), number.radix()).ok());
+    priority.ok_or_else(|| item.expected("a whole number from -128 to 127, without quotes"))
 }

@@ -28,11 +28,11 @@ impl Access<'_> {
         key: &LockedKey<A>,
         queue: &mut impl Queue,
     ) -> Status {
-        let (wait, max_wait) = (queue.wait(key, self.check.cost), self.check.max_wait);
+        let (wait, max_wait) = (queue.wait(key, self.check), self.check.max_wait);
         let blocked_for = key.block.time_left(key.now);
         let may_wait = key.limit.can_wait
             && blocked_for <= max_wait
-            && queue.admits(wait, max_wait, self.max_queue);
+            && queue.admits(key.now, wait, self.check, self.max_queue);
         let reason = if blocked_for > 0 { Reason::Blocked } else { key.limit.reason };
         Status::of(wait, may_wait, reason, key.level(key.now))
     }
@@ -45,18 +45,21 @@ impl Access<'_> {
         queue: &mut impl Queue,
         id: u64,
     ) -> Decision {
-        let cost = self.check.cost;
-        if queue.wait(key, cost) == 0 {
-            let booking = key.take(key.now, cost);
-            return Decision::Pass(Receipt::new(booking, 0), key.level(key.now));
+        let mut is_held_up = queue.wait(key, self.check) > 0;
+        if key.algorithm.note_arrival(key.state, key.now, is_held_up) {
+            queue.wake(key);
+            is_held_up = queue.wait(key, self.check) > 0;
+        }
+        if !is_held_up {
+            return Decision::Pass(queue.pass(key, self.check, id), key.level(key.now));
         }
         let mut status = self.status(key, queue);
         match (status.refusal, self.block_for) {
-            (None, _) => return queue.join(key, cost, id),
+            (None, _) => return queue.join(key, self.check, id, self.max_queue),
             (Some(Reason::OverLimit), Some(schedule)) => {
                 key.block.strike(key.now, schedule);
                 queue.interrupt();
-                (status.wait, status.level) = (queue.wait(key, cost), key.level(key.now));
+                (status.wait, status.level) = (queue.wait(key, self.check), key.level(key.now));
             }
             _ => {}
         }

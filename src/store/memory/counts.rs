@@ -4,16 +4,18 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::access::{Access, AnyKeys};
+use super::fair_queue::FairQueue;
 use super::keys::{Keys, LINGER};
 use super::plan_tags::FIRST_CUSTOM_TAG;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, PlanTag, Table};
+use super::tenant_uses::TenantUses;
 use super::turn_queue::TurnQueue;
 use crate::algorithm::{
-    Algorithm, BlockSchedule, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level,
-    Numbers, Params, Slots, WarmUp, Window,
+    AdaptiveSlots, Algorithm, BlockSchedule, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt,
+    Level, Numbers, Params, Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
 use crate::config::{PlanChoice, PlanTable, RuleSettings};
@@ -67,6 +69,12 @@ fn new_shard(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Box<Shard> {
         Box::new(Shard { table: Table::new(), keys: Padded(Mutex::new(keys)) })
     }
     match plans.own().params {
+        Params::Bucket(_) if plans.is_fair => of(Keys::<Bucket, TenantUses>::new(plans, stats)),
+        Params::Slots(_) if plans.is_fair => of(Keys::<Slots, FairQueue>::new(plans, stats)),
+        Params::AdaptiveSlots(_) if plans.is_fair => {
+            of(Keys::<AdaptiveSlots, FairQueue>::new(plans, stats))
+        }
+        Params::AdaptiveSlots(_) => of(Keys::<AdaptiveSlots, SlotQueue>::new(plans, stats)),
         Params::Bucket(_) => of(Keys::<Bucket, TurnQueue>::new(plans, stats)),
         Params::WarmUp(_) => of(Keys::<WarmUp, TurnQueue>::new(plans, stats)),
         Params::Window(_) => of(Keys::<Window, TurnQueue>::new(plans, stats)),
@@ -220,10 +228,9 @@ impl MemoryStore {
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
         self.with_lock(check, |keys, access| {
             match ending {
-                // Freeing a slot needs no time.
-                Ending::Complete(None) => {}
-                Ending::Complete(Some(result)) => keys.advance_to(result.known_at),
-                Ending::Refund | Ending::Settle(_) => _ = self.read_clock(keys, access.table),
+                // Freeing a slot needs no time, unless its tenant is charged for that.
+                Ending::Complete(None) if !self.plans.is_fair => {}
+                _ => _ = self.read_clock(keys, access.table),
             }
             keys.end(access, receipt, ending);
         });

@@ -81,20 +81,22 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     fn peek(&mut self, access: &Access<'_>) -> Status {
         let limit = &access.plans.get(access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
-        let status = |state: &mut A::State, block: &mut Block, queue: &mut Q| {
-            access.status(&LockedKey { algorithm, limit, state, block, now }, queue)
-        };
         let Some(found) = access.table.find(access.key) else {
-            let state = &mut algorithm.new_state(self.stats.made_at);
-            return status(state, &mut Block::default(), &mut Q::default());
+            let (state, block) =
+                (&mut algorithm.new_state(self.stats.made_at), &mut Block::default());
+            let key = LockedKey { algorithm, limit, state, block, stats: &self.stats, now };
+            return access.status(&key, &mut Q::default());
         };
         self.update(access.table, found, |key, queue| {
             if *key.limit == **limit {
-                return status(key.state, key.block, queue);
+                return access.status(key, queue);
             }
-            let (mut converted, last_turn) = (key.state.clone(), queue.last_turn().unwrap_or(0));
-            key.algorithm.convert(&mut converted, now, last_turn.max(now), algorithm);
-            status(&mut converted, key.block, queue)
+            let (state, last_turn) = (&mut key.state.clone(), queue.last_turn().unwrap_or(0));
+            key.algorithm.convert(state, now, last_turn.max(now), algorithm);
+            access.status(
+                &LockedKey { algorithm, limit, state, block: key.block, stats: key.stats, now },
+                queue,
+            )
         })
     }
 
@@ -114,7 +116,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
                 key.refund(receipt.booking, surplus);
             }
             Ending::Complete(Some(result)) => {
-                key.algorithm.record(key.state, receipt.booking, result);
+                key.algorithm.record(key.state, key.now, receipt.booking, result);
                 queue.give_back(key, receipt, cost);
             }
             Ending::Complete(None) | Ending::Refund => queue.give_back(key, receipt, cost),
@@ -216,7 +218,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let own_queue = self.queues.get_mut(&fingerprint);
         let had_queue = own_queue.is_some();
         let queue = own_queue.unwrap_or(&mut self.no_queue);
-        let before = Footprint::of(&state);
+        let before = Footprint::of(&state, queue.tenants());
         let limit = self.tags.get(found.slot.tag());
         let mut algorithm = *A::from_limit(limit);
         if before.heap_bytes > 0 && self.stats.is_short_of_memory() {
@@ -227,7 +229,14 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let old_block = self.blocks.get(&fingerprint).copied();
         let block = &mut old_block.unwrap_or_default();
         let result = change(
-            &mut LockedKey { algorithm: &algorithm, limit, state: &mut state, block, now },
+            &mut LockedKey {
+                algorithm: &algorithm,
+                limit,
+                state: &mut state,
+                block,
+                stats: &self.stats,
+                now,
+            },
             queue,
         );
 
@@ -237,7 +246,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         } else if old_block.is_some() {
             self.blocks.remove(&fingerprint);
         }
-        self.stats.note_change(before, Footprint::of(&state));
+        self.stats.note_change(before, Footprint::of(&state, queue.tenants()));
         let (word, rest) = state.split();
         self.rests[found.index] = rest;
         // Without the lock, a request could see neither the rest of the state, nor the waiters, nor the block.
@@ -364,8 +373,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             return false;
         }
         let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
-        self.stats.note_change(Footprint::of(&state), Footprint::default());
-        self.queues.remove(&found.slot.fingerprint());
+        let tenants =
+            self.queues.remove(&found.slot.fingerprint()).map_or(0, |queue| queue.tenants());
+        self.stats.note_change(Footprint::of(&state, tenants), Footprint::default());
         self.blocks.remove(&found.slot.fingerprint());
         self.tags.release(found.slot.tag());
         table.remove(found, |from, to| self.rests.swap(from, to));

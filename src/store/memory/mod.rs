@@ -7,12 +7,15 @@
 
 mod access;
 pub(crate) mod counts;
+mod fair_queue;
+mod flows;
 mod keys;
 mod plan_tags;
 mod queue;
 mod slot_queue;
 pub(crate) mod stats;
 mod table;
+mod tenant_uses;
 mod turn_queue;
 
 use crate::sync;

@@ -44,7 +44,7 @@ impl PlanTags {
     pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: PlanChoice) -> Option<PlanTag> {
         let is_current = Arc::ptr_eq(plans, &self.configured);
         match plan {
-            PlanChoice::Listed(0) => Some(0),
+            PlanChoice::Listed(0) | PlanChoice::Shared(_) => Some(0),
             PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG) if is_current => Some(index as PlanTag),
             _ => self.retain_custom(plans.numbers(plan)),
         }

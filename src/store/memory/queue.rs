@@ -1,7 +1,8 @@
 //! What stands between a key's requests and its algorithm: the order in which waiters are served.
 
+use super::stats::TableStats;
 use crate::algorithm::{Algorithm, Block, Booking, Level, Properties};
-use crate::store::check::{Decision, Receipt};
+use crate::store::check::{Check, Decision, Receipt};
 use crate::time::Nanos;
 
 /// One key's state with its numbers, while its shard is locked.
@@ -10,6 +11,7 @@ pub(super) struct LockedKey<'a, A: Algorithm> {
     pub limit: &'a Properties,
     pub state: &'a mut A::State,
     pub block: &'a mut Block,
+    pub stats: &'a TableStats,
     pub now: Nanos,
 }
 
@@ -31,17 +33,29 @@ impl<A: Algorithm> LockedKey<'_, A> {
     }
 }
 
-/// The waiters of one key. The default is empty and allocates nothing, and only a queue that is not
+/// The waiters and the tenants of one key. The default is empty and allocates nothing, and only a queue that is not
 /// empty is kept.
 pub(super) trait Queue: Default + Send + 'static {
     /// How long a request that came now would wait. 0 if it passes.
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos;
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos;
+
+    /// Charges a request that need not wait. `id` is higher than any this queue has had.
+    #[inline]
+    fn pass<A: Algorithm>(&mut self, key: &mut LockedKey<A>, check: &Check, _id: u64) -> Receipt {
+        Receipt::new(key.take(key.now, check.cost), 0)
+    }
 
     /// Whether a request may join, for the `wait` that it has just been told.
-    fn admits(&self, wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool;
+    fn admits(&self, now: Nanos, wait: Nanos, check: &Check, max_queue: usize) -> bool;
 
-    /// Adds a waiter. `id` is higher than any this queue has had.
-    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision;
+    /// Adds a waiter that it admits. `id` is as for [`Self::pass`].
+    fn join<A: Algorithm>(
+        &mut self,
+        key: &mut LockedKey<A>,
+        check: &Check,
+        id: u64,
+        max_queue: usize,
+    ) -> Decision;
 
     /// Undoes a request's charge, whether it passed at once, has waited or still waits.
     fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64);
@@ -63,6 +77,11 @@ pub(super) trait Queue: Default + Send + 'static {
     /// The latest turn that has been reserved, if waiters have known turns.
     fn last_turn(&self) -> Option<Nanos> {
         None
+    }
+
+    /// How many tenants it remembers.
+    fn tenants(&self) -> usize {
+        0
     }
 
     fn is_empty(&self) -> bool;

@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::queue::{LockedKey, Queue};
 use crate::algorithm::{Algorithm, Booking, Level};
-use crate::store::check::{Decision, Receipt, Until};
+use crate::store::check::{Check, Decision, Receipt, Signal, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
 #[derive(Default)]
@@ -17,25 +17,40 @@ struct Waiter {
     id: u64,
     cost: u64,
     /// `None` once it has been told to ask again.
-    grant: Option<oneshot::Sender<()>>,
+    grant: Option<oneshot::Sender<Signal>>,
+}
+
+/// The answer to a request that joins a queue for slots, and the way to wake it.
+pub(super) fn wait_for_slot<A: Algorithm>(
+    key: &LockedKey<A>,
+    id: u64,
+) -> (oneshot::Sender<Signal>, Decision) {
+    let (grant, signal) = oneshot::channel();
+    // No request frees a slot when a block ends, so the waiter itself must look then.
+    let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
+    let until = Until::Granted { signal, ask_again };
+    (grant, Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until))
 }
 
 impl Queue for SlotQueue {
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
-        (key.turn(cost) - key.now).max(if self.0.is_empty() { 0 } else { UNKNOWN_WAIT })
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+        (key.turn(check.cost) - key.now).max(if self.0.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
-    fn admits(&self, _wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool {
-        max_wait > 0 && self.0.len() < max_queue
+    fn admits(&self, _now: Nanos, _wait: Nanos, check: &Check, max_queue: usize) -> bool {
+        check.max_wait > 0 && self.0.len() < max_queue
     }
 
-    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
-        let (grant, signal) = oneshot::channel();
-        self.0.push_back(Waiter { id, cost, grant: Some(grant) });
-        // No request frees a slot when a block ends, so the waiter itself must look then.
-        let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
-        let until = Until::Granted { signal, ask_again };
-        Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until)
+    fn join<A: Algorithm>(
+        &mut self,
+        key: &mut LockedKey<A>,
+        check: &Check,
+        id: u64,
+        _max_queue: usize,
+    ) -> Decision {
+        let (grant, decision) = wait_for_slot(key, id);
+        self.0.push_back(Waiter { id, cost: check.cost, grant: Some(grant) });
+        decision
     }
 
     /// A waiter that is no longer in the queue has been handed a slot, whether it has noticed or not.
@@ -51,7 +66,7 @@ impl Queue for SlotQueue {
         while let Some(next) = self.0.pop_front_if(|next| key.turn(next.cost) == key.now) {
             key.take(key.now, next.cost);
             // If the waiter is leaving, its `give_back` is about to free the slot again.
-            let _ = next.grant.map(|grant| grant.send(()));
+            let _ = next.grant.map(|grant| grant.send(Signal::Go));
         }
     }
 

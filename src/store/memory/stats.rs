@@ -12,6 +12,9 @@ use crate::time::Nanos;
 const HEAP_BYTES_PER_KEY: usize = 100;
 const MIN_HEAP_BUDGET: usize = 12_000_000;
 
+/// A rule with `fair_by` remembers about this many tenants, over all its keys.
+const MAX_TENANTS: usize = 100_000;
+
 #[derive(Default)]
 pub(crate) struct TableStats {
     rule: String,
@@ -21,6 +24,11 @@ pub(crate) struct TableStats {
     /// Keys that were dropped at the cap before they had recovered.
     pub forgotten: AtomicU64,
     pub open_breakers: AtomicUsize,
+    /// The sum of all keys' adaptive limits.
+    pub adaptive_slots: AtomicU64,
+    /// The sum of the latencies that keys have learnt, and how many have.
+    learnt_latencies: (AtomicU64, AtomicU64),
+    tenants: AtomicUsize,
     heap_bytes: AtomicUsize,
     key_cap_warning: Once,
     heap_warning: Once,
@@ -45,6 +53,15 @@ impl TableStats {
         }
     }
 
+    /// The mean over the keys that have learnt one.
+    pub(crate) fn unloaded_latency(&self) -> Option<Nanos> {
+        self.learnt_latencies.0.load(Relaxed).checked_div(self.learnt_latencies.1.load(Relaxed))
+    }
+
+    pub(super) fn has_many_tenants(&self) -> bool {
+        self.tenants.load(Relaxed) >= MAX_TENANTS
+    }
+
     pub(super) fn is_short_of_memory(&self) -> bool {
         let budget = self.max_keys.load(Relaxed).saturating_mul(HEAP_BYTES_PER_KEY);
         let is_short = self.heap_bytes.load(Relaxed) > budget.max(MIN_HEAP_BUDGET);
@@ -60,6 +77,16 @@ impl TableStats {
     pub(super) fn note_change(&self, before: Footprint, after: Footprint) {
         if before.heap_bytes != after.heap_bytes {
             self.heap_bytes.fetch_add(after.heap_bytes.wrapping_sub(before.heap_bytes), Relaxed);
+        }
+        if before.tenants != after.tenants {
+            self.tenants.fetch_add(after.tenants.wrapping_sub(before.tenants), Relaxed);
+        }
+        if before.learnt != after.learnt {
+            let ((old_slots, old_latency), (slots, latency)) = (before.learnt, after.learnt);
+            let (sum, count) = &self.learnt_latencies;
+            self.adaptive_slots.fetch_add(slots.wrapping_sub(old_slots), Relaxed);
+            sum.fetch_add(latency.wrapping_sub(old_latency), Relaxed);
+            count.fetch_add(latency.min(1).wrapping_sub(old_latency.min(1)), Relaxed);
         }
         if before.is_open_breaker != after.is_open_breaker {
             self.note_breaker(after.is_open_breaker);
@@ -82,10 +109,17 @@ impl TableStats {
 pub(super) struct Footprint {
     pub heap_bytes: usize,
     is_open_breaker: bool,
+    learnt: (u64, Nanos),
+    tenants: usize,
 }
 
 impl Footprint {
-    pub(super) fn of(state: &impl KeyState) -> Self {
-        Self { heap_bytes: state.heap_bytes(), is_open_breaker: state.is_open_breaker() }
+    pub(super) fn of(state: &impl KeyState, tenants: usize) -> Self {
+        Self {
+            heap_bytes: state.heap_bytes(),
+            is_open_breaker: state.is_open_breaker(),
+            learnt: state.learnt(),
+            tenants,
+        }
     }
 }

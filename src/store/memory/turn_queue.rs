@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::queue::{LockedKey, Queue};
 use crate::algorithm::{Algorithm, Booking};
-use crate::store::check::{Decision, Receipt, Until};
+use crate::store::check::{Check, Decision, Receipt, Until};
 use crate::time::Nanos;
 
 #[derive(Default)]
@@ -35,21 +35,29 @@ impl TurnQueue {
 
 impl Queue for TurnQueue {
     #[inline]
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, cost: u64) -> Nanos {
+    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
         self.remove_past_turns(key.now);
         // Nobody overtakes a waiter, even if a refund has made room.
-        key.turn(cost).max(self.last_turn().unwrap_or(0)) - key.now
+        key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now
     }
 
     /// Dropped turns count too, up to as many again. Otherwise a client that keeps leaving and
     /// coming back could push the queue's end away without limit.
-    fn admits(&self, wait: Nanos, max_wait: Nanos, max_queue: usize) -> bool {
+    fn admits(&self, _now: Nanos, wait: Nanos, check: &Check, max_queue: usize) -> bool {
         let all = self.turns.len();
-        wait <= max_wait && all - self.dropped < max_queue && all < max_queue.saturating_mul(2)
+        wait <= check.max_wait
+            && all - self.dropped < max_queue
+            && all < max_queue.saturating_mul(2)
     }
 
-    fn join<A: Algorithm>(&mut self, key: &mut LockedKey<A>, cost: u64, id: u64) -> Decision {
-        let at = key.now + self.wait(key, cost);
+    fn join<A: Algorithm>(
+        &mut self,
+        key: &mut LockedKey<A>,
+        check: &Check,
+        id: u64,
+        _max_queue: usize,
+    ) -> Decision {
+        let (at, cost) = (key.now + self.wait(key, check), check.cost);
         if at == key.block.until && key.limit.refills {
             // The bucket fills during the block. Left so, it would let its waiters go in a clump.
             let kept = if key.limit.takes_any_cost { 1 } else { cost };

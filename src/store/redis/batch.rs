@@ -8,6 +8,7 @@ use super::context::StoreContext;
 use super::key_name::KeyName;
 use super::script::Parts;
 use super::wire::{Action, Order, Terms, write_step};
+use crate::config::PlanChoice;
 use crate::store::check::{Receipt, Source};
 use crate::time::Nanos;
 
@@ -41,7 +42,7 @@ impl Batch {
     pub(super) fn new(
         mut calls: Calls,
         context: &StoreContext,
-        loaded: &mut u64,
+        loaded: &mut u128,
     ) -> (Self, redis::Cmd) {
         for call in calls.iter_mut().filter(|call| matches!(call.operation, Operation::Take)) {
             for target in call.row.iter_mut().filter(|target| target.can_stay()) {
@@ -112,12 +113,14 @@ impl<'a> Layout<'a> {
     fn command(
         &self,
         context: &StoreContext,
-        loaded: &mut u64,
+        loaded: &mut u128,
     ) -> (redis::Cmd, Vec<(usize, usize)>) {
         let (now, lease) = (context.clock.now(), context.config.lease);
         let (mut parts, mut may_join, mut known) = (Parts::default(), Vec::new(), Vec::new());
         let (mut orders, mut steps) =
             (Vec::with_capacity(256), Vec::with_capacity(8 * self.keys.len()));
+        // The keys of tenants follow all others, each as its bucket's index and the tenant.
+        let mut tenant_keys = HashMap::<(usize, Option<u64>), usize>::new();
         for (number, GroupLayout { first, times, keys }) in self.groups.iter().enumerate() {
             for (rule, (target, key)) in first.row.iter().zip(keys).enumerate() {
                 let Target { keyspace, check, shard, .. } = target;
@@ -126,7 +129,18 @@ impl<'a> Layout<'a> {
                 if matches!(action, Action::Take(terms) if terms.room > 0 || terms.prefetch > 0) {
                     may_join.push((number, rule));
                 }
+                let share = match (action, check.plan) {
+                    (Action::Take(_) | Action::Peek(_), PlanChoice::Shared(share)) => {
+                        let index_of = |tenant| {
+                            let next = self.keys.len() + tenant_keys.len();
+                            *tenant_keys.entry((*key, tenant)).or_insert(next)
+                        };
+                        Some((share.weight, [Some(share.tenant), None].map(index_of)))
+                    }
+                    _ => None,
+                };
                 let identity = (
+                    share,
                     std::ptr::from_ref(&**keyspace),
                     action,
                     ends_row,
@@ -142,7 +156,8 @@ impl<'a> Layout<'a> {
                             now.saturating_sub(keyspace.since),
                         );
                         let (cost, block_for) = (check.cost, keyspace.settings.block_for.as_ref());
-                        let order = Order { action, ends_row, limit, lease, age, cost, block_for };
+                        let order =
+                            Order { action, ends_row, limit, lease, age, cost, block_for, share };
                         order.write(&mut orders).into_iter().for_each(|part| parts.add(part));
                         known.push(identity);
                         known.len() - 1
@@ -162,11 +177,18 @@ impl<'a> Layout<'a> {
             if is_loaded { ("EVALSHA", &script.hash) } else { ("EVAL", &script.source) };
         let bytes = 64 + script.len() + 80 * self.keys.len() + orders.len() + steps.len();
         let mut command = redis::Cmd::with_capacity(self.keys.len() + 7, bytes);
-        command.arg(verb).arg(script).arg(self.keys.len());
+        command.arg(verb).arg(script).arg(self.keys.len() + tenant_keys.len());
         let mut text = Vec::with_capacity(128);
         for (name, _) in &self.keys {
             text.clear();
             name.write(&mut text);
+            command.arg(&text[..]);
+        }
+        let mut tenant_keys = Vec::from_iter(tenant_keys);
+        tenant_keys.sort_unstable_by_key(|(_, index)| *index);
+        for ((bucket, tenant), _) in tenant_keys {
+            text.clear();
+            self.keys[bucket].0.write_for_tenant(&context.config.prefix, tenant, &mut text);
             command.arg(&text[..]);
         }
         command.arg(&orders[..]).arg(&steps[..]);

@@ -11,7 +11,7 @@ use crate::algorithm::interface::Level;
 use crate::config::settings::OnStoreError;
 use crate::error::Error;
 use crate::reason::Reason;
-use crate::store::check::{Decision, Receipt, Source, Status, Until};
+use crate::store::check::{Decision, Receipt, Signal, Source, Status, Until};
 use crate::time::{FOREVER, UNKNOWN_WAIT};
 
 /// Adds the calls that the answers give rise to, to `follow_ups`.
@@ -188,9 +188,10 @@ fn report(
         has_room_after_all = wait < check.max_wait
             && records[rule].verdict != Verdict::Struck
             && keyspace.local.with(check.key, |key| key.room(keyspace.settings.max_queue, now)) > 0;
-        // Slots and settled tokens come back at any moment.
-        let is_steady =
-            |target: &Target| !target.keyspace.is_leased && !target.keyspace.settings.settles;
+        // Slots and settled tokens come back at any moment, and another tenant gets another answer.
+        let is_steady = |Target { keyspace, .. }: &Target| {
+            !keyspace.is_leased && !keyspace.settings.settles && !keyspace.settings.plans.is_fair
+        };
         // The next request is refused for another reason after a strike, and once a block has ended.
         if wait > check.max_wait
             && records[rule].verdict != Verdict::Struck
@@ -223,7 +224,7 @@ fn renewed(Target { keyspace, check, id, .. }: &Target, record: &Record, follow_
         }
     });
     if let Some(grant) = grant {
-        _ = grant.send(());
+        _ = grant.send(Signal::Go);
     }
     follow_ups.extend(to_poll.into_iter().map(|waiter| Call::renewal(keyspace, waiter)));
 }

@@ -57,7 +57,7 @@ impl Flight {
         calls: Calls,
         work: usize,
         context: &StoreContext,
-        loaded: &mut u64,
+        loaded: &mut u128,
     ) -> (Self, Pipeline) {
         let (mut batches, mut pipeline) = (SmallVec::new(), Pipeline::with_capacity(1));
         let mut add = |calls: Calls| {

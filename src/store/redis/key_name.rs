@@ -14,6 +14,18 @@ pub(super) struct KeyName<'a> {
 }
 
 impl KeyName<'_> {
+    /// The name of a tenant's recent use of this bucket, or with `None` that of all strangers. The
+    /// braces put it in the bucket's cluster slot.
+    pub(super) fn write_for_tenant(&self, prefix: &str, tenant: Option<u64>, out: &mut Vec<u8>) {
+        out.extend_from_slice(prefix.as_bytes());
+        out.push(b'{');
+        self.write(out);
+        let tenant =
+            tenant.map_or_else(|| "strangers".to_owned(), |tenant| format!("{tenant:016x}"));
+        out.extend_from_slice(b"}:");
+        out.extend_from_slice(tenant.as_bytes());
+    }
+
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         let hex =
             |byte: u8| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[digit as usize]);

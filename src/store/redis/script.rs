@@ -11,6 +11,7 @@ pub(super) enum Part {
     Window,
     Slots,
     Endings,
+    Fair,
     /// Takes the time from the last argument, in place of the server's.
     #[cfg(test)]
     TestClock,
@@ -30,12 +31,12 @@ impl Parts {
     }
 
     /// A bit of its own for each combination.
-    pub(super) fn bit(self) -> u64 {
+    pub(super) fn bit(self) -> u128 {
         1 << self.0
     }
 
     pub(super) fn script(self) -> &'static Script {
-        static SCRIPTS: [OnceLock<Script>; 64] = [const { OnceLock::new() }; 64];
+        static SCRIPTS: [OnceLock<Script>; 128] = [const { OnceLock::new() }; 128];
         SCRIPTS[usize::from(self.0)].get_or_init(|| {
             let source = self.source();
             Script { hash: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -60,6 +61,7 @@ impl Parts {
             optional(Part::WarmUp, include_str!("script/warm_up.lua")),
             optional(Part::Window, include_str!("script/window.lua")),
             optional(Part::Slots, include_str!("script/slots.lua")),
+            optional(Part::Fair, include_str!("script/fair.lua")),
             include_str!("script/value.lua"),
             include_str!("script/take.lua"),
             optional(Part::Endings, include_str!("script/endings.lua")),

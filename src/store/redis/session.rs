@@ -38,7 +38,7 @@ pub(super) struct Session {
     /// which happens as soon as nothing is in flight.
     superseded: Option<BoxFuture<()>>,
     flights: VecDeque<Flight>,
-    loaded_scripts: u64,
+    loaded_scripts: u128,
     refused_debts: Calls,
     opened_at: Instant,
     has_answered: bool,

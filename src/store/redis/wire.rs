@@ -45,6 +45,8 @@ pub(super) struct Order<'a> {
     pub age: Nanos,
     pub cost: u64,
     pub block_for: Option<&'a BlockSchedule>,
+    /// Under `fair_by`: the weight, and the indices of the tenant's key and of the strangers'.
+    pub share: Option<(u32, [usize; 2])>,
 }
 
 pub(super) fn micros(time: Nanos) -> u64 {
@@ -88,6 +90,7 @@ impl Order<'_> {
             (*ends_row).into(),
             algorithm as u8 + 1,
             limit.takes_any_cost.into(),
+            self.share.is_some().into(),
             extras.len() as u8,
         ]);
         // A limit of 0 is refused before it gets here, but may still be reset.
@@ -103,11 +106,19 @@ impl Order<'_> {
             .chain(arguments.map(|argument| argument as f64))
             .chain(extras)
             .for_each(|number| out.put_f64_le(number));
-        [algorithm, if operation > 2 { Part::Endings } else { algorithm }]
+        let other = match self.share {
+            _ if operation > 2 => Part::Endings,
+            Some(_) => Part::Fair,
+            None => algorithm,
+        };
+        [algorithm, other]
     }
 
-    /// The anchor, and after that what a strike needs. Empty if there is neither.
+    /// The anchor, and after that what a strike or a fair share needs. Mostly empty.
     fn extras(&self) -> Vec<f64> {
+        if let Some((weight, [tenant, strangers])) = self.share {
+            return vec![0.0, weight.into(), (tenant + 1) as f64, (strangers + 1) as f64];
+        }
         let anchor = self.limit.anchor.map(|anchor| match self.limit.params {
             Params::Window(Window { shape: Shape::CalendarMonth, .. }) => {
                 let (day, shift) = anchor.day_and_shift();

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 
 use tokio::sync::oneshot;
 
-use crate::store::check::Check;
+use crate::store::check::{Check, Signal};
 use crate::time::Nanos;
 
 const LISTED_WAITERS: usize = 16;
@@ -36,7 +36,7 @@ struct Lease {
 
 struct Waiter {
     lease: Lease,
-    grant: oneshot::Sender<()>,
+    grant: oneshot::Sender<Signal>,
     is_listed: bool,
     /// A slot may have come free for it, and Redis is being asked.
     is_called: bool,
@@ -55,7 +55,7 @@ impl Leases {
         is_listed: bool,
         now: Nanos,
         renew_at: Nanos,
-    ) -> oneshot::Receiver<()> {
+    ) -> oneshot::Receiver<Signal> {
         let (grant, signal) = oneshot::channel();
         let lease = Lease { check, renew_at: if is_listed { renew_at } else { now } };
         self.waiters.insert(id, Waiter { lease, grant, is_listed, is_called: false });
@@ -97,7 +97,7 @@ impl Leases {
         id: u64,
         has_slots: bool,
         now: Nanos,
-    ) -> Option<oneshot::Sender<()>> {
+    ) -> Option<oneshot::Sender<Signal>> {
         self.heard_at = now;
         let waiter = self.waiters.get_mut(&id)?;
         (waiter.is_listed, waiter.is_called) = (true, false);

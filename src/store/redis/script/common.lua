@@ -19,6 +19,9 @@ local CENTURY = 3.2e15
 -- Few keys have an `anchor` or a `block`, and those are nil otherwise.
 local ALGORITHMS = { false, false, false, false }
 
+-- What MGET has read for each of KEYS, and what fair.lua offers if a batch needs that part.
+local values, fairness = {}, nil
+
 -- Above every number we write. NaN fails both comparisons.
 local function is_sane(number)
   return number >= 0 and number < 1e30

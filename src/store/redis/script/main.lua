@@ -4,19 +4,21 @@ local KEYS, order_bytes, steps, kinds = KEYS, ARGV[1], ARGV[2], ARGV[3]
 
 local orders, position = {}, 1
 while position < #order_bytes do
-  local operation, ends_row, algorithm, pays_later, extras, count, period, size, age, cost, first, second, third, fourth, fifth =
-    unpack_bytes('<BBBBBdddddddddd', order_bytes, position)
-  position = position + 85
+  local operation, ends_row, algorithm, pays_later, is_fair, extras, count, period, size, age, cost, first, second, third, fourth, fifth =
+    unpack_bytes('<BBBBBBdddddddddd', order_bytes, position)
+  position = position + 86
   local order = {
     operation = operation, ends_row = ends_row == 1, algorithm = ALGORITHMS[algorithm], pays_later = pays_later == 1,
     count = count, period = period, size = size, age = age, cost = cost,
   }
-  -- Few orders have extras: an anchor, and after that what a strike needs.
+  -- Few orders have extras: an anchor, and after that what a strike or a fair share needs.
   if extras > 0 then
     local numbers = { unpack_bytes('<' .. string.rep('d', extras), order_bytes, position) }
     position = position + 8 * extras
     if numbers[1] ~= 0 then order.anchor = numbers[1] end
-    if extras > 1 then
+    if is_fair == 1 then
+      order.share = { weight = numbers[2], tenant = numbers[3], strangers = numbers[4] }
+    elseif extras > 1 then
       order.schedule = { is_room_certain = numbers[2] == 1, memory = numbers[3], unpack(numbers, 4, extras) }
     end
   end
@@ -35,7 +37,7 @@ while position < #order_bytes do
 end
 
 -- MGET reads a key of another type as absent, where GET would fail the whole batch.
-local values, tails = {}, {}
+local tails = {}
 if kinds and string.find(kinds, 'L') then
   for index, name in ipairs(KEYS) do
     if substring(kinds, index, index) == 'L' then
@@ -76,4 +78,5 @@ for index = 1, #keys do
   -- The length of a value that was read in part is not known, so it is never written in place.
   if keys[index].changed then store(keys[index], not tails[index] and values[index] or '') end
 end
+if fairness then fairness.store_all() end
 return table.concat(replies)

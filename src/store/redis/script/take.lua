@@ -18,6 +18,7 @@ local function find_wait(key, order)
   local turn = key.algorithm.turn(key, order.cost, order)
   if turn < key.last_turn then turn = key.last_turn end
   if key.block and turn < key.block.ends then turn = key.block.ends end
+  if order.share then turn = max(turn, key.now + fairness.wait(key, order)) end
   return turn > key.now and turn - key.now or 0
 end
 
@@ -51,6 +52,7 @@ end
 local function pass(key, order, times)
   local algorithm, now, prefetched = key.algorithm, key.now, 0
   local expires = algorithm.take(key, now, order.cost * times, order.holder)
+  if order.share then fairness.take(key, order) end
   if order.prefetch > 0 and not has_prefetched[key] then
     prefetched, has_prefetched[key] = min(order.prefetch, (algorithm.level(key, now, order))), true
     algorithm.take(key, now, prefetched)
@@ -81,6 +83,7 @@ end
 local function passing_together(length, times)
   for index = 1, length do
     local key, order = row_keys[index], row_orders[index]
+    if order.share then return 1 end
     if order.cost > 0 then times = min(times, floor(key.algorithm.level(key, key.now, order) / order.cost)) end
   end
   return max(times, 1)

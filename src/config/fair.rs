@@ -1,0 +1,81 @@
+//! What goes with `fair_by`, and what a plan means under it.
+
+use super::limit::Family;
+use super::plan::{Plan, PlanKind};
+use super::plan_table::{PlanChoice, Share};
+use super::rule::Rule;
+use crate::algorithm::{HeldUntil, Properties};
+use crate::error::{Error, ensure, require};
+
+const MAX_WEIGHT: u32 = 1_000_000;
+
+impl Rule {
+    pub(super) fn check_fairness(&self, limit: &Properties) -> Result<(), Error> {
+        let Some(tenant) = &self.fair_by else { return Ok(()) };
+        let why = "names the same as `key`, so each tenant has a limit of its own already. Use key = \"global\"";
+        ensure(
+            !tenant.is_global() && tenant.to_string() != self.key.to_string()
+                || tenant.is_closure(),
+            "fair_by",
+            why,
+        )?;
+        let why = "does not go with a manual `key`: a limiter is given one key at each call, so make that the tenant";
+        ensure(!self.key.is_manual(), "fair_by", why)?;
+        let why = "is manual, so a call brings only the tenant: the rule's key must be global";
+        ensure(!tenant.is_manual() || self.key.is_global(), "fair_by", why)?;
+        ensure(
+            self.block_for.is_none(),
+            "block_for",
+            "does not go with `fair_by`: it would block all tenants",
+        )?;
+        let waits = self.max_wait.is_some() || self.max_queue.is_some();
+        if matches!(limit.held_until, Some(HeldUntil::End | HeldUntil::EndWithResult)) {
+            let why =
+                "shares slots by the order of their queue, so it needs `max_wait` or `max_queue`";
+            return ensure(waits, "fair_by", why);
+        }
+        let is_plain_bucket = self.limit.is(Family::TokenBucket) && !limit.takes_any_cost;
+        ensure(is_plain_bucket, "fair_by", "needs `concurrency`, or a plain token bucket")?;
+        ensure(!waits, "fair_by", "on a token bucket does not go with `max_wait` or `max_queue`")?;
+        let is_exact = !self.settle
+            && self.count_statuses.is_none()
+            && self.prefetch.is_none()
+            && self.shards.is_none();
+        ensure(
+            is_exact,
+            "fair_by",
+            "does not go with `settle`, `count_statuses`, `prefetch` or `shards`",
+        )?;
+        let has_priority = self.plans.iter().any(|(_, plan)| plan.priority.is_some());
+        ensure(
+            !has_priority,
+            "plans",
+            "has a `priority`, which needs slots: a token bucket takes only weights",
+        )
+    }
+}
+
+impl Plan {
+    pub(super) fn has_share(&self) -> bool {
+        self.weight.is_some() || self.priority.is_some()
+    }
+
+    /// Fails if it has numbers, which a tenant cannot have under a limit that it shares.
+    pub(super) fn check_is_share(&self) -> Result<(), Error> {
+        let has_numbers = matches!(self.kind, PlanKind::Rate(_) | PlanKind::Concurrency(_))
+            || self.burst.is_some();
+        ensure(
+            !has_numbers,
+            "fair_by",
+            "takes plans with a `weight` or a `priority`, and no numbers",
+        )
+    }
+
+    /// `base` with this plan's weight and priority, where it has them.
+    pub(super) fn share_over(&self, base: PlanChoice) -> Result<PlanChoice, Error> {
+        let Share { tenant, weight, priority } = base.share();
+        let (weight, priority) = (self.weight.unwrap_or(weight), self.priority.unwrap_or(priority));
+        require((1..=MAX_WEIGHT).contains(&weight), "weight", weight, "1 to 1000000")?;
+        Ok(PlanChoice::Shared(Share { tenant, weight, priority }))
+    }
+}

@@ -1,0 +1,88 @@
+//! The tenants of a key whose slots are shared fairly, kept in the three orders that serving,
+//! dropping and forgetting need. Each step takes logarithmic time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use foldhash::HashMap;
+
+use crate::time::Nanos;
+
+/// One tenant's requests of one priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct FlowId {
+    pub priority: i8,
+    /// `None` for the flow that all tenants share until they have been served once.
+    pub tenant: Option<u64>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Flow {
+    /// The slot time that it has had, divided by its weight. The lowest is served first.
+    pub virtual_time: u128,
+    /// How long its requests have lately held a slot. 0 until one has ended.
+    pub usual_time: Nanos,
+    pub waiting: usize,
+    pub running: usize,
+    /// From when it has had waiters without a break for longer than they may wait.
+    pub backlogged_at: Nanos,
+    /// The number of its latest request that got a slot.
+    pub last_served: u64,
+    /// Whether it has come back after its first request, as the keys of a flood do not.
+    pub has_returned: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Flows {
+    all: HashMap<FlowId, Flow>,
+    /// Those with waiters, the next to be served first.
+    by_turn: BTreeSet<(Reverse<i8>, u128, FlowId)>,
+    /// Those with waiters, the next to lose one first.
+    by_length: BTreeSet<(i8, Reverse<usize>, FlowId)>,
+    /// Those with no requests, the next to be forgotten first.
+    idle: BTreeSet<(bool, u64, FlowId)>,
+}
+
+impl Flows {
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    pub(super) fn get(&self, id: FlowId) -> Option<&Flow> {
+        self.all.get(&id)
+    }
+
+    pub(super) fn next_to_serve(&self) -> Option<FlowId> {
+        self.by_turn.first().map(|(.., id)| *id)
+    }
+
+    /// The longest queue of the lowest priority, and its length.
+    pub(super) fn next_to_drop_from(&self) -> Option<(FlowId, usize)> {
+        self.by_length.first().map(|(_, length, id)| (*id, length.0))
+    }
+
+    pub(super) fn forget_one(&mut self) {
+        if let Some((.., id)) = self.idle.pop_first() {
+            self.all.remove(&id);
+        }
+    }
+
+    /// Changes a flow, which is made if it is new, and keeps the orders true.
+    pub(super) fn change<R>(&mut self, id: FlowId, change: impl FnOnce(&mut Flow) -> R) -> R {
+        let flow = self.all.entry(id).or_default();
+        if flow.waiting > 0 {
+            self.by_turn.remove(&(Reverse(id.priority), flow.virtual_time, id));
+            self.by_length.remove(&(id.priority, Reverse(flow.waiting), id));
+        } else if flow.running == 0 {
+            self.idle.remove(&(flow.has_returned, flow.last_served, id));
+        }
+        let result = change(flow);
+        if flow.waiting > 0 {
+            self.by_turn.insert((Reverse(id.priority), flow.virtual_time, id));
+            self.by_length.insert((id.priority, Reverse(flow.waiting), id));
+        } else if flow.running == 0 {
+            self.idle.insert((flow.has_returned, flow.last_served, id));
+        }
+        result
+    }
+}
