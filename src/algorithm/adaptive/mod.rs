@@ -3,7 +3,10 @@
 //!
 //! Invariant: a request is admitted only if the slots in use then stay within the controller's limit.
 
+mod baseline;
 mod controller;
+mod schedule;
+mod window;
 
 use self::controller::{Bounds, Controller};
 use super::interface::{Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Properties};
