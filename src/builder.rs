@@ -75,7 +75,7 @@ impl<T> Builder<T> {
     ///
     /// `layer` labels all its metrics, so give each layer and limiter its own. The recorder may be
     /// installed later: counters and gauges then show all there has been, and histograms begin there.
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub fn metrics(mut self, layer: impl Into<String>) -> Self {
         self.options.metrics = Some(layer.into());
         self.time_responses(true)

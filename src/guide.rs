@@ -3,6 +3,9 @@
 #[doc = include_str!("../docs/servers.md")]
 pub mod servers {}
 
+#[doc = include_str!("../docs/recipes.md")]
+pub mod recipes {}
+
 #[doc = include_str!("../docs/rules.md")]
 pub mod rules {}
 

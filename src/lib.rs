@@ -31,14 +31,15 @@
 //! | [`Store`] | where the counts live: memory or Redis |
 //! | [`Limiter`] | a keyed limit without HTTP |
 //!
-//! Start with [`guide::servers`]. No feature is on by default.
+//! Start with [`guide::servers`] or [`guide::recipes`]. No feature is on by default.
 //!
 //! | Feature | Adds |
 //! |---|---|
 //! | `axum`, `tonic` | the peer's address and the route from their requests. **A key by address needs one of them**, or a `SocketAddr` in the request's extensions. |
 //! | `redis` | `RedisStore` |
 //! | `toml` | `PolicyReader` |
-//! | `metrics` | `Builder::metrics` |
+//! | `serde` | `Deserialize` for `Policy` and `Rate`, to keep them in the app's own configuration |
+//! | `metrics`, `metrics-0-24` | `Builder::metrics`, for exporters on version 0.25 or 0.24 of that crate |
 //! | `retry` | `RetryPolicy` and `Limiter::pause_as_asked`, for clients |
 //! | `stream` | `Limiter::pace` |
 //! | `cli` | the `sluice` command |
@@ -90,7 +91,9 @@ pub mod cli;
         feature = "tonic",
         feature = "redis",
         feature = "toml",
+        feature = "serde",
         feature = "metrics",
+        feature = "retry",
         feature = "stream"
     )
 ))]

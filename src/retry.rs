@@ -27,6 +27,26 @@ use crate::limiter::handle::Limiter;
 ///
 /// let client = ServiceBuilder::new().layer(RetryLayer::new(RetryPolicy::new().max_attempts(5)));
 /// ```
+///
+/// # With reqwest
+///
+/// It works on the types of the `http` crate. A `reqwest::Client` has types of its own, so directly
+/// round one it fails to compile ("the trait `Policy<…>` is not implemented"). Convert on the way:
+///
+/// ```no_run
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// use tower::{ServiceBuilder, ServiceExt};
+/// use tower_sluice::RetryPolicy;
+///
+/// let http = reqwest::Client::new();
+/// let client = ServiceBuilder::new().retry(RetryPolicy::new()).service_fn(move |request: http::Request<String>| {
+///     let http = http.clone();
+///     async move { http.execute(request.try_into()?).await.map(http::Response::from) }
+/// });
+/// let request = http::Request::get("http://localhost:3000/").body(String::new())?;
+/// let text = reqwest::Response::from(client.oneshot(request).await?).text().await?;
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[must_use]
 pub struct RetryPolicy {

@@ -198,3 +198,21 @@ fn logs_stay_within_the_stated_bound_and_within_their_limit() {
     let refusal = limiter.try_acquire_sync(0, 800).unwrap_err();
     assert_eq!(refusal.retry_after(), Some(Duration::from_secs(3600 + 1080 - 800)));
 }
+
+#[test]
+fn a_flood_of_tenants_takes_bounded_memory() {
+    use tower_sluice::{Key, Limit, Limiter, Rate, Rule};
+    let shared = |limit| Rule::new("fair", Key::global(), limit).fair_by(Key::manual());
+    let slow_bucket = Limit::token_bucket(Rate::per_day(1)).burst(1_000_000_000);
+    for rule in [shared(Limit::concurrency(1)).max_queue(1), shared(slow_bucket)] {
+        let limiter = Limiter::builder(rule).build().unwrap();
+        let flood =
+            || (0..300_000).for_each(|tenant| drop(limiter.try_acquire_sync(tenant, 1).unwrap()));
+        let taken = allocation_counter::measure(flood).bytes_max;
+        assert!(taken < 60_000_000, "{taken}");
+        let taken_again = allocation_counter::measure(|| {
+            (300_000..400_000).for_each(|tenant| drop(limiter.try_acquire_sync(tenant, 1)))
+        });
+        assert!(taken_again.bytes_current < taken as i64 / 4, "{taken_again:?}");
+    }
+}

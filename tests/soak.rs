@@ -42,10 +42,44 @@ fn policy(rate: u64) -> String {
             "/sleep/{ms}",
             &format!("key = 'global'\nrate = '{rate}/s'\nmax_wait = '1s'"),
         ),
+        rule(
+            "adaptive",
+            "/busy/{ms}",
+            "key = 'global'\nconcurrency = 'adaptive'\nfair_by = 'query:t'\nmax_wait = '200ms'",
+        ),
+        rule(
+            "fair",
+            "/fair",
+            &format!("key = 'global'\nrate = '{rate}/s'\nburst = 10\nfair_by = 'query:t'"),
+        ),
+        rule(
+            "blocking",
+            "/block",
+            "key = 'query:t'\nrate = '1/s'\nblock_for = ['1s', '2s']\nblock_memory = '3s'",
+        ),
+        rule(
+            "blocking-here",
+            "/block",
+            "key = 'query:t'\nrate = '1/2s'\nblock_for = '3s'\nlocal = true\nmax_keys = 5000",
+        ),
         rule("ceiling", "/status/{code}", "key = 'global'\nrate = '50/s'\nlocal = true"),
     ]
     .concat()
 }
+
+const PATHS: [&str; 11] = [
+    "/",
+    "/",
+    "/",
+    "/",
+    "/status/201",
+    "/status/201",
+    "/sleep/5",
+    "/stream/30",
+    "/busy/30",
+    "/fair",
+    "/block",
+];
 
 async fn client(url: String, seed: u64, until: Instant, counts: Arc<[AtomicU64; 2]>) {
     let (client, mut random) = (
@@ -53,15 +87,20 @@ async fn client(url: String, seed: u64, until: Instant, counts: Arc<[AtomicU64; 
         fastrand::Rng::with_seed(seed),
     );
     while Instant::now() < until {
-        let path = random
-            .choice(["/", "/", "/", "/", "/status/201", "/status/201", "/sleep/5", "/stream/30"])
-            .unwrap();
+        let path = random.choice(PATHS).unwrap();
+        // Mostly a few regular tenants, and now and then one of many others.
+        let tenant = if random.u8(..4) == 0 { random.u16(..2000) } else { random.u16(..5) };
         let call = async {
             let response = client
-                .get(format!("{url}{path}?k={}", random.u64(..)).parse().unwrap())
+                .get(format!("{url}{path}?t={tenant}&k={}", random.u64(..)).parse().unwrap())
                 .await
                 .unwrap();
-            assert!(matches!(response.status().as_u16(), 200 | 201 | 429), "{}", response.status());
+            let is_shed = path == "/busy/30" && response.status() == 503;
+            assert!(
+                is_shed || matches!(response.status().as_u16(), 200 | 201 | 429),
+                "{}",
+                response.status()
+            );
             counts[1].fetch_add((response.status() == 201).into(), Relaxed);
             response.collect().await.unwrap();
         };
@@ -109,6 +148,12 @@ async fn memory_stays_flat_the_limit_holds_and_nothing_leaks() {
         server.metric("sluice_store_fallbacks_total").await > 0.0
             && server.metric("sluice_cancelled_total").await > 0.0
     );
+
+    for rule in ["fair", "blocking", "blocking-here"] {
+        let refused = format!(r#"sluice_requests_total{{rule="{rule}",outcome="reject""#);
+        assert!(server.metric(&refused).await > 0.0, "{rule}");
+    }
+    assert!(server.metric("sluice_adaptive_limit").await >= 4.0);
 
     eventually("all to end", async || {
         server.metric("sluice_in_progress").await + server.metric("sluice_waiting").await == 0.0

@@ -4,11 +4,13 @@ use std::num::NonZeroU32;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use governor::{Quota, RateLimiter};
-use tower_sluice::{Limit, Limiter, Rate};
+use tower_sluice::{Key, Limit, Limiter, Rate, Rule};
 
 use crate::decisions::address;
-use crate::measure::{median, memory_of, time_each};
+use crate::measure::{compare, median, memory_of, time_each};
 
 const MILLION: usize = 1_000_000;
 
@@ -43,6 +45,32 @@ pub fn waiters_apart() {
     assert!(
         Command::new(std::env::current_exe().unwrap()).arg("--waiters").status().unwrap().success()
     );
+    compare("a fair queue of 10,000 tenants, against 100", 9, fair_queue(10_000), fair_queue(100));
+}
+
+/// Every tenant has a waiter. Each step frees the slot, hands it to the next tenant, and queues again.
+fn fair_queue(tenants: usize) -> impl FnMut() -> f64 {
+    const STEPS: usize = 20_000;
+    let rule = Rule::new("fair", Key::global(), Limit::concurrency(1)).fair_by(Key::manual());
+    let limiter =
+        Limiter::builder(rule.max_queue(tenants)).max_waiters(2 * tenants).build().unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    (0..tenants).for_each(|tenant| drop(limiter.try_acquire_sync(tenant, 1).unwrap()));
+    let mut held = limiter.try_acquire_sync(0, 1).ok();
+    let turn = move |tenant: usize| limiter.acquire(tenant, 1).map(move |permit| (tenant, permit));
+    let mut waiters: FuturesUnordered<_> = (0..tenants).map(&turn).collect();
+    move || {
+        let steps = tokio::task::unconstrained(async {
+            assert!(waiters.next().now_or_never().is_none());
+            for _ in 0..STEPS {
+                held = None;
+                let (tenant, permit) = waiters.next().await.unwrap();
+                held = Some(permit.unwrap());
+                waiters.push(turn(tenant));
+            }
+        });
+        time_each(STEPS, || runtime.block_on(steps))
+    }
 }
 
 pub fn waiters() {

@@ -75,8 +75,9 @@ impl FairBucket {
         full_in: Nanos,
     ) -> Nanos {
         let may_take_after = |wait: Nanos| {
-            let share = self.tokens_at(recent, now.saturating_add(wait))
-                / (FADE_REFILLS * self.burst * f64::from(weight));
+            // The request itself counts, or a low weight would get a little more than its share.
+            let tokens = self.tokens_at(recent, now.saturating_add(wait)) + cost as f64;
+            let share = tokens / (FADE_REFILLS * self.burst * f64::from(weight));
             let reserved = MAX_RESERVED_SHARE * self.burst * share.min(1.0);
             self.burst - (full_in - wait) as f64 / self.interval >= cost as f64 + reserved
         };

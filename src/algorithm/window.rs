@@ -208,8 +208,9 @@ impl Entries {
         if self.newest.expires <= now {
             *self = Self::default();
         } else if let Some(OlderEntries { list, total }) = self.older.as_deref_mut() {
-            while let Some(oldest) = list.pop_front_if(|oldest| oldest.expires <= now) {
+            while let Some(oldest) = list.front().filter(|oldest| oldest.expires <= now) {
                 *total -= oldest.amount;
+                list.pop_front();
             }
             if list.capacity() > 4 * list.len().max(4) {
                 list.shrink_to(2 * list.len());

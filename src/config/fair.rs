@@ -12,13 +12,9 @@ const MAX_WEIGHT: u32 = 1_000_000;
 impl Rule {
     pub(super) fn check_fairness(&self, limit: &Properties) -> Result<(), Error> {
         let Some(tenant) = &self.fair_by else { return Ok(()) };
-        let why = "names the same as `key`, so each tenant has a limit of its own already. Use key = \"global\"";
-        ensure(
-            !tenant.is_global() && tenant.to_string() != self.key.to_string()
-                || tenant.is_closure(),
-            "fair_by",
-            why,
-        )?;
+        let why = "needs a key that tells tenants apart within the rule's `key`, which is often \"global\"";
+        let is_the_key = tenant.to_string() == self.key.to_string() && !tenant.is_closure();
+        ensure(!tenant.is_global() && !is_the_key, "fair_by", why)?;
         let why = "does not go with a manual `key`: a limiter is given one key at each call, so make that the tenant";
         ensure(!self.key.is_manual(), "fair_by", why)?;
         let why = "is manual, so a call brings only the tenant: the rule's key must be global";

@@ -110,14 +110,36 @@ impl Key {
     }
 
     /// Whatever `key` finds. It may be called more than once for a request.
+    ///
+    /// The closure must return an owned value. To borrow from the request, such as a `&str`, use
+    /// [`from_ref`](Self::from_ref); here the compiler would say "lifetime may not live long enough".
     pub fn from_fn<K: AsKey>(
         key: impl Fn(&RequestHead<'_>) -> Option<K> + Send + Sync + 'static,
     ) -> Self {
         let write = move |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             key(request).map(|key| key.write_key(writer)).is_some()
         };
-        let name = "closure".to_owned();
-        Self(KeyKind::Custom { name, write: Arc::new(write), is_readable: false })
+        Self::closure(Arc::new(write))
+    }
+
+    /// [`from_fn`](Self::from_fn) for a value that is borrowed from the request.
+    ///
+    /// ```
+    /// # use tower_sluice::Key;
+    /// struct Claims { subject: String }
+    ///
+    /// let user = Key::from_ref(|head| Some(head.extensions.get::<Claims>()?.subject.as_str()));
+    /// ```
+    pub fn from_ref<K: AsKey + ?Sized>(
+        key: impl for<'a> Fn(&RequestHead<'a>) -> Option<&'a K> + Send + Sync + 'static,
+    ) -> Self {
+        Self::closure(Arc::new(move |request, writer| {
+            key(request).map(|key| key.write_key(writer)).is_some()
+        }))
+    }
+
+    fn closure(write: Write) -> Self {
+        Self(KeyKind::Custom { name: "closure".to_owned(), write, is_readable: false })
     }
 
     /// The rule matches no request. A handler gets its [`Limiter`](crate::Limiter) from

@@ -36,20 +36,20 @@ pub(crate) enum Progress {
 /// When an admitted request's usage is read. For any but the first, its permit keeps every charge,
 /// and not only those with something left to do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Report {
-    AtAdmission,
+pub(crate) enum UsageReadAt {
+    Admission,
     /// With the response, since a cost may have been settled by then.
-    AtResponse,
+    Response,
     /// The same, and by a handler at any time.
-    InTicket,
+    AnyTime,
 }
 
-impl Report {
+impl UsageReadAt {
     pub(crate) fn needed(in_ticket: bool, at_response: bool) -> Self {
         match (in_ticket, at_response) {
-            (true, _) => Self::InTicket,
-            (false, true) => Self::AtResponse,
-            (false, false) => Self::AtAdmission,
+            (true, _) => Self::AnyTime,
+            (false, true) => Self::Response,
+            (false, false) => Self::Admission,
         }
     }
 }
@@ -63,14 +63,14 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) wait: Option<Box<Wait>>,
     /// Read only once the request has to wait. Until then no time has passed.
     arrived_at: Option<Nanos>,
-    pub report: Report,
+    pub usage_read_at: UsageReadAt,
 }
 
 impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn new() -> Self {
-        let (charges, wait, arrived_at, report) =
-            (SmallVec::new(), None, None, Report::AtAdmission);
-        Self { charges, current: 0, is_refused: false, wait, arrived_at, report }
+        let (charges, wait, arrived_at, usage_read_at) =
+            (SmallVec::new(), None, None, UsageReadAt::Admission);
+        Self { charges, current: 0, is_refused: false, wait, arrived_at, usage_read_at }
     }
 
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
@@ -122,7 +122,7 @@ impl<R: RuleRef> Acquisition<R> {
                 Some(decision) => self.apply(decision),
             }
         }
-        if self.is_refused { self.roll_back() } else { Progress::Waiting }
+        if self.is_refused { self.refund_and_peek() } else { Progress::Waiting }
     }
 
     /// Applies a decision of the current rule.
@@ -185,7 +185,7 @@ impl<R: RuleRef> Acquisition<R> {
 
     /// Refunds everything, and looks at the other rules, since the retry time must satisfy them all.
     #[cold]
-    fn roll_back(&mut self) -> Progress {
+    fn refund_and_peek(&mut self) -> Progress {
         self.refund_all();
         let mut progress = Progress::Refused;
         for charge in &mut self.charges {
@@ -222,7 +222,7 @@ impl<R: RuleRef> Acquisition<R> {
         let mut permit = Permit::EMPTY;
         for charge in &mut self.charges {
             charge.count(&label);
-            if self.report != Report::AtAdmission || charge.rule().outlasts_admission {
+            if self.usage_read_at != UsageReadAt::Admission || charge.rule().outlasts_admission {
                 permit.add(charge);
             }
         }
@@ -255,7 +255,7 @@ impl<R: RuleRef> Acquisition<R> {
             is_refused: self.is_refused,
             wait: self.wait.take(),
             arrived_at: self.arrived_at,
-            report: self.report,
+            usage_read_at: self.usage_read_at,
         }
     }
 
@@ -269,7 +269,8 @@ impl<R: RuleRef> Acquisition<R> {
         if let Some(wait) = &self.wait {
             let charge = &mut self.charges[self.current];
             charge.rule().counters.cancelled.fetch_add(1, Relaxed);
-            // A turn that has come stays charged, since later requests may have been paced after it.
+            // A turn that came while the request slept stays charged: its time has gone by unused, and
+            // later requests have been paced after it.
             if wait.has_had_turn() {
                 charge.receipt = None;
             }

@@ -81,7 +81,7 @@ impl<R: RuleRef> Charge<R> {
                     (self.receipt, self.level) = (Some(receipt), level);
                     None
                 }
-                // Taken apart and built again, so that a pass never goes through memory as a whole.
+                // Taken apart and built again, so that the compiler need not put a pass on the stack.
                 Decision::Wait(receipt, level, until) => {
                     Some(Decision::Wait(receipt, level, until))
                 }

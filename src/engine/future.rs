@@ -35,12 +35,12 @@ pin_project! {
         Called { #[pin] future: S::Future, admitted: F::Admitted },
         Refused { rejection: Option<F::Rejection> },
         // Boxed, so that requests which pass at once do not carry its size.
-        Waiting { waiter: Option<Box<Waiter<S, R, F>>> },
+        Waiting { waiter: Option<Box<SuspendedCall<S, R, F>>> },
     }
 }
 
 /// A request that waits for its turn or for Redis, and then for the inner service to be ready.
-pub(crate) struct Waiter<S, R, F> {
+pub(crate) struct SuspendedCall<S, R, F> {
     /// Has the acquisition until that is decided.
     deciding: Option<Pin<Box<dyn Future<Output = Acquisition> + Send + Sync>>>,
     /// Is committed only once the service is ready, so that a drop until then still rolls back.
@@ -78,7 +78,8 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
             begun
         });
         let (decided, service) = (Acquisition::new(), inner.clone());
-        let waiter = Waiter { deciding: Some(deciding), decided, service, request, frontend };
+        let waiter =
+            SuspendedCall { deciding: Some(deciding), decided, service, request, frontend };
         Self::Waiting { waiter: Some(Box::new(waiter)) }
     }
 }
@@ -117,7 +118,7 @@ impl<S: Service<R>, R, F: Frontend<R>> LimitedFuture<S, R, F> {
             ready!(waiter.service.poll_ready(cx))?;
         }
         let waiter = slot.take().expect(FINISHED);
-        let Waiter { mut decided, mut service, mut request, frontend, .. } = *waiter;
+        let SuspendedCall { mut decided, mut service, mut request, frontend, .. } = *waiter;
         self.set(match frontend.admit(&mut decided, &mut request) {
             Ok(admitted) => Self::Called { future: service.call(request), admitted },
             Err(rejection) => Self::Refused { rejection: Some(rejection) },

@@ -23,7 +23,7 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
-pub(crate) use self::acquisition::{Acquisition, Admission, Progress, Report};
+pub(crate) use self::acquisition::{Acquisition, Admission, Progress, UsageReadAt};
 pub(crate) use self::charge::{Charge, RuleRef, tightest};
 pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
 pub(crate) use self::in_flight::{InFlight, poll_guarded};
@@ -36,7 +36,7 @@ pub(crate) use self::rule::ActiveRule;
 use crate::config::RuleSettings;
 use crate::error::Error;
 use crate::monitor::counters::CallCounters;
-#[cfg(feature = "metrics")]
+#[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
 use crate::monitor::metrics::Publisher;
 use crate::monitor::snapshot::Snapshot;
 use crate::monitor::timings::Timings;
@@ -54,7 +54,7 @@ pub(crate) struct Engine {
     calls_without_rule: AtomicU64,
     /// The rules that a limiter has missed since the last reload. Each is logged once.
     missed_rules: Mutex<HashSet<String>>,
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     publisher: Option<Publisher>,
 }
 
@@ -62,7 +62,7 @@ impl Engine {
     pub(crate) fn new(options: Options) -> Arc<Self> {
         Arc::new(Self {
             calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
-            #[cfg(feature = "metrics")]
+            #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
             publisher: options.metrics.clone().map(Publisher::new),
             environment: Arc::new(Environment { options, waiting_room: Default::default() }),
             rules: ArcSwap::default(),
@@ -142,7 +142,7 @@ impl Engine {
         }
     }
 
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub(crate) fn publish_metrics(&self) {
         if let Some(publisher) = &self.publisher {
             publisher.publish(|| self.snapshot());
@@ -151,7 +151,7 @@ impl Engine {
 
     /// Starts what runs beside the requests: nothing, unless metrics were asked for.
     pub(crate) fn start(self: &Arc<Self>) -> Result<(), Error> {
-        #[cfg(feature = "metrics")]
+        #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
         if self.publisher.is_some() {
             Publisher::keep_publishing(self, Self::publish_metrics).map_err(|cause| {
                 Error::new(format!("cannot start the thread that publishes metrics: {cause}"))

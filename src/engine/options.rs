@@ -16,7 +16,7 @@ pub(crate) struct Options {
     pub observer: Option<Observer>,
     pub most_rejected: usize,
     pub time_responses: bool,
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub metrics: Option<String>,
 }
 

@@ -153,7 +153,7 @@ impl OpenCharges {
             .iter_mut()
             .filter(|charge| charge.rule().properties.held_until == Some(HeldUntil::Result))
         {
-            charge.end(Ending::Complete(Some(timer.result())));
+            charge.end(Ending::Release(Some(timer.result())));
         }
     }
 
@@ -182,7 +182,7 @@ fn release(charges: &mut [Charge], timer: Option<&CallTimer>) {
     for charge in charges {
         let Some(held_until) = charge.rule().properties.held_until else { continue };
         let timer = timer.filter(|_| held_until == HeldUntil::EndWithResult);
-        charge.end(Ending::Complete(timer.map(CallTimer::result)));
+        charge.end(Ending::Release(timer.map(CallTimer::result)));
     }
 }
 

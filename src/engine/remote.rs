@@ -24,7 +24,7 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     }
     let row = next_row(acquisition);
     if acquisition.is_refused && !is_refused_by_redis(acquisition) {
-        return decide_without_redis(acquisition, &row, Fallback::acquire);
+        return estimate(acquisition, &row);
     }
     if acquisition.charges.iter().any(|charge| charge.max_wait > 0) {
         let waited = acquisition.time_since_arrival();
@@ -39,7 +39,7 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
         if acquisition.is_refused { first.peek(checks) } else { first.take(checks) }
     };
     match pending.await {
-        Reply::Granted(mut call) => {
+        Reply::Decisions(mut call) => {
             call.decisions.drain(..).for_each(|decision| acquisition.apply(decision))
         }
         Reply::Statuses(statuses) => apply_statuses(acquisition, &row, &statuses),
@@ -118,15 +118,27 @@ fn decide_without_redis(
     row: &[usize],
     decide: impl Fn(&Fallback, &Check) -> Decision,
 ) {
-    for index in row {
+    if acquisition.is_refused {
+        return estimate(acquisition, row);
+    }
+    for (position, index) in row.iter().enumerate() {
         let charge = &acquisition.charges[*index];
-        let Some((rule, check)) = in_redis(charge) else { continue };
+        let Some((rule, check)) = in_redis(charge).filter(|_| acquisition.current == *index) else {
+            return;
+        };
+        charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
+        acquisition.apply(decide(rule.fallback(), check));
         if acquisition.is_refused {
-            acquisition.charges[*index].status = Some(rule.fallback().estimate(check));
-        } else if acquisition.current == *index {
-            charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
-            acquisition.apply(decide(rule.fallback(), check));
+            return estimate(acquisition, &row[position + 1..]);
         }
+    }
+}
+
+/// For a refused request: how it stands under these rules, by what Redis last told.
+fn estimate(acquisition: &mut Acquisition, row: &[usize]) {
+    for index in row {
+        let charge = &mut acquisition.charges[*index];
+        charge.status = in_redis(charge).map(|(rule, check)| rule.fallback().estimate(check));
     }
 }
 

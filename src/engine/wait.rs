@@ -1,4 +1,4 @@
-//! A request that waits at a rule. It sleeps once, until its turn or until the store wakes it.
+//! A request that waits at a rule. It sleeps until its turn, or until the store wakes it.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -53,7 +53,7 @@ impl Wait {
         rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {
             Until::Turn(wait) => wait,
-            Until::Granted { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(check.max_wait),
+            Until::Signalled { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(check.max_wait),
         };
         let Numbers { count, period, .. } = rule.settings.plans.numbers(check.plan);
         let lateness = (period / count.max(1) / LATENESS_PER_INTERVAL).max(TIMER_LATENESS);
@@ -91,7 +91,7 @@ impl Wait {
     async fn sleep_until_alarm(&mut self) -> Option<Wakeup> {
         let mut alarm = pin!(self.alarm.reached());
         poll_fn(|cx| {
-            if let Until::Granted { signal, .. } = &mut self.until
+            if let Until::Signalled { signal, .. } = &mut self.until
                 && let Poll::Ready(signal) = Pin::new(signal).poll(cx)
             {
                 return Poll::Ready(Some(match signal {
@@ -113,7 +113,7 @@ impl Wait {
 
     /// `None` if it has set the alarm again.
     fn on_alarm(&mut self) -> Option<Wakeup> {
-        let Until::Granted { ask_again, .. } = &mut self.until else {
+        let Until::Signalled { ask_again, .. } = &mut self.until else {
             let is_late = self.alarm.passed() > Some(self.max_lateness);
             return Some(if is_late { Wakeup::MissedTurn } else { Wakeup::Granted });
         };

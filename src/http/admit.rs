@@ -13,7 +13,7 @@ use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
 use crate::algorithm::Completion;
-use crate::engine::{Acquisition, Frontend, InFlight, Report, RuleRef};
+use crate::engine::{Acquisition, Frontend, InFlight, RuleRef, UsageReadAt};
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
@@ -35,15 +35,15 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
         acquisition: &mut Acquisition<impl RuleRef>,
         request: &mut Request<B>,
     ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
-        let (quota, policy) = match acquisition.report {
-            Report::AtAdmission => (self.quota_headers(acquisition.charges()), None),
-            Report::AtResponse | Report::InTicket => (None, Some(Arc::clone(self))),
+        let (quota, policy) = match acquisition.usage_read_at {
+            UsageReadAt::Admission => (self.quota_headers(acquisition.charges()), None),
+            UsageReadAt::Response | UsageReadAt::AnyTime => (None, Some(Arc::clone(self))),
         };
         let mut permit = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
             Ok(permit) => permit,
             Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
         };
-        if acquisition.report == Report::InTicket {
+        if acquisition.usage_read_at == UsageReadAt::AnyTime {
             let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut permit, client_ip, request.extensions_mut());
         }

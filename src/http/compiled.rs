@@ -16,7 +16,7 @@ use super::request::RequestView;
 use crate::config::host::Host;
 use crate::config::{CheckedRule, Found, Headers, Key, KeyId, OnMissingKey, PlanChoice, Policy};
 use crate::engine::{
-    Acquisition, ActiveRule, Charge, Engine, OpenCharges, Report, RuleRef, tightest,
+    Acquisition, ActiveRule, Charge, Engine, OpenCharges, RuleRef, UsageReadAt, tightest,
 };
 use crate::reason::Reason;
 use crate::store::Check;
@@ -37,7 +37,7 @@ pub(crate) struct CompiledPolicy {
     pub engine: Arc<Engine>,
     pub style: RefusalStyle,
     /// The least that every request needs.
-    report: Report,
+    usage_read_at: UsageReadAt,
     /// In the order that requests pass them.
     rules: Vec<CompiledRule>,
     matcher: RuleMatcher,
@@ -53,7 +53,7 @@ struct CompiledRule {
     policy_fields: Vec<HeaderValue>,
     /// Whether it has hosts or conditions.
     is_conditional: bool,
-    report: Report,
+    usage_read_at: UsageReadAt,
     key_warning: Once,
     peer_warning: Once,
     tenant_warning: Once,
@@ -95,7 +95,7 @@ impl CompiledPolicy {
                 usage_hook: usage_hook.clone(),
                 rewrite: rewrite.clone(),
             },
-            report: Report::needed(*tickets, usage_hook.is_some()),
+            usage_read_at: UsageReadAt::needed(*tickets, usage_hook.is_some()),
             rules,
             matcher: RuleMatcher::new(policy),
             clients: ClientResolver::new(policy.0.client_ip.clone()),
@@ -110,11 +110,11 @@ impl CompiledPolicy {
     pub(super) fn resolve<'a>(&'a self, request: &RequestView, into: &mut BorrowedAcquisition<'a>) {
         let is_exempt = self.clients.exempts(|| request.client());
         let mut keys = KnownKeys::new();
-        into.report = self.report;
+        into.usage_read_at = self.usage_read_at;
         self.matcher.for_each_match(request, |matched| {
             let rule = &self.rules[matched.rule];
             // A handler may expect its ticket even when the request is let off.
-            into.report = into.report.max(rule.report);
+            into.usage_read_at = into.usage_read_at.max(rule.usage_read_at);
             if !is_exempt && !matched.is_let_off {
                 rule.add_to(into, request, matched.route, &mut keys);
             }
@@ -180,7 +180,7 @@ impl CompiledRule {
             policy_fields.push(field.clone());
         }
         let (key_source, key_warning, peer_warning, tenant_warning) = Default::default();
-        let report = Report::needed(config.wants_ticket, config.settings.settles);
+        let usage_read_at = UsageReadAt::needed(config.wants_ticket, config.settings.settles);
         let is_conditional = !config.hosts.is_empty() || !config.conditions.is_empty();
         Self {
             config,
@@ -188,7 +188,7 @@ impl CompiledRule {
             key_source,
             policy_fields,
             is_conditional,
-            report,
+            usage_read_at,
             key_warning,
             peer_warning,
             tenant_warning,

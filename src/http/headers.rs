@@ -119,7 +119,7 @@ struct Field {
 impl Field {
     #[inline]
     fn new() -> Self {
-        Self { bytes: [0; _], length: 0 }
+        Self { bytes: [0; 128], length: 0 }
     }
 
     #[inline]

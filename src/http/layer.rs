@@ -53,7 +53,7 @@ impl RateLimitLayer {
     }
 
     /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`](crate::Builder::metrics).
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub fn publish_metrics(&self) {
         self.mode.0.engine.publish_metrics();
     }

@@ -179,7 +179,7 @@ impl Limiter {
     }
 
     /// Hands the counts to the `metrics` recorder now. See [`Builder::metrics`](crate::Builder::metrics).
-    #[cfg(feature = "metrics")]
+    #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub fn publish_metrics(&self) {
         self.engine.publish_metrics();
     }

@@ -7,11 +7,8 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use metrics::{
-    Label, Unit, counter, describe_counter, describe_gauge, describe_histogram, gauge, histogram,
-};
-
 use super::event::Outcome;
+use super::recorder::{self, Label};
 use super::snapshot::{RuleSnapshot, Snapshot};
 use super::timings::{Distribution, Timings};
 use crate::sync::lock;
@@ -52,13 +49,13 @@ impl Counters {
         let counter = self.0.entry((name, labels.to_vec())).or_default();
         counter.total += count.checked_sub(counter.last_count).unwrap_or(count);
         counter.count = count;
-        counter!(name, labels.iter()).absolute(counter.total);
+        recorder::set_counter(name, labels, counter.total);
     }
 }
 
 impl Publisher {
     pub(crate) fn new(layer: String) -> Self {
-        Self { layer: Label::new("layer", layer), published: Mutex::default() }
+        Self { layer: ("layer", layer), published: Mutex::default() }
     }
 
     /// Calls `publish` every second, for as long as anyone else holds `owner`.
@@ -81,19 +78,19 @@ impl Publisher {
         let Published { snapshot: last, counters } = &mut *lock(&self.published);
         let before = last.take();
         let (before, now) = (before.as_ref(), last.insert(snapshot()));
-        describe();
+        recorder::describe();
         counters.begin_round();
         let layer = std::slice::from_ref(&self.layer);
-        gauge!("sluice_in_progress", layer.iter()).set(now.in_progress as f64);
+        recorder::set_gauge("sluice_in_progress", layer, now.in_progress as f64);
         counters.set("sluice_response_failures_total", layer, now.failures);
         counters.set("sluice_failed_reloads_total", layer, now.failed_reloads);
         counters.set("sluice_calls_without_rule_total", layer, now.calls_without_rule);
         let times_before = before.map(|before| &before.response_times);
         record("sluice_response_seconds", layer, &now.response_times, times_before);
         if let Some(store) = &now.store {
-            gauge!("sluice_store_down", layer.iter()).set(u8::from(store.down));
+            recorder::set_gauge("sluice_store_down", layer, u8::from(store.down).into());
             counters.set("sluice_store_errors_total", layer, store.errors);
-            gauge!("sluice_store_backlog", layer.iter()).set(store.backlog as f64);
+            recorder::set_gauge("sluice_store_backlog", layer, store.backlog as f64);
             counters.set("sluice_store_overloaded_total", layer, store.overloaded);
             counters.set("sluice_store_given_up_total", layer, store.given_up);
             let before = before.and_then(|before| Some(&before.store.as_ref()?.round_trips));
@@ -111,13 +108,13 @@ impl Publisher {
                 set_adaptive_gauges(&labels, 0, None);
             }
             if removed.gauge.is_some() {
-                gauge!("sluice_shed_share", labels.iter()).set(0);
+                recorder::set_gauge("sluice_shed_share", &labels, 0.0);
             }
         }
     }
 
     fn labels(&self, rule: &RuleSnapshot) -> [Label; 2] {
-        [Label::new("rule", rule.name.clone()), self.layer.clone()]
+        [("rule", rule.name.clone()), self.layer.clone()]
     }
 
     fn publish_rule(
@@ -134,7 +131,7 @@ impl Publisher {
             (Outcome::Reject, rule.rejected),
         ] {
             let [name, layer] = labels.clone();
-            let outcome = Label::new("outcome", format!("{prefix}{outcome}"));
+            let outcome = ("outcome", format!("{prefix}{outcome}"));
             counters.set("sluice_requests_total", &[name, outcome, layer], count);
         }
         counters.set("sluice_cancelled_total", &labels, rule.cancelled);
@@ -149,9 +146,9 @@ impl Publisher {
         let before = before.filter(|before| before.shadow == rule.shadow);
         record("sluice_wait_seconds", &labels, &rule.waits, before.map(|rule| &rule.waits));
         if let Some(load) = &rule.gauge {
-            let own = [Label::new("gauge", load.name.clone()), self.layer.clone()];
-            gauge!("sluice_load", own.iter()).set(load.value);
-            gauge!("sluice_shed_share", labels.iter()).set(rule.shed_share);
+            let own = [("gauge", load.name.clone()), self.layer.clone()];
+            recorder::set_gauge("sluice_load", &own, load.value);
+            recorder::set_gauge("sluice_shed_share", &labels, rule.shed_share);
         }
     }
 }
@@ -159,52 +156,29 @@ impl Publisher {
 fn set_rule_gauges(labels: &[Label], values: [usize; 3]) {
     let names = ["sluice_waiting", "sluice_keys", "sluice_open_breakers"];
     for (name, value) in names.into_iter().zip(values) {
-        gauge!(name, labels.iter()).set(value as f64);
+        recorder::set_gauge(name, labels, value as f64);
     }
 }
 
 fn set_adaptive_gauges(labels: &[Label], limit: u64, latency: Option<Duration>) {
-    gauge!("sluice_adaptive_limit", labels.iter()).set(limit as f64);
-    gauge!("sluice_unloaded_latency_seconds", labels.iter()).set(latency.unwrap_or_default());
+    recorder::set_gauge("sluice_adaptive_limit", labels, limit as f64);
+    recorder::set_gauge(
+        "sluice_unloaded_latency_seconds",
+        labels,
+        latency.unwrap_or_default().as_secs_f64(),
+    );
 }
 
 /// Records what each bucket has gained as that many times its mean, which keeps count and sum exact.
 fn record(name: &'static str, labels: &[Label], now: &Timings, before: Option<&Timings>) {
-    let histogram = histogram!(name, labels.iter());
     let before = before.map_or_else(Distribution::default, |timings| timings.0.clone());
+    let mut samples = Vec::new();
     for ((count, sum), (old_count, old_sum)) in now.0.buckets.into_iter().zip(before.buckets) {
         if count > old_count {
             let gained = count - old_count;
-            let mean = sum.saturating_sub(old_sum) as f64 / 1e6 / gained as f64;
-            histogram.record_many(mean, gained as usize);
+            samples
+                .push((sum.saturating_sub(old_sum) as f64 / 1e6 / gained as f64, gained as usize));
         }
     }
-}
-
-fn describe() {
-    describe_counter!("sluice_requests_total", "Requests by rule and outcome.");
-    describe_counter!("sluice_cancelled_total", "Requests dropped while they waited.");
-    describe_counter!("sluice_keys_forgotten_total", "Keys still in use, forgotten at max_keys.");
-    describe_counter!("sluice_plans_ignored_total", "Plans that were unknown or did not suit.");
-    describe_counter!("sluice_store_fallbacks_total", "Decisions made by on_store_error.");
-    describe_counter!("sluice_response_failures_total", "Failures of the inner service.");
-    describe_counter!("sluice_failed_reloads_total", "New policies that were refused.");
-    describe_counter!("sluice_calls_without_rule_total", "Calls of a removed rule's limiter.");
-    describe_counter!("sluice_store_errors_total", "Round trips to Redis that failed.");
-    describe_counter!("sluice_store_overloaded_total", "Calls that the queue to Redis shed.");
-    describe_counter!("sluice_store_given_up_total", "Updates that may not have reached Redis.");
-    describe_gauge!("sluice_store_backlog", "Calls queued for Redis now.");
-    describe_counter!("sluice_queue_drops_total", "Waiters whose place went to another request.");
-    describe_gauge!("sluice_adaptive_limit", "An adaptive rule's slots, over all its keys.");
-    describe_gauge!("sluice_unloaded_latency_seconds", "The latency that it has learnt, or 0.");
-    describe_gauge!("sluice_waiting", "Requests waiting now.");
-    describe_gauge!("sluice_keys", "Keys held in memory.");
-    describe_gauge!("sluice_open_breakers", "Keys whose breaker is open or probing.");
-    describe_gauge!("sluice_load", "The last reading of a gauge that a rule sheds on.");
-    describe_gauge!("sluice_shed_share", "The share of requests that a rule sheds now.");
-    describe_gauge!("sluice_in_progress", "Requests in the inner service.");
-    describe_gauge!("sluice_store_down", "1 while a Redis server is treated as down.");
-    describe_histogram!("sluice_wait_seconds", Unit::Seconds, "Waits of delayed requests.");
-    describe_histogram!("sluice_response_seconds", Unit::Seconds, "Time until a response begins.");
-    describe_histogram!("sluice_store_seconds", Unit::Seconds, "Round trips to Redis.");
+    recorder::record(name, labels, &samples);
 }

@@ -2,8 +2,10 @@
 
 pub(crate) mod counters;
 pub(crate) mod event;
-#[cfg(feature = "metrics")]
+#[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
 pub(crate) mod metrics;
+#[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
+mod recorder;
 pub(crate) mod snapshot;
 pub(crate) mod striped;
 pub(crate) mod timings;

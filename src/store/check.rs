@@ -35,7 +35,7 @@ pub(crate) enum Until {
     Turn(Nanos),
     /// A signal from the store. If the store drops the sender, or has sent nothing after
     /// `ask_again`, the request asks anew.
-    Granted { signal: oneshot::Receiver<Signal>, ask_again: Option<Nanos> },
+    Signalled { signal: oneshot::Receiver<Signal>, ask_again: Option<Nanos> },
 }
 
 /// What a store tells a waiter.
@@ -50,7 +50,7 @@ impl Until {
     pub(crate) fn turn(&self) -> Option<Nanos> {
         match self {
             Self::Turn(wait) => Some(*wait),
-            Self::Granted { .. } => None,
+            Self::Signalled { .. } => None,
         }
     }
 }
@@ -119,5 +119,5 @@ pub(crate) enum Ending {
     Settle(u64),
     /// It no longer needs the booking that it held. It has no result if it was cancelled, or if the
     /// limit awaits none.
-    Complete(Option<CallResult>),
+    Release(Option<CallResult>),
 }

@@ -192,7 +192,7 @@ fn a_slot_handed_to_a_waiter_who_is_leaving_goes_to_the_next() {
         });
         assert!(!passes(&memory, 1, 1));
         ends.into_iter().for_each(|end| end.join().unwrap());
-        let Decision::Wait(receipt, _, Until::Granted { mut signal, .. }) = next else {
+        let Decision::Wait(receipt, _, Until::Signalled { mut signal, .. }) = next else {
             panic!("it was to wait")
         };
         assert!(signal.try_recv().is_ok() && !passes(&memory, 1, 1));

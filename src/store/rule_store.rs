@@ -116,8 +116,8 @@ impl RuleStore {
 
     /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
     ///
-    /// The decision is not returned, because one that may come from several stores goes through
-    /// memory. That would take longer than to make it.
+    /// It takes a callback because a `Decision` that several match arms return is copied through the
+    /// stack, which takes longer than deciding.
     #[inline(always)]
     pub(crate) fn acquire<T>(
         &self,

@@ -72,7 +72,8 @@ impl Shedder {
         state.last_id += 1;
         state.waiters.insert(state.last_id, (check.key, grant));
         *state.waiting_by_key.entry(check.key).or_default() += 1;
-        let until = Until::Granted { signal, ask_again: Some(state.stale_at.saturating_sub(now)) };
+        let until =
+            Until::Signalled { signal, ask_again: Some(state.stale_at.saturating_sub(now)) };
         Decision::Wait(Receipt::new(Booking::default(), state.last_id), Level::default(), until)
     }
 

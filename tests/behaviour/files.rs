@@ -13,6 +13,8 @@ fn reader() -> PolicyReader {
         .plan("plan", PlanSource::extension());
     reader
         .cost("rows", Cost::from_fn(|_| Some(3)))
+        .key("tenant", Key::extension::<u64>())
+        .when("partner", |_| false)
         .when("bot", |request| request.headers.contains_key("x-bot"))
         .gauge(&Gauge::new("jobs"))
 }

@@ -20,7 +20,11 @@ mod command;
 ))]
 mod examples;
 #[cfg(feature = "toml")]
+mod fairness;
+#[cfg(feature = "toml")]
 mod files;
+#[cfg(all(feature = "axum", feature = "serde", feature = "metrics-0-24", feature = "retry"))]
+mod fit;
 mod fuzz;
 mod gates;
 #[cfg(feature = "axum")]

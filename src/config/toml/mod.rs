@@ -5,4 +5,6 @@ pub(crate) mod file;
 pub(crate) mod names;
 pub(crate) mod reader;
 pub(crate) mod rule;
+#[cfg(feature = "serde")]
+mod serde;
 pub(crate) mod table;

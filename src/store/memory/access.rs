@@ -28,7 +28,7 @@ impl Access<'_> {
         key: &LockedKey<A>,
         queue: &mut impl Queue,
     ) -> Status {
-        let (wait, max_wait) = (queue.wait(key, self.check), self.check.max_wait);
+        let (wait, max_wait) = (queue.wait_time(key, self.check), self.check.max_wait);
         let blocked_for = key.block.time_left(key.now);
         let may_wait = key.limit.can_wait
             && blocked_for <= max_wait
@@ -45,10 +45,10 @@ impl Access<'_> {
         queue: &mut impl Queue,
         id: u64,
     ) -> Decision {
-        let mut is_held_up = queue.wait(key, self.check) > 0;
+        let mut is_held_up = queue.wait_time(key, self.check) > 0;
         if key.algorithm.note_arrival(key.state, key.now, is_held_up) {
             queue.wake(key);
-            is_held_up = queue.wait(key, self.check) > 0;
+            is_held_up = queue.wait_time(key, self.check) > 0;
         }
         if !is_held_up {
             return Decision::Pass(queue.pass(key, self.check, id), key.level(key.now));
@@ -59,7 +59,8 @@ impl Access<'_> {
             (Some(Reason::OverLimit), Some(schedule)) => {
                 key.block.strike(key.now, schedule);
                 queue.interrupt();
-                (status.wait, status.level) = (queue.wait(key, self.check), key.level(key.now));
+                (status.wait, status.level) =
+                    (queue.wait_time(key, self.check), key.level(key.now));
             }
             _ => {}
         }

@@ -178,8 +178,9 @@ impl MemoryStore {
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
         let mut time = now.get(clock);
-        // These tests come after the load of the word, and prove it to be this key's and in our terms.
-        while !found.slot.is_locked()
+        // These tests come after the load of the word. They prove that it is still this key's, and that no
+        // reload has converted it.
+        while !found.slot.needs_lock()
             && table.departures() == departures
             && self.shards.generation.load(Acquire) == self.generation
             && !self.is_sweep_due(time)
@@ -229,7 +230,7 @@ impl MemoryStore {
         self.with_lock(check, |keys, access| {
             match ending {
                 // Freeing a slot needs no time, unless its tenant is charged for that.
-                Ending::Complete(None) if !self.plans.is_fair => {}
+                Ending::Release(None) if !self.plans.is_fair => {}
                 _ => _ = self.read_clock(keys, access.table),
             }
             keys.end(access, receipt, ending);

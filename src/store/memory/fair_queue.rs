@@ -118,7 +118,7 @@ fn smoothed(usual: Nanos, latest: Nanos) -> Nanos {
 }
 
 impl Queue for FairQueue {
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
         (key.turn(check.cost) - key.now).max(if self.waiters.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 

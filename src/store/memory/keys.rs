@@ -105,7 +105,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         // A key that has been evicted has nothing to get back, but can still be charged.
         let found = match ending {
             Ending::Settle(actual) if actual > cost => self.find_or_add(access),
-            Ending::Complete(Some(_)) => self.find_or_add(access),
+            Ending::Release(Some(_)) => self.find_or_add(access),
             _ => access.table.find(access.key),
         };
         let Some(found) = found else { return };
@@ -115,11 +115,11 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
                 let surplus = (cost - actual).min(queue.room_for_surplus(key));
                 key.refund(receipt.booking, surplus);
             }
-            Ending::Complete(Some(result)) => {
+            Ending::Release(Some(result)) => {
                 key.algorithm.record(key.state, key.now, receipt.booking, result);
                 queue.give_back(key, receipt, cost);
             }
-            Ending::Complete(None) | Ending::Refund => queue.give_back(key, receipt, cost),
+            Ending::Release(None) | Ending::Refund => queue.give_back(key, receipt, cost),
         });
     }
 

@@ -37,7 +37,7 @@ impl<A: Algorithm> LockedKey<'_, A> {
 /// empty is kept.
 pub(super) trait Queue: Default + Send + 'static {
     /// How long a request that came now would wait. 0 if it passes.
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos;
+    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos;
 
     /// Charges a request that need not wait. `id` is higher than any this queue has had.
     #[inline]

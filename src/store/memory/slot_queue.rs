@@ -28,12 +28,12 @@ pub(super) fn wait_for_slot<A: Algorithm>(
     let (grant, signal) = oneshot::channel();
     // No request frees a slot when a block ends, so the waiter itself must look then.
     let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
-    let until = Until::Granted { signal, ask_again };
+    let until = Until::Signalled { signal, ask_again };
     (grant, Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until))
 }
 
 impl Queue for SlotQueue {
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
         (key.turn(check.cost) - key.now).max(if self.0.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
@@ -63,7 +63,9 @@ impl Queue for SlotQueue {
     }
 
     fn wake<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
-        while let Some(next) = self.0.pop_front_if(|next| key.turn(next.cost) == key.now) {
+        while self.0.front().is_some_and(|next| key.turn(next.cost) == key.now)
+            && let Some(next) = self.0.pop_front()
+        {
             key.take(key.now, next.cost);
             // If the waiter is leaving, its `give_back` is about to free the slot again.
             let _ = next.grant.map(|grant| grant.send(Signal::Go));

@@ -34,7 +34,8 @@ const MAX_SEGMENTS: usize = 36;
 const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
-/// Set in a word that only the holder of the shard's lock may change.
+/// Set in a word that only the holder of the shard's lock may change. It stays set for as long as
+/// the key has waiters or a block, so that no request can pass them without the lock.
 const LOCKED: u64 = 1 << 63;
 
 /// Names the numbers that a key's state is counted in: the rule's own, or a plan's.
@@ -88,7 +89,7 @@ impl Slot {
         self.key as PlanTag
     }
 
-    pub(super) fn is_locked(self) -> bool {
+    pub(super) fn needs_lock(self) -> bool {
         self.masked_word & LOCKED != 0
     }
 
@@ -129,7 +130,7 @@ impl<'a> SlotRef<'a> {
     /// Stops swaps by others, and reads the word as the last of them left it.
     #[inline]
     pub(super) fn lock(&mut self) {
-        if !self.slot.is_locked() {
+        if !self.slot.needs_lock() {
             self.slot.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
         }
     }
@@ -262,7 +263,7 @@ impl Table {
     /// Overwrites a slot that is locked or empty.
     #[inline]
     pub(super) fn set(&self, found: SlotRef<'_>, slot: Slot) {
-        debug_assert!(found.slot.is_locked(), "a swap by another thread would be lost");
+        debug_assert!(found.slot.needs_lock(), "a swap by another thread would be lost");
         if found.slot.key != slot.key {
             found.key().store(slot.key, Release);
             if found.slot.key != NO_KEY {
@@ -274,7 +275,7 @@ impl Table {
 
     /// Empties a slot, and returns what it held. An empty slot's word stays locked.
     fn vacate(&self, mut found: SlotRef<'_>) -> Slot {
-        let was_locked = found.slot.is_locked();
+        let was_locked = found.slot.needs_lock();
         found.lock();
         self.set(found, Slot { key: NO_KEY, masked_word: LOCKED });
         if was_locked { found.slot } else { found.slot.with_word(found.slot.word()) }

@@ -28,7 +28,7 @@ impl TenantUses {
 }
 
 impl Queue for TenantUses {
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
         let (bucket, share) = (FairBucket::of(key.limit), check.plan.share());
         let recent = self.known(&bucket, share.tenant, key.now).unwrap_or(self.strangers);
         let full_in = key.algorithm.level(key.state, key.now).whole_in;

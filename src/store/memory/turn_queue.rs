@@ -27,15 +27,16 @@ struct Turn {
 
 impl TurnQueue {
     fn remove_past_turns(&mut self, now: Nanos) {
-        while let Some(first) = self.turns.pop_front_if(|first| first.at <= now) {
+        while let Some(first) = self.turns.front().filter(|first| first.at <= now) {
             self.dropped -= usize::from(first.is_dropped);
+            self.turns.pop_front();
         }
     }
 }
 
 impl Queue for TurnQueue {
     #[inline]
-    fn wait<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
         self.remove_past_turns(key.now);
         // Nobody overtakes a waiter, even if a refund has made room.
         key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now
@@ -57,7 +58,7 @@ impl Queue for TurnQueue {
         id: u64,
         _max_queue: usize,
     ) -> Decision {
-        let (at, cost) = (key.now + self.wait(key, check), check.cost);
+        let (at, cost) = (key.now + self.wait_time(key, check), check.cost);
         if at == key.block.until && key.limit.refills {
             // The bucket fills during the block. Left so, it would let its waiters go in a clump.
             let kept = if key.limit.takes_any_cost { 1 } else { cost };
@@ -81,9 +82,10 @@ impl Queue for TurnQueue {
             }
         }
         self.dropped += 1;
-        while let Some(last) = self.turns.pop_back_if(|last| last.is_dropped) {
+        while let Some(last) = self.turns.back().filter(|last| last.is_dropped) {
             self.dropped -= 1;
             key.refund(last.booking, last.cost);
+            self.turns.pop_back();
         }
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::key_name::KeyName;
 use super::keyspace::Keyspace;
 use super::ledger::Debt;
-use super::local::keys::InFlight;
+use super::local::keys::PendingTake;
 use super::local::leases::LeaseRef;
 use super::refusals::Statuses;
 use crate::error::Error;
@@ -27,7 +27,7 @@ pub(super) struct Target {
     /// Its number as a waiter or a lease's holder, if it can be either. A take gets it as it is
     /// sent, so the numbers rise in the order in which Redis sees the takes.
     pub id: u64,
-    pub in_flight: Option<InFlight>,
+    pub in_flight: Option<PendingTake>,
 }
 
 #[derive(Clone, Copy)]
@@ -51,7 +51,8 @@ pub(crate) struct Call {
     pub decisions: SmallVec<[Decision; 1]>,
     /// Present if it must land though nobody waits for it, with the time when it is given up.
     pub(super) debt: Option<(Debt, Nanos)>,
-    /// On the node's clock of time spent listening.
+    /// How long the node had listened for replies in all when this was queued. That clock stands
+    /// still while nothing is in flight, or this process is paused.
     pub(super) queued_at: Nanos,
     /// How often a server has turned it down without running it.
     pub(super) bounces: u8,
@@ -64,7 +65,7 @@ pub(super) type Calls = Vec<Box<Call>>;
 
 pub(crate) enum Reply {
     /// With a decision for each rule, up to the first that makes the request wait.
-    Granted(Box<Call>),
+    Decisions(Box<Call>),
     /// After a look or a refusal.
     Statuses(Statuses),
     /// After a reset, with whether it found anything, or after a block.

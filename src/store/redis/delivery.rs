@@ -33,7 +33,7 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
             }
             let operation = first.operation;
             match (operation, verdict) {
-                (Operation::Take, Verdict::Passed | Verdict::Held) => {
+                (Operation::Take, Verdict::Passed | Verdict::Queued) => {
                     for (call, behind) in std::iter::once(first)
                         .chain(calls.by_ref().take(times - 1))
                         .zip((0..times).rev())
@@ -43,7 +43,7 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
                 }
                 (Operation::Take | Operation::Peek, _) => {
                     let others = calls.by_ref().take(times - 1);
-                    report(first, others, &records, follow_ups);
+                    answer_with_statuses(first, others, &records, follow_ups);
                 }
                 (Operation::Renew, _) => renewed(&first.row[0], &records[0], follow_ups),
                 _ => landed(first, verdict == Verdict::Passed),
@@ -55,7 +55,8 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
 /// A record for each rule, up to the one that holds the request.
 fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 3]>> {
     let mut records = SmallVec::<[Record; 3]>::new();
-    while records.len() < length && records.last().is_none_or(|last| last.verdict != Verdict::Held)
+    while records.len() < length
+        && records.last().is_none_or(|last| last.verdict != Verdict::Queued)
     {
         records.push(Record::read(reply)?);
     }
@@ -66,10 +67,12 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
     keyspace.note_level(check.plan, record.level.remaining);
     if !keyspace.is_leased {
         // A held request's level is that at its turn, and until then the key has nothing.
-        let remaining = if record.verdict == Verdict::Held { 0 } else { record.level.remaining };
-        keyspace.fallback.follow(check, remaining.saturating_mul(keyspace.settings.shards.into()));
+        let remaining = if record.verdict == Verdict::Queued { 0 } else { record.level.remaining };
+        keyspace
+            .fallback
+            .follow(check, remaining.saturating_mul(keyspace.shards(check.plan).into()));
         // A larger request that was refused now has longer to wait than is remembered.
-        if matches!(record.verdict, Verdict::Passed | Verdict::Held) {
+        if matches!(record.verdict, Verdict::Passed | Verdict::Queued) {
             keyspace.refusals.forget(check.key, keyspace.context.clock.now());
         }
     } else if record.verdict == Verdict::Passed {
@@ -89,7 +92,7 @@ fn grant(mut call: Box<Call>, records: &[Record], behind: usize, follow_ups: &mu
     }
     row.iter_mut().for_each(|target| target.in_flight = None);
     let Some(caller) = call.caller.take() else { return undo_late(&call, follow_ups) };
-    if let Err(Reply::Granted(call)) = caller.send(Reply::Granted(call)) {
+    if let Err(Reply::Decisions(call)) = caller.send(Reply::Decisions(call)) {
         call.undo(follow_ups);
     }
 }
@@ -115,8 +118,8 @@ fn decision(
     record: &Record,
     behind: usize,
 ) -> Decision {
-    let is_held = record.verdict == Verdict::Held;
-    let (previous_turn, prefetched) = if is_held { (record.extra, 0) } else { (0, record.extra) };
+    let is_queued = record.verdict == Verdict::Queued;
+    let (previous_turn, prefetched) = if is_queued { (record.extra, 0) } else { (0, record.extra) };
     let not_its_own = prefetched.saturating_add(check.cost.saturating_mul(behind as u64));
     let level = keyspace.whole_level(check.plan, record.level, not_its_own);
     let receipt = Receipt {
@@ -124,14 +127,14 @@ fn decision(
         id: *id,
         source: Source::Redis { shard: (*shard).into(), previous_turn },
     };
-    if !is_held && !keyspace.is_leased && (prefetched == 0 || behind > 0) {
+    if !is_queued && !keyspace.is_leased && (prefetched == 0 || behind > 0) {
         return Decision::Pass(receipt, level);
     }
     let (now, renew_at) = (keyspace.context.clock.now(), keyspace.context.next_renewal());
-    let decision = keyspace.local.with(check.key, |key| match (keyspace.is_leased, is_held) {
+    let decision = keyspace.local.with(check.key, |key| match (keyspace.is_leased, is_queued) {
         (true, true) => {
             let signal = key.leases.add_waiter(*id, *check, record.extra > 0, now, renew_at);
-            Decision::Wait(receipt, Level::default(), Until::Granted { signal, ask_again: None })
+            Decision::Wait(receipt, Level::default(), Until::Signalled { signal, ask_again: None })
         }
         (true, false) => {
             key.leases.add_holder(*id, *check, renew_at);
@@ -168,7 +171,7 @@ fn status(Target { keyspace, check, .. }: &Target, record: &Record) -> Status {
 }
 
 /// Answers a look or a refusal.
-fn report(
+fn answer_with_statuses(
     first: Box<Call>,
     others: impl Iterator<Item = Box<Call>>,
     records: &[Record],
@@ -184,7 +187,8 @@ fn report(
     if let Some(rule) = refusing {
         let Target { keyspace, check, .. } = &first.row[rule];
         let (now, wait) = (keyspace.context.clock.now(), records[rule].wait);
-        // Room was kept for takes ahead of this one, and they may not have needed it.
+        // Redis was told of less room in the queue, to allow for takes in flight. If there is room now,
+        // the call is sent again.
         has_room_after_all = wait < check.max_wait
             && records[rule].verdict != Verdict::Struck
             && keyspace.local.with(check.key, |key| key.room(keyspace.settings.max_queue, now)) > 0;

@@ -109,7 +109,7 @@ impl Keyspace {
     /// A key's level from that of one of its shards, with `unspent` tokens given back: those that
     /// are prefetched, or were taken for later requests in the same update.
     pub(super) fn whole_level(&self, plan: PlanChoice, shard: Level, unspent: u64) -> Level {
-        let (shards, mut level) = (u64::from(self.settings.shards), shard);
+        let (shards, mut level) = (u64::from(self.shards(plan)), shard);
         level.remaining = shard.remaining.saturating_add(unspent).saturating_mul(shards);
         level.used = shard.used.saturating_sub(unspent).saturating_mul(shards);
         if unspent > 0 && self.settings.plans.own().refills {

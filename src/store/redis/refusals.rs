@@ -69,7 +69,10 @@ impl Refusals {
 
     pub(super) fn forget(&self, key: KeyId, now: Nanos) {
         if now < self.useful_until.load(Relaxed) {
-            lock(&self.recent).extract_if((key, 0)..=(key, u64::MAX), |_, _| true).for_each(drop);
+            let mut recent = lock(&self.recent);
+            while let Some((&id, _)) = recent.range((key, 0)..=(key, u64::MAX)).next() {
+                recent.remove(&id);
+            }
         }
     }
 }

@@ -139,7 +139,8 @@ impl RedisRule {
             return None;
         }
         let remaining = self.keyspace.local.with(check.key, |key| {
-            key.prefetched.tokens = key.prefetched.tokens.checked_sub(check.cost)?;
+            key.prefetched.tokens =
+                key.prefetched.tokens.checked_sub(check.cost).filter(|_| check.cost > 0)?;
             Some(key.prefetched.tokens.saturating_add(key.prefetched.remaining_in_redis))
         })?;
         let source = Source::Redis { shard: 0, previous_turn: 0 };
@@ -301,7 +302,7 @@ impl Future for Pending {
 impl Drop for Pending {
     fn drop(&mut self) {
         self.reply.close();
-        if let Ok(Reply::Granted(call)) = self.reply.try_recv() {
+        if let Ok(Reply::Decisions(call)) = self.reply.try_recv() {
             let mut calls = Calls::new();
             call.undo(&mut calls);
             calls.into_iter().for_each(|call| self.link.send(call));

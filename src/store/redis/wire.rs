@@ -143,7 +143,7 @@ pub(super) fn write_step(out: &mut Vec<u8>, key: usize, order: usize, times: usi
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Passed,
-    Held,
+    Queued,
     /// The request would pass or wait, and has taken nothing.
     Allowed,
     Refused,
@@ -170,7 +170,7 @@ pub(super) struct Record {
 impl Record {
     pub(super) fn blocked_for(&self) -> Nanos {
         match self.verdict {
-            Verdict::Passed | Verdict::Held => 0,
+            Verdict::Passed | Verdict::Queued => 0,
             _ => self.extra.saturating_mul(1_000),
         }
     }
@@ -178,7 +178,7 @@ impl Record {
     /// Numbers out of range saturate, so no stored value can cause a panic here.
     pub(super) fn read(bytes: &mut &[u8]) -> Option<Self> {
         let verdicts =
-            [Verdict::Passed, Verdict::Held, Verdict::Allowed, Verdict::Refused, Verdict::Struck];
+            [Verdict::Passed, Verdict::Queued, Verdict::Allowed, Verdict::Refused, Verdict::Struck];
         let verdict = *verdicts.get(usize::from(bytes.try_get_u8().ok()?).checked_sub(1)?)?;
         let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
         let mut number = || bytes.try_get_f64_le().ok().map(|number| number as u64);

@@ -36,7 +36,7 @@ pub(crate) struct Prefetched {
 }
 
 /// Counts a take in [`LocalKey::in_flight`] until it is dropped.
-pub(crate) struct InFlight(Arc<LocalKeys>, KeyId);
+pub(crate) struct PendingTake(Arc<LocalKeys>, KeyId);
 
 /// What a round of upkeep has to send.
 #[derive(Default)]
@@ -83,9 +83,9 @@ impl LocalKeys {
         }
     }
 
-    pub(crate) fn begin_take(self: &Arc<Self>, key: KeyId) -> InFlight {
+    pub(crate) fn begin_take(self: &Arc<Self>, key: KeyId) -> PendingTake {
         self.with(key, |key| key.in_flight += 1);
-        InFlight(Arc::clone(self), key)
+        PendingTake(Arc::clone(self), key)
     }
 
     /// Leases that are renewed now are next due at `renew_at`.
@@ -127,7 +127,7 @@ impl LocalKeys {
     }
 }
 
-impl Drop for InFlight {
+impl Drop for PendingTake {
     fn drop(&mut self) {
         self.0.with(self.1, |key| key.in_flight -= 1);
     }

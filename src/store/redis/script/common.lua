@@ -5,7 +5,7 @@ local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 
 local BUCKET, WARM_UP, WINDOW, SLOTS = 1, 2, 3, 4
 local TAKE, PEEK, GIVE_BACK, SETTLE, RESET, RENEW, BLOCK = 1, 2, 3, 4, 5, 6, 7
-local PASSED, HELD, ALLOWED, REFUSED, STRUCK = 1, 2, 3, 4, 5
+local PASSED, QUEUED, ALLOWED, REFUSED, STRUCK = 1, 2, 3, 4, 5
 
 -- Format 1 of a stored value: see docs/redis-format.md.
 local MAGIC, HEAD, HEAD_BYTES = 'sl1', '<c3dddddddddd', 83

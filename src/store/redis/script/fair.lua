@@ -30,7 +30,7 @@ do
     local tokens = use_at(key, share.tenant).tokens or use_at(key, share.strangers).tokens or 0
     local full_in, interval = max(0, key.algorithm.close(key) - key.now), key.period / key.count
     local function may_take_after(time)
-      local part = tokens * math.exp(-time / time_constant(key)) / (FADE_REFILLS * key.size * share.weight)
+      local part = (tokens * math.exp(-time / time_constant(key)) + order.cost) / (FADE_REFILLS * key.size * share.weight)
       return key.size - (full_in - time) / interval >= order.cost + MAX_RESERVED_SHARE * key.size * min(1, part)
     end
     if may_take_after(0) then return 0 end

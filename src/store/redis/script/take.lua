@@ -76,7 +76,7 @@ local function hold(key, order, wait)
     algorithm.take(key, turn, order.cost, order.holder)
     key.changed, extra = true, 1
   end
-  reply(HELD, 1, wait, turn, expires, extra, algorithm.level(key, turn, order))
+  reply(QUEUED, 1, wait, turn, expires, extra, algorithm.level(key, turn, order))
 end
 
 -- How many of `times` equal requests pass together, given that one does.

@@ -1,6 +1,7 @@
 //! The Lua on a real server. These tests feed the script the time, which nothing else can.
 
 mod decisions;
+mod fairness;
 mod format;
 #[path = "../../../../tests/support/reloads.rs"]
 mod reloads;
