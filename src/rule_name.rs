@@ -1,8 +1,6 @@
 use std::fmt;
 use std::ops::Deref;
 
-use smallvec::SmallVec;
-
 /// A rule's name, held in place. Events and refusals outlive their rule, and can copy its name
 /// without allocating and without touching a reference count that all threads share.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -36,24 +34,22 @@ impl RuleName {
 }
 
 /// A rule's name in half the room, for a refusal, which every caller's `Result` must have room for.
-/// Only a name of over 24 bytes is allocated.
-#[derive(Clone)]
-pub(crate) struct ShortName(SmallVec<[u8; 24]>);
-
-impl From<&RuleName> for ShortName {
-    #[inline]
-    fn from(name: &RuleName) -> Self {
-        // A copy of fixed length takes no call.
-        Self(match name.bytes.first_chunk() {
-            Some(start) if name.len <= 24 => SmallVec::from_buf_and_len(*start, name.len.into()),
-            _ => SmallVec::from_slice(name.as_bytes()),
-        })
-    }
+#[derive(Clone, Copy)]
+pub(crate) struct ShortName {
+    start: [u8; 32],
+    len: u8,
 }
 
 impl ShortName {
-    pub(crate) fn as_str(&self) -> &str {
-        str::from_utf8(&self.0).expect("a rule's name is ASCII")
+    #[inline]
+    pub(crate) fn of(name: &RuleName) -> Self {
+        Self { start: std::array::from_fn(|at| name.bytes[at]), len: name.len }
+    }
+
+    /// `None` if the name is too long for it.
+    #[inline]
+    pub(crate) fn as_bytes(&self) -> Option<&[u8]> {
+        self.start.get(..self.len.into())
     }
 }
 

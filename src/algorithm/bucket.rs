@@ -132,8 +132,11 @@ impl Algorithm for Bucket {
     #[inline(always)]
     fn level(&self, full_at: &FullAt, at: Nanos) -> Level {
         let missing = full_at.0.saturating_sub(self.ticks(at));
-        let whole_in =
-            saturate((u128::from(missing) * u128::from(self.tick_length)).div_ceil(1 << 32));
+        let whole_in = if self.lag == 0 {
+            missing
+        } else {
+            saturate((u128::from(missing) * u128::from(self.tick_length)) >> 32)
+        };
         let Some(held) = (self.burst * self.token).checked_sub(missing) else {
             return Level {
                 remaining: 0,

@@ -10,7 +10,7 @@ use super::refusal_mark;
 use super::rule::ActiveRule;
 use crate::config::PlanChoice;
 use crate::reason::Reason;
-use crate::rule_name::ShortName;
+use crate::rule_name::{RuleName, ShortName};
 use crate::store::Status;
 use crate::time::{FOREVER, Nanos};
 
@@ -33,6 +33,8 @@ pub struct Refusal {
 /// What a refusal by a limiter's only rule does without.
 #[derive(Clone, Default)]
 struct Details {
+    /// The name of the rule that refused, if it does not fit in place.
+    long_name: Option<RuleName>,
     other_rules: Vec<OtherRule>,
     /// Which of those has the longest wait, if the one that refused has not.
     slowest: Option<usize>,
@@ -40,9 +42,16 @@ struct Details {
     source: Option<Arc<dyn Error + Send + Sync>>,
 }
 
+impl Details {
+    #[cold]
+    fn with_long_name(name: &RuleName) -> Box<Self> {
+        Box::new(Self { long_name: Some(*name), ..Self::default() })
+    }
+}
+
 #[derive(Clone)]
 struct OtherRule {
-    name: ShortName,
+    name: RuleName,
     quota: Option<Quota>,
     is_violated: bool,
 }
@@ -53,7 +62,10 @@ impl Refusal {
         refusal_mark::mark();
         let reason = status.refusal.unwrap_or(Reason::OverLimit);
         let quota = if reason.is_about_quota() { rule.quota(plan, status.level) } else { None };
-        Self { reason, rule: (&rule.settings.name).into(), wait: status.wait, quota, details: None }
+        let (name, wait) = (&rule.settings.name, status.wait);
+        let short_name = ShortName::of(name);
+        let details = short_name.as_bytes().is_none().then(|| Details::with_long_name(name));
+        Self { reason, rule: short_name, wait, quota, details }
     }
 
     /// Takes in how the request stands under another of its rules.
@@ -67,7 +79,7 @@ impl Refusal {
                 details.slowest = Some(details.other_rules.len());
             }
         }
-        let name = (&other.rule().settings.name).into();
+        let name = other.rule().settings.name;
         details.other_rules.push(OtherRule { name, quota, is_violated: reason.is_some() });
     }
 
@@ -77,9 +89,9 @@ impl Refusal {
 
     /// Of each of the request's rules that has a quota, beginning with the one that refused.
     pub(crate) fn usages(&self) -> impl Iterator<Item = (&str, Usage)> {
-        let others = self.other_rules().iter().map(|other| (&other.name, other.quota));
-        let all = std::iter::once((&self.rule, self.quota)).chain(others);
-        all.filter_map(|(name, quota)| Some((name.as_str(), quota?.usage())))
+        let others = self.other_rules().iter().map(|other| (other.name.as_str(), other.quota));
+        let all = std::iter::once((self.rule(), self.quota)).chain(others);
+        all.filter_map(|(name, quota)| Some((name, quota?.usage())))
     }
 
     pub(crate) fn worded(mut self, wording: Option<&Wording>) -> Self {
@@ -102,18 +114,14 @@ impl Refusal {
 
     pub(crate) fn quota_report(&self) -> Option<QuotaReport<'_>> {
         let (rule, quota) = match self.details.as_ref().and_then(|details| details.slowest) {
-            Some(index) => (&self.other_rules()[index].name, self.other_rules()[index].quota),
-            None => (&self.rule, self.quota),
+            Some(index) => {
+                (self.other_rules()[index].name.as_bytes(), self.other_rules()[index].quota)
+            }
+            None => (self.rule().as_bytes(), self.quota),
         };
         let Quota { count, period, level, .. } = quota?;
         let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
-        Some(QuotaReport {
-            rule: rule.as_str().as_bytes(),
-            count,
-            period,
-            remaining: level.remaining,
-            reset,
-        })
+        Some(QuotaReport { rule, count, period, remaining: level.remaining, reset })
     }
 
     /// Why it was refused.
@@ -123,7 +131,9 @@ impl Refusal {
 
     /// The name of the rule that refused it.
     pub fn rule(&self) -> &str {
-        self.rule.as_str()
+        let long_name = || self.details.as_ref()?.long_name.as_ref().map(RuleName::as_bytes);
+        let name = self.rule.as_bytes().or_else(long_name).unwrap_or_default();
+        str::from_utf8(name).expect("a rule's name is ASCII")
     }
 
     /// That rule, and every other that would have refused it too.

@@ -33,7 +33,7 @@ pub(crate) struct ActiveRule {
     pub(super) environment: Arc<Environment>,
     /// Whether an admitted request has something left to do here: to settle, report or release.
     pub outlasts_admission: bool,
-    has_manual_tenants: bool,
+    pub has_manual_tenants: bool,
 }
 
 impl ActiveRule {
@@ -83,7 +83,6 @@ impl ActiveRule {
     }
 
     /// What a limiter's call asks. Under a manual `fair_by`, the key that it brings is its tenant.
-    #[inline(always)]
     pub(crate) fn check_for(
         &self,
         key: &impl AsKey,
@@ -91,13 +90,11 @@ impl ActiveRule {
         plan: PlanChoice,
         max_wait: Nanos,
     ) -> Check {
-        let check = Check { key: self.key_id(key), cost, plan, max_wait };
-        if self.has_manual_tenants { self.as_tenant(check) } else { check }
-    }
-
-    #[cold]
-    fn as_tenant(&self, check: Check) -> Check {
-        Check { key: self.key_id(&()), plan: check.plan.for_tenant(check.key), ..check }
+        let key = self.key_id(key);
+        if self.has_manual_tenants {
+            return Check { key: self.key_id(&()), cost, plan: plan.for_tenant(key), max_wait };
+        }
+        Check { key, cost, plan, max_wait }
     }
 
     /// The key that `write` writes, for people to read.

@@ -115,28 +115,27 @@ impl Limiter {
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         match (&self.rule, &self.plan) {
-            (RuleSource::Own(rule), None) => Self::decide_now(rule, key, cost, PlanChoice::OWN),
+            (RuleSource::Own(rule), None) if !rule.has_manual_tenants => {
+                let check =
+                    Check { key: rule.key_id(&key), cost, plan: PlanChoice::OWN, max_wait: 0 };
+                Self::decide_now(rule, key, check)
+            }
             _ => self.look_up_and_decide_now(key, cost),
         }
     }
 
-    /// The same for a limiter that must first look up its rule or its plan.
+    /// The same for a limiter that must first look up its rule, its plan or its tenant.
     #[inline(never)]
     fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
         let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
-        Self::decide_now(&rule, key, cost, plan).map_err(|refusal| refusal.worded(self.wording()))
+        let check = rule.check_for(&key, cost, plan, 0);
+        Self::decide_now(&rule, key, check).map_err(|refusal| refusal.worded(self.wording()))
     }
 
     /// With one rule and no waiting there is nothing to roll back or resume, so no `Acquisition` is needed.
     #[inline(always)]
-    fn decide_now(
-        rule: &Arc<ActiveRule>,
-        key: impl AsKey,
-        cost: u64,
-        plan: PlanChoice,
-    ) -> Admission {
-        let check = rule.check_for(&key, cost, plan, 0);
-        if !rule.settings.fits(cost, check.plan) {
+    fn decide_now(rule: &Arc<ActiveRule>, key: impl AsKey, check: Check) -> Admission {
+        if !rule.settings.fits(check.cost, check.plan) {
             return refuse(rule, &key, check, rule.never_fits(check));
         }
         rule.store.acquire(

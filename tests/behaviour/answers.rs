@@ -162,3 +162,15 @@ fn legacy_headers_never_have_more_remaining_than_their_limit() {
     app.passing(148, || get("/"));
     assert_eq!(numbers(app.answer(get("/"))), ["100", "50"]);
 }
+
+#[test]
+fn a_refusal_names_its_rule_whatever_the_length() {
+    for name in [1, 32, 33, 64].map(|length| "n".repeat(length)) {
+        let app = App::new([tower_sluice::Rule::new(&name, tower_sluice::Key::ip(), bucket(0))]);
+        let answer = app.answer(get("/"));
+        assert_eq!(answer.extensions().get::<tower_sluice::Refusal>().unwrap().rule(), name);
+        assert_eq!(header(&answer, "ratelimit"), format!("\"{name}\";r=0"));
+    }
+    // At 128 bytes, clippy would warn of every function in a user's crate that returns one.
+    assert!(size_of::<tower_sluice::Refusal>() < 128);
+}
