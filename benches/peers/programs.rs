@@ -1,6 +1,7 @@
 //! Whole programs: `sluice check` and `replay`, and the example server under `wrk`.
 
 use std::io::{BufRead, BufReader, BufWriter, Write};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
@@ -64,57 +65,74 @@ pub fn check() {
     }
 }
 
+/// Each log is replayed at two sizes, to show that time and memory grow in step.
 pub fn replay() {
-    const LINES: usize = 10_000_000;
     let folder = tempfile::tempdir().unwrap();
-    let (policy, log) = (folder.path().join("policy.toml"), folder.path().join("access.log"));
-    let (mut file, mut random) =
-        (BufWriter::new(std::fs::File::create(&log).unwrap()), fastrand::Rng::with_seed(1));
-    for line in 0..LINES {
-        // A day of traffic, out of order by up to a minute, from a few heavy and many light clients.
-        let second = line * 86_000 / LINES + random.usize(..60);
-        let client = address(if random.usize(..10) == 0 {
-            random.usize(..20)
-        } else {
-            random.usize(..200_000)
-        });
-        let (hour, minute, second, section) = (
-            second / 3600,
-            second / 60 % 60,
-            second % 60,
-            ["search", "articles", "images", "users"][line % 4],
-        );
-        writeln!(file, r#"{client} - - [17/May/2025:{hour:02}:{minute:02}:{second:02} +0000] "GET /{section}/2025/item-{line}.html HTTP/1.1" 200 5123 "-" "Mozilla/5.0 (X11; Linux x86_64)""#).unwrap();
+    let log = folder.path().join("log");
+    for lines in [1_000_000, 10_000_000] {
+        write_log(&log, lines, access_line);
+        time_replay("one rule by address", BY_ADDRESS, &log, lines);
+        time_replay("and a route that waits", &[BY_ADDRESS, WAITING_ROUTE].concat(), &log, lines);
+    }
+    for lines in [300_000, 3_000_000] {
+        write_log(&log, lines, caddy_line);
+        time_replay("Caddy's JSON, one rule by address", BY_ADDRESS, &log, lines);
+    }
+}
+
+fn access_line(client: &str, second: usize, path: &str) -> String {
+    let (hour, minute, second) = (second / 3600, second / 60 % 60, second % 60);
+    format!(
+        r#"{client} - - [17/May/2025:{hour:02}:{minute:02}:{second:02} +0000] "GET {path} HTTP/1.1" 200 5123 "-" "Mozilla/5.0 (X11; Linux x86_64)""#
+    )
+}
+
+fn caddy_line(client: &str, second: usize, path: &str) -> String {
+    let time = 1_747_440_000 + second;
+    format!(
+        r#"{{"level":"info","ts":{time}.524,"logger":"http.log.access.log0","msg":"handled request","request":{{"remote_ip":"{client}","remote_port":"50000","client_ip":"{client}","proto":"HTTP/1.1","method":"GET","host":"www.example.com","uri":"{path}","headers":{{"User-Agent":["Mozilla/5.0 (X11; Linux x86_64)"],"Accept":["*/*"]}}}},"bytes_read":0,"user_id":"","duration":0.0213,"size":5123,"status":200,"resp_headers":{{"Server":["Caddy"]}}}}"#
+    )
+}
+
+/// A day of traffic, out of order by up to a minute, from a few heavy and many light clients.
+fn write_log(log: &Path, lines: usize, layout: fn(&str, usize, &str) -> String) {
+    let mut file = BufWriter::new(std::fs::File::create(log).unwrap());
+    let mut random = fastrand::Rng::with_seed(1);
+    for line in 0..lines {
+        let second = line * 86_000 / lines + random.usize(..60);
+        let clients = if random.usize(..10) == 0 { 20 } else { 200_000 };
+        let client = address(random.usize(..clients)).to_string();
+        let section = ["search", "articles", "images", "users"][line % 4];
+        let path = format!("/{section}/2025/item-{line}.html");
+        writeln!(file, "{}", layout(&client, second, &path)).unwrap();
     }
     file.flush().unwrap();
+}
 
-    for (name, rules) in [
-        ("one rule by address", BY_ADDRESS.to_owned()),
-        ("and a route that waits", [BY_ADDRESS, WAITING_ROUTE].concat()),
-    ] {
-        std::fs::write(&policy, rules).unwrap();
-        let started = Instant::now();
-        let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"))
-            .args(["replay", "--json", "--policy"])
-            .args([&policy, &log])
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap();
-        let mut peak = 0;
-        while sluice.try_wait().unwrap().is_none() {
-            peak = peak.max(memory_of(sluice.id()));
-            std::thread::sleep(Duration::from_millis(50));
-        }
-        let seconds = started.elapsed().as_secs_f64();
-        let report: serde_json::Value =
-            serde_json::from_slice(&sluice.wait_with_output().unwrap().stdout).unwrap();
-        assert_eq!(report["requests"], LINES);
-        println!(
-            "{name}, {LINES} lines: {:.0} a second, {} MB at most",
-            LINES as f64 / seconds,
-            peak / 1_000_000
-        );
+fn time_replay(name: &str, rules: &str, log: &Path, lines: usize) {
+    let policy = log.with_file_name("policy.toml");
+    std::fs::write(&policy, rules).unwrap();
+    let started = Instant::now();
+    let mut sluice = Command::new(env!("CARGO_BIN_EXE_sluice"))
+        .args(["replay", "--json", "--policy"])
+        .args([&policy, log])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut peak = 0;
+    while sluice.try_wait().unwrap().is_none() {
+        peak = peak.max(memory_of(sluice.id()));
+        std::thread::sleep(Duration::from_millis(50));
     }
+    let seconds = started.elapsed().as_secs_f64();
+    let report: serde_json::Value =
+        serde_json::from_slice(&sluice.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(report["requests"], lines);
+    println!(
+        "{name}, {lines} lines: {:.0} a second, {} MB at most",
+        lines as f64 / seconds,
+        peak / 1_000_000
+    );
 }
 
 pub fn server_under_wrk() {
@@ -127,9 +145,7 @@ pub fn server_under_wrk() {
         .env_clear()
         .envs(std::env::vars_os().filter(|(name, _)| !is_ours(&name.to_string_lossy())));
     assert!(cargo.args(build).stderr(Stdio::null()).status().unwrap().success());
-    let program = std::path::Path::new(env!("CARGO_BIN_EXE_sluice"))
-        .with_file_name("examples")
-        .join("server");
+    let program = Path::new(env!("CARGO_BIN_EXE_sluice")).with_file_name("examples").join("server");
     let policy = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/server/twenty-rules.toml");
     let clients = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/peers/clients.lua");
 

@@ -1,5 +1,7 @@
 //! The `sluice` program.
 
+mod logs;
+
 use std::io::Write;
 use std::process::Command;
 
@@ -19,12 +21,16 @@ struct Run {
 
 /// Runs in a folder that holds the files `policy` and `log`. The log is standard input too.
 fn sluice(arguments: &str, policy: &str, log: impl AsRef<[u8]>) -> Run {
+    sluice_with(&arguments.split(' ').collect::<Vec<_>>(), policy, log)
+}
+
+fn sluice_with(arguments: &[&str], policy: &str, log: impl AsRef<[u8]>) -> Run {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("policy"), policy).unwrap();
     std::fs::write(folder.path().join("log"), log).unwrap();
     let input = std::fs::File::open(folder.path().join("log")).unwrap();
     let output = Command::new(env!("CARGO_BIN_EXE_sluice"))
-        .args(arguments.split(' '))
+        .args(arguments)
         .current_dir(&folder)
         .stdin(input)
         .output()
@@ -122,7 +128,7 @@ fn what_cannot_be_read_is_an_error_that_names_the_cause() {
     for (log, expected) in [
         ("", "no readable line"),
         ("time\n01/02/2024 10:00", "starts with the year"),
-        ("time\n1800000000000", "Unix seconds"),
+        ("time\n20250304100000", "Unix seconds"),
         ("time,ip\n1,5,192.0.2.1", "3 fields"),
         ("time,duration\n1,\"1,500\"", "`duration` is"),
         ("time,time\n1,2", "twice"),
@@ -166,9 +172,14 @@ fn it_says_which_rules_the_log_lacks_the_data_for() {
         ),
         "time,ip\n0,192.0.2.1",
     );
+    let reason =
+        "the log lacks authorization (if a field has it, pass --field header:authorization=FIELD)";
     assert_eq!(
         (&report["missing_data"], &report["passed"]),
-        (&json!([{ "rule": "keys", "lacks": "authorization", "left_out": true }]), &json!(1))
+        (
+            &json!([{ "rule": "keys", "lacks": "authorization", "left_out": true, "reason": reason }]),
+            &json!(1)
+        )
     );
 }
 

@@ -204,6 +204,18 @@ fn damaged_log_lines_lose_no_sound_one() {
             "time,ip,path,status,duration,user-agent\n",
             "2015-05-17 10:05:03,192.0.2.1,/@?a=1,200,0.5,curl",
         ),
+        (
+            "",
+            r#"{"ts":1431857103.5,"request":{"client_ip":"192.0.2.1","uri":"/@?a=1","headers":{"User-Agent":["curl"]}}}"#,
+        ),
+        (
+            "",
+            r#"<190>May 17 10:05:03 web nginx: a:80 192.0.2.1 - - [17/May/2015:10:05:03 +0000] "GET /@?a=1 HTTP/1.1" 200 5 - "curl" "192.0.2.2""#,
+        ),
+        (
+            "#Fields: date time c-ip cs-uri-stem cs-uri-query cs(User-Agent)\n",
+            "2015-05-17 10:05:03 192.0.2.1 /@ a=1 curl",
+        ),
     ] {
         let (mut log, mut random, mut sound) =
             (format!("{header}{}\n", line.replace('@', "other")), Rng::with_seed(2), 0);

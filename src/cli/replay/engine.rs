@@ -184,11 +184,11 @@ impl Engine {
         while !self.running.is_empty() {
             let woken = lock(&self.woken).pop_front();
             match (woken, self.clock.next_wake().filter(|wake| *wake <= time)) {
-                (Some(number), _) => self
-                    .running
-                    .remove(&number)
-                    .into_iter()
-                    .for_each(|future| self.poll(number, future)),
+                (Some(number), _) => {
+                    if let Some(future) = self.running.remove(&number) {
+                        self.poll(number, future);
+                    }
+                }
                 (None, Some(wake)) => self.clock.advance_to(wake),
                 (None, None) => break,
             }
@@ -202,7 +202,11 @@ impl Engine {
         // Most are done at once, and need no alarm.
         let alarm = || Arc::new(Alarm { request: number, woken: Arc::clone(&self.woken) }).into();
         let is_done = is_ready(Waker::noop()) || is_ready(&alarm());
-        let was_called = self.called_with.take().map(|head| self.spare = Some(head)).is_some();
+        let head = self.called_with.take();
+        let was_called = head.is_some();
+        if was_called {
+            self.spare = head;
+        }
         if let Some((decision, is_decided @ false)) =
             number.checked_sub(self.reported).and_then(|index| self.unreported.get_mut(index))
         {
@@ -226,10 +230,10 @@ impl Engine {
         &mut self,
         report: &mut impl FnMut(&Decision) -> std::io::Result<()>,
     ) -> std::io::Result<()> {
-        while let Some((decision, _)) = self.unreported.pop_front_if(|(_, is_decided)| *is_decided)
-        {
+        while let Some((decision, true)) = self.unreported.front() {
+            report(decision)?;
+            self.unreported.pop_front();
             self.reported += 1;
-            report(&decision)?;
         }
         Ok(())
     }

@@ -16,9 +16,29 @@ use crate::config::toml::rule::kind_and_name;
 pub(super) struct Gap {
     pub rule: String,
     pub lacks: String,
+    /// The end of the sentence "rule NAME was left out: ...".
+    pub reason: String,
     /// Without its key a rule would put all requests in one bucket, and hide what the others do.
     #[serde(rename = "left_out")]
     pub is_left_out: bool,
+}
+
+impl Gap {
+    /// `lacks` is a column's name, or words for what no log can have.
+    fn in_log(rule: &CheckedRule, lacks: String, is_left_out: bool) -> Self {
+        let reason = match lacks.as_str() {
+            words if words.starts_with("the ") => format!("the log lacks {lacks}"),
+            column => {
+                let is_own =
+                    matches!(column, "ip" | "method" | "path" | "host" | "status" | "duration");
+                let kind = if is_own || column.starts_with("custom:") { "" } else { "header:" };
+                format!(
+                    "the log lacks {lacks} (if a field has it, pass --field {kind}{lacks}=FIELD)"
+                )
+            }
+        };
+        Self { rule: rule.settings.name.to_string(), lacks, reason, is_left_out }
+    }
 }
 
 pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
@@ -40,9 +60,26 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
     let has_routes = !policy.0.exempt.is_empty()
         || rules.iter().any(|rule| !rule.routes.is_empty() || !rule.except.is_empty());
     Wanted {
+        address: leaves().any(|leaf| matches!(leaf, KeyKind::Ip)),
         path: query || has_routes || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
         query,
+        status: rules.iter().any(|rule| needs_status(rule)),
+        duration: rules.iter().any(|rule| reads_duration(rule)),
         columns,
+        costs: rules.iter().flat_map(|rule| columns_read_by("cost", rule, draft)).collect(),
+    }
+}
+
+fn needs_status(rule: &CheckedRule) -> bool {
+    rule.settings.count_statuses.is_some()
+        || matches!(rule.settings.plans.own().params, Params::CircuitBreaker(_))
+}
+
+fn reads_duration(rule: &CheckedRule) -> bool {
+    match rule.settings.plans.own().params {
+        Params::Slots(_) => true,
+        Params::CircuitBreaker(breaker) => breaker.slow_call.is_some(),
+        _ => false,
     }
 }
 
@@ -79,24 +116,22 @@ fn gauge_column(rule: &CheckedRule) -> Option<String> {
 pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for rule in &policy.0.rules {
-        let mut note = |lacks: String, is_left_out| {
-            gaps.push(Gap { rule: rule.settings.name.to_string(), lacks, is_left_out })
-        };
+        let mut note = |lacks, is_left_out| gaps.push(Gap::in_log(rule, lacks, is_left_out));
         let mut lacking = Vec::new();
         let has_key = has_key(&rule.key, rule, policy, traffic, &mut lacking);
-        lacking.into_iter().for_each(|lacks| note(lacks, !has_key));
+        for lacks in lacking {
+            note(lacks, !has_key);
+        }
         let algorithm = rule.settings.plans.own().params;
         let own =
             |is_needed: bool, column: &str| Vec::from_iter(is_needed.then(|| column.to_owned()));
-        let needs_status = rule.settings.count_statuses.is_some()
-            || matches!(algorithm, Params::CircuitBreaker(_));
         let needs = [
             (own(!rule.routes.is_empty(), "path"), true),
             (columns_read_by("host", rule, draft), true),
             (columns_read_by("when", rule, draft), true),
             (Vec::from_iter(gauge_column(rule)), true),
             (own(matches!(algorithm, Params::Slots(_)), "duration"), true),
-            (own(needs_status, "status"), true),
+            (own(needs_status(rule), "status"), true),
             (own(rule.routes.iter().any(|route| route.method.is_some()), "method"), false),
             (columns_read_by("unless", rule, draft), false),
             (columns_read_by("cost", rule, draft), false),
@@ -139,5 +174,7 @@ fn has_key(
         }
         leaf => column_of(leaf).filter(|column| !traffic.has(column)),
     };
-    lacks.map(|lacks| lacking.push(lacks)).is_none()
+    let is_present = lacks.is_none();
+    lacking.extend(lacks);
+    is_present
 }

@@ -1,22 +1,25 @@
-//! `sluice replay`: logs are read into [`traffic`], which the [`engine`] sends through a real layer.
+//! `sluice replay`: each [`log`] is read into [`traffic`], which the [`engine`] sends through a real layer.
 
-mod access_log;
-mod csv_log;
 mod engine;
 mod gaps;
-mod input;
+mod host_names;
+mod log;
+mod notes;
 mod plot;
 mod report;
 mod requests;
 mod timestamp;
 mod traffic;
+mod warnings;
 
 use std::io::Write;
 use std::path::PathBuf;
 
 use engine::Decision;
+use log::{Format, Mapping};
 use report::Tally;
 use traffic::Traffic;
+use warnings::ClientCounts;
 
 use super::columns::Columns;
 use super::output::{Failure, printable};
@@ -29,9 +32,16 @@ pub(super) struct Arguments {
     /// The policy, in TOML
     #[arg(long, value_name = "FILE")]
     policy: PathBuf,
-    /// Access logs or CSV files, gzipped or not; - or none for standard input
+    /// Access logs, JSON lines, W3C logs or CSV files, gzipped or not; - or none for standard input
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
+    /// The layout of a text log: alb, envoy, haproxy, or an nginx log_format string
+    #[arg(long, value_name = "FORMAT")]
+    format: Option<Format>,
+    /// The log's field for time, ip, method, path, query, host, status, duration, duration_ms,
+    /// header:NAME or custom:NAME, such as ip=request.client_ip; may be repeated
+    #[arg(long = "field", value_name = "NAME=FIELD")]
+    fields: Vec<Mapping>,
     /// Print a CSV row for each request instead of the summary: line,outcome,wait,rule
     #[arg(long, conflicts_with = "json")]
     decisions: bool,
@@ -51,10 +61,12 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
 
     let mut traffic = Traffic::new(gaps::wanted(&whole_policy, &draft));
     let standard_input = [PathBuf::from("-")];
-    for log in if arguments.logs.is_empty() { &standard_input[..] } else { &arguments.logs } {
-        input::read(log, &mut traffic)?;
-    }
+    let logs = if arguments.logs.is_empty() { &standard_input[..] } else { &arguments.logs };
+    log::read_all(logs, arguments.format.as_ref(), &arguments.fields, &mut traffic)?;
+    let client_ip = &whole_policy.0.client_ip;
+    let clients = ClientCounts::new(client_ip, &traffic);
     traffic.sort();
+    let warnings = warnings::find(&clients, client_ip, &traffic);
     let gaps = gaps::find(&whole_policy, &draft, &traffic);
     draft.rules.retain(|rule| !gaps.iter().any(|gap| gap.is_left_out && gap.rule == rule.name));
     // Nobody reads the responses.
@@ -63,6 +75,10 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
 
     let mut tally = Tally::new(&policy, &traffic);
     if arguments.decisions {
+        let skipped = report::skipped_lines(traffic.unreadable, &traffic.examples);
+        for line in report::caveats(&gaps, &warnings).into_iter().chain(skipped) {
+            eprintln!("{}", printable(&line));
+        }
         writeln!(out, "line,outcome,wait,rule")?;
     }
     let snapshot = engine::replay(policy, &traffic, &columns.gauges.borrow(), |decision| {
@@ -73,13 +89,17 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
         std::fs::write(path, plot::draw(&tally.timeline))
             .map_err(|cause| format!("{}: cannot be written: {cause}", path.display()))?;
     }
-    let report = tally.into_report(&snapshot, &traffic, gaps);
     if arguments.decisions {
-        report.caveats().iter().for_each(|line| eprintln!("{}", printable(line)));
-    } else if arguments.json {
+        return Ok(());
+    }
+    let client_fields = requests::client_fields(client_ip, &traffic);
+    let report = tally.into_report(&snapshot, &traffic, client_fields, gaps, warnings);
+    if arguments.json {
         writeln!(out, "{}", serde_json::to_string_pretty(&report)?)?;
     } else {
-        report.lines().iter().try_for_each(|line| writeln!(out, "{}", printable(line)))?;
+        for line in report.lines() {
+            writeln!(out, "{}", printable(&line))?;
+        }
     }
     Ok(())
 }

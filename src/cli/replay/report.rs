@@ -64,6 +64,7 @@ pub(super) struct Report<'a> {
     requests: u64,
     from: String,
     to: String,
+    client_fields: Vec<String>,
     passed: u64,
     delayed: u64,
     rejected: u64,
@@ -71,7 +72,7 @@ pub(super) struct Report<'a> {
     busiest_second_admitted: Second,
     rules: Vec<RuleReport>,
     missing_data: Vec<Gap>,
-    warnings: Vec<&'static str>,
+    warnings: Vec<String>,
     unreadable_lines: u64,
     first_unreadable: &'a [Unreadable],
 }
@@ -142,28 +143,33 @@ impl Tally {
         mut self,
         snapshot: &Snapshot,
         traffic: &'a Traffic,
+        client_fields: Vec<String>,
         missing_data: Vec<Gap>,
+        warnings: Vec<String>,
     ) -> Report<'a> {
         let [passed, delayed, rejected] = self.outcomes;
+        let mut rules = Vec::new();
+        for rule in &snapshot.rules {
+            let tally = RuleName::new(&rule.name).and_then(|name| self.rules.remove(&name));
+            let mut report = tally.unwrap_or_default().into_report(rule);
+            for client in &mut report.most_rejected {
+                client.key = traffic.host_names.restore(&client.key).into();
+            }
+            rules.push(report);
+        }
         Report {
             requests: traffic.len() as u64,
             from: timestamp::show(traffic.span().0),
             to: timestamp::show(traffic.span().1),
+            client_fields,
             passed,
             delayed,
             rejected,
             busiest_second_offered: self.offered.busiest(),
             busiest_second_admitted: self.admitted.busiest(),
-            rules: snapshot
-                .rules
-                .iter()
-                .map(|rule| {
-                    let tally = RuleName::new(&rule.name).and_then(|name| self.rules.remove(&name));
-                    tally.unwrap_or_default().into_report(rule)
-                })
-                .collect(),
+            rules,
             missing_data,
-            warnings: warnings(traffic),
+            warnings,
             unreadable_lines: traffic.unreadable,
             first_unreadable: &traffic.examples,
         }
@@ -206,87 +212,94 @@ impl RuleTally {
 }
 
 impl Report<'_> {
+    /// What the figures leave out comes first, so that nobody picks a limit without seeing it.
     pub(super) fn lines(&self) -> Vec<String> {
-        let second = |second: &Second| {
-            format!(
-                "{}{}",
-                grouped(second.requests),
-                second.at.as_ref().map(|at| format!(" at {at}")).unwrap_or_default()
-            )
-        };
-        let mut lines = vec![
-            format!("{} requests from {} to {}", grouped(self.requests), self.from, self.to),
-            format!(
-                "  {} ({:.2}%)",
-                outcomes(self.passed, self.delayed, self.rejected),
-                100.0 * self.rejected as f64 / self.requests as f64
-            ),
-            format!("  busiest second before: {}", second(&self.busiest_second_offered)),
-            format!("  busiest second after:  {}", second(&self.busiest_second_admitted)),
-        ];
-        for rule in &self.rules {
-            lines.extend([
-                String::new(),
-                format!("rule {}{}", rule.name, if rule.shadow { " (shadow)" } else { "" }),
-            ]);
-            let from = match rule.keys_rejected {
-                0 => String::new(),
-                1 => " from 1 client".to_owned(),
-                clients => format!(" from {} clients", grouped(clients as u64)),
-            };
-            lines.push(format!("  {}{from}", outcomes(rule.passed, rule.delayed, rule.rejected)));
-            lines.extend(rule.wait_seconds.iter().map(|Waits { median, p99, longest }| format!("  waits: median {median:.3} s, 99th percentile {p99:.3} s, longest {longest:.3} s")));
-            if !rule.most_rejected.is_empty() {
-                lines.push(format!("  {:>10} {:>10}  clients hit most", "refused", "waited"));
-            }
-            lines.extend(rule.most_rejected.iter().map(|client| {
-                format!(
-                    "  {:>10} {:>10}  {}",
-                    grouped(client.rejected.into()),
-                    grouped(client.delayed.into()),
-                    client.key
-                )
-            }));
+        let mut lines = caveats(&self.missing_data, &self.warnings);
+        if !lines.is_empty() {
+            lines.push(String::new());
         }
-        let caveats = self.caveats();
-        lines.extend((!caveats.is_empty()).then(String::new).into_iter().chain(caveats));
-        lines
-    }
-
-    /// What the figures leave out.
-    pub(super) fn caveats(&self) -> Vec<String> {
-        let gap = |gap: &Gap| {
-            format!(
-                "rule {} {}: the log lacks {}",
-                gap.rule,
-                if gap.is_left_out { "was left out" } else { "ran on its defaults" },
-                gap.lacks
-            )
-        };
-        let mut lines: Vec<_> = self.missing_data.iter().map(gap).collect();
-        lines.extend(self.warnings.iter().map(|warning| (*warning).to_owned()));
+        let outcomes = outcomes(self.passed, self.delayed, self.rejected);
+        let percent = 100.0 * self.rejected as f64 / self.requests as f64;
+        lines.extend([
+            format!("{} requests from {} to {}", grouped(self.requests), self.from, self.to),
+            format!("  {outcomes} ({percent:.2}%)"),
+            format!("  busiest second before: {}", self.busiest_second_offered.text()),
+            format!("  busiest second after:  {}", self.busiest_second_admitted.text()),
+        ]);
+        if !self.client_fields.is_empty() {
+            lines.push(format!("  clients taken from: {}", self.client_fields.join(", ")));
+        }
+        for rule in &self.rules {
+            lines.push(String::new());
+            lines.extend(rule.lines());
+        }
         if self.unreadable_lines > 0 {
-            lines.push(format!(
-                "{} unreadable {} skipped:",
-                grouped(self.unreadable_lines),
-                if self.unreadable_lines == 1 { "line was" } else { "lines were" }
-            ));
-            lines.extend(
-                self.first_unreadable
-                    .iter()
-                    .map(|bad| format!("  {}, line {}: {}", bad.file, bad.line, bad.problem)),
-            );
+            lines.push(String::new());
+            lines.extend(skipped_lines(self.unreadable_lines, self.first_unreadable));
         }
         lines
     }
 }
 
-fn warnings(traffic: &Traffic) -> Vec<&'static str> {
-    // Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
-    let looks_like_days = traffic.span().0 > 36_500 * SECOND && traffic.span().1 < 55_000 * SECOND;
-    let advice =
-        "the times were read as seconds; if they are a spreadsheet's days, save them as dates";
-    looks_like_days.then_some(advice).into_iter().collect()
+impl Second {
+    fn text(&self) -> String {
+        match &self.at {
+            Some(at) => format!("{} at {at}", grouped(self.requests)),
+            None => grouped(self.requests),
+        }
+    }
+}
+
+impl RuleReport {
+    fn lines(&self) -> Vec<String> {
+        let from = match self.keys_rejected {
+            0 => String::new(),
+            1 => " from 1 client".to_owned(),
+            clients => format!(" from {} clients", grouped(clients as u64)),
+        };
+        let mut lines = vec![
+            format!("rule {}{}", self.name, if self.shadow { " (shadow)" } else { "" }),
+            format!("  {}{from}", outcomes(self.passed, self.delayed, self.rejected)),
+        ];
+        if let Some(Waits { median, p99, longest }) = self.wait_seconds {
+            lines.push(format!(
+                "  waits: median {median:.3} s, 99th percentile {p99:.3} s, longest {longest:.3} s"
+            ));
+        }
+        if !self.most_rejected.is_empty() {
+            lines.push(format!("  {:>10} {:>10}  clients hit most", "refused", "waited"));
+        }
+        for Client { key, rejected, delayed } in &self.most_rejected {
+            let (rejected, delayed) = (grouped((*rejected).into()), grouped((*delayed).into()));
+            lines.push(format!("  {rejected:>10} {delayed:>10}  {key}"));
+        }
+        lines
+    }
+}
+
+/// What the figures leave out, beginning with whole rules.
+pub(super) fn caveats(gaps: &[Gap], warnings: &[String]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (is_left_out, what) in [(true, "was left out"), (false, "ran on its defaults")] {
+        for gap in gaps.iter().filter(|gap| gap.is_left_out == is_left_out) {
+            lines.push(format!("rule {} {what}: {}", gap.rule, gap.reason));
+        }
+    }
+    lines.extend_from_slice(warnings);
+    lines
+}
+
+pub(super) fn skipped_lines(unreadable: u64, examples: &[Unreadable]) -> Vec<String> {
+    let mut lines = Vec::new();
+    match unreadable {
+        0 => {}
+        1 => lines.push("1 unreadable line was skipped:".to_owned()),
+        _ => lines.push(format!("{} unreadable lines were skipped:", grouped(unreadable))),
+    }
+    for Unreadable { file, line, problem } in examples {
+        lines.push(format!("  {file}, line {line}: {problem}"));
+    }
+    lines
 }
 
 fn outcomes(passed: u64, delayed: u64, rejected: u64) -> String {

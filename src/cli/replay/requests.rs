@@ -8,8 +8,9 @@ use http::{HeaderName, HeaderValue, Method, Request, StatusCode, Uri};
 use percent_encoding::{AsciiSet, CONTROLS, percent_encode};
 
 use super::traffic;
-use super::traffic::Traffic;
+use super::traffic::{FORWARDED_LIST, Traffic};
 use crate::cli::columns::CustomValues;
+use crate::config::ClientIp;
 use crate::config::policy::Policy;
 use crate::time::Nanos;
 
@@ -19,10 +20,25 @@ pub(super) struct Recorded {
     pub duration: Nanos,
 }
 
+/// A bound on the header that is made up for `proxy_hops`. Past it the layer takes the peer.
+const MAX_HOPS: usize = 16;
+
 pub(super) struct Requests {
     columns: Vec<Use>,
-    /// The forwarding header and its entries, where the log has the client's address in their place.
-    hops: Option<(HeaderName, usize)>,
+    /// The header in which the policy expects forwarded addresses.
+    forwarding_header: Option<HeaderName>,
+    /// How many entries to put in that header, where the log has the client's address in its place.
+    hops: Option<usize>,
+}
+
+/// The fields that clients were taken from: the address, and the header if the policy believes it.
+pub(super) fn client_fields(settings: &ClientIp, traffic: &Traffic) -> Vec<String> {
+    let mut fields = traffic.notes.client_fields.clone();
+    let has_proxies = settings.hops.is_some() || !settings.trusted.is_empty();
+    if has_proxies && traffic.has(settings.header.as_str()) {
+        fields.push(format!("header:{}", settings.header.as_str()));
+    }
+    fields
 }
 
 enum Use {
@@ -38,15 +54,11 @@ impl Requests {
             None => column.parse().map_or(Use::Nothing, Use::Header),
         };
         let client_ip = &policy.0.client_ip;
-        let header = client_ip
-            .header
-            .as_str()
-            .parse()
-            .ok()
-            .filter(|_| !traffic.has(client_ip.header.as_str()));
+        let header = client_ip.header.as_str();
         Self {
             columns: traffic.columns.iter().map(use_of).collect(),
-            hops: header.zip(client_ip.hops.filter(|hops| *hops <= 16)),
+            forwarding_header: header.parse().ok(),
+            hops: client_ip.hops.filter(|hops| *hops <= MAX_HOPS && !traffic.has(header)),
         }
     }
 
@@ -73,14 +85,10 @@ impl Requests {
             if recorded.path.is_empty() { Uri::default() } else { uri(recorded.path) };
         let peer = SocketAddr::new(recorded.address.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), 0);
         *request.extensions_mut().get_or_insert(peer) = peer;
-        if let Some(((header, hops), address)) = self.hops.as_ref().zip(recorded.address) {
-            let entry = format!("{}{address},", if header == "forwarded" { "for=" } else { "" });
-            request.headers_mut().insert(header, header_value(entry.repeat(*hops).as_bytes()));
-        }
         for (column, value) in &recorded.fields {
             match &self.columns[usize::from(*column)] {
                 Use::Header(name) => {
-                    drop(request.headers_mut().try_append(name, header_value(value)))
+                    _ = request.headers_mut().try_append(name, header_value(value))
                 }
                 Use::Custom(name) => {
                     let value = String::from_utf8_lossy(value).into_owned();
@@ -93,7 +101,29 @@ impl Requests {
                 Use::Nothing => {}
             }
         }
+        if let Some(header) = &self.forwarding_header
+            && let Some(list) = self.forwarded_list(recorded)
+            && !request.headers().contains_key(header)
+        {
+            let prefix = if header == "forwarded" { "for=" } else { "" };
+            let entries: Vec<_> =
+                list.split(',').map(|entry| format!("{prefix}{}", entry.trim())).collect();
+            _ = request
+                .headers_mut()
+                .try_insert(header, header_value(entries.join(",").as_bytes()));
+        }
         request
+    }
+
+    /// What proxies would have sent, for a log that has no field for their header.
+    fn forwarded_list(&self, recorded: &traffic::Request<'_>) -> Option<String> {
+        match recorded.fields.iter().find(|(column, _)| *column == FORWARDED_LIST) {
+            Some((_, list)) => Some(String::from_utf8_lossy(list).into_owned()),
+            None => {
+                let (hops, address) = (self.hops?, recorded.address?);
+                Some(vec![address.to_string(); hops].join(","))
+            }
+        }
     }
 }
 
@@ -131,7 +161,7 @@ mod tests {
         let last = Request::put("/a").header("x-a", "1").extension("a ticket");
         let (head, ()) =
             last.extension(SocketAddr::from(([192, 0, 2, 1], 1))).body(()).unwrap().into_parts();
-        let requests = Requests { columns: Vec::new(), hops: None };
+        let requests = Requests { columns: Vec::new(), forwarding_header: None, hops: None };
         let next = requests.build(&traffic::Request::default(), Some(head));
         assert_eq!((next.method(), next.uri().path()), (&Method::GET, "/"));
         assert_eq!((next.headers().len(), next.extensions().len()), (0, 1));

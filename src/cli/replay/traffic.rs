@@ -1,15 +1,24 @@
 //! All requests of the logs, packed tightly, since they must be sorted before the first is replayed.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 use serde::Serialize;
+use smallvec::SmallVec;
 
+use super::host_names::HostNames;
+use super::notes::Notes;
 use crate::time::Nanos;
 
-const EXAMPLES: usize = 5;
+const MAX_EXAMPLES: usize = 5;
+
+/// The columns that are no header, and have the first numbers.
+const OWN_COLUMNS: [&str; 6] = ["ip", "method", "path", "status", "duration", "forwarded list"];
+/// The column for a list of addresses that a log has in place of the client's.
+pub(super) const FORWARDED_LIST: u16 = 5;
 
 /// One request, borrowed from a line or from the packed traffic.
 #[derive(Default)]
@@ -20,17 +29,26 @@ pub(super) struct Request<'a> {
     pub address: Option<IpAddr>,
     pub method: &'a [u8],
     pub path: &'a [u8],
+    /// For a log that has it apart from the path. Packing joins the two.
+    pub query: &'a [u8],
+    /// For a log that has whole URLs. Packing makes it the `host` header, if there is none.
+    pub url_host: Option<&'a [u8]>,
     pub status: Option<u16>,
     pub duration: Option<Nanos>,
-    /// Headers and `custom:` values, by their column's number.
-    pub fields: smallvec::SmallVec<[(u16, &'a [u8]); 4]>,
+    /// Headers and `custom:` values, by their column's number. None is empty.
+    pub fields: SmallVec<[(u16, Cow<'a, [u8]>); 4]>,
 }
 
-/// What the policy could read. The rest is not kept.
+/// What the policy could read. The rest is not kept, or not checked.
 pub(super) struct Wanted {
+    pub address: bool,
     pub path: bool,
     pub query: bool,
+    pub status: bool,
+    pub duration: bool,
     pub columns: Vec<String>,
+    /// Those of the columns that hold a cost.
+    pub costs: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -41,53 +59,55 @@ pub(super) struct Unreadable {
 }
 
 pub(super) struct Traffic {
-    wanted: Wanted,
+    pub wanted: Wanted,
     /// Each request's time, and where its bytes start.
     index: Vec<(Nanos, usize)>,
     bytes: Vec<u8>,
     pub columns: Vec<Arc<str>>,
     numbers: HashMap<Arc<str>, u16>,
+    /// For each column, whether any request has a value there.
     seen: Vec<bool>,
     pub logs: u16,
     pub unreadable: u64,
     pub examples: Vec<Unreadable>,
+    pub host_names: HostNames,
+    pub notes: Notes,
 }
-
-/// The columns that are no header, and have the first numbers.
-const OWN_COLUMNS: [&str; 5] = ["ip", "method", "path", "status", "duration"];
 
 impl Traffic {
     pub(super) fn new(wanted: Wanted) -> Self {
         let mut columns: Vec<Arc<str>> = OWN_COLUMNS.map(Arc::from).into();
         let mut numbers: HashMap<_, _> = columns.iter().cloned().zip(0..).collect();
-        for name in wanted
-            .columns
-            .iter()
-            .take(u16::MAX as usize - OWN_COLUMNS.len())
-            .map(|name| Arc::<str>::from(name.to_lowercase()))
-        {
-            numbers.entry(Arc::clone(&name)).or_insert_with(|| {
+        for name in &wanted.columns {
+            let name = Arc::<str>::from(name.to_lowercase());
+            if !numbers.contains_key(&name) && columns.len() < usize::from(u16::MAX) {
+                numbers.insert(Arc::clone(&name), columns.len() as u16);
                 columns.push(name);
-                (columns.len() - 1) as u16
-            });
+            }
         }
-        let seen = vec![false; columns.len()];
         Self {
             wanted,
             index: Vec::new(),
             bytes: Vec::new(),
+            seen: vec![false; columns.len()],
             columns,
             numbers,
-            seen,
             logs: 0,
             unreadable: 0,
             examples: Vec::new(),
+            host_names: HostNames::default(),
+            notes: Notes::default(),
         }
     }
 
     /// The number of a column that the policy could read.
     pub(super) fn column(&self, lower_case_name: &str) -> Option<u16> {
         self.numbers.get(lower_case_name).copied()
+    }
+
+    /// The headers and `custom:` values that the policy could read, with their numbers.
+    pub(super) fn policy_columns(&self) -> impl Iterator<Item = (u16, &str)> {
+        (0..u16::MAX).zip(self.columns.iter().map(|name| &**name)).skip(OWN_COLUMNS.len())
     }
 
     /// Whether any request has a value there.
@@ -97,7 +117,7 @@ impl Traffic {
 
     pub(super) fn skip(&mut self, file: &str, line: u32, problem: String) {
         self.unreadable += 1;
-        if self.examples.len() < EXAMPLES {
+        if self.examples.len() < MAX_EXAMPLES {
             self.examples.push(Unreadable { file: file.to_owned(), line, problem });
         }
     }
@@ -110,7 +130,10 @@ impl Traffic {
             request.status.is_some(),
             request.duration.is_some(),
         ];
-        self.seen.iter_mut().zip(present).for_each(|(seen, present)| *seen |= present);
+        for (seen, present) in self.seen.iter_mut().zip(present) {
+            *seen |= present;
+        }
+        let target = self.target(request);
         let bytes = &mut self.bytes;
         self.index.push((request.time, bytes.len()));
         bytes.put_u16_le(request.log);
@@ -121,29 +144,45 @@ impl Traffic {
             Some(IpAddr::V6(address)) => put(bytes, &address.octets()),
             None => put(bytes, &[]),
         }
-        put(
-            bytes,
-            request.duration.map(u64::to_le_bytes).as_ref().map_or(&[], |duration| duration),
-        );
-        let without_query =
-            &request.path[..memchr::memchr(b'?', request.path).unwrap_or(request.path.len())];
-        put(bytes, if self.wanted.path { request.method } else { &[] });
-        put(
-            bytes,
-            if self.wanted.query {
-                request.path
-            } else if self.wanted.path {
-                without_query
-            } else {
-                &[]
-            },
-        );
-        for (column, value) in request.fields.iter().filter(|(_, value)| !value.is_empty()) {
-            self.seen[usize::from(*column)] = true;
-            put(bytes, value);
-            bytes.put_u16_le(*column);
+        match request.duration {
+            Some(duration) => put(bytes, &duration.to_le_bytes()),
+            None => put(bytes, &[]),
         }
-        put(bytes, &[]);
+        put(bytes, if self.wanted.path { request.method } else { &[] });
+        put(bytes, &target);
+        for (column, value) in &request.fields {
+            self.push_field(*column, value);
+        }
+        if let Some(host) = request.url_host
+            && let Some(column) = self.column("host")
+            && request.fields.iter().all(|(other, _)| *other != column)
+        {
+            self.push_field(column, host);
+        }
+        put(&mut self.bytes, &[]);
+    }
+
+    fn push_field(&mut self, column: u16, value: &[u8]) {
+        // An empty value marks the end of a request's fields.
+        if !value.is_empty() {
+            self.seen[usize::from(column)] = true;
+            put(&mut self.bytes, value);
+            self.bytes.put_u16_le(column);
+        }
+    }
+
+    /// As much of the path and the query as the policy reads.
+    fn target<'a>(&self, request: &Request<'a>) -> Cow<'a, [u8]> {
+        if !self.wanted.path {
+            return Cow::Borrowed(&[]);
+        }
+        match memchr::memchr(b'?', request.path) {
+            Some(mark) if !self.wanted.query => Cow::Borrowed(&request.path[..mark]),
+            None if self.wanted.query && !request.query.is_empty() => {
+                Cow::Owned([request.path, request.query].join(&b'?'))
+            }
+            _ => Cow::Borrowed(request.path),
+        }
     }
 
     /// By time, and ties in the order they were read.
@@ -155,36 +194,37 @@ impl Traffic {
         self.index.len()
     }
 
+    /// The first and the last time, once sorted.
     pub(super) fn span(&self) -> (Nanos, Nanos) {
-        self.index.first().zip(self.index.last()).map_or((0, 0), |(first, last)| (first.0, last.0))
+        match (self.index.first(), self.index.last()) {
+            (Some((first, _)), Some((last, _))) => (*first, *last),
+            _ => (0, 0),
+        }
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Request<'_>> {
-        self.index.iter().map(|(time, start)| {
-            let bytes = &mut &self.bytes[*start..];
-            let (log, line, status) = (
-                bytes.get_u16_le(),
-                bytes.get_u32_le(),
-                Some(bytes.get_u16_le()).filter(|status| *status > 0),
-            );
-            let address = take(bytes);
-            let address = <[u8; 4]>::try_from(address)
-                .map(IpAddr::from)
-                .or_else(|_| {
-                    <[u8; 16]>::try_from(address).map(|octets| Ipv6Addr::from(octets).into())
-                })
-                .ok();
-            let duration = take(bytes).try_into().ok().map(u64::from_le_bytes);
-            let (method, path) = (take(bytes), take(bytes));
-            let fields = std::iter::from_fn(|| {
-                Some(take(bytes))
-                    .filter(|value| !value.is_empty())
-                    .map(|value| (bytes.get_u16_le(), value))
-            })
-            .collect();
-            Request { time: *time, log, line, address, method, path, status, duration, fields }
-        })
+        self.index.iter().map(|(time, start)| unpack(*time, &self.bytes[*start..]))
     }
+}
+
+fn unpack(time: Nanos, mut bytes: &[u8]) -> Request<'_> {
+    let bytes = &mut bytes;
+    let mut request = Request { time, ..Request::default() };
+    request.log = bytes.get_u16_le();
+    request.line = bytes.get_u32_le();
+    request.status = Some(bytes.get_u16_le()).filter(|status| *status > 0);
+    let address = take(bytes);
+    request.address = match <[u8; 4]>::try_from(address) {
+        Ok(octets) => Some(octets.into()),
+        Err(_) => <[u8; 16]>::try_from(address).ok().map(IpAddr::from),
+    };
+    request.duration = take(bytes).try_into().ok().map(u64::from_le_bytes);
+    request.method = take(bytes);
+    request.path = take(bytes);
+    while let value @ [_, ..] = take(bytes) {
+        request.fields.push((bytes.get_u16_le(), Cow::Borrowed(value)));
+    }
+    request
 }
 
 /// The length takes one byte where it can.

@@ -1,0 +1,175 @@
+//! Reads a line by an nginx `log_format` string, in one pass with no backtracking.
+
+use memchr::{memchr, memchr_iter, memrchr};
+
+use super::record::Values;
+
+#[derive(Clone)]
+pub(super) struct Pattern {
+    /// The text before the first variable.
+    start: Vec<u8>,
+    variables: Vec<Variable>,
+}
+
+#[derive(Clone)]
+struct Variable {
+    name: String,
+    /// The text up to the next variable, without the quotes of either.
+    after: Vec<u8>,
+    is_quoted: bool,
+    is_bracketed: bool,
+    is_before_quoted: bool,
+    /// How many spaces the value itself holds.
+    spaces: usize,
+}
+
+impl Pattern {
+    pub(super) fn new(format: &str) -> Result<Self, String> {
+        let mut pieces = format.split('$');
+        let mut literals = vec![pieces.next().unwrap_or_default()];
+        let mut names = Vec::new();
+        for piece in pieces {
+            let (name, literal) = split_name(piece).ok_or("has a $ with no name after it")?;
+            names.push(name);
+            literals.push(literal);
+        }
+
+        let mut variables: Vec<Variable> = Vec::new();
+        for (index, name) in names.iter().enumerate() {
+            let (before, after) = (literals[index], literals[index + 1]);
+            let next = names.get(index + 1);
+            if let Some(next) = next
+                && after.is_empty()
+                && !next.ends_with("uri")
+            {
+                return Err(format!("has nothing between ${name} and ${next} to tell them apart"));
+            }
+            let is_quoted = before.ends_with('"') && after.starts_with('"');
+            if is_quoted {
+                (literals[index], literals[index + 1]) = (&before[..before.len() - 1], &after[1..]);
+            }
+            if let Some(previous) = variables.last_mut() {
+                previous.after = literals[index].into();
+                previous.is_before_quoted = is_quoted;
+            }
+            variables.push(Variable {
+                name: (*name).to_owned(),
+                after: literals[index + 1].into(),
+                is_quoted,
+                is_bracketed: before.ends_with('[') && after.starts_with(']'),
+                is_before_quoted: false,
+                spaces: match *name {
+                    "time_local" => 1,
+                    "request" => 2,
+                    _ => 0,
+                },
+            });
+        }
+        Ok(Self { start: literals[0].into(), variables })
+    }
+
+    pub(super) fn names(&self) -> impl Iterator<Item = String> {
+        self.variables.iter().map(|variable| variable.name.clone())
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.variables.len()
+    }
+
+    /// Adds a value for each variable, for as long as the line fits. If all of the pattern fits,
+    /// returns what is left of the line.
+    pub(super) fn read<'a>(&self, line: &'a [u8], values: &mut Values<'a>) -> Option<&'a [u8]> {
+        let mut rest = strip_literal(line, &self.start)?;
+        for (index, variable) in self.variables.iter().enumerate() {
+            let (value, after) = if variable.is_quoted {
+                split_quoted(rest)?
+            } else {
+                variable.split_bare(rest, index + 1 == self.variables.len())
+            };
+            values.push(value);
+            rest = strip_literal(after, &variable.after)?;
+        }
+        Some(rest)
+    }
+}
+
+impl Variable {
+    /// A value with no quotes, and what follows it.
+    fn split_bare<'a>(&self, text: &'a [u8], is_last: bool) -> (&'a [u8], &'a [u8]) {
+        let word_end = || memchr(b' ', text).unwrap_or(text.len());
+        let end = match &self.after[..] {
+            [] if is_last && (self.spaces > 0 || self.name.starts_with("http_")) => None,
+            [] if is_last => Some(word_end()),
+            [] if self.is_before_quoted => memchr(b'"', text),
+            // As in `$host$request_uri`.
+            [] => memchr(b'/', text),
+            // As in `$remote_addr:$remote_port`, where an IPv6 address has colons of its own.
+            b":" => memrchr(b':', &text[..word_end()]),
+            [first, ..] => {
+                let mut ends = memchr_iter(*first, text).filter(|at| self.ends_at(text, *at));
+                ends.nth(if self.after == b" " && !self.is_before_quoted { self.spaces } else { 0 })
+            }
+        };
+        let (mut value, rest) = text.split_at(end.unwrap_or(text.len()));
+        // A client chooses its user name, and may put brackets in it to pass for the time.
+        if self.is_bracketed
+            && self.spaces > 0
+            && let Some(bracket) = memrchr(b'[', value)
+        {
+            value = &value[bracket + 1..];
+        }
+        (value.trim_ascii(), rest)
+    }
+
+    fn ends_at(&self, text: &[u8], at: usize) -> bool {
+        let Some(next) = strip_literal(&text[at..], &self.after) else { return false };
+        if self.is_before_quoted {
+            return next.starts_with(b"\"") || (self.after == b" " && is_bare_dash(next));
+        }
+        match self.after[..] {
+            [b'"', ..] => !is_escaped(text, at),
+            // Spaces may pad a value, and a forwarded list has one after each comma.
+            [b' '] => at > 0 && !matches!(text[at - 1], b',' | b' '),
+            _ => true,
+        }
+    }
+}
+
+/// Literals are a byte or two, which a loop compares faster than a call to `memcmp`.
+fn strip_literal<'a>(text: &'a [u8], literal: &[u8]) -> Option<&'a [u8]> {
+    let (start, rest) = text.split_at_checked(literal.len())?;
+    start.iter().zip(literal).all(|(ours, theirs)| ours == theirs).then_some(rest)
+}
+
+/// `name rest` or `{name}rest`.
+fn split_name(piece: &str) -> Option<(&str, &str)> {
+    let (name, rest) = match piece.strip_prefix('{') {
+        Some(braced) => braced.split_once('}')?,
+        None => {
+            let end = piece.find(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+            piece.split_at(end.unwrap_or(piece.len()))
+        }
+    };
+    (!name.is_empty()).then_some((name, rest))
+}
+
+/// A value in quotes, and what follows it. One that was cut off runs to the end of the line.
+fn split_quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
+    let text = text.trim_ascii_start();
+    let Some(inside) = text.strip_prefix(b"\"") else {
+        return is_bare_dash(text).then(|| text.split_at(1));
+    };
+    match memchr_iter(b'"', inside).find(|at| !is_escaped(inside, *at)) {
+        Some(end) => Some((&inside[..end], &inside[end + 1..])),
+        None => Some((inside, &[])),
+    }
+}
+
+/// Some servers leave the quotes off a value that is missing.
+fn is_bare_dash(text: &[u8]) -> bool {
+    matches!(text, [b'-'] | [b'-', b' ', b'"' | b'-' | b'0'..=b'9', ..])
+}
+
+fn is_escaped(text: &[u8], at: usize) -> bool {
+    text[..at].iter().rev().take_while(|byte| **byte == b'\\').count() % 2 == 1
+}

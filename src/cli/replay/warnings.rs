@@ -1,0 +1,149 @@
+//! Doubts about how the logs were read, each with what settles it.
+
+use std::net::IpAddr;
+
+use super::notes::BadCosts;
+use super::traffic::{FORWARDED_LIST, Traffic};
+use crate::cli::output::grouped;
+use crate::config::ClientIp;
+use crate::http::forwarded::parse_address;
+use crate::time::SECOND;
+
+/// With fewer requests, one client for all of them is no surprise.
+const MIN_FOR_ONE_CLIENT: u64 = 20;
+
+/// `traffic` must be sorted.
+pub(super) fn find(clients: &ClientCounts, settings: &ClientIp, traffic: &Traffic) -> Vec<String> {
+    let notes = &traffic.notes;
+    let mut warnings = Vec::new();
+    if traffic.unreadable > traffic.len() as u64 {
+        warnings.push(
+            "most lines could not be read: if they are requests, describe them with --format or --field"
+                .to_owned(),
+        );
+    }
+    if let Some(format) = notes.suggested_format {
+        warnings
+            .push(format!("the log looks like one for --format {format}, which reads more of it"));
+    }
+    if traffic.wanted.address && traffic.has("ip") {
+        warnings.extend(clients.warnings(settings, traffic.len() as u64));
+        if let Some((taken, other)) = &notes.other_client {
+            warnings.push(format!(
+                "the client was taken from `{taken}`, but `{other}` has another address: choose \
+                 with --field ip={taken} or --field ip={other}"
+            ));
+        }
+    }
+    if let Some(BadCosts { count, field, line }) = &notes.bad_costs {
+        warnings.push(format!(
+            "default_cost was used where a cost is not a whole number ({} in all, first in `{field}` \
+             on line {line}): correct the values, or name another field with --field",
+            grouped(*count)
+        ));
+    }
+    if notes.has_short_durations && !notes.has_fractions {
+        warnings.push(
+            "the times are whole seconds, so short requests of one second overlap more than they \
+             did: log a finer time, such as nginx's $msec"
+                .to_owned(),
+        );
+    }
+    // Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
+    let (first, last) = traffic.span();
+    if first > 36_500 * SECOND && last < 55_000 * SECOND {
+        warnings.push(
+            "the times were read as seconds; if they are a spreadsheet's days, save them as dates"
+                .to_owned(),
+        );
+    }
+    warnings
+}
+
+/// How many requests may count as a client that they are not.
+#[derive(Default)]
+pub(super) struct ClientCounts {
+    without_address: u64,
+    /// From a trusted proxy, with no forwarded address.
+    not_forwarded: u64,
+    /// With a forwarded address that the policy does not believe.
+    not_trusted: u64,
+    /// The private address that every request comes from, with nothing forwarded.
+    only_peer: Option<IpAddr>,
+}
+
+impl ClientCounts {
+    /// This is fastest before `traffic` is sorted, while its requests are in the order of its memory.
+    pub(super) fn new(settings: &ClientIp, traffic: &Traffic) -> Self {
+        let header = traffic.column(&settings.header.as_str().to_lowercase());
+        let first_peer = traffic.iter().find_map(|request| request.address);
+        let mut counts = Self { only_peer: first_peer.filter(is_private), ..Self::default() };
+        for request in traffic.iter() {
+            let mut fields = request.fields.iter();
+            let forwarded = fields.find(|(n, _)| Some(*n) == header || *n == FORWARDED_LIST);
+            if request.address != counts.only_peer || forwarded.is_some() {
+                counts.only_peer = None;
+            }
+            if forwarded.is_some() && settings.hops.is_some() {
+                continue;
+            }
+            let Some(peer) = request.address else {
+                counts.without_address += 1;
+                continue;
+            };
+            let is_trusted = settings.trusted.iter().any(|network| network.contains(&peer));
+            match forwarded {
+                None if is_trusted => counts.not_forwarded += 1,
+                Some((_, list)) if !is_trusted && parse_address(list) != Some(peer) => {
+                    counts.not_trusted += u64::from(**list != *b"-");
+                }
+                _ => {}
+            }
+        }
+        counts
+    }
+
+    fn warnings(&self, settings: &ClientIp, total: u64) -> Vec<String> {
+        let header = settings.header.as_str();
+        let share = |count: u64| format!("{} of {} requests", grouped(count), grouped(total));
+        // Any log has a few health checks from a proxy, and a few clients that forge the header.
+        let is_many = |count: u64| count * 10 >= total;
+        let mut warnings = Vec::new();
+        if self.without_address > 0 {
+            warnings.push(format!(
+                "{} have no address, and count as the one client 0.0.0.0: if another field has it, \
+                 pass --field ip=FIELD",
+                share(self.without_address)
+            ));
+        }
+        if is_many(self.not_trusted) {
+            warnings.push(format!(
+                "{} were forwarded by an address that the policy does not trust, and count as that \
+                 address: if it is your proxy, add it to `trusted_proxies` under [client_ip]",
+                share(self.not_trusted)
+            ));
+        }
+        if is_many(self.not_forwarded) {
+            warnings.push(format!(
+                "{} come from a trusted proxy with no {header} in the log, and count as the proxy: \
+                 if a field has the client, pass --field header:{header}=FIELD",
+                share(self.not_forwarded)
+            ));
+        } else if let Some(peer) = self.only_peer
+            && total >= MIN_FOR_ONE_CLIENT
+        {
+            warnings.push(format!(
+                "every request comes from {peer}: if that is a proxy, log the client's address too, \
+                 and name it with --field ip=FIELD"
+            ));
+        }
+        warnings
+    }
+}
+
+fn is_private(address: &IpAddr) -> bool {
+    match address {
+        IpAddr::V4(address) => address.is_private() || address.is_loopback(),
+        IpAddr::V6(address) => address.is_unique_local() || address.is_loopback(),
+    }
+}
