@@ -65,8 +65,8 @@ pub(super) struct Traffic {
     bytes: Vec<u8>,
     pub columns: Vec<Arc<str>>,
     numbers: HashMap<Arc<str>, u16>,
-    /// For each column, whether any request has a value there.
-    seen: Vec<bool>,
+    /// For each column, how many values the requests have there.
+    counts: Vec<u64>,
     pub logs: u16,
     pub unreadable: u64,
     pub examples: Vec<Unreadable>,
@@ -89,7 +89,7 @@ impl Traffic {
             wanted,
             index: Vec::new(),
             bytes: Vec::new(),
-            seen: vec![false; columns.len()],
+            counts: vec![0; columns.len()],
             columns,
             numbers,
             logs: 0,
@@ -112,7 +112,11 @@ impl Traffic {
 
     /// Whether any request has a value there.
     pub(super) fn has(&self, name: &str) -> bool {
-        self.column(&name.to_lowercase()).is_some_and(|column| self.seen[usize::from(column)])
+        self.count(name) > 0
+    }
+
+    pub(super) fn count(&self, name: &str) -> u64 {
+        self.column(&name.to_lowercase()).map_or(0, |column| self.counts[usize::from(column)])
     }
 
     pub(super) fn skip(&mut self, file: &str, line: u32, problem: String) {
@@ -130,8 +134,8 @@ impl Traffic {
             request.status.is_some(),
             request.duration.is_some(),
         ];
-        for (seen, present) in self.seen.iter_mut().zip(present) {
-            *seen |= present;
+        for (count, present) in self.counts.iter_mut().zip(present) {
+            *count += u64::from(present);
         }
         let target = self.target(request);
         let bytes = &mut self.bytes;
@@ -165,7 +169,7 @@ impl Traffic {
     fn push_field(&mut self, column: u16, value: &[u8]) {
         // An empty value marks the end of a request's fields.
         if !value.is_empty() {
-            self.seen[usize::from(column)] = true;
+            self.counts[usize::from(column)] += 1;
             put(&mut self.bytes, value);
             self.bytes.put_u16_le(column);
         }

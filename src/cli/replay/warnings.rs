@@ -35,6 +35,7 @@ pub(super) fn find(clients: &ClientCounts, settings: &ClientIp, traffic: &Traffi
             ));
         }
     }
+    warnings.extend(missing_values(traffic));
     if let Some(BadCosts { count, field, line }) = &notes.bad_costs {
         warnings.push(format!(
             "default_cost was used where a cost is not a whole number ({} in all, first in `{field}` \
@@ -56,6 +57,27 @@ pub(super) fn find(clients: &ClientCounts, settings: &ClientIp, traffic: &Traffi
             "the times were read as seconds; if they are a spreadsheet's days, save them as dates"
                 .to_owned(),
         );
+    }
+    warnings
+}
+
+/// Values that only some requests have. If none has them, the rule itself is named, as a gap.
+fn missing_values(traffic: &Traffic) -> Vec<String> {
+    let (wanted, total) = (&traffic.wanted, traffic.len() as u64);
+    let mut warnings = Vec::new();
+    for (column, is_wanted, default) in [
+        ("method", wanted.path, "GET"),
+        ("path", wanted.path, "/"),
+        ("status", wanted.status, "200"),
+        ("duration", wanted.duration, "0 s"),
+    ] {
+        let count = traffic.count(column);
+        if is_wanted && (1..total).contains(&count) {
+            let (missing, total) = (grouped(total - count), grouped(total));
+            warnings.push(format!(
+                "{missing} of {total} requests have no {column}, and count as {default}"
+            ));
+        }
     }
     warnings
 }

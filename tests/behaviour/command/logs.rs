@@ -191,6 +191,31 @@ fn forwarded_lists_go_through_the_policy_s_settings() {
 }
 
 #[test]
+fn brackets_before_the_time_do_not_hide_the_client() {
+    let rest = REST.trim_start_matches("- - ");
+    for start in ["[::ffff:192.0.2.1]:80 - -", "[::1]:80 192.0.2.1 - -", "192.0.2.1 - a [1] b"] {
+        let report = report(&[], BEHIND_PROXY, &format!("{start} {rest}"));
+        assert_eq!(refused(&report), ["192.0.2.1"], "{start}");
+    }
+}
+
+#[test]
+fn the_user_agent_is_found_in_relatives_of_the_combined_format() {
+    let policy = refuse_all_by("'global'") + "\nwhen = 'header:user-agent=curl'";
+    for end in [
+        r#" 200 5 - "curl""#,
+        r#" 200 - - "curl" 1 "web" "-" 2ms"#,
+        r#" 200 - "r" "curl" "site.example""#,
+        r#" 200 5 - 0.2 - "r" "curl""#,
+        r#" 200 "r" "curl"#,
+        "\t200\t5\t\"r\"\t\"curl\"",
+    ] {
+        let log = format!("192.0.2.1 {}{end}", REST.trim_end_matches(" 200 5"));
+        assert_eq!(report(&[], &policy, &log)["rejected"], 1, "{log}");
+    }
+}
+
+#[test]
 fn host_names_are_a_client_each() {
     let log = ["a.example", "192.0.2.1", "b.example", "A.example", "site:80 c.example"]
         .map(|client| format!("{client} {REST}\n"));
@@ -208,6 +233,12 @@ fn doubts_come_first_with_what_settles_them() {
         (ONE_EACH, &format!("10.0.0.5 {REST}\n").repeat(20), "every request comes from 10.0.0.5"),
         (BEHIND_PROXY, &format!("10.0.0.5 {REST}"), "--field header:x-forwarded-for=FIELD"),
         (&by_cost, "time,ip,custom:n\n1,::1,many", "first in `custom:n` on line 2"),
+        (ONE_AT_A_TIME, "time,duration\n1,2\n2,", "1 of 2 requests have no duration"),
+        (
+            ONE_EACH,
+            "time,ip,method\n1,::1,GET\n2,::1,POST.\nTotal,,",
+            "most lines could not be read",
+        ),
         (ONE_AT_A_TIME, "time,duration\n1,0.02", "whole seconds"),
     ] {
         let out = replay(&[], policy, log).out;

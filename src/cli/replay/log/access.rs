@@ -68,8 +68,9 @@ impl AccessLog {
         if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
             read_extension(extensions, rest, &mut values);
         }
-        // Traefik's lines, the last extension, have the time of the request's start.
-        self.schema.is_logged_at_end = values.len() < self.names.len();
+        // nginx logs when a response ended, and Traefik, the last extension, when a request began.
+        let is_traefik = values.len() == self.names.len();
+        self.schema.is_logged_at_end = !is_traefik;
         Record { schema: &self.schema, values: &values }.push(sink)
     }
 }
@@ -111,11 +112,8 @@ fn split_clients(text: &[u8]) -> [&[u8]; 3] {
         return [&[], first, second];
     }
     let has_identity_and_user = values::words(rest).nth(1).is_some();
-    if has_address(second) || (is_host_name(second) && has_identity_and_user) {
-        [first, second, &[]]
-    } else {
-        [&[], first, &[]]
-    }
+    let is_named_client = is_host_name(second) && second.contains(&b'.') && has_identity_and_user;
+    if has_address(second) || is_named_client { [first, second, &[]] } else { [&[], first, &[]] }
 }
 
 /// The first word or comma-separated list, and what follows it.

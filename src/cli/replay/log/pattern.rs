@@ -1,6 +1,6 @@
-//! Reads a line by an nginx `log_format` string, in one pass with no backtracking.
+//! Reads a line by an nginx `log_format` string, from left to right with no backtracking.
 
-use memchr::{memchr, memchr_iter, memrchr};
+use memchr::{memchr, memchr_iter, memchr2_iter, memrchr};
 
 use super::record::Values;
 
@@ -17,7 +17,8 @@ struct Variable {
     /// The text up to the next variable, without the quotes of either.
     after: Vec<u8>,
     is_quoted: bool,
-    is_bracketed: bool,
+    /// Whether it is `[$time_local]`.
+    is_bracketed_time: bool,
     is_before_quoted: bool,
     /// How many spaces the value itself holds.
     spaces: usize,
@@ -56,7 +57,9 @@ impl Pattern {
                 name: (*name).to_owned(),
                 after: literals[index + 1].into(),
                 is_quoted,
-                is_bracketed: before.ends_with('[') && after.starts_with(']'),
+                is_bracketed_time: *name == "time_local"
+                    && before.ends_with('[')
+                    && after.starts_with(']'),
                 is_before_quoted: false,
                 spaces: match *name {
                     "time_local" => 1,
@@ -81,10 +84,15 @@ impl Pattern {
     pub(super) fn read<'a>(&self, line: &'a [u8], values: &mut Values<'a>) -> Option<&'a [u8]> {
         let mut rest = strip_literal(line, &self.start)?;
         for (index, variable) in self.variables.iter().enumerate() {
-            let (value, after) = if variable.is_quoted {
-                split_quoted(rest)?
-            } else {
-                variable.split_bare(rest, index + 1 == self.variables.len())
+            if variable.is_before_quoted && !variable.is_quoted && rest.starts_with(b"\"") {
+                // Some layouts have no size between the status and the referrer.
+                values.push(&[]);
+                continue;
+            }
+            let (value, after) = match self.variables.get(index + 1) {
+                _ if variable.is_quoted => split_quoted(rest)?,
+                Some(next) if next.is_bracketed_time => variable.split_before_time(rest, next)?,
+                next => variable.split_bare(rest, next.is_none()),
             };
             values.push(value);
             rest = strip_literal(after, &variable.after)?;
@@ -106,19 +114,22 @@ impl Variable {
             // As in `$remote_addr:$remote_port`, where an IPv6 address has colons of its own.
             b":" => memrchr(b':', &text[..word_end()]),
             [first, ..] => {
-                let mut ends = memchr_iter(*first, text).filter(|at| self.ends_at(text, *at));
+                let tab = if *first == b' ' { b'\t' } else { *first };
+                let mut ends = memchr2_iter(*first, tab, text).filter(|at| self.ends_at(text, *at));
                 ends.nth(if self.after == b" " && !self.is_before_quoted { self.spaces } else { 0 })
             }
         };
-        let (mut value, rest) = text.split_at(end.unwrap_or(text.len()));
-        // A client chooses its user name, and may put brackets in it to pass for the time.
-        if self.is_bracketed
-            && self.spaces > 0
-            && let Some(bracket) = memrchr(b'[', value)
-        {
-            value = &value[bracket + 1..];
-        }
+        let (value, rest) = text.split_at(end.unwrap_or(text.len()));
         (value.trim_ascii(), rest)
+    }
+
+    /// An IPv6 address may have brackets, and a client may put some in its user name. So the time's
+    /// opening bracket is found backwards from the time's end.
+    fn split_before_time<'a>(&self, text: &'a [u8], time: &Self) -> Option<(&'a [u8], &'a [u8])> {
+        let (_, after_time) = time.split_bare(text, false);
+        let bracket = memrchr(b'[', &text[..text.len() - after_time.len()])?;
+        let (value, rest) = text.split_at((bracket + 1).checked_sub(self.after.len())?);
+        Some((value.trim_ascii(), rest))
     }
 
     fn ends_at(&self, text: &[u8], at: usize) -> bool {
@@ -135,10 +146,14 @@ impl Variable {
     }
 }
 
-/// Literals are a byte or two, which a loop compares faster than a call to `memcmp`.
+/// A tab may stand for a space.
 fn strip_literal<'a>(text: &'a [u8], literal: &[u8]) -> Option<&'a [u8]> {
     let (start, rest) = text.split_at_checked(literal.len())?;
-    start.iter().zip(literal).all(|(ours, theirs)| ours == theirs).then_some(rest)
+    start
+        .iter()
+        .zip(literal)
+        .all(|(found, expected)| found == expected || (*found, *expected) == (b'\t', b' '))
+        .then_some(rest)
 }
 
 /// `name rest` or `{name}rest`.
@@ -157,7 +172,7 @@ fn split_name(piece: &str) -> Option<(&str, &str)> {
 fn split_quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
     let text = text.trim_ascii_start();
     let Some(inside) = text.strip_prefix(b"\"") else {
-        return is_bare_dash(text).then(|| text.split_at(1));
+        return matches!(text, [b'-'] | [b'-', b' ', ..]).then(|| text.split_at(1));
     };
     match memchr_iter(b'"', inside).find(|at| !is_escaped(inside, *at)) {
         Some(end) => Some((&inside[..end], &inside[end + 1..])),
@@ -165,9 +180,16 @@ fn split_quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
     }
 }
 
-/// Some servers leave the quotes off a value that is missing.
+/// Some servers leave the quotes off a referrer that is missing. A dash with two quoted values after
+/// it is some other field, since those two are then the referrer and the user agent.
 fn is_bare_dash(text: &[u8]) -> bool {
-    matches!(text, [b'-'] | [b'-', b' ', b'"' | b'-' | b'0'..=b'9', ..])
+    match text {
+        b"-" | b"- -" | [b'-', b' ', b'-', b' ', b'0'..=b'9', ..] => true,
+        [b'-', b' ', b'"', ..] => {
+            split_quoted(&text[2..]).is_some_and(|(_, rest)| !rest.starts_with(b" \""))
+        }
+        _ => false,
+    }
 }
 
 fn is_escaped(text: &[u8], at: usize) -> bool {

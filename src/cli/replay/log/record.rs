@@ -105,7 +105,6 @@ impl<'a> Record<'a> {
     }
 
     fn read_target(&self, request: &mut Request<'a>, traffic: &Traffic) -> Result<(), Problem> {
-        let is_pattern = self.schema.syntax == Syntax::Pattern;
         let mut method_of_line = None;
         match self.first(&self.schema.path) {
             Some((field, line)) if field.kind == Kind::RequestLine && !line.starts_with(b"/") => {
@@ -120,12 +119,18 @@ impl<'a> Record<'a> {
             None => {}
         }
         let has_line = self.schema.path.first().is_some_and(|path| path.kind == Kind::RequestLine);
-        if has_line && request.path.is_empty() && (is_pattern || traffic.wanted.path) {
+        // In a table, a column called `request` may as well hold an id.
+        let needs_line = match self.schema.syntax {
+            Syntax::Pattern => true,
+            Syntax::Json => traffic.wanted.path,
+            Syntax::Csv { .. } | Syntax::W3c => false,
+        };
+        if has_line && needs_line && request.path.is_empty() {
             return Err("has no method and path, so it reached no app".into());
         }
         match self.first(&self.schema.method) {
             Some((field, method)) if field.kind != Kind::RequestLine => {
-                if http::Method::from_bytes(method).is_ok() {
+                if values::is_method(method) {
                     request.method = method;
                 } else if field.is_explicit || traffic.wanted.path {
                     return Err(bad(field, method, "an HTTP method"));

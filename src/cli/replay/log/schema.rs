@@ -5,6 +5,9 @@ use super::names::{self, normalized};
 use crate::cli::replay::traffic::Traffic;
 use crate::time::{Nanos, SECOND};
 
+/// How many fields are tried for one part of a request. It bounds the work for each line.
+const MAX_CANDIDATES: usize = 16;
+
 /// Where the fields come from. A few values are read differently in each.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Syntax {
@@ -147,6 +150,7 @@ impl<'a> Header<'a> {
                 }
             }
         }
+        fields.truncate(MAX_CANDIDATES);
         fields
     }
 
@@ -166,7 +170,7 @@ impl<'a> Header<'a> {
         let is_own = |index: &usize| self.names[*index].to_lowercase().replace(": ", ":") == role;
         let own = (0..self.names.len()).filter(is_own).map(|index| self.field(index, true));
         let others = self.known(known).into_iter().filter(|field| !is_own(&field.index));
-        own.chain(others).collect()
+        own.chain(others).take(MAX_CANDIDATES).collect()
     }
 
     fn durations(&self, syntax: Syntax) -> Vec<Field> {

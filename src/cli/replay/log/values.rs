@@ -21,6 +21,11 @@ pub(super) fn split_word(text: &[u8]) -> (&[u8], &[u8]) {
     (word, rest.trim_ascii_start())
 }
 
+/// Stricter than HTTP, for which a mistyped `POST.` is a method that no route would match.
+pub(super) fn is_method(text: &[u8]) -> bool {
+    text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
+}
+
 /// The method and the path of `GET /items HTTP/1.1`.
 pub(super) fn request_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let mut words = words(line);
