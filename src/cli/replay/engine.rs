@@ -193,7 +193,10 @@ impl Engine {
                 (None, None) => break,
             }
         }
-        self.clock.advance_to(time);
+        // In a log of whole seconds, most requests have the time of the one before.
+        if time > self.clock.now() {
+            self.clock.advance_to(time);
+        }
     }
 
     fn poll(&mut self, number: usize, mut future: Running) {

@@ -31,12 +31,10 @@ pub(super) struct Request<'a> {
     pub path: &'a [u8],
     /// For a log that has it apart from the path. Packing joins the two.
     pub query: &'a [u8],
-    /// For a log that has whole URLs. Packing makes it the `host` header, if there is none.
-    pub url_host: Option<&'a [u8]>,
     pub status: Option<u16>,
     pub duration: Option<Nanos>,
     /// Headers and `custom:` values, by their column's number. None is empty.
-    pub fields: SmallVec<[(u16, Cow<'a, [u8]>); 4]>,
+    pub fields: SmallVec<[(u16, Cow<'a, [u8]>); 2]>,
 }
 
 /// What the policy could read. The rest is not kept, or not checked.
@@ -115,6 +113,10 @@ impl Traffic {
         self.count(name) > 0
     }
 
+    pub(super) fn has_forwarded_lists(&self) -> bool {
+        self.counts[usize::from(FORWARDED_LIST)] > 0
+    }
+
     pub(super) fn count(&self, name: &str) -> u64 {
         self.column(&name.to_lowercase()).map_or(0, |column| self.counts[usize::from(column)])
     }
@@ -157,12 +159,6 @@ impl Traffic {
         for (column, value) in &request.fields {
             self.push_field(*column, value);
         }
-        if let Some(host) = request.url_host
-            && let Some(column) = self.column("host")
-            && request.fields.iter().all(|(other, _)| *other != column)
-        {
-            self.push_field(column, host);
-        }
         put(&mut self.bytes, &[]);
     }
 
@@ -191,7 +187,8 @@ impl Traffic {
 
     /// By time, and ties in the order they were read.
     pub(super) fn sort(&mut self) {
-        self.index.sort_unstable();
+        // One wide number is compared without a branch, which a pair is not.
+        self.index.sort_unstable_by_key(|(time, start)| u128::from(*time) << 64 | *start as u128);
     }
 
     pub(super) fn len(&self) -> usize {
@@ -211,33 +208,34 @@ impl Traffic {
     }
 }
 
+#[inline]
 fn unpack(time: Nanos, mut bytes: &[u8]) -> Request<'_> {
     let bytes = &mut bytes;
-    let mut request = Request { time, ..Request::default() };
-    request.log = bytes.get_u16_le();
-    request.line = bytes.get_u32_le();
-    request.status = Some(bytes.get_u16_le()).filter(|status| *status > 0);
+    let (log, line) = (bytes.get_u16_le(), bytes.get_u32_le());
+    let status = Some(bytes.get_u16_le()).filter(|status| *status > 0);
     let address = take(bytes);
-    request.address = match <[u8; 4]>::try_from(address) {
+    let address = match <[u8; 4]>::try_from(address) {
         Ok(octets) => Some(octets.into()),
         Err(_) => <[u8; 16]>::try_from(address).ok().map(IpAddr::from),
     };
-    request.duration = take(bytes).try_into().ok().map(u64::from_le_bytes);
-    request.method = take(bytes);
-    request.path = take(bytes);
+    let duration = take(bytes).try_into().ok().map(u64::from_le_bytes);
+    let (method, path) = (take(bytes), take(bytes));
+    let mut fields = SmallVec::new();
     while let value @ [_, ..] = take(bytes) {
-        request.fields.push((bytes.get_u16_le(), Cow::Borrowed(value)));
+        fields.push((bytes.get_u16_le(), Cow::Borrowed(value)));
     }
-    request
+    Request { time, log, line, address, method, path, query: &[], status, duration, fields }
 }
 
 /// The length takes one byte where it can.
 fn put(bytes: &mut Vec<u8>, value: &[u8]) {
-    bytes.put_u8(value.len().min(255) as u8);
+    bytes.push(value.len().min(255) as u8);
     if value.len() >= 255 {
         bytes.put_u32_le(value.len() as u32);
     }
-    bytes.put_slice(value);
+    if !value.is_empty() {
+        bytes.extend_from_slice(value);
+    }
 }
 
 fn take<'a>(bytes: &mut &'a [u8]) -> &'a [u8] {

@@ -97,32 +97,42 @@ pub(super) struct ClientCounts {
 impl ClientCounts {
     /// This is fastest before `traffic` is sorted, while its requests are in the order of its memory.
     pub(super) fn new(settings: &ClientIp, traffic: &Traffic) -> Self {
-        let header = traffic.column(&settings.header.as_str().to_lowercase());
-        let first_peer = traffic.iter().find_map(|request| request.address);
-        let mut counts = Self { only_peer: first_peer.filter(is_private), ..Self::default() };
+        let header = settings.header.as_str().to_lowercase();
+        let is_forwarded = traffic.has(&header) || traffic.has_forwarded_lists();
+        let mut counts = Self::default();
+        if !is_forwarded {
+            let mut peers = traffic.iter().map(|request| request.address);
+            let first = peers.next().flatten().filter(is_private);
+            counts.only_peer = first.filter(|first| peers.all(|peer| peer == Some(*first)));
+        }
+        if !is_forwarded && settings.trusted.is_empty() {
+            counts.without_address = traffic.len() as u64 - traffic.count("ip");
+            return counts;
+        }
+        let header = traffic.column(&header);
         for request in traffic.iter() {
             let mut fields = request.fields.iter();
             let forwarded = fields.find(|(n, _)| Some(*n) == header || *n == FORWARDED_LIST);
-            if request.address != counts.only_peer || forwarded.is_some() {
-                counts.only_peer = None;
-            }
-            if forwarded.is_some() && settings.hops.is_some() {
-                continue;
-            }
-            let Some(peer) = request.address else {
-                counts.without_address += 1;
-                continue;
-            };
-            let is_trusted = settings.trusted.iter().any(|network| network.contains(&peer));
-            match forwarded {
-                None if is_trusted => counts.not_forwarded += 1,
-                Some((_, list)) if !is_trusted && parse_address(list) != Some(peer) => {
-                    counts.not_trusted += u64::from(**list != *b"-");
-                }
-                _ => {}
-            }
+            counts.add(request.address, forwarded.map(|(_, list)| &**list), settings);
         }
         counts
+    }
+
+    fn add(&mut self, peer: Option<IpAddr>, forwarded: Option<&[u8]>, settings: &ClientIp) {
+        if forwarded.is_some() && settings.hops.is_some() {
+            return;
+        }
+        let Some(peer) = peer else {
+            self.without_address += 1;
+            return;
+        };
+        let is_trusted = settings.trusted.iter().any(|network| network.contains(&peer));
+        match forwarded {
+            None | Some(b"-") => self.not_forwarded += u64::from(is_trusted),
+            Some(list) => {
+                self.not_trusted += u64::from(!is_trusted && parse_address(list) != Some(peer));
+            }
+        }
     }
 
     fn warnings(&self, settings: &ClientIp, total: u64) -> Vec<String> {

@@ -2,6 +2,7 @@
 
 use super::formats::{self, Format};
 use super::mapping::Mapping;
+use super::names::normalized;
 use super::pattern::Pattern;
 use super::problem::Problem;
 use super::record::{Record, Sink, Values};
@@ -12,15 +13,23 @@ use crate::http::forwarded::parse_address;
 
 /// What [`split_clients`] returns.
 const CLIENT_NAMES: [&str; 3] = ["vhost", "remote_addr", "second_address"];
-/// A line of the combined format is a request once it has `$clients`, the time and the request.
-const MIN_VALUES: usize = 3;
+/// The quotes of a referrer, a user agent and a forwarded list.
+const QUOTES_WITH_FORWARDED_LIST: u32 = 6;
 
 pub(super) struct AccessLog {
     pattern: Pattern,
-    /// `None` for a pattern from `--format`, which a line must fit to its end.
-    extensions: Option<Vec<Pattern>>,
+    /// `None` for a pattern from `--format`, which is the whole of a line.
+    tail: Option<Tail>,
     pub names: Vec<String>,
     pub schema: Schema,
+}
+
+/// What may follow the request in the built-in formats.
+struct Tail {
+    combined: Pattern,
+    extensions: Vec<Pattern>,
+    /// Whether the policy reads anything there, apart from a forwarded list.
+    is_wanted: bool,
 }
 
 impl AccessLog {
@@ -29,67 +38,83 @@ impl AccessLog {
         mappings: &[Mapping],
         traffic: &Traffic,
     ) -> Result<Self, String> {
-        let (pattern, extensions) = match format {
+        let (pattern, tail) = match format {
             Some(Format(pattern)) => (pattern.clone(), None),
-            None => {
-                let extensions: Result<Vec<_>, _> =
-                    formats::EXTENSIONS.into_iter().map(Pattern::new).collect();
-                (Pattern::new(formats::COMBINED)?, Some(extensions?))
-            }
+            None => (Pattern::new(formats::COMMON)?, Some(Tail::new(mappings, traffic)?)),
         };
         let mut names: Vec<String> = pattern.names().collect();
-        if let Some(extensions) = &extensions {
+        if let Some(tail) = &tail {
             names.extend(CLIENT_NAMES.map(str::to_owned));
-            names.extend(extensions.iter().flat_map(Pattern::names));
+            names.extend(tail.combined.names());
+            names.extend(tail.extensions.iter().flat_map(Pattern::names));
         }
         let schema = Schema::new(Syntax::Pattern, &names, mappings, traffic);
-        Ok(Self { pattern, extensions, names, schema })
+        Ok(Self { pattern, tail, names, schema })
     }
 
     pub(super) fn read(&mut self, line: &[u8], sink: &mut Sink<'_>) -> Result<(), Problem> {
         let mut values = Values::new();
-        let rest = self.pattern.read(line, &mut values);
-        let Some(extensions) = &self.extensions else {
-            if rest.is_none() {
-                return Err(match values.len().checked_sub(1) {
-                    Some(last) => format!("stops fitting --format after ${}", self.names[last]),
-                    None => "does not begin as --format does".to_owned(),
-                }
-                .into());
-            }
-            return Record { schema: &self.schema, values: &values }.push(sink);
+        let Some(rest) = self.pattern.read(line, &mut values) else {
+            return Err(Problem::Skip(match values.len().checked_sub(1) {
+                _ if self.tail.is_some() => "has no [time]".to_owned(),
+                Some(last) => format!("stops fitting --format after ${}", self.names[last]),
+                None => "does not begin as --format does".to_owned(),
+            }));
         };
-
-        if values.len() < MIN_VALUES {
-            return Err("has no [time]".into());
+        if let Some(tail) = &self.tail {
+            let clients = split_clients(values[0]);
+            values.extend_from_slice(&clients);
+            tail.read(rest, &mut values);
+            // nginx logs when a response ended, and Traefik, the last extension, when a request began.
+            let is_traefik = values.len() == self.names.len();
+            self.schema.is_logged_at_end = !is_traefik;
         }
-        values.resize(self.pattern.len(), &[]);
-        values.extend(split_clients(values[0]));
-        if let Some(rest) = rest.filter(|rest| !rest.is_empty()) {
-            read_extension(extensions, rest, &mut values);
-        }
-        // nginx logs when a response ended, and Traefik, the last extension, when a request began.
-        let is_traefik = values.len() == self.names.len();
-        self.schema.is_logged_at_end = !is_traefik;
         Record { schema: &self.schema, values: &values }.push(sink)
     }
 }
 
-/// Adds the values of the first extension that fits, after blanks for those before it.
-fn read_extension<'a>(extensions: &[Pattern], text: &'a [u8], values: &mut Values<'a>) {
-    let combined = values.len();
-    for extension in extensions {
-        let start = values.len();
-        // Each begins with an address or a number. Other values there belong to someone's own format.
-        if extension.read(text, values).is_some() && is_expected(values[start], start == combined) {
+impl Tail {
+    fn new(mappings: &[Mapping], traffic: &Traffic) -> Result<Self, String> {
+        let is_header_wanted = |(_, column): (u16, &str)| {
+            matches!(normalized(column).trim_start_matches("http"), "referer" | "useragent")
+        };
+        Ok(Self {
+            combined: Pattern::new(formats::COMBINED)?,
+            extensions: formats::EXTENSIONS
+                .into_iter()
+                .map(Pattern::new)
+                .collect::<Result<_, _>>()?,
+            is_wanted: traffic.wanted.status
+                || traffic.wanted.duration
+                || traffic.policy_columns().any(is_header_wanted)
+                || !mappings.is_empty(),
+        })
+    }
+
+    /// Adds the values of the combined format, and those of the first extension that fits, after
+    /// blanks for the extensions before it.
+    fn read<'a>(&self, text: &'a [u8], values: &mut Values<'a>) {
+        // Counting quotes is several times faster than splitting the text.
+        let quotes: u32 = text.iter().map(|byte| u32::from(*byte == b'"')).sum();
+        if !self.is_wanted && quotes < QUOTES_WITH_FORWARDED_LIST {
             return;
         }
-        values.truncate(start);
-        values.resize(start + extension.len(), &[]);
+        let Some(rest @ [_, ..]) = self.combined.read(text, values) else { return };
+        let first = values.len();
+        for extension in &self.extensions {
+            let start = values.len();
+            if extension.read(rest, values).is_some() && is_expected(values[start], start == first)
+            {
+                return;
+            }
+            values.truncate(start);
+            values.resize(start + extension.len(), &[]);
+        }
+        values.truncate(first);
     }
-    values.truncate(combined);
 }
 
+/// An extension begins with an address or a number. Any other value belongs to someone's own format.
 fn is_expected(value: &[u8], is_forwarded_list: bool) -> bool {
     if is_forwarded_list { has_address(value) } else { value.iter().all(u8::is_ascii_digit) }
 }

@@ -4,10 +4,12 @@ use std::str::FromStr;
 
 use super::pattern::Pattern;
 
-/// The common format is this one up to the referrer. `$clients` is the address and the user's
+/// How the common format and all its relatives begin. `$clients` is the address and the user's
 /// names, with or without a virtual host before them.
-pub(super) const COMBINED: &str =
-    r#"$clients[$time_local] "$request" $status $bytes "$http_referer" "$http_user_agent""#;
+pub(super) const COMMON: &str = r#"$clients[$time_local] "$request""#;
+
+/// What follows in the combined format. The common format ends before the referrer.
+pub(super) const COMBINED: &str = r#" $status $bytes "$http_referer" "$http_user_agent""#;
 
 /// What nginx's `main`, ingress-nginx and Traefik add to the combined format.
 pub(super) const EXTENSIONS: [&str; 3] = [

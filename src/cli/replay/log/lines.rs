@@ -75,6 +75,13 @@ impl Lines {
 
     fn read(&mut self, line: &mut Vec<u8>) -> io::Result<bool> {
         line.clear();
+        // Nearly every line is whole in the buffer, where memchr finds its end faster than std does.
+        let buffered = self.reader.buffer();
+        if let Some(end) = memchr::memchr(b'\n', buffered) {
+            line.extend_from_slice(buffered[..end].strip_suffix(b"\r").unwrap_or(&buffered[..end]));
+            self.reader.consume(end + 1);
+            return Ok(true);
+        }
         let length = self.reader.by_ref().take(MAX_LINE as u64 + 1).read_until(b'\n', line)?;
         if line.pop_if(|last| *last == b'\n').is_some() {
             line.pop_if(|last| *last == b'\r');

@@ -34,6 +34,7 @@ impl<'a> Record<'a> {
     }
 
     /// The first of these fields that has a value.
+    #[inline]
     fn first(&self, fields: &'a [Field]) -> Option<(&'a Field, &'a [u8])> {
         let mut pairs = fields.iter().map(|field| (field, self.value(field)));
         pairs.find(|(_, value)| !values::is_blank(value))
@@ -88,6 +89,7 @@ impl<'a> Record<'a> {
         for column in &self.schema.columns {
             self.read_column(column, &mut request, sink.traffic)?;
         }
+        self.read_host_of_url(&mut request, sink.traffic);
         self.read_client(&mut request, sink.traffic)?;
         sink.traffic.push(&request);
         Ok(())
@@ -95,7 +97,7 @@ impl<'a> Record<'a> {
 
     fn time(&self, dates: &mut DateCache) -> Result<Nanos, Problem> {
         let (field, text) = self.first(&self.schema.time).ok_or("has no `time`")?;
-        let is_time_of_day = text.iter().take(3).any(|byte| *byte == b':');
+        let is_time_of_day = matches!(text, [_, b':', ..] | [_, _, b':', ..]);
         let text = match self.first(&self.schema.date) {
             Some((_, date)) if is_time_of_day => Cow::Owned([date, text].join(&b' ')),
             _ => Cow::Borrowed(text),
@@ -112,10 +114,7 @@ impl<'a> Record<'a> {
                     (method_of_line, request.path) = (Some(method), path);
                 }
             }
-            Some((_, path)) => {
-                request.path = path;
-                request.url_host = values::host_of(path);
-            }
+            Some((_, path)) => request.path = path,
             None => {}
         }
         let has_line = self.schema.path.first().is_some_and(|path| path.kind == Kind::RequestLine);
@@ -142,6 +141,17 @@ impl<'a> Record<'a> {
             request.query = query.strip_prefix(b"?").unwrap_or(query);
         }
         Ok(())
+    }
+
+    /// For a log that has whole URLs and no field for the host.
+    fn read_host_of_url(&self, request: &mut Request<'a>, traffic: &Traffic) {
+        if let Some(host) = values::host_of(request.path)
+            && self.schema.path.iter().any(|field| field.kind != Kind::RequestLine)
+            && let Some(column) = traffic.column("host")
+            && request.fields.iter().all(|(other, _)| *other != column)
+        {
+            request.fields.push((column, Cow::Borrowed(host)));
+        }
     }
 
     fn status(&self, traffic: &Traffic) -> Result<Option<u16>, Problem> {

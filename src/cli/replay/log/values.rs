@@ -28,8 +28,11 @@ pub(super) fn is_method(text: &[u8]) -> bool {
 
 /// The method and the path of `GET /items HTTP/1.1`.
 pub(super) fn request_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
-    let mut words = words(line);
-    let (method, path) = (words.next()?, words.next()?);
+    let (method, rest) = split_word(line.trim_ascii_start());
+    let path = &rest[..memchr::memchr2(b' ', b'\t', rest).unwrap_or(rest.len())];
+    if path.is_empty() {
+        return None;
+    }
     method.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'-').then_some((method, path))
 }
 
