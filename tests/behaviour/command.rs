@@ -300,3 +300,30 @@ fn check_and_replay_know_hosts_conditions_anchors_and_blocks() {
     let gap = &summary(policy, "time,ip\n1,192.0.2.1")["missing_data"][0];
     assert_eq!((&gap["lacks"], &gap["left_out"]), (&json!("host"), &json!(true)));
 }
+
+#[test]
+fn replay_shares_a_bucket_fairly_and_leaves_an_adaptive_rule_out() {
+    let policy = "[[rule]]\nname = 'backend'\nkey = 'global'\nconcurrency = 'adaptive'\n\
+                  [[rule]]\nname = 'shared'\nkey = 'global'\nrate = '10/h'\nfair_by = 'custom:tenant'";
+    let check = sluice("check policy", policy, "").out;
+    assert!(
+        check.contains("An adaptive limit, starting at 20") && check.contains("gets a fair share"),
+        "{check}"
+    );
+    let log = format!("time,custom:tenant\n{}1,quiet\n", "1,noisy\n".repeat(20));
+    let run = sluice("replay --policy policy --decisions log", policy, log);
+    assert!(run.err.contains("rule backend was left out: an adaptive limit learns"), "{}", run.err);
+    assert!(run.out.ends_with("reject,0.000000,shared\n22,pass,0.000000,\n"), "{}", run.out);
+}
+
+#[test]
+fn the_user_agent_is_found_after_other_fields() {
+    let line = |agent| {
+        format!(
+            "192.0.2.1 - - [17/May/2015:10:05:03 +0000] \"GET / HTTP/1.1\" 200 5 \"r\" 7 x \"{agent}\"\n"
+        )
+    };
+    let policy = "[[rule]]\nname = 'r'\nkey = 'header:user-agent'\nrate = '1/h'";
+    let log = ["a", "b", "a"].map(line).concat();
+    assert_eq!(decisions(policy, log), "pass,0.000000, pass,0.000000, reject,0.000000,r");
+}

@@ -24,6 +24,17 @@ pub(super) struct Gap {
 }
 
 impl Gap {
+    fn adaptive(rule: &CheckedRule) -> Self {
+        let reason =
+            "an adaptive limit learns from a running service, and a log has none".to_owned();
+        Self {
+            rule: rule.settings.name.to_string(),
+            lacks: "a service to measure".to_owned(),
+            reason,
+            is_left_out: true,
+        }
+    }
+
     /// `lacks` is a column's name, or words for what no log can have.
     fn in_log(rule: &CheckedRule, lacks: String, is_left_out: bool) -> Self {
         let reason = match lacks.as_str() {
@@ -43,7 +54,8 @@ impl Gap {
 
 pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
     let rules = &policy.0.rules;
-    let leaves = || rules.iter().flat_map(|rule| rule.key.leaves());
+    let tenants = || rules.iter().filter_map(|rule| rule.settings.fair_by.as_ref());
+    let leaves = || rules.iter().map(|rule| &rule.key).chain(tenants()).flat_map(Key::leaves);
     let mut columns = vec![
         policy.0.client_ip.header.to_string(),
         "content-type".to_owned(),
@@ -116,11 +128,17 @@ fn gauge_column(rule: &CheckedRule) -> Option<String> {
 pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for rule in &policy.0.rules {
+        if let Params::AdaptiveSlots(_) = rule.settings.plans.own().params {
+            gaps.push(Gap::adaptive(rule));
+            continue;
+        }
         let mut note = |lacks, is_left_out| gaps.push(Gap::in_log(rule, lacks, is_left_out));
         let mut lacking = Vec::new();
-        let has_key = has_key(&rule.key, rule, policy, traffic, &mut lacking);
+        let keys = std::iter::once(&rule.key).chain(&rule.settings.fair_by);
+        let keys_lacking =
+            keys.filter(|key| !has_key(key, rule, policy, traffic, &mut lacking)).count();
         for lacks in lacking {
-            note(lacks, !has_key);
+            note(lacks, keys_lacking > 0);
         }
         let algorithm = rule.settings.plans.own().params;
         let own =

@@ -27,6 +27,7 @@ pub(super) struct AccessLog {
 /// What may follow the request in the built-in formats.
 struct Tail {
     combined: Pattern,
+    combined_with_gap: Pattern,
     extensions: Vec<Pattern>,
     /// Whether the policy reads anything there, apart from a forwarded list.
     is_wanted: bool,
@@ -80,6 +81,7 @@ impl Tail {
         };
         Ok(Self {
             combined: Pattern::new(formats::COMBINED)?,
+            combined_with_gap: Pattern::new(formats::COMBINED_WITH_GAP)?,
             extensions: formats::EXTENSIONS
                 .into_iter()
                 .map(Pattern::new)
@@ -99,7 +101,13 @@ impl Tail {
         if !self.is_wanted && quotes < QUOTES_WITH_FORWARDED_LIST {
             return;
         }
-        let Some(rest @ [_, ..]) = self.combined.read(text, values) else { return };
+        let user_agent = values.len() + self.combined.len() - 1;
+        let rest = self.combined.read(text, values);
+        if values.len() == user_agent {
+            let mut with_gap = Values::new();
+            values.extend(self.combined_with_gap.read(text, &mut with_gap).and(with_gap.pop()));
+        }
+        let Some(rest @ [_, ..]) = rest else { return };
         let first = values.len();
         for extension in &self.extensions {
             let start = values.len();

@@ -11,6 +11,10 @@ pub(super) const COMMON: &str = r#"$clients[$time_local] "$request""#;
 /// What follows in the combined format. The common format ends before the referrer.
 pub(super) const COMBINED: &str = r#" $status $bytes "$http_referer" "$http_user_agent""#;
 
+/// The same in layouts that have other fields before the user agent.
+pub(super) const COMBINED_WITH_GAP: &str =
+    r#" $status $bytes "$http_referer" $gap "$http_user_agent""#;
+
 /// What nginx's `main`, ingress-nginx and Traefik add to the combined format.
 pub(super) const EXTENSIONS: [&str; 3] = [
     r#" "$http_x_forwarded_for""#,
