@@ -3,6 +3,7 @@
 //! `cargo run --example server --all-features`
 
 mod app;
+mod backend;
 mod demo;
 mod metrics;
 
@@ -14,6 +15,8 @@ use clap::Parser;
 use futures_util::FutureExt;
 use tower_sluice::{PolicyReader, RateLimitLayer, RedisStore, Store};
 use tracing_subscriber::EnvFilter;
+
+use crate::backend::Backend;
 
 const BUNDLED_POLICY: &str = include_str!("policy.toml");
 
@@ -29,6 +32,9 @@ struct Arguments {
     /// Share the limits with other instances through this Redis
     #[arg(long, value_name = "URL")]
     redis: Option<String>,
+    /// How many requests to /busy/{ms} are worked on at once. The rest queue for a worker
+    #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
+    workers: u16,
     /// Serve without the layer, to measure what it costs
     #[arg(long)]
     no_layer: bool,
@@ -65,13 +71,15 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let _follower =
         arguments.policy.as_ref().map(|path| reader.follow(path, &layer)).transpose()?;
 
-    let limited =
-        if arguments.no_layer { app::routes() } else { app::routes().layer(layer.clone()) };
+    let backend = Backend::new(arguments.workers);
+    let service = app::routes().merge(backend.routes());
+    let limited = if arguments.no_layer { service } else { service.layer(layer.clone()) };
     // Routes that are added after the layer are outside it.
-    let app = limited
-        .clone()
-        .merge(metrics::routes(layer.clone())?)
-        .merge(demo::routes(limited, layer.clone()));
+    let app = limited.clone().merge(metrics::routes(layer.clone())?).merge(demo::routes(
+        limited,
+        layer.clone(),
+        backend,
+    ));
 
     let listener = tokio::net::TcpListener::bind(arguments.listen)
         .await

@@ -1,5 +1,4 @@
-//! `/demo`. A browser opens only six connections to a server, and would show its own queue instead of
-//! the limiter's. So the page asks for a whole volley at once, and we send each request through the
+//! The first view. The page asks for a whole volley at once, and we send each request through the
 //! limited router as that visitor, and stream back what became of it.
 
 use std::net::SocketAddr;
@@ -8,7 +7,6 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::extract::{ConnectInfo, State};
 use axum::http::{Request, StatusCode};
-use axum::response::Html;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use futures_util::StreamExt;
@@ -20,8 +18,8 @@ use tower::ServiceExt;
 use tower_sluice::RateLimitLayer;
 
 pub fn routes(limited: Router, layer: RateLimitLayer) -> Router {
-    let page = Router::new().route("/demo", get(Html(include_str!("demo.html"))));
-    page.route("/demo/fire", post(fire).with_state(limited))
+    Router::new()
+        .route("/demo/fire", post(fire).with_state(limited))
         .route("/demo/refused", get(most_rejected).with_state(layer))
 }
 
