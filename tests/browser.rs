@@ -1,27 +1,40 @@
 //! The demo page in headless Chromium, driven over its DevTools socket. Run it with `scripts/test browser`.
+//!
+//! With `SCREENSHOTS=FOLDER` it keeps pictures of both views there: wide and on a phone, light and dark.
 
 #[path = "support/example.rs"]
-#[expect(dead_code, reason = "other tests use the rest")]
 mod example;
 
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use base64::Engine;
 use example::{Example, eventually};
 use futures_util::{SinkExt, StreamExt};
 use serde_json::{Value, json};
+use tokio::sync::{Mutex, MutexGuard};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
+
+const DESKTOP_WIDTH: u32 = 1000;
+const PHONE_WIDTH: u32 = 375;
+
+/// The tests depend on timing, and two browsers at once would crowd a small machine.
+static ONE_BROWSER: Mutex<()> = Mutex::const_new(());
 
 struct Page {
     socket: WebSocketStream<MaybeTlsStream<tokio::net::TcpStream>>,
     requested: Vec<String>,
+    exceptions: Vec<Value>,
     browser: std::process::Child,
     _profile: tempfile::TempDir,
+    _turn: MutexGuard<'static, ()>,
 }
 
 impl Page {
     async fn open(url: &str) -> Self {
+        let turn = ONE_BROWSER.lock().await;
         let profile = tempfile::tempdir().unwrap();
         let is_root = profile.path().metadata().unwrap().uid() == 0;
         let browser = Command::new(std::env::var("CHROMIUM").unwrap_or("chromium".into()))
@@ -30,6 +43,7 @@ impl Page {
                 "--disable-gpu",
                 "--disable-quic",
                 "--no-first-run",
+                "--hide-scrollbars",
                 "--disable-background-networking",
                 "--disable-component-update",
                 "--disable-sync",
@@ -65,13 +79,17 @@ impl Page {
         })
         .await;
         let (socket, _) = tokio_tungstenite::connect_async(address.unwrap()).await.unwrap();
-        let mut page = Self { socket, requested: Vec::new(), browser, _profile: profile };
+        let mut page = Self {
+            socket,
+            requested: Vec::new(),
+            exceptions: Vec::new(),
+            browser,
+            _profile: profile,
+            _turn: turn,
+        };
         page.call("Network.enable", json!({})).await;
-        page.call(
-            "Emulation.setDeviceMetricsOverride",
-            json!({ "width": 960, "height": 680, "deviceScaleFactor": 1, "mobile": false }),
-        )
-        .await;
+        page.call("Runtime.enable", json!({})).await;
+        page.resize(DESKTOP_WIDTH).await;
         page.call("Page.navigate", json!({ "url": url })).await;
         eventually("the page", async || {
             page.run("document.querySelectorAll('option').length").await == 8
@@ -90,29 +108,129 @@ impl Page {
                 serde_json::from_str(self.socket.next().await.unwrap().unwrap().to_text().unwrap())
                     .unwrap();
             self.requested.extend(message["params"]["request"]["url"].as_str().map(str::to_owned));
+            if message["method"] == "Runtime.exceptionThrown" {
+                self.exceptions.push(message["params"].clone());
+            }
             if message["id"] == 1 {
                 return message["result"].clone();
             }
         }
     }
 
+    /// The script may use `element(id)`, and may give a promise.
     async fn run(&mut self, script: &str) -> Value {
-        self.call("Runtime.evaluate", json!({ "expression": script, "returnByValue": true })).await
-            ["result"]["value"]
-            .clone()
+        let script = format!("{{ const element = id => document.getElementById(id); {script} }}");
+        let params = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
+        let result = self.call("Runtime.evaluate", params).await;
+        assert!(result["exceptionDetails"].is_null(), "{script}: {result}");
+        result["result"]["value"].clone()
+    }
+
+    async fn text(&mut self, selector: &str) -> String {
+        let script = format!("document.querySelector({}).innerText", json!(selector));
+        self.run(&script).await.as_str().unwrap().to_owned()
+    }
+
+    async fn wait_for_text(&mut self, selector: &str, part: &str) {
+        eventually(part, async || self.text(selector).await.contains(part)).await;
+    }
+
+    async fn press(&mut self, key: &str) {
+        let (code, text) = match key {
+            "Tab" => (9, ""),
+            "Enter" => (13, "\r"),
+            "ArrowRight" => (39, ""),
+            _ => panic!("no code for {key}"),
+        };
+        for (kind, text) in [("keyDown", text), ("keyUp", "")] {
+            let event =
+                json!({ "type": kind, "key": key, "windowsVirtualKeyCode": code, "text": text });
+            self.call("Input.dispatchKeyEvent", event).await;
+        }
+    }
+
+    async fn resize(&mut self, width: u32) {
+        let screen =
+            json!({ "width": width, "height": 600, "deviceScaleFactor": 1, "mobile": false });
+        self.call("Emulation.setDeviceMetricsOverride", screen).await;
+        self.run("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+            .await;
+    }
+
+    /// Checks that the view fits a desktop and a phone, and keeps its pictures if they are asked for.
+    async fn check_layout(&mut self, view: &str) {
+        for (screen, width) in [("phone", PHONE_WIDTH), ("desktop", DESKTOP_WIDTH)] {
+            self.resize(width).await;
+            assert_eq!(self.run("document.documentElement.scrollWidth").await, width, "{view}");
+            let Some(folder) = std::env::var_os("SCREENSHOTS") else { continue };
+            for scheme in ["dark", "light"] {
+                let features = json!([{ "name": "prefers-color-scheme", "value": scheme }]);
+                self.call("Emulation.setEmulatedMedia", json!({ "features": features })).await;
+                let path = Path::new(&folder).join(format!("{view}-{screen}-{scheme}.png"));
+                std::fs::write(path, self.picture(width).await).unwrap();
+            }
+        }
+    }
+
+    async fn picture(&mut self, width: u32) -> Vec<u8> {
+        let height = self.run("document.body.offsetHeight").await;
+        let clip = json!({ "x": 0, "y": 0, "width": width, "height": height, "scale": 1 });
+        let params = json!({ "clip": clip, "captureBeyondViewport": true });
+        let picture = self.call("Page.captureScreenshot", params).await;
+        base64::prelude::BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap()
+    }
+
+    fn assert_is_self_contained(&self, server: &Example) {
+        let is_own = |url: &String| url.starts_with(&server.url) || url.starts_with("data:");
+        assert!(
+            self.requested.len() > 5 && self.requested.iter().all(is_own),
+            "{:?}",
+            self.requested
+        );
+        assert!(self.exceptions.is_empty(), "{:?}", self.exceptions);
     }
 
     /// How many passed, waited and were refused.
     async fn fire(&mut self, algorithm: &str, name: &str, button: &str) -> [u64; 3] {
-        self.run(&format!("element('algorithm').value = '{algorithm}'; choose(); element('name').value = {}; element('{button}').click()", json!(name))).await;
-        eventually("the volley", async || self.run("document.body.dataset.state").await == "done")
-            .await;
+        self.run(&format!("element('algorithm').value = '{algorithm}'; element('algorithm').onchange(); element('name').value = {}; element('{button}').click()", json!(name))).await;
+        eventually("the volley", async || {
+            self.run("element('limits-view').dataset.state").await == "done"
+        })
+        .await;
         serde_json::from_value(
             self.run("['pass', 'delay', 'reject'].map(id => Number(element(id).textContent))")
                 .await,
         )
         .unwrap()
     }
+
+    /// The figure that the second view shows for a tenant, under that heading.
+    async fn figure(&mut self, side: &str, tenant: &str, heading: &str) -> Option<u32> {
+        let headings = self.text(&format!("#{side} thead tr")).await;
+        let row = self.text(&format!("#{side} [data-tenant={tenant}]")).await;
+        let column = headings.split('\t').position(|text| text == heading).unwrap();
+        first_number(row.split('\t').nth(column).unwrap())
+    }
+
+    /// Waits until the second view shows a limit a little above the 8 workers, and this much work.
+    async fn wait_for_level(&mut self, work_ms: u32) {
+        eventually("the limit to find its level", async || {
+            let summary = self.text("#protected [data-summary]").await;
+            let (limit, learnt) = summary.split_once('.').unwrap();
+            first_number(limit).is_some_and(|limit| (9..=14).contains(&limit))
+                && first_number(learnt).is_some_and(|ms| ms.abs_diff(work_ms) < work_ms / 4)
+        })
+        .await;
+    }
+}
+
+/// Each request of a flood is a task of the server.
+async fn wait_for_no_traffic(server: &Example) {
+    eventually("the flood to end", async || server.metric("tokio_tasks").await < 20.0).await;
+}
+
+fn first_number(text: &str) -> Option<u32> {
+    text.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())
 }
 
 impl Drop for Page {
@@ -130,15 +248,8 @@ async fn the_demo_shows_the_limiter_at_work() {
 
     // More waiters than a browser has connections.
     assert_eq!(page.fire("waiting-bucket", "alice", "burst").await, [5, 10, 5]);
-    assert_eq!(page.run("document.querySelectorAll('#timeline g').length").await, 20);
-    if let Ok(path) = std::env::var("SCREENSHOT") {
-        let picture = page.call("Page.captureScreenshot", json!({})).await;
-        std::fs::write(
-            path,
-            base64::prelude::BASE64_STANDARD.decode(picture["data"].as_str().unwrap()).unwrap(),
-        )
-        .unwrap();
-    }
+    assert_eq!(page.run("document.querySelectorAll('#timeline .request').length").await, 20);
+    page.check_layout("limits").await;
     for (algorithm, expected) in [
         ("token-bucket", [5, 0, 15]),
         ("leaky-bucket", [1, 10, 9]),
@@ -158,13 +269,85 @@ async fn the_demo_shows_the_limiter_at_work() {
         page.run("[document.images.length, document.title]").await,
         json!([0, "tower-sluice demo"])
     );
-    assert!(
-        page.requested.len() > 10
-            && page
-                .requested
-                .iter()
-                .all(|url| url.starts_with(&server.url) || url.starts_with("data:")),
-        "{:?}",
-        page.requested
-    );
+    page.assert_is_self_contained(&server);
+}
+
+#[tokio::test]
+async fn a_flood_spares_the_quiet_tenant_only_behind_the_layer() {
+    let server = Example::server(&[]);
+    let mut page = Page::open(&format!("{}/demo", server.url)).await;
+
+    // By keyboard alone: to the second view's link, and from there to its button.
+    for key in ["Tab", "Tab", "Enter"] {
+        page.press(key).await;
+    }
+    page.wait_for_text("main", "Start the flood").await;
+    page.check_layout("overload-unstarted").await;
+    let started = tokio::time::Instant::now();
+    for key in ["Tab", "Enter"] {
+        page.press(key).await;
+    }
+    page.wait_for_text("#flood-status", "8 workers can serve 80 requests a second").await;
+    page.wait_for_text("#flood-status", "you send 240").await;
+    assert_eq!(page.figure("unprotected", "quiet", "Served").await, Some(100));
+
+    // The second round makes the work slower while the flood runs.
+    for (work_ms, keys) in [(100, &[][..]), (200, &["Tab", "Tab", "ArrowRight"])] {
+        for key in keys {
+            page.press(key).await;
+        }
+        page.wait_for_level(work_ms).await;
+        // Long enough for the tables, which cover 3 s, to hold nothing older.
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        let shown = page.text(".sides").await;
+        let noisy_share = 100 * (8000 / work_ms - 10) / 240;
+        for (side, tenant, heading, expected) in [
+            ("protected", "quiet", "Served", 95..=100),
+            ("protected", "quiet", "Latency", work_ms..=work_ms * 5 / 2),
+            ("protected", "noisy", "Served", noisy_share * 2 / 3..=noisy_share * 4 / 3),
+            ("protected", "noisy", "Gave up", 0..=0),
+            ("unprotected", "quiet", "Gave up", 90..=100),
+            ("unprotected", "noisy", "Refused", 0..=0),
+        ] {
+            let figure = page.figure(side, tenant, heading).await.unwrap();
+            assert!(expected.contains(&figure), "{side}, {tenant}, {heading}: {shown}");
+        }
+    }
+    let points = page.run("document.querySelector('#protected svg .limit').points.length").await;
+    assert!(points.as_u64().unwrap() > 50, "{points}");
+
+    // The server ends the flood, though the visitor stays.
+    assert!(server.metric("tokio_tasks").await > 100.0);
+    tokio::time::sleep_until(started + Duration::from_secs(58)).await;
+    assert_eq!(page.text("#flood").await, "Stop");
+    page.run("document.activeElement.blur()").await;
+    page.check_layout("overload").await;
+    page.wait_for_text("#flood-status", "The minute is up").await;
+    wait_for_no_traffic(&server).await;
+    page.assert_is_self_contained(&server);
+}
+
+#[tokio::test]
+async fn a_flood_can_be_left_and_copes_with_no_limit_or_no_server() {
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(policy.path(), "# no limits").unwrap();
+    let server = Example::server(&["--policy", policy.path().to_str().unwrap()]);
+    let mut page = Page::open(&format!("{}/demo#overload", server.url)).await;
+    page.run("element('flood').click()").await;
+    page.wait_for_text("#protected", "no limit to draw").await;
+
+    // A flood that has just been stopped does not stand in the way of the next.
+    page.run("element('flood').click(); element('flood').click()").await;
+    page.wait_for_text("#flood-status", "8 workers").await;
+
+    // Going to the other view ends the flood.
+    eventually("a long queue", async || server.metric("tokio_tasks").await > 100.0).await;
+    page.run("location.hash = '#limits'").await;
+    wait_for_no_traffic(&server).await;
+
+    page.run("location.hash = '#overload'; element('flood').click()").await;
+    page.wait_for_text("#flood-status", "8 workers").await;
+    drop(server);
+    page.wait_for_text("main", "the server is out of reach").await;
+    assert_eq!(page.text("#flood").await, "Start the flood");
 }

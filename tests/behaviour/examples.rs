@@ -1,5 +1,8 @@
 //! Each example does what it says it will.
 
+mod flood;
+mod overload;
+
 use std::io::Write;
 use std::process::{Command, Stdio};
 

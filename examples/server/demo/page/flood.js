@@ -41,9 +41,11 @@ function drawTable(side) {
     const texts = [share(served), served ? `${Math.round(latency / served)} ms` : "–", share(refused), share(timedOut)];
     const cells = row.querySelectorAll("td");
     for (const [index, text] of texts.entries()) cells[index].textContent = text;
-    if (row.dataset.tenant === "quiet") {
-      cells[0].classList.toggle("pass", ended > 0 && served >= 0.9 * ended);
-      cells[0].classList.toggle("reject", served < 0.9 * ended);
+    if (row.dataset.tenant !== "quiet") continue;
+    for (const headline of [cells[0], element("verdict").querySelector(`[data-side="${side}"]`)]) {
+      headline.textContent = share(served);
+      headline.classList.toggle("pass", ended > 0 && served >= 0.9 * ended);
+      headline.classList.toggle("reject", served < 0.9 * ended);
     }
   }
 }
@@ -83,10 +85,10 @@ function drawCharts(side) {
 function summaryOf(side, report) {
   if (side === "unprotected") {
     const queued = Math.max(0, report.unprotected.in_flight - report.workers);
-    return `Requests queueing for a worker: ${queued}.`;
+    return `Queueing for a worker: ${queued}. This chart has its own scale.`;
   }
   if (!report.limit) return "No adaptive rule named “backend” has seen these requests, so there is no limit to draw.";
-  const learnt = report.unloaded_ms ? `It has measured ${report.unloaded_ms} ms for a request that does not queue.` : "It is still timing the backend.";
+  const learnt = report.unloaded_ms ? `With no queue, it expects answers in ${report.unloaded_ms} ms.` : "It is still timing the backend.";
   return `The limit is ${report.limit}. ${learnt}`;
 }
 
@@ -94,7 +96,7 @@ export function draw() {
   for (const side of SIDES) {
     drawTable(side);
     drawCharts(side);
-    element(side).querySelector("[data-summary]").textContent = reports.length ? summaryOf(side, reports.at(-1)) : "";
+    element(side).querySelector("[data-summary]").textContent = reports.length ? summaryOf(side, reports.at(-1)) : "Start the flood to fill these charts.";
   }
 }
 
@@ -106,7 +108,8 @@ function setStatus(text) {
 function statusOf(report) {
   const [capacity, quiet, noisy] = [capacityOf(report), report.quiet_rate, report.noisy_rate].map(Math.round);
   const workers = report.workers === 1 ? "1 worker" : `${report.workers} workers`;
-  const you = noisy ? `you send ${noisy}` : "you are about to start";
+  const load = ((report.quiet_rate + report.noisy_rate) / capacityOf(report)).toFixed(1);
+  const you = noisy ? `you send ${noisy}: ${load} times the capacity` : "you are about to start";
   return `${workers} can serve ${capacity} requests a second. The quiet tenant sends ${quiet}, and ${you}.`;
 }
 
