@@ -288,8 +288,7 @@ async fn a_flood_spares_the_quiet_tenant_only_behind_the_layer() {
         page.press(key).await;
     }
     page.wait_for_text("#flood-status", "8 workers can serve 80 requests a second").await;
-    page.wait_for_text("#flood-status", "you send 240").await;
-    assert_eq!(page.figure("unprotected", "quiet", "Served").await, Some(100));
+    assert!(page.text("#flood-status").await.contains("you send 240"));
 
     // The second round makes the work slower while the flood runs.
     for (work_ms, keys) in [(100, &[][..]), (200, &["Tab", "Tab", "ArrowRight"])] {
@@ -297,21 +296,28 @@ async fn a_flood_spares_the_quiet_tenant_only_behind_the_layer() {
             page.press(key).await;
         }
         page.wait_for_level(work_ms).await;
-        // Long enough for the tables, which cover 3 s, to hold nothing older.
         tokio::time::sleep(Duration::from_secs(10)).await;
-        let shown = page.text(".sides").await;
-        let noisy_share = 100 * (8000 / work_ms - 10) / 240;
-        for (side, tenant, heading, expected) in [
-            ("protected", "quiet", "Served", 95..=100),
-            ("protected", "quiet", "Latency", work_ms..=work_ms * 5 / 2),
-            ("protected", "noisy", "Served", noisy_share * 2 / 3..=noisy_share * 4 / 3),
+        // The noisy tenant gets the capacity, less the quiet tenant's 6 requests a second.
+        let noisy_share = 100 * (8000 / work_ms - 6) / 240;
+        let expected = [
+            ("protected", "quiet", "Served", 100..=100),
+            ("protected", "quiet", "Latency", work_ms..=work_ms * 2),
+            ("protected", "noisy", "Served", noisy_share * 4 / 5..=noisy_share * 6 / 5),
             ("protected", "noisy", "Gave up", 0..=0),
             ("unprotected", "quiet", "Gave up", 90..=100),
             ("unprotected", "noisy", "Refused", 0..=0),
-        ] {
-            let figure = page.figure(side, tenant, heading).await.unwrap();
-            assert!(expected.contains(&figure), "{side}, {tenant}, {heading}: {shown}");
-        }
+        ];
+        // The tables cover only 3 s, so we may have to wait out a dip of the limit.
+        eventually("the tables to show the expected figures", async || {
+            for (side, tenant, heading, range) in &expected {
+                let figure = page.figure(side, tenant, heading).await;
+                if !figure.is_some_and(|figure| range.contains(&figure)) {
+                    return false;
+                }
+            }
+            true
+        })
+        .await;
     }
     let points = page.run("document.querySelector('#protected svg .limit').points.length").await;
     assert!(points.as_u64().unwrap() > 50, "{points}");

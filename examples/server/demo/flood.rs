@@ -29,15 +29,14 @@ const MAX_DURATION: Duration = Duration::from_secs(60);
 /// Requests a second, however many workers there are.
 const MAX_RATE: f64 = 1000.0;
 const MAX_MESSAGE_BYTES: usize = 256;
-/// The quiet tenant is alone for this long, so that the charts begin with a healthy service.
-const LEAD_IN: Duration = Duration::from_secs(3);
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 /// How long to wait for a closing socket: this one, or that of a flood that was just stopped.
 const CLOSING_TIME: Duration = Duration::from_secs(1);
 /// Rates are multiples of the capacity at this much work, so slower work leaves them as they are.
 const USUAL_WORK_MS: u32 = 100;
-/// Under half of the capacity even at the slowest work, so it is always within a fair share.
-const QUIET_LOAD: f64 = 0.125;
+/// Under a quarter of the capacity even at the slowest work. That is within a fair share also while
+/// the limit dips to measure the backend.
+const QUIET_LOAD: f64 = 0.075;
 /// The rule of the bundled policy whose limit the page draws.
 const RULE: &str = "backend";
 
@@ -124,7 +123,7 @@ impl Demo {
         let mut settings = Settings { load: 3.0, work_ms: USUAL_WORK_MS };
 
         let started = Instant::now();
-        let (mut next_quiet, mut next_noisy) = (started, started + LEAD_IN);
+        let (mut next_quiet, mut next_noisy) = (started, started);
         let mut reports = interval_at(started + REPORT_INTERVAL, REPORT_INTERVAL);
         reports.set_missed_tick_behavior(MissedTickBehavior::Skip);
         loop {
@@ -149,7 +148,7 @@ impl Demo {
                         "workers": self.backend.workers(),
                         "work_ms": settings.work_ms,
                         "quiet_rate": quiet_rate,
-                        "noisy_rate": if started.elapsed() < LEAD_IN { 0.0 } else { noisy_rate },
+                        "noisy_rate": noisy_rate,
                         "limit": rule.and_then(|rule| rule.adaptive_limit),
                         "unloaded_ms": unloaded_latency.map(|latency| latency.as_millis()),
                         "protected": {

@@ -125,7 +125,8 @@ async fn overload<const N: usize>(server: &Example, phases: &[Phase; N]) -> [Fig
 #[tokio::test]
 async fn three_times_the_capacity_keeps_goodput_and_latency_as_the_work_gets_slower() {
     let server = Example::server(&["--workers", &WORKERS.to_string()]);
-    let phases = [Phase::new(100, 8, 12), Phase::new(200, 15, 16)];
+    // The limit dips for a second or more at times that go by the date, so short phases would vary.
+    let phases = [Phase::new(100, 6, 16), Phase::new(200, 12, 24)];
     for (phase, figures) in phases.iter().zip(overload(&server, &phases).await) {
         let report = format!("{:?} of work: {figures:.3?}", phase.work);
         println!("{report}");

@@ -105,12 +105,13 @@ function setStatus(text) {
   if (element("flood-status").textContent !== text) element("flood-status").textContent = text;
 }
 
+const rateText = rate => rate < 10 ? Number(rate.toFixed(1)) : Math.round(rate);
+
 function statusOf(report) {
-  const [capacity, quiet, noisy] = [capacityOf(report), report.quiet_rate, report.noisy_rate].map(Math.round);
+  const [capacity, quiet, noisy] = [capacityOf(report), report.quiet_rate, report.noisy_rate].map(rateText);
   const workers = report.workers === 1 ? "1 worker" : `${report.workers} workers`;
   const load = ((report.quiet_rate + report.noisy_rate) / capacityOf(report)).toFixed(1);
-  const you = noisy ? `you send ${noisy}: ${load} times the capacity` : "you are about to start";
-  return `${workers} can serve ${capacity} requests a second. The quiet tenant sends ${quiet}, and ${you}.`;
+  return `${workers} can serve ${capacity} requests a second. The quiet tenant sends ${quiet}, and you send ${noisy}: ${load} times the capacity.`;
 }
 
 function sendSettings() {
