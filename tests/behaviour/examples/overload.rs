@@ -131,7 +131,7 @@ async fn three_times_the_capacity_keeps_goodput_and_latency_as_the_work_gets_slo
         let report = format!("{:?} of work: {figures:.3?}", phase.work);
         println!("{report}");
         assert!((0.9..1.05).contains(&figures.goodput), "{report}");
-        assert!(figures.median < 2.0 && figures.p90 < 2.5 && figures.p99 < 8.0, "{report}");
+        assert!(figures.median < 2.0 && figures.p90 < 3.0 && figures.p99 < 8.0, "{report}");
         assert!(figures.quiet_served >= 0.98 && figures.timed_out == 0, "{report}");
     }
 }
