@@ -1,98 +1,75 @@
-//! The controller of the adaptive limit.
+//! The controller of the adaptive limit: it finds how many calls a service can work on at once.
+//!
+//! By Little's law, a service that completes `x` calls a second, each taking `b` when nothing queues,
+//! is working on `x·b` of them. Any more only wait. So the right limit is `x·b`, a small queue that
+//! keeps the workers busy, and the slots that are held for other reasons, such as streaming a body.
+//!
+//! The hard part is `b`, the *unloaded latency*, which an overloaded service never shows. A minimum of
+//! past latencies is wrong once the work changes, and a long average takes a standing queue for normal.
+//! So `b` is measured by experiment: lower the limit, and see whether the latency falls.
+//!
+//! This file cuts the stream of events into windows. [`Steering`] turns each window into a limit.
 
-use super::baseline::Baseline;
 use super::schedule::Schedule;
+use super::steering::{Bounds, Steering};
 use super::window::{MIN_SPREAD, PRESSURE_SHARE, Reading, Window};
 use crate::algorithm::interface::CallResult;
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 
-const QUEUE_SHARE: f64 = 0.1;
-const QUEUE_ROOTS: f64 = 0.7;
-const TRACKING_GAIN: f64 = 0.5;
-const PROBE_DEPTH: f64 = 0.7;
-const SEARCH_CUT: f64 = 0.6;
-const MAX_SEARCH_CUT: f64 = 0.25;
+/// The relative standard error of a window's mean latency. It takes 70 calls or more, and is a fifth
+/// of the queueing that a pool of twenty workers is allowed.
 const PRECISION: f64 = 0.06;
+
+/// Doubling the limit doubles the latency of a full service, which 15 calls can show.
 const CLIMBING_PRECISION: f64 = 0.13;
+
+/// Fewer calls than this never change the limit, even if all are lost.
 const MIN_CALLS: u64 = 10;
+
+/// However widely latencies vary, this many calls must do, or the limit would hardly move.
 const MAX_CALLS: f64 = 2000.0;
-const MIN_WINDOW: Nanos = 10_000_000;
+
+/// The first estimate that is made without pressure waits for this many calls. Slow calls end last,
+/// so the first few dozen may all be quick ones.
+const FIRST_IDLE_CALLS: f64 = 300.0;
+
+/// A shorter window would measure the scheduler, and not the service.
+const MIN_WINDOW: Nanos = 10 * MILLISECOND;
+
+/// After the limit moves by more than this factor, the calls in flight no longer show its effect.
 const LARGE_CHANGE: f64 = 1.2;
-const SLOWER: f64 = 1.8;
-const FASTER: f64 = 0.7;
-const SAME_LATENCY: f64 = 0.15;
-const QUEUEING: f64 = 1.3;
-const ROOMY_READINGS: u32 = 3;
-const IDLE_FACTOR: f64 = 3.0;
-const IDLE_SLOTS: f64 = 10.0;
-const TIMEOUT_LATENCIES: f64 = 2.0;
-const COLD_TIMEOUT: f64 = 100e6;
-const LOSS_MARGIN: f64 = 0.1;
-const TIMEOUT_CUT: f64 = 0.5;
-const REJECTION_CUT: f64 = 0.9;
-const CAUTIOUS_READINGS: u32 = 20;
 
-#[derive(Clone, Copy)]
-pub(super) struct Bounds {
-    pub min: u64,
-    pub max: u64,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum State {
-    Tracking { roomy_readings: u32 },
-    Climbing,
-    Searching { first: Reading, last: Reading },
-    Probing { until: Nanos, resume_at: f64 },
-    BackingOff { first: Reading },
-}
-
-const TRACKING: State = State::Tracking { roomy_readings: 0 };
+/// Until the unloaded latency is known, a call that ends unanswered after this long has timed out.
+const FIRST_TIMEOUT: Nanos = 100 * MILLISECOND;
 
 #[derive(Clone)]
 pub(super) struct Controller {
-    state: State,
-    limit: f64,
-    slots: u64,
-    ceiling: f64,
-    baseline: Option<Baseline>,
+    steering: Steering,
     schedule: Schedule,
     window: Window,
+    /// Whether the window is to be thrown away, because its calls began under another limit.
     is_settling: bool,
     last_event: Nanos,
-    turnover: f64,
-    useful_slots: f64,
-    pressure: f64,
-    usual_loss: f64,
-    cautious_readings: u32,
 }
 
 impl Controller {
     pub(super) fn new(limit: u64, now: Nanos) -> Self {
         Self {
-            state: TRACKING,
-            limit: limit as f64,
-            slots: limit,
-            ceiling: f64::INFINITY,
-            baseline: None,
+            steering: Steering::new(limit),
             schedule: Schedule::NEVER,
             window: Window::starting_at(now),
-            is_settling: false,
+            // The first calls find the queue empty, however long it then grows.
+            is_settling: true,
             last_event: now,
-            turnover: 0.0,
-            useful_slots: limit as f64,
-            pressure: 0.0,
-            usual_loss: 0.0,
-            cautious_readings: 0,
         }
     }
 
     pub(super) fn limit(&self) -> u64 {
-        self.slots
+        self.steering.slots()
     }
 
     pub(super) fn unloaded_latency(&self) -> Option<Nanos> {
-        self.baseline.map(|baseline| baseline.latency as Nanos)
+        self.steering.baseline().map(|known| known.latency as Nanos)
     }
 
     /// Must be called before each change of the slots in use.
@@ -112,8 +89,17 @@ impl Controller {
     ) {
         self.pass_time(now, in_flight);
         self.window.arrivals += 1;
-        self.window.held_up += u64::from(is_held_up);
-        self.follow_clock(bounds, now, in_flight);
+        if is_held_up {
+            self.window.held_up += 1;
+            // Nothing yet speaks for the initial limit, so it does not refuse a chance peak.
+            if self.steering.is_untried()
+                && (self.window.held_up as f64) < PRESSURE_SHARE * self.window.arrivals as f64
+            {
+                self.steering.add_slot(bounds);
+            }
+        }
+        self.follow_schedule(bounds, now);
+        self.settle(now, in_flight);
     }
 
     /// `in_flight` includes the call that has ended.
@@ -125,270 +111,109 @@ impl Controller {
         result: CallResult,
     ) {
         self.pass_time(now, in_flight);
-        let timeout = self.baseline.map_or(COLD_TIMEOUT, |known| TIMEOUT_LATENCIES * known.latency);
+        let timeout = self.steering.baseline().map_or(FIRST_TIMEOUT as f64, |known| known.latency);
         self.window.add(result, timeout);
-        self.follow_clock(bounds, now, in_flight);
+        self.follow_schedule(bounds, now);
+        self.settle(now, in_flight);
         if let Some(reading) = self.finished_reading(now) {
-            let limit = self.decide(&reading, now);
-            self.set_limit(bounds, now, limit);
+            let before = self.limit();
+            let is_new_estimate = self.steering.decide(bounds, &reading);
+            if is_new_estimate {
+                self.plan_probe(now);
+            }
+            self.begin_window(now, before);
         }
     }
 
     pub(super) fn keep_within(&mut self, bounds: Bounds) {
-        self.limit = self.limit.clamp(bounds.min as f64, bounds.max as f64);
-        self.slots = (self.limit.round() as u64).clamp(bounds.min, bounds.max);
+        self.steering.keep_within(bounds);
     }
 
     /// Counts from `now`, after the date has stepped back.
     pub(super) fn restart_clock(&mut self, now: Nanos) {
         self.last_event = now;
         self.window = Window::starting_at(now);
-        if let State::Probing { until, .. } = &mut self.state {
-            *until = now;
+        if self.steering.is_probing() {
+            self.schedule.next = now;
+        } else {
+            self.plan_probe(now);
         }
-        self.plan_probe(now, false);
     }
 
-    fn set_limit(&mut self, bounds: Bounds, now: Nanos, limit: f64) {
-        debug_assert!(limit.is_finite(), "every reading is finite, and latencies are above 0");
-        let before = self.limit;
-        self.limit = limit;
-        self.keep_within(bounds);
-        self.is_settling = self.limit.max(before) > LARGE_CHANGE * self.limit.min(before);
+    /// `before` is the limit that the last window had.
+    fn begin_window(&mut self, now: Nanos, before: u64) {
+        let (lower, higher) = (before.min(self.limit()), before.max(self.limit()));
+        self.is_settling = higher as f64 > LARGE_CHANGE * lower as f64;
         self.window = Window::starting_at(now);
     }
 
-    fn follow_clock(&mut self, bounds: Bounds, now: Nanos, in_flight: u64) {
-        if let State::Probing { until, resume_at } = self.state {
-            if now >= until {
-                let limit = self.end_probe(now, resume_at);
-                self.set_limit(bounds, now, limit);
-            }
-        } else if now >= self.schedule.next
-            && let Some(limit) = self.begin_probe(now)
-        {
-            self.set_limit(bounds, now, limit);
-            self.is_settling = true;
+    /// Waits for the calls above the limit to end, and then for each slot to turn over once.
+    fn settle(&mut self, now: Nanos, in_flight: u64) {
+        if !self.is_settling {
+            return;
         }
-        if self.is_settling {
-            if in_flight > self.slots {
-                self.window = Window::starting_at(now);
-            } else if self.window.elapsed(now) >= self.turnover {
-                self.is_settling = false;
-                self.window = Window::starting_at(now);
-            }
+        if in_flight > self.limit() {
+            self.window = Window::starting_at(now);
+        } else if self.window.calls() >= in_flight.max(1) {
+            self.is_settling = false;
+            self.window = Window::starting_at(now);
         }
     }
 
+    /// Begins or ends a probe, if it is time to.
+    fn follow_schedule(&mut self, bounds: Bounds, now: Nanos) {
+        if now < self.schedule.next {
+            return;
+        }
+        let before = self.limit();
+        if self.steering.is_probing() {
+            let reading = (!self.is_settling).then(|| self.window.read(now, before));
+            self.steering.end_probe(bounds, reading);
+            self.plan_probe(now);
+            self.begin_window(now, before);
+        } else if let Some(end) = self.schedule.end_of_probe(now)
+            && self.steering.begin_probe(bounds)
+        {
+            self.schedule.next = end;
+            self.window = Window::starting_at(now);
+            // Other instances cut their limits too, so the queue drains even if ours has hardly moved.
+            self.is_settling = true;
+        } else {
+            self.steering.lift_ceiling();
+            self.plan_probe(now);
+        }
+    }
+
+    fn plan_probe(&mut self, now: Nanos) {
+        if let Some(known) = self.steering.baseline() {
+            self.schedule.plan(now, known.latency * (1.0 + known.spread), known.is_confirmed);
+        }
+    }
+
+    /// The window's reading, once it is precise enough to act on.
     fn finished_reading(&self, now: Nanos) -> Option<Reading> {
-        if self.window.calls() < MIN_CALLS
-            || now.saturating_sub(self.window.start) < MIN_WINDOW
+        if now.saturating_sub(self.window.start) < MIN_WINDOW
+            || self.window.calls() < MIN_CALLS
             || self.is_settling
-            || matches!(self.state, State::Probing { .. })
+            || self.steering.is_probing()
         {
             return None;
         }
-        let reading = self.window.read(now, self.slots);
+        let reading = self.window.read(now, self.limit());
         let turnovers = self.window.elapsed(now) / reading.turnover.max(1.0);
-        let spread = self.baseline.map_or(MIN_SPREAD, |known| known.spread).max(reading.spread);
-        let (precision, min_turnovers) = match self.state {
-            State::Climbing => (CLIMBING_PRECISION, 1.0),
-            _ => (PRECISION, 2.0),
-        };
-        let is_precise = reading.successes >= (spread / (precision * precision)).min(MAX_CALLS)
-            && turnovers >= min_turnovers * (1.0 + spread);
-        let is_urgent = self.is_losing() && turnovers >= 1.0;
-        (is_precise || is_urgent).then_some(reading)
+        if turnovers >= 1.0 && self.steering.losses().are_urgent(&reading) {
+            return Some(reading);
+        }
+        let known_spread = self.steering.baseline().map_or(MIN_SPREAD, |known| known.spread);
+        let spread = known_spread.max(reading.spread);
+        let (precision, min_turnovers) =
+            if self.steering.is_climbing() { (CLIMBING_PRECISION, 1.0) } else { (PRECISION, 2.0) };
+        let mut calls = (spread / (precision * precision)).min(MAX_CALLS);
+        if self.steering.is_untried() && !reading.is_under_pressure() {
+            calls = calls.max(FIRST_IDLE_CALLS);
+        }
+        // Where latencies vary widely, the slow calls need longer to be counted in their true share.
+        (reading.successes >= calls && turnovers >= min_turnovers * (1.0 + spread))
+            .then_some(reading)
     }
-
-    fn is_losing(&self) -> bool {
-        let calls = self.window.calls() as f64;
-        let expected = (self.usual_loss + LOSS_MARGIN * (1.0 - self.usual_loss)) * calls;
-        let chance = 3.0 * (expected * (1.0 - expected / calls.max(1.0))).sqrt();
-        self.window.losses() as f64 > expected + chance
-    }
-
-    fn decide(&mut self, reading: &Reading, now: Nanos) -> f64 {
-        self.turnover = reading.turnover;
-        self.pressure += 0.3 * (reading.held_up_share - self.pressure);
-        if self.is_losing() {
-            return self.back_off(reading);
-        }
-        if reading.loss_share < self.usual_loss / 2.0 {
-            self.usual_loss *= 0.9;
-        }
-        self.cautious_readings = self.cautious_readings.saturating_sub(1);
-        let limit = match (self.state, self.baseline) {
-            (State::Searching { first, last }, _) => self.search(reading, &first, &last, now),
-            (_, None) if reading.is_under_pressure() => self.begin_search(reading, SEARCH_CUT),
-            (_, None) => {
-                self.baseline = Some(Baseline::of(reading));
-                self.plan_probe(now, false);
-                self.idle(reading)
-            }
-            (State::Climbing, Some(known)) => self.climb(reading, known.latency),
-            (State::BackingOff { .. }, Some(known)) if self.cautious_readings == 0 => {
-                self.climb(reading, known.latency)
-            }
-            (_, Some(known)) if reading.is_under_pressure() => self.track(reading, known.latency),
-            (_, Some(_)) => self.idle(reading),
-        };
-        if let Some(known) = self.baseline {
-            self.useful_slots += 0.5 * (reading.useful_slots(known.latency) - self.useful_slots);
-        }
-        limit.min(self.ceiling)
-    }
-
-    fn idle(&mut self, reading: &Reading) -> f64 {
-        self.state = TRACKING;
-        let Some(baseline) = &mut self.baseline else { return self.limit };
-        baseline.learn_while_idle(reading);
-        if self.pressure > PRESSURE_SHARE || self.cautious_readings > 0 {
-            return self.limit;
-        }
-        let useful = reading.in_flight * (1.0 - reading.queued_share(baseline.latency).max(0.0));
-        self.limit.max(IDLE_FACTOR * useful + IDLE_SLOTS)
-    }
-
-    fn track(&mut self, reading: &Reading, unloaded: f64) -> f64 {
-        let target = target(reading, unloaded);
-        if reading.latency < FASTER * unloaded {
-            return self.begin_search(reading, SEARCH_CUT);
-        }
-        if reading.latency > SLOWER * unloaded && target < 0.75 * self.limit {
-            let cut = (1.0 - reading.queued_share(unloaded)).clamp(MAX_SEARCH_CUT, SEARCH_CUT);
-            return self.begin_search(reading, cut);
-        }
-        let queued = reading.slots * reading.queued_share(unloaded);
-        let is_roomy = queued < allowed_queue(reading, unloaded) / 2.0;
-        let roomy_readings = match self.state {
-            State::Tracking { roomy_readings } if is_roomy => roomy_readings + 1,
-            _ => 0,
-        };
-        let limit = self.limit + TRACKING_GAIN * (target - self.limit);
-        if self.cautious_readings > 0 {
-            self.state = TRACKING;
-            return limit.min(self.limit + (0.02 * self.limit).max(0.5));
-        }
-        self.state = if roomy_readings < ROOMY_READINGS {
-            State::Tracking { roomy_readings }
-        } else {
-            State::Climbing
-        };
-        limit
-    }
-
-    fn climb(&mut self, reading: &Reading, unloaded: f64) -> f64 {
-        self.state = TRACKING;
-        if !reading.is_under_pressure() {
-            return self.limit;
-        }
-        if reading.latency > QUEUEING * unloaded || self.limit >= self.ceiling {
-            return target(reading, unloaded).clamp(self.limit / 2.0, self.limit);
-        }
-        if 2.0 * self.limit < self.ceiling {
-            self.state = State::Climbing;
-        }
-        2.0 * self.limit
-    }
-
-    fn begin_search(&mut self, reading: &Reading, cut: f64) -> f64 {
-        self.state = State::Searching { first: *reading, last: *reading };
-        (cut * self.limit).floor()
-    }
-
-    fn search(&mut self, reading: &Reading, first: &Reading, last: &Reading, now: Nanos) -> f64 {
-        let known = self.baseline.map(|known| known.latency);
-        let is_as_known =
-            known.is_some_and(|known| (reading.latency / known).ln().abs() < SAME_LATENCY);
-        let has_fallen = last.latency / reading.latency > (last.slots / reading.slots).sqrt();
-        if has_fallen && !is_as_known && reading.slots < last.slots && reading.is_under_pressure() {
-            self.state = State::Searching { first: *first, last: *reading };
-            return (SEARCH_CUT * self.limit).floor();
-        }
-        let unloaded = match known {
-            Some(known) if is_as_known => known,
-            _ => {
-                self.baseline = Some(Baseline::of(reading));
-                reading.latency
-            }
-        };
-        if known.is_some_and(|known| unloaded > known && unloaded < 2.5 * known) {
-            self.ceiling = first.slots;
-        }
-        self.plan_probe(now, false);
-        let had_no_queue = known.is_none() && first.latency < QUEUEING * unloaded;
-        self.state = if had_no_queue { State::Climbing } else { TRACKING };
-        self.useful_slots = first.useful_slots(unloaded).min(first.slots);
-        target(first, unloaded).min(2.0 * first.slots)
-    }
-
-    fn back_off(&mut self, reading: &Reading) -> f64 {
-        let first = match self.state {
-            State::BackingOff { first } if reading.loss_share < 1.5 * first.loss_share => first,
-            State::BackingOff { first } => Reading { slots: first.slots, ..*reading },
-            _ => *reading,
-        };
-        if reading.successes >= 3.0
-            && reading.goodput < 0.6 * first.goodput
-            && reading.loss_share > 0.7 * first.loss_share
-        {
-            self.usual_loss = (first.loss_share + reading.loss_share) / 2.0;
-            self.cautious_readings = 0;
-            self.state = TRACKING;
-            return first.slots;
-        }
-        self.state = State::BackingOff { first };
-        if self.window.rejections > self.window.timeouts {
-            self.cautious_readings = CAUTIOUS_READINGS;
-            return REJECTION_CUT * reading.in_flight.clamp(self.limit / 2.0, self.limit);
-        }
-        self.cautious_readings = 0;
-        TIMEOUT_CUT * self.limit.min(2.0 * reading.in_flight)
-    }
-
-    fn plan_probe(&mut self, now: Nanos, is_confirmed: bool) {
-        if let Some(known) = self.baseline {
-            self.schedule =
-                Schedule::after(now, known.latency * (1.0 + known.spread), is_confirmed);
-        }
-    }
-
-    fn begin_probe(&mut self, now: Nanos) -> Option<f64> {
-        let until = self.schedule.end_of_probe(now).filter(|_| self.pressure > PRESSURE_SHARE);
-        self.ceiling = f64::INFINITY;
-        let (until, resume_at) = match (until, self.state) {
-            (Some(until), State::Tracking { .. }) => (until, self.limit),
-            (Some(until), State::Searching { first, .. }) => (until, first.slots),
-            _ => {
-                self.plan_probe(now, true);
-                return None;
-            }
-        };
-        self.state = State::Probing { until, resume_at };
-        Some((PROBE_DEPTH * self.useful_slots).min(self.limit).floor())
-    }
-
-    fn end_probe(&mut self, now: Nanos, resume_at: f64) -> f64 {
-        let reading = self.window.read(now, self.slots);
-        let is_usable = !self.is_settling && reading.successes >= 5.0 && !self.is_losing();
-        let (mut is_confirmed, mut scale) = (true, 1.0);
-        if is_usable && let Some(baseline) = &mut self.baseline {
-            let before = baseline.latency;
-            is_confirmed = baseline.learn_from_probe(&reading);
-            scale = (baseline.latency / before).min(1.0);
-        }
-        self.state = TRACKING;
-        self.plan_probe(now, is_confirmed);
-        resume_at * scale
-    }
-}
-
-fn allowed_queue(reading: &Reading, unloaded: f64) -> f64 {
-    let working = reading.working_slots(unloaded);
-    QUEUE_SHARE * working + QUEUE_ROOTS * working.sqrt()
-}
-
-fn target(reading: &Reading, unloaded: f64) -> f64 {
-    reading.useful_slots(unloaded) + allowed_queue(reading, unloaded)
 }

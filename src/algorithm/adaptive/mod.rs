@@ -5,10 +5,15 @@
 
 mod baseline;
 mod controller;
+mod losses;
 mod schedule;
+mod steering;
+#[cfg(test)]
+mod tests;
 mod window;
 
-use self::controller::{Bounds, Controller};
+use self::controller::Controller;
+use self::steering::Bounds;
 use super::interface::{Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Properties};
 use crate::reason::Reason;
 use crate::time::{FOREVER, HOUR, Nanos, UNKNOWN_WAIT};

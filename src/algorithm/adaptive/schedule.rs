@@ -23,20 +23,21 @@ const MAX_PERIOD: Nanos = (1 << 16) * SECOND;
 #[derive(Clone, Copy)]
 pub(super) struct Schedule {
     period: Nanos,
-    /// When the next probe is due.
+    /// When the next probe is due, or the present one ends.
     pub next: Nanos,
 }
 
 impl Schedule {
-    pub(super) const NEVER: Self = Self { period: 0, next: Nanos::MAX };
+    pub(super) const NEVER: Self = Self { period: MAX_PERIOD, next: Nanos::MAX };
 
     /// Plans the next probe, for calls that take `call_length`. An estimate that is not yet
-    /// `confirmed` is checked in half the time.
-    pub(super) fn after(now: Nanos, call_length: f64, is_confirmed: bool) -> Self {
+    /// confirmed is checked in half the time, and never lengthens the period.
+    pub(super) fn plan(&mut self, now: Nanos, call_length: f64, is_confirmed: bool) {
         let wanted = CALLS_IN_PERIOD * call_length / if is_confirmed { 1.0 } else { 2.0 };
         let seconds = (wanted as Nanos).clamp(MIN_PERIOD, MAX_PERIOD).div_ceil(SECOND);
         let period = seconds.next_power_of_two() * SECOND;
-        Self { period, next: (now - now % period).saturating_add(period) }
+        self.period = if is_confirmed { period } else { period.min(self.period) };
+        self.next = (now - now % self.period).saturating_add(self.period);
     }
 
     /// When the probe that is due ends. `None` if a quarter of it has gone by with no request.

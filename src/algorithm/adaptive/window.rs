@@ -9,9 +9,15 @@ pub(super) const MIN_SPREAD: f64 = 0.25;
 /// Shorter latencies count as this many nanoseconds. They are scheduling noise, and may be 0.
 const MIN_LATENCY: Nanos = 1_000;
 
-/// A service that holds up more than this share of arrivals is under pressure. A healthy one holds up
-/// a few by chance.
+/// A limit that holds up more than this share of arrivals is under pressure. It holds up a few by
+/// chance even if the service has room.
 pub(super) const PRESSURE_SHARE: f64 = 0.05;
+
+/// The queue that is allowed, for `n` working slots, is `0.1·n + 0.7·√n`. The root covers the chance gaps
+/// between completions, and pulls instances that share a service towards equal limits. The share
+/// covers the error in the unloaded latency.
+const QUEUE_SHARE: f64 = 0.1;
+const QUEUE_ROOTS: f64 = 0.7;
 
 /// Sums since `start`. Times are in nanoseconds.
 #[derive(Clone, Copy, Default)]
@@ -37,6 +43,8 @@ pub(super) struct Reading {
     pub slots: f64,
     pub in_flight: f64,
     pub successes: f64,
+    pub timeouts: f64,
+    pub rejections: f64,
     /// Successes a nanosecond.
     pub goodput: f64,
     /// The mean latency of the successes. Above 0.
@@ -49,7 +57,6 @@ pub(super) struct Reading {
     /// How long a slot takes to turn over.
     pub turnover: f64,
     pub held_up_share: f64,
-    pub loss_share: f64,
 }
 
 impl Window {
@@ -68,22 +75,20 @@ impl Window {
                 self.latency_squares += latency * latency;
             }
             Completion::RefusedFurtherIn => {}
-            Completion::TimedOut => self.timeouts += 1,
+
             // A timeout shows as an error from an inner layer, and as a dropped call from an outer one.
             _ if latency > timeout => self.timeouts += 1,
-            Completion::Throttled | Completion::Unavailable => self.rejections += 1,
+            Completion::Throttled | Completion::Unavailable | Completion::TimedOut => {
+                self.rejections += 1
+            }
             // A quick error, or a client that hangs up at once, says nothing of the load.
             Completion::Failed | Completion::Abandoned => {}
         }
     }
 
-    pub(super) fn losses(&self) -> u64 {
-        self.timeouts + self.rejections
-    }
-
     /// How many calls have said something of the load.
     pub(super) fn calls(&self) -> u64 {
-        self.successes + self.losses()
+        self.successes + self.timeouts + self.rejections
     }
 
     pub(super) fn elapsed(&self, now: Nanos) -> f64 {
@@ -99,13 +104,14 @@ impl Window {
             slots: in_flight.max(limit as f64),
             in_flight,
             successes: self.successes as f64,
+            timeouts: self.timeouts as f64,
+            rejections: self.rejections as f64,
             goodput: self.successes as f64 / elapsed,
             latency,
             spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(MIN_SPREAD),
             awaiting_share: (self.latency_sum.max(1.0) / self.slot_time.max(1.0)).min(1.0),
             turnover: self.slot_time / (self.successes + self.timeouts).max(1) as f64,
             held_up_share: self.held_up as f64 / self.arrivals.max(1) as f64,
-            loss_share: self.losses() as f64 / self.calls().max(1) as f64,
         }
     }
 }
@@ -115,19 +121,48 @@ impl Reading {
         self.held_up_share > PRESSURE_SHARE
     }
 
+    pub(super) fn calls(&self) -> f64 {
+        self.successes + self.timeouts + self.rejections
+    }
+
+    pub(super) fn loss_share(&self) -> f64 {
+        (self.timeouts + self.rejections) / self.calls().max(1.0)
+    }
+
     /// The share of slot time spent in the service's queue, if a call takes `unloaded` without one.
     /// It is negative if the calls were quicker than that.
-    pub(super) fn queued_share(&self, unloaded: f64) -> f64 {
+    fn queued_share(&self, unloaded: f64) -> f64 {
         self.awaiting_share * (1.0 - unloaded / self.latency)
+    }
+
+    /// This and the next three are shares of the limit, and not of the mean in flight. Requests that
+    /// come in bursts leave that mean low, and the limit would follow it down.
+    pub(super) fn queued_slots(&self, unloaded: f64) -> f64 {
+        self.slots * self.queued_share(unloaded)
     }
 
     /// The slots that were doing anything but queueing.
     pub(super) fn useful_slots(&self, unloaded: f64) -> f64 {
-        self.slots * (1.0 - self.queued_share(unloaded))
+        self.slots - self.queued_slots(unloaded)
     }
 
     /// The slots whose calls the service was working on.
     pub(super) fn working_slots(&self, unloaded: f64) -> f64 {
         self.slots * self.awaiting_share * unloaded / self.latency
+    }
+
+    pub(super) fn allowed_queue(&self, unloaded: f64) -> f64 {
+        let working = self.working_slots(unloaded);
+        QUEUE_SHARE * working + QUEUE_ROOTS * working.sqrt()
+    }
+
+    /// The limit that would leave just the queue that is allowed.
+    pub(super) fn target(&self, unloaded: f64) -> f64 {
+        self.useful_slots(unloaded) + self.allowed_queue(unloaded)
+    }
+
+    /// The mean of the slots in use that were not queueing.
+    pub(super) fn useful_in_flight(&self, unloaded: f64) -> f64 {
+        self.in_flight * (1.0 - self.queued_share(unloaded).max(0.0))
     }
 }
