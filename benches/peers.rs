@@ -3,6 +3,8 @@
 //! `--quick` measures the headline rows. Other arguments choose sections by name.
 #![expect(clippy::disallowed_methods, reason = "a benchmark measures real time")]
 
+#[path = "peers/adaptive.rs"]
+mod adaptive;
 #[path = "peers/decisions.rs"]
 mod decisions;
 #[path = "peers/layers.rs"]
@@ -33,13 +35,15 @@ const HEADLINES: [(&str, Section); 4] = [
     ("layers", layers::headline),
     ("redis", shared::headline),
 ];
-const DETAILS: [(&str, fn()); 9] = [
+const DETAILS: [(&str, fn()); 11] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
     ("check", programs::check),
     ("stalls", scale::slowest_call),
     ("waiters", scale::waiters_apart),
     ("requests", layers::details),
+    ("adaptive", adaptive::simulations),
+    ("adaptive-cost", adaptive::cost),
     ("round-trips", shared::details),
     ("replay", programs::replay),
     ("wrk", programs::server_under_wrk),

@@ -93,6 +93,7 @@ impl Controller {
             self.window.held_up += 1;
             // Nothing yet speaks for the initial limit, so it does not refuse a chance peak.
             if self.steering.is_untried()
+                && self.window.successes >= MIN_CALLS
                 && (self.window.held_up as f64) < PRESSURE_SHARE * self.window.arrivals as f64
             {
                 self.steering.add_slot(bounds);

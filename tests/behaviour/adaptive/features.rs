@@ -1,0 +1,193 @@
+//! The adaptive limit with the crate's other features, on tokio's paused clock.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use http::{Request, Response};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tower::{Layer, ServiceExt, service_fn};
+use tower_sluice::{Adaptive, Clock, Key, Limit, Limiter, RateLimitLayer, Rule, Snapshot};
+
+use crate::harness::*;
+
+/// Workers that take 50 ms for each request, behind a queue with no bound.
+#[derive(Clone)]
+struct Pool(Arc<Semaphore>);
+
+impl Pool {
+    fn of(workers: usize) -> Self {
+        Self(Arc::new(Semaphore::new(workers)))
+    }
+
+    async fn work(&self) {
+        let _worker = self.0.acquire().await.unwrap();
+        sleep(ms(50)).await;
+    }
+
+    async fn serves(&self, layer: &RateLimitLayer, path: &str) -> bool {
+        let pool = self.clone();
+        let service = layer.layer(service_fn(move |_: Request<()>| {
+            let pool = pool.clone();
+            async move {
+                pool.work().await;
+                Ok::<_, Infallible>(Response::new(String::new()))
+            }
+        }));
+        service.oneshot(get(path).body(()).unwrap()).await.unwrap().status().is_success()
+    }
+}
+
+fn adaptive(key: Key) -> Rule {
+    Rule::new("backend", key, Limit::adaptive(Adaptive::new()))
+}
+
+fn layer_of(rule: Rule) -> RateLimitLayer {
+    RateLimitLayer::builder(policy([rule]).build().unwrap()).clock(Clock::tokio()).build().unwrap()
+}
+
+fn paused_limiter() -> Limiter {
+    Limiter::builder(adaptive(Key::manual())).clock(Clock::tokio()).build().unwrap()
+}
+
+/// A hundred clients call for 20 s, and pause after a refusal. Returns the median of the limit over
+/// the second half, which leaves the probes out.
+async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapshot) -> u64 {
+    let call = &call;
+    let client = |number: usize| async move {
+        sleep(ms(number as u64)).await;
+        loop {
+            if !call(number).await {
+                sleep(ms(101)).await;
+            }
+        }
+    };
+    let watch = async {
+        sleep(ms(10_000)).await;
+        let mut limits = Vec::new();
+        for _ in 0..100 {
+            sleep(ms(100)).await;
+            limits.push(snapshot().rules[0].adaptive_limit.unwrap());
+        }
+        limits.sort_unstable();
+        limits[50]
+    };
+    tokio::join!(timeout(ms(20_000), join_all((0..100).map(client))), watch).1
+}
+
+/// The limit that suits `workers`: those, and a queue of up to half as many.
+#[track_caller]
+fn assert_suits(limit: u64, workers: u64) {
+    assert!((workers..=workers * 3 / 2).contains(&limit), "{limit} for {workers} workers");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_snapshot_shows_what_was_learnt() {
+    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+    assert_eq!(layer.snapshot().rules[0].unloaded_latency, None);
+    assert_suits(flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await, 8);
+    let latency = layer.snapshot().rules[0].unloaded_latency.unwrap();
+    assert!((ms(49)..ms(55)).contains(&latency), "{latency:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_key_learns_its_own_limit_and_other_routes_are_left_alone() {
+    let layer = layer_of(adaptive(Key::route()).route("/small").route("/large"));
+    let (small, large, other) = (Pool::of(4), Pool::of(30), Pool::of(1));
+    let call = async |client: usize| match client {
+        0..35 => small.serves(&layer, "/small").await,
+        35..95 => large.serves(&layer, "/large").await,
+        _ => other.serves(&layer, "/other").await || panic!("no rule covers this route"),
+    };
+    assert_suits(flood(call, || layer.snapshot()).await, 34);
+}
+
+#[tokio::test(start_paused = true)]
+async fn waiters_are_served_and_their_wait_is_not_the_services_latency() {
+    let (layer, pool) = (layer_of(adaptive(Key::global()).max_wait(ms(5000))), Pool::of(8));
+    assert_suits(flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await, 8);
+    let rule = &layer.snapshot().rules[0];
+    // The workers can serve 3,200 requests in the time.
+    assert!(rule.rejected == 0 && rule.delayed > 2900, "{rule:?}");
+    assert!(rule.unloaded_latency.unwrap() < ms(55), "{rule:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shadow_rule_learns_and_refuses_nobody() {
+    let (layer, pool) = (layer_of(adaptive(Key::global()).shadow(true)), Pool::of(100));
+    let call = async |_| pool.serves(&layer, "/").await || panic!("a shadow rule refused");
+    let limit = flood(call, || layer.snapshot()).await;
+    let rule = &layer.snapshot().rules[0];
+    assert!(limit >= 100 && rule.rejected > 0, "{limit}, {rule:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_keeps_what_was_learnt_within_the_new_bounds() {
+    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+    flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await;
+    let learnt = || {
+        let rule = &layer.snapshot().rules[0];
+        (rule.adaptive_limit.unwrap(), rule.unloaded_latency.unwrap())
+    };
+    let admitted_under = async |bounds| {
+        let rule = Rule::new("backend", Key::global(), Limit::adaptive(bounds));
+        layer.reload(policy([rule]).build().unwrap()).unwrap();
+        let answers = join_all((0..30).map(|_| pool.serves(&layer, "/"))).await;
+        answers.into_iter().filter(|&is_served| is_served).count()
+    };
+    // A probe may begin or end meanwhile, which moves the limit between 4 and 12.
+    assert!((4..=12).contains(&admitted_under(Adaptive::new().initial(500)).await));
+    assert!(learnt().1 < ms(55));
+    assert_eq!(admitted_under(Adaptive::new().max(3)).await, 3);
+    assert!(learnt().0 == 3 && learnt().1 < ms(55));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limiter_learns_from_how_long_its_permits_are_held() {
+    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let call = async |_| {
+        let _permit = limiter.acquire((), 1).await.unwrap();
+        pool.work().await;
+        true
+    };
+    assert_suits(flood(call, || limiter.snapshot()).await, 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_can_report_that_the_service_turned_the_call_away() {
+    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let call = async |_| {
+        let Ok(permit) = limiter.try_acquire_sync((), 1) else { return false };
+        if pool.0.available_permits() == 0 {
+            permit.overloaded();
+            return false;
+        }
+        pool.work().await;
+        true
+    };
+    let limit = flood(call, || limiter.snapshot()).await;
+    assert!((6..=9).contains(&limit), "{limit}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn outbound_calls_are_limited_too() {
+    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let client = RateLimitLayer::for_calls(limiter.clone(), |_: &()| (), |_| 1).layer(service_fn(
+        |()| async {
+            pool.work().await;
+            Ok::<_, Infallible>(())
+        },
+    ));
+    let call = async |_| client.clone().oneshot(()).await.is_ok();
+    assert_suits(flood(call, || limiter.snapshot()).await, 8);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outer_timeout_lowers_the_limit_where_nothing_finishes_in_time() {
+    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(0));
+    let patience = Duration::from_millis(300);
+    let call = async |_| timeout(patience, pool.serves(&layer, "/")).await.unwrap_or(false);
+    assert_eq!(flood(call, || layer.snapshot()).await, 1);
+}
