@@ -102,7 +102,7 @@ fn report<T: Gate>(name: &str, scenario: &Scenario, new_gate: impl Fn(f64) -> T)
         format!("{:.digits$} ({worst:.digits$})", median(values))
     };
     println!(
-        "  {name:<10}{:>14}{:>15}{:>13}{:>15}{:>13}{:>13}{:>13}{:>11}",
+        "  {name:<10}{:>14}{:>15}{:>13}{:>15}{:>15}{:>13}{:>13}{:>13}",
         figure(|outcome| 100.0 * outcome.goodput, f64::min, 1),
         figure(|outcome| outcome.median, f64::max, 2),
         figure(|outcome| outcome.p99, f64::max, 2),
@@ -117,7 +117,7 @@ fn report<T: Gate>(name: &str, scenario: &Scenario, new_gate: impl Fn(f64) -> T)
 pub fn simulations() {
     println!("The median of {SEEDS} seeds, and the worst in brackets.");
     println!(
-        "{:>26}{:>15}{:>13}{:>15}{:>13}{:>13}{:>13}{:>11}",
+        "{:>26}{:>15}{:>13}{:>15}{:>15}{:>13}{:>13}{:>13}",
         "goodput %",
         "median",
         "p99",
@@ -145,18 +145,18 @@ pub fn simulations() {
 /// The limit and the latency in scenario B, whose spans are a second long.
 fn picture(spans: &[Span]) -> String {
     let x = |second: usize| 50.0 + 3.8 * second as f64;
-    let slots = |slots: f64| 220.0 - 6.0 * slots;
+    let slots = |slots: f64| 220.0 - 3.0 * slots;
     let times = |times: f64| 350.0 - 30.0 * times;
     let mut svg = String::from(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 760 385' font-family='sans-serif' \
          font-size='13' fill='#444'>\n<title>The adaptive limit follows a change in capacity</title>\n\
          <rect width='760' height='385' fill='#fff'/>\n\
          <text x='50' y='24'><tspan fill='#0b62c4' font-weight='bold'>The limit</tspan>, and the \
-         backend's workers (dashed). The brief dips are probes.</text>\n\
+         backend's workers (dashed). Dips are probes, and spikes test for more room.</text>\n\
          <text x='50' y='250'><tspan fill='#b4500a' font-weight='bold'>Mean latency</tspan>, as a \
          multiple of the unloaded one</text>\n",
     );
-    let levels = [0.0, 10.0, 20.0, 30.0].map(|level| (level, slots(level)));
+    let levels = [0.0, 20.0, 40.0, 60.0].map(|level| (level, slots(level)));
     for (level, y) in levels.into_iter().chain([0.0, 1.0, 2.0, 3.0].map(|at| (at, times(at)))) {
         writeln!(svg, "<path d='M50 {y}H734' stroke='#e3e3e3'/>").unwrap();
         writeln!(svg, "<text x='42' y='{}' text-anchor='end'>{level}</text>", y + 4.0).unwrap();
