@@ -152,7 +152,7 @@ fn picture(spans: &[Span]) -> String {
          font-size='13' fill='#444'>\n<title>The adaptive limit follows a change in capacity</title>\n\
          <rect width='760' height='385' fill='#fff'/>\n\
          <text x='50' y='24'><tspan fill='#0b62c4' font-weight='bold'>The limit</tspan>, and the \
-         backend's workers (dashed). Dips are probes, and spikes test for more room.</text>\n\
+         backend's workers (dashed). The brief dips are probes.</text>\n\
          <text x='50' y='250'><tspan fill='#b4500a' font-weight='bold'>Mean latency</tspan>, as a \
          multiple of the unloaded one</text>\n",
     );

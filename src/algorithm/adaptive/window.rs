@@ -100,6 +100,9 @@ impl Window {
         let samples = self.successes.max(1) as f64;
         let latency = (self.latency_sum / samples).max(MIN_LATENCY as f64);
         let in_flight = self.slot_time / elapsed;
+        // Rejections hold a slot for almost no time, so they count only if no other call has ended.
+        let waited = self.successes + self.timeouts;
+        let turns = if waited > 0 { waited } else { self.rejections.max(1) };
         Reading {
             slots: in_flight.max(limit as f64),
             in_flight,
@@ -110,7 +113,7 @@ impl Window {
             latency,
             spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(MIN_SPREAD),
             awaiting_share: (self.latency_sum.max(1.0) / self.slot_time.max(1.0)).min(1.0),
-            turnover: self.slot_time / (self.successes + self.timeouts).max(1) as f64,
+            turnover: self.slot_time / turns as f64,
             held_up_share: self.held_up as f64 / self.arrivals.max(1) as f64,
         }
     }
