@@ -128,8 +128,6 @@ pub(crate) struct CallResult {
     pub completion: Completion,
     /// From its admission until its response began.
     pub latency: Nanos,
-    /// From its admission until the result was known, which may be the end of a long body.
-    pub held_for: Nanos,
 }
 
 /// What a key has left.

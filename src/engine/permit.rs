@@ -170,11 +170,9 @@ impl OpenCharges {
 
 impl CallTimer {
     fn result(&self) -> CallResult {
-        let now = self.clock.now();
-        let since_admission = |time: Nanos| time.saturating_sub(self.admitted_at);
-        let latency = since_admission(self.responded_at.get().copied().unwrap_or(now));
+        let responded_at = self.responded_at.get().copied().unwrap_or_else(|| self.clock.now());
         let completion = self.completion.get().copied().unwrap_or(Completion::Succeeded);
-        CallResult { completion, latency, held_for: since_admission(now) }
+        CallResult { completion, latency: responded_at.saturating_sub(self.admitted_at) }
     }
 }
 

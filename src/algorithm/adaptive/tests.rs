@@ -36,7 +36,7 @@ fn any_input_leaves_the_limit_within_its_bounds() {
                 let in_flight = if is_full { controller.limit() } else { random.u64(..3) };
                 controller.on_arrival(bounds, now, in_flight, random.f64() < held_up);
                 let completion = if random.f64() < loss { failure } else { Completion::Succeeded };
-                let result = CallResult { completion, latency, held_for: latency };
+                let result = CallResult { completion, latency };
                 controller.on_completion(bounds, now, in_flight, result);
                 assert!((bounds.min..=bounds.max).contains(&controller.limit()), "seed {seed}");
                 assert_ne!(controller.unloaded_latency(), Some(0), "seed {seed}");
@@ -55,7 +55,7 @@ fn limit_after(completion: Completion, latency: Nanos) -> u64 {
     for now in (0..1000).map(|step| step * MILLISECOND) {
         let in_flight = controller.limit();
         controller.on_arrival(WIDE, now, in_flight, true);
-        let result = CallResult { completion, latency, held_for: latency };
+        let result = CallResult { completion, latency };
         controller.on_completion(WIDE, now, in_flight, result);
     }
     controller.limit()

@@ -66,7 +66,6 @@ impl Window {
 
     /// Counts a call. One that went unanswered for longer than `timeout` has timed out.
     pub(super) fn add(&mut self, result: CallResult, timeout: f64) {
-        debug_assert!(result.latency <= result.held_for, "a response begins before it ends");
         let latency = result.latency.max(MIN_LATENCY) as f64;
         match result.completion {
             Completion::Succeeded => {

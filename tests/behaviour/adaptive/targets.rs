@@ -132,3 +132,10 @@ fn an_outage_closes_the_limit_and_its_end_opens_it() {
     assert_eq!(outcome.spans[58].limit, 1);
     assert!(outcome.settled_in <= 15.0, "{}", outcome.settled_in);
 }
+
+#[test]
+fn a_single_worker_is_found_from_a_cold_start() {
+    let outcome =
+        run(Scenario { workers: 1, work: 0.1, duration: 240.0, measured_from: 90.0, ..A });
+    assert!(outcome.goodput >= 0.9 && outcome.median <= 2.5, "{outcome:?}");
+}
