@@ -109,7 +109,7 @@ impl Rule {
             key: self.key.clone(),
             fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
-            limit: self.limit.clone(),
+            limit: Arc::new(self.limit.clone()),
             plans: Arc::new(plans),
             count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),
             max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),

@@ -47,7 +47,7 @@ pub(crate) struct RuleSettings {
     pub fair_by: Option<Key>,
     /// The policy's: how many leading bits of an IPv6 address make one key.
     pub ipv6_prefix: u8,
-    pub limit: Limit,
+    pub limit: Arc<Limit>,
     pub plans: Arc<PlanTable>,
     /// `None` if the rule does not wait.
     pub max_wait: Option<Nanos>,

@@ -32,12 +32,13 @@ pub(crate) struct RuleCounters {
     pub unsuitable_plan_warning: Once,
     /// Just after this process last blocked a key, or 0.
     pub last_blocked_before: AtomicU64,
-    most_rejected: Option<Mutex<TopKeys>>,
+    most_rejected: Option<Box<Mutex<TopKeys>>>,
 }
 
 impl RuleCounters {
     pub(crate) fn new(most_rejected: usize) -> Self {
-        let most_rejected = (most_rejected > 0).then(|| Mutex::new(TopKeys::new(most_rejected)));
+        let most_rejected =
+            (most_rejected > 0).then(|| Box::new(Mutex::new(TopKeys::new(most_rejected))));
         Self { most_rejected, ..Self::default() }
     }
 

@@ -1,5 +1,6 @@
 //! Histograms of lengths of time.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -17,7 +18,8 @@ const BOUNDS: [u64; 19] = [
 #[derive(Debug, Default)]
 pub(crate) struct Histogram {
     /// A count and a sum each. Sums are in microseconds, or busy servers would overflow them in weeks.
-    buckets: [(AtomicU64, AtomicU64); BOUNDS.len() + 1],
+    /// They are made at the first record, since most rules never wait.
+    buckets: OnceLock<Box<[(AtomicU64, AtomicU64); BOUNDS.len() + 1]>>,
     longest: AtomicU64,
 }
 
@@ -31,8 +33,8 @@ pub(crate) struct Distribution {
 impl Histogram {
     pub(crate) fn record(&self, time: Nanos) {
         let micros = time.saturating_add(500) / 1_000;
-        let (count, sum) =
-            &self.buckets[BOUNDS.iter().take_while(|bound| **bound < micros).count()];
+        let buckets = self.buckets.get_or_init(Box::default);
+        let (count, sum) = &buckets[BOUNDS.iter().take_while(|bound| **bound < micros).count()];
         sum.fetch_add(micros, Relaxed);
         count.fetch_add(1, Relaxed);
         if time > self.longest.load(Relaxed) {
@@ -45,8 +47,9 @@ impl Distribution {
     pub(crate) fn of<'a>(parts: impl IntoIterator<Item = &'a Histogram>) -> Self {
         let mut whole = Self::default();
         for part in parts {
+            let Some(buckets) = part.buckets.get() else { continue };
             for ((count, sum), (part_count, part_sum)) in
-                whole.buckets.iter_mut().zip(&part.buckets)
+                whole.buckets.iter_mut().zip(buckets.iter())
             {
                 *count += part_count.load(Relaxed);
                 *sum = sum.saturating_add(part_sum.load(Relaxed));
