@@ -39,8 +39,12 @@ impl Adaptive {
         require((1..=1_000_000).contains(&max), "max", max, "1 to 1000000")?;
         require((1..=max).contains(&min), "min", min, format_args!("1 to `max`, which is {max}"))?;
         let initial = self.initial.unwrap_or(20_u64.clamp(min, max));
-        let expected = format_args!("from `min` to `max`, which are {min} and {max}");
-        require((min..=max).contains(&initial), "initial", initial, expected)?;
+        require(
+            (min..=max).contains(&initial),
+            "initial",
+            initial,
+            format_args!("from `min` to `max`, which are {min} and {max}"),
+        )?;
         Ok(AdaptiveSlots { initial, min, max })
     }
 }

@@ -34,12 +34,11 @@ impl Limit {
             (Kind::Concurrency(_), PlanKind::Concurrency(slots)) => concurrency(*slots).map(Some),
             (Kind::Rated(family, own), PlanKind::Rate(rate)) => {
                 let is_bucket = self.is(Family::TokenBucket) || self.is(Family::LeakyBucket);
-                let expected = format_args!("the same period as the rule's {own}");
                 require(
                     own.period == rate.period || (for_this_rule && is_bucket),
                     "rate",
                     rate,
-                    expected,
+                    format_args!("the same period as the rule's {own}"),
                 )?;
                 self.rated(*family, *rate, plan.burst).map(Some)
             }
@@ -80,8 +79,12 @@ impl Limit {
         ensure(self.cells.is_none() || is_sliding, "cells", "needs a sliding window")?;
         if let (Some(initial), Kind::Rated(_, rate)) = (self.initial, &self.kind) {
             let burst = burst_or_default(self.burst, *rate);
-            let expected = format_args!("at most the burst, which is {burst}");
-            require(initial <= burst, "initial", initial, expected)?;
+            require(
+                initial <= burst,
+                "initial",
+                initial,
+                format_args!("at most the burst, which is {burst}"),
+            )?;
         }
         Ok(())
     }
@@ -141,7 +144,11 @@ fn concurrency(slots: u64) -> Result<CheckedLimit, Error> {
 
 fn shedding(from: f64, to: f64) -> Result<CheckedLimit, Error> {
     require(to.is_finite(), "to", to, "a finite number")?;
-    let expected = format_args!("a number below `to`, which is {to}, and not negative");
-    require((0.0..to).contains(&from), "from", format_args!("{from}"), expected)?;
+    require(
+        (0.0..to).contains(&from),
+        "from",
+        format_args!("{from}"),
+        format_args!("a number below `to`, which is {to}, and not negative"),
+    )?;
     Ok(Shedding { from, to }.into())
 }

@@ -91,8 +91,12 @@ impl Rule {
     fn settings(&self, name: RuleName, limit: CheckedLimit) -> Result<RuleSettings, Error> {
         let default_max_keys = if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS };
         let max_keys = self.max_keys.unwrap_or(default_max_keys);
-        let expected = format_args!("1 to {MAX_KEYS}");
-        require((1..=MAX_KEYS).contains(&max_keys), "max_keys", max_keys, expected)?;
+        require(
+            (1..=MAX_KEYS).contains(&max_keys),
+            "max_keys",
+            max_keys,
+            format_args!("1 to {MAX_KEYS}"),
+        )?;
         if let Some(header) = self.plan.as_ref().and_then(PlanSource::header_name) {
             header.check("plan")?;
         }
@@ -201,8 +205,12 @@ impl Rule {
         ensure(self.default_cost != Some(0), "default_cost", "is 0, expected at least 1")?;
         let usual = fixed.or(self.default_cost).unwrap_or(1).max(1);
         if let Some(max_cost) = self.max_cost {
-            let expected = format_args!("at least the usual cost, which is {usual}");
-            return require(max_cost >= usual, "max_cost", max_cost, expected);
+            return require(
+                max_cost >= usual,
+                "max_cost",
+                max_cost,
+                format_args!("at least the usual cost, which is {usual}"),
+            );
         }
         let why = "is read from the request and this algorithm takes any cost, \
                    so one request could lock its key for years: set `max_cost`";
@@ -241,12 +249,20 @@ impl Rule {
         let burst = limit.capacity.max(1);
         if let Some(tokens) = self.prefetch {
             ensure(self.shards.is_none(), "shards", "does not go with `prefetch`")?;
-            let expected = format_args!("1 to the burst, which is {burst}");
-            require((1..=burst).contains(&tokens), "prefetch", tokens, expected)?;
+            require(
+                (1..=burst).contains(&tokens),
+                "prefetch",
+                tokens,
+                format_args!("1 to the burst, which is {burst}"),
+            )?;
         }
         let shards = u64::from(self.shards.unwrap_or(1));
-        let expected = format_args!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}");
-        require((1..=burst.min(MAX_SHARDS)).contains(&shards), "shards", shards, expected)
+        require(
+            (1..=burst.min(MAX_SHARDS)).contains(&shards),
+            "shards",
+            shards,
+            format_args!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}"),
+        )
     }
 }
 
