@@ -50,8 +50,7 @@ impl ActiveRule {
             // Its own queue must be full before the engine's places are, which know nothing of tenants.
             settings.max_queue = settings.max_queue.min(max_waiters.div_ceil(2));
         }
-        let settings = &settings;
-        let same_counts = previous.filter(|old| old.settings.counts_the_same_as(settings));
+        let same_counts = previous.filter(|old| old.settings.counts_the_same_as(&settings));
         // What a shadow rule would have refused must not show as refused once it is enforced.
         let counters = match previous {
             Some(old) if old.settings.shadow == settings.shadow => Arc::clone(&old.counters),
@@ -59,13 +58,13 @@ impl ActiveRule {
         };
         Self {
             index,
-            settings: settings.clone(),
             properties: **settings.plans.own(),
-            store: store.open(settings, clock, same_counts.map(|old| &old.store)),
+            store: store.open(&settings, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
             has_manual_tenants: settings.plans.is_fair && settings.is_manual(),
             outlasts_admission: settings.settles || settings.plans.own().held_until.is_some(),
+            settings,
         }
     }
 
