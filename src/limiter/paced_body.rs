@@ -59,7 +59,7 @@ impl Limiter {
         PacedBody { body, next_piece: Box::new(next_piece), waiting: None, rest: Bytes::new() }
     }
 
-    /// Is asked for each piece, since a reload may have changed the numbers.
+    /// The size is worked out anew for each piece, since a reload may have changed the numbers.
     fn piece_size(&self) -> u64 {
         let Some((rule, plan)) = self.look_up() else { return u64::MAX };
         let limit = rule.settings.plans.numbers(plan);

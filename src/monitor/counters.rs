@@ -14,7 +14,7 @@ use crate::config::key_writer::KeyId;
 use crate::sync::{Once, Padded, lock};
 use crate::time::Nanos;
 
-/// The place of that count, after those of the outcomes.
+/// Where a stripe counts ignored plans: after its three outcomes.
 const IGNORED_PLANS: usize = 3;
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
