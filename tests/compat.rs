@@ -152,7 +152,7 @@ async fn under_a_rate_both_honour_a_block_and_its_lifting() {
                 "{name}"
             );
         }
-        assert!(limiter.forget(&key).await.unwrap());
+        assert!(limiter.reset(&key).await.unwrap());
         let passes = async || get(&deployment.servers[0], &path, "banned").await.status() == 200;
         eventually("the block to be lifted", passes).await;
     }

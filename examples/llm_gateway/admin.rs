@@ -40,7 +40,7 @@ async fn reset(
     Path((rule, key)): Path<(String, String)>,
 ) -> Result<Json<Value>, Failure> {
     let (limiter, key) = find(&layer, &rule, &key)?;
-    Ok(Json(json!({ "found": limiter.forget(key).await.map_err(unavailable)? })))
+    Ok(Json(json!({ "found": limiter.reset(key).await.map_err(unavailable)? })))
 }
 
 fn find(layer: &RateLimitLayer, rule: &str, key: &str) -> Result<(Limiter, ParsedKey), Failure> {

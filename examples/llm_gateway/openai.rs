@@ -9,7 +9,7 @@ use tower_sluice::{Reason, Refusal, Usage};
 pub fn usage_headers(rules: &[(&str, Usage)], headers: &mut HeaderMap) {
     for (rule, usage) in rules.iter().filter(|(rule, _)| matches!(*rule, "requests" | "tokens")) {
         for (field, value) in [
-            ("limit", usage.capacity().to_string()),
+            ("limit", usage.limit().unwrap_or(u64::MAX).to_string()),
             ("remaining", usage.remaining().to_string()),
             ("reset", format!("{:.3}s", usage.reset_after().as_secs_f64())),
         ] {

@@ -83,11 +83,6 @@ impl Usage {
         (self.capacity != u64::MAX).then_some(self.capacity)
     }
 
-    /// The [`limit`](Self::limit), or `u64::MAX` where there is none.
-    pub fn capacity(&self) -> u64 {
-        self.capacity
-    }
-
     /// How much of the limit is in use. It can pass the limit once a cost has been settled above its
     /// estimate, and while requests wait for their turns.
     pub fn used(&self) -> u64 {

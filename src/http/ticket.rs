@@ -35,22 +35,12 @@ impl Ticket {
         self.layers.iter().rev().any(|open| open.settle(|settings| *settings.name == *rule, cost))
     }
 
-    /// What `rule` had left when it admitted this request; `None` if it did not apply.
-    pub fn remaining(&self, rule: &str) -> Option<u64> {
-        self.read(rule, |charge| {
-            charge.rule().properties.has_quota.then_some(charge.level.remaining)
-        })
-    }
-
     /// How the key stood under `rule` when this request was admitted, with the true cost in place of
     /// the estimate once that is settled. `None` if the rule did not apply, as under an unlimited plan.
     pub fn usage(&self, rule: &str) -> Option<Usage> {
-        self.read(rule, |charge| charge.usage().map(|(_, usage)| usage))
-    }
-
-    fn read<T>(&self, rule: &str, read: impl Fn(&Charge) -> Option<T>) -> Option<T> {
         let is_named = |charge: &&Charge| *charge.rule().settings.name == *rule;
-        self.layers.iter().rev().find_map(|open| read(open.charges().iter().find(is_named)?))
+        let usage = |open: &Arc<OpenCharges>| Some(open.charges().iter().find(is_named)?.usage()?.1);
+        self.layers.iter().rev().find_map(usage)
     }
 
     /// The client's address as the policy finds it, behind trusted proxies too.

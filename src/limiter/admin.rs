@@ -49,18 +49,9 @@ impl Limiter {
         }
     }
 
-    /// Forgets what the key has used, and lifts its block. Waiters keep their turns, and requests in
-    /// progress their slots. Fails only if Redis is out of reach.
+    /// Forgets what the key has used, and lifts its block. Says whether it had either. Waiters keep
+    /// their turns, and requests in progress their slots. Fails if Redis is out of reach.
     pub fn reset<K: AsKey>(
-        &self,
-        key: K,
-    ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let forgetting = self.forget(key);
-        async move { forgetting.await.map(drop) }
-    }
-
-    /// [`reset`](Self::reset), which also tells whether the key had anything to forget.
-    pub fn forget<K: AsKey>(
         &self,
         key: K,
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {

@@ -54,7 +54,7 @@ fn a_block_refuses_with_its_true_time_and_the_later_end_wins() {
 fn a_block_shows_in_the_usage_outlives_a_reload_and_is_lifted_by_a_reset() {
     let app = App::new([manual(bucket(10))]);
     let limiter = app.layer.limiter("manual").unwrap();
-    assert!(!now(limiter.forget(())).unwrap());
+    assert!(!now(limiter.reset(())).unwrap());
     now(limiter.block((), Duration::MAX)).unwrap();
     app.layer.reload(policy([manual(bucket(20))]).build().unwrap()).unwrap();
     let (usage, ten_years) = (now(limiter.usage(())).unwrap(), Duration::from_secs(3650 * 86_400));
@@ -62,7 +62,7 @@ fn a_block_shows_in_the_usage_outlives_a_reload_and_is_lifted_by_a_reset() {
         (usage.remaining(), usage.wait(), usage.reset_after()),
         (0, Some(ten_years), ten_years)
     );
-    assert!(now(limiter.forget(())).unwrap());
+    assert!(now(limiter.reset(())).unwrap());
     assert_eq!(refusal(&limiter), None);
 
     let shedding = Limiter::new(Limit::shed(&Gauge::new("jobs"), 1, 2)).unwrap();

@@ -155,7 +155,7 @@ fn a_rate_that_parses_reads_back_the_same_and_runs() {
         {
             assert_eq!(
                 limiter.try_acquire_sync((), 1).is_ok(),
-                now(limiter.usage(())).unwrap().capacity() > 0,
+                now(limiter.usage(())).unwrap().limit() != Some(0),
                 "{rate}"
             );
         }

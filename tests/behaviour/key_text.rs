@@ -24,9 +24,9 @@ fn text_names_the_key_that_a_request_was_counted_by() {
     ] {
         let app = App::new([once(key).route("/users/{id}")]);
         let limiter = app.layer.limiter("once").unwrap();
-        let forget = || now(limiter.forget(limiter.parse_key(text).unwrap())).unwrap();
+        let reset = || now(limiter.reset(limiter.parse_key(text).unwrap())).unwrap();
         app.status(request);
-        assert_eq!([forget(), forget()], [true, false], "{text}");
+        assert_eq!([reset(), reset()], [true, false], "{text}");
     }
 }
 

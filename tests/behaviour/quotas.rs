@@ -86,7 +86,7 @@ fn tickets_refusals_and_the_hook_tell_every_rule_s_usage() {
     assert_eq!(ticket.usage("requests").map(numbers), Some((Some(2), 1, 1, 500)));
     ticket.settle("tokens", 10);
     assert_eq!(ticket.usage("tokens").map(numbers), Some((Some(100), 10, 90, 60_000)));
-    assert_eq!((ticket.remaining("tokens"), ticket.usage("trial")), (Some(70), None));
+    assert_eq!(ticket.usage("trial"), None);
 
     let second = app.answer(get("/"));
     assert_eq!(

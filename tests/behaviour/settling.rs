@@ -26,12 +26,12 @@ fn estimates_hold_until_they_are_settled() {
         let tickets = [ticket(&app), ticket(&app)];
         assert_eq!(app.passing(3, || get("/")), 0);
         assert_eq!(
-            (tickets[1].remaining("per-ip"), tickets[1].client_ip()),
+            (tickets[1].usage("per-ip").map(|usage| usage.remaining()), tickets[1].client_ip()),
             (Some(20), "192.0.2.1".parse().ok())
         );
         assert!(tickets[0].settle("per-ip", 5));
         assert!(!tickets[0].settle("per-ip", 0) && !tickets[1].settle("other", 0));
-        assert_eq!(ticket(&app).remaining("per-ip"), Some(15));
+        assert_eq!(ticket(&app).usage("per-ip").map(|usage| usage.remaining()), Some(15));
     }
 }
 

@@ -36,7 +36,7 @@ async fn a_block_on_one_instance_refuses_on_another_with_the_true_time() {
             (remaining(&other, "a").await, other.try_acquire("b", 1).await.is_ok()),
             (0, true)
         );
-        assert!(other.forget("a").await.unwrap());
+        assert!(other.reset("a").await.unwrap());
         assert!(one.try_acquire("a", 1).await.is_ok(), "{rule:?}");
     }
 }

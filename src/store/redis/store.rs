@@ -1,7 +1,6 @@
 //! The public face of the Redis store: its settings.
 
 use std::fmt;
-use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -31,11 +30,6 @@ pub struct RedisStore {
     config: Box<Config>,
     link: Arc<OnceLock<Arc<Link>>>,
 }
-
-// Programs may rely on these, but the compiler does not infer them for a store that holds a callback.
-// They hold because the settings never change once shared, and the link's state is behind locks.
-impl UnwindSafe for RedisStore {}
-impl RefUnwindSafe for RedisStore {}
 
 impl RedisStore {
     /// A store for the servers at `url`. It does not connect yet.

@@ -40,8 +40,6 @@ end
 -- Says whether there was anything to forget.
 local function reset(key)
   local was_found = key.block ~= nil or key.algorithm.close(key) > key.now
-  -- A turn that has no cost is what is left of a block once a writer has dropped the trailer.
-  if key.last_cost == 0 and key.last_turn > key.now then was_found, key.last_turn = true, 0 end
   key.block, key.changed = nil, true
   if not key.algorithm.is_leased then key.a, key.b, key.list = 0, 0, '' end
   key.algorithm.open(key)

@@ -30,7 +30,7 @@ local function read_trailer(key, bytes, position)
     if ends + remembered_for > key.now then
       key.block = { ends = ends, strikes = floor(strikes), remembered_for = remembered_for }
     end
-    -- That turn was written only for readers who know no trailer.
+    -- Format 1 lets a block be repeated as a turn of no cost, which must not outlast it.
     if key.last_turn == ends and key.last_cost == 0 then key.last_turn = 0 end
   end
 end
@@ -103,8 +103,6 @@ local function store(key, old_value)
   local list, block, seconds = key.list, key.block, nil
   if block then
     needed_until = max(needed_until, block.ends + block.remembered_for)
-    -- To a reader that knows no trailer, the block looks like a reserved turn, which nobody overtakes.
-    if block.ends > last_turn then last_turn, last_cost = block.ends, 0 end
     list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor or 0, block.ends, block.strikes, block.remembered_for)
   elseif key.anchor then
     list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor, 0, 0, 0)

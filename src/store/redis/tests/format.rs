@@ -194,7 +194,7 @@ async fn golden_trailer() {
     let head = value(&[
         NOW,
         0.0,
-        NOW + 60e6,
+        0.0,
         0.0,
         1.0,
         31.0 * 86_400e6,

@@ -70,7 +70,7 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
                     .for_each(|permit| assert_eq!(permit.settle(actual), has_rate));
             }
             5 if random.u8(..8) == 0 => {
-                assert_eq!(memory.forget(()).await, redis.forget(()).await, "{context}");
+                assert_eq!(memory.reset(()).await, redis.reset(()).await, "{context}");
                 permits.retain(|_| !has_rate);
             }
             6 if seed >= 100 && random.bool() => {
