@@ -1,7 +1,7 @@
 //! Only failed logins count, per address and per user name. Each lock-out is longer than the last, and
 //! a success clears the user's record.
 //!
-//! `cargo run --example login --features axum`
+//! `cargo run --example login --features axum`. With the feature `redis`, `-- --redis URL` shares the counts.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -10,12 +10,32 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Form, Router};
+use clap::Parser;
 use tower_sluice::{Key, Limit, Limiter, Policy, Rate, RateLimitLayer, Refusal, Rule};
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(default_value = "127.0.0.1:3000")]
+    address: String,
+    /// Makes a minute this many milliseconds, to watch the lock-outs grow
+    #[arg(default_value_t = 60_000)]
+    minute: u64,
+    /// Keeps the counts in this Redis
+    #[cfg(feature = "redis")]
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+}
 
 #[derive(serde::Deserialize)]
 struct Login {
     user: String,
     password: String,
+}
+
+/// Takes as long as hashing a password does.
+async fn is_password_right(user: &str, password: &str) -> bool {
+    tokio::time::sleep(Duration::from_millis(50)).await;
+    (user, password) == ("alice", "wonderland")
 }
 
 async fn login(
@@ -24,11 +44,13 @@ async fn login(
 ) -> Result<(StatusCode, &'static str), Refusal> {
     // Count the name as the account is looked up, or each spelling gets its own guesses.
     let user = login.user.trim().to_lowercase();
-    // Charged before the check, so that parallel guesses cannot outrun the limit.
-    per_user.try_acquire(&user, 1).await?;
-    if (user.as_str(), login.password.as_str()) != ("alice", "wonderland") {
+    // Held during the check, so that parallel guesses cannot outrun the limit. A permit that is
+    // dropped unsettled counts as a failure.
+    let attempt = per_user.try_acquire(&user, 1).await?;
+    if !is_password_right(&user, &login.password).await {
         return Ok((StatusCode::UNAUTHORIZED, "wrong name or password\n"));
     }
+    attempt.settle(0);
     if let Err(error) = per_user.reset(&user).await {
         eprintln!("the failed logins were not cleared: {error}");
     }
@@ -37,9 +59,8 @@ async fn login(
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    // The second argument makes a minute that many milliseconds, to watch the lock-outs grow.
-    let minute =
-        Duration::from_millis(std::env::args().nth(2).map_or(Ok(60_000), |text| text.parse())?);
+    let arguments = Arguments::parse();
+    let minute = Duration::from_millis(arguments.minute);
     let failures = |count| Limit::sliding_log(Rate::new(count, minute));
     let lock_outs = [minute, 10 * minute, 60 * minute];
     let policy = Policy::builder()
@@ -49,17 +70,21 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
                 .count_statuses([401])
                 .block_for(lock_outs),
         )
-        .rule(Rule::new("per-user", Key::manual(), failures(3)).block_for(lock_outs))
+        .rule(Rule::new("per-user", Key::manual(), failures(3)).settle(true).block_for(lock_outs))
         .build()?;
-    let layer = RateLimitLayer::new(policy);
+    let layer = RateLimitLayer::builder(policy);
+    #[cfg(feature = "redis")]
+    let layer = match &arguments.redis {
+        Some(url) => layer.store(tower_sluice::RedisStore::new(url)?.prefix("sluice:login:")),
+        None => layer,
+    };
+    let layer = layer.build()?;
     let app = Router::new()
         .route("/login", post(login))
         .with_state(layer.limiter("per-user")?)
         .layer(layer);
 
-    let listener =
-        tokio::net::TcpListener::bind(std::env::args().nth(1).unwrap_or("127.0.0.1:3000".into()))
-            .await?;
+    let listener = tokio::net::TcpListener::bind(arguments.address).await?;
     let url = format!("http://{}", listener.local_addr()?);
     println!(
         "Listening on {url}\nTry:    for i in 1 2 3 4; do curl -d 'user=alice&password=guess' {url}/login; done"

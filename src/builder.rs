@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 
 use crate::clock::Clock;
+use crate::config::client_ip::checked_ipv6_prefix;
 use crate::config::{Adaptive, Key, Limit, Policy, Rate, Rule};
 use crate::engine::{Engine, Options, Refusal, Usage};
 use crate::error::{Error, require};
@@ -22,12 +23,14 @@ pub struct Builder<T> {
     limits: T,
     options: Options,
     http: HttpOptions,
+    /// A limiter's. A layer has it in its policy.
+    ipv6_prefix: Option<u8>,
 }
 
 impl<T> Builder<T> {
     pub(crate) fn new(limits: T) -> Self {
         let options = Options { max_waiters: 10_000, ..Options::default() };
-        Self { limits, options, http: HttpOptions::default() }
+        Self { limits, options, http: HttpOptions::default(), ipv6_prefix: None }
     }
 
     /// Where the counts live. Default: memory.
@@ -143,10 +146,17 @@ impl Builder<Policy> {
 }
 
 impl Builder<Rule> {
+    /// How many leading bits of an IPv6 address make one key. Default: 56.
+    pub fn ipv6_prefix(mut self, bits: u8) -> Self {
+        self.ipv6_prefix = Some(bits);
+        self
+    }
+
     /// Checks the rule, and that the store can honour it. It does not connect to Redis.
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
-        let rule = self.limits.checked()?;
+        let mut rule = self.limits.checked()?;
+        rule.settings.ipv6_prefix = checked_ipv6_prefix(self.ipv6_prefix)?;
         if !rule.settings.is_manual() {
             let expected = "Key::manual(): a limiter is given its key at each call";
             return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.settings.name));
@@ -167,16 +177,16 @@ impl RateLimitLayer {
 
     /// A token bucket for each client address, in a rule named `per-ip`.
     ///
-    /// A rate that [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse is logged as an
-    /// error, and the layer refuses everything. Use a policy for rates that come from configuration.
+    /// # Panics
+    ///
+    /// If [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse the rate. Build a policy
+    /// for a rate that comes from configuration, to get the error instead.
+    #[track_caller]
     pub fn per_ip(rate: Rate) -> Self {
         let rule = Rule::new("per-ip", Key::ip(), Limit::token_bucket(rate));
         match Policy::builder().rule(rule).build() {
             Ok(policy) => Self::new(policy),
-            Err(error) => {
-                tracing::error!(%error, "refusing every request");
-                Self::per_ip(Rate::per_second(0))
-            }
+            Err(error) => panic!("{error}"),
         }
     }
 

@@ -113,7 +113,6 @@ pub use config::{
     OnMissingKey, OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate,
     RequestHead, Rule,
 };
-pub use engine::permit::Permit;
 pub use engine::quota::Usage;
 pub use engine::refusal::Refusal;
 pub use error::Error;
@@ -123,6 +122,7 @@ pub use limiter::handle::Limiter;
 #[cfg(feature = "stream")]
 pub use limiter::paced::Paced;
 pub use limiter::paced_body::PacedBody;
+pub use limiter::permit::Permit;
 pub use limiter::reservation::Reservation;
 pub use monitor::event::{Event, Outcome};
 pub use monitor::snapshot::{GaugeSnapshot, KeySnapshot, RuleSnapshot, Snapshot, StoreSnapshot};

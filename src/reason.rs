@@ -30,6 +30,8 @@ pub enum Reason {
     Blocked,
     /// An adaptive limit has no slot free: the service has all the work that it can take. 503.
     Overloaded,
+    /// A limiter was given a key, and its rule has one count for all: a mistake in the program. 500.
+    NeedlessKey,
 }
 
 impl fmt::Display for Reason {
@@ -40,8 +42,8 @@ impl fmt::Display for Reason {
 
 impl Reason {
     pub(crate) fn passes_with_time(self) -> bool {
-        use Reason::{MissingKey, MissingPeerAddress, NeedsAsync, NeverFits};
-        !matches!(self, NeverFits | MissingKey | MissingPeerAddress | NeedsAsync)
+        use Reason::{MissingKey, MissingPeerAddress, NeedlessKey, NeedsAsync, NeverFits};
+        !matches!(self, NeverFits | MissingKey | MissingPeerAddress | NeedsAsync | NeedlessKey)
     }
 
     /// Whether the refusal concerns the client's own allowance, which is then known.
@@ -66,6 +68,10 @@ impl Reason {
                 "the peer address is unknown. With axum, serve \
                  app.into_make_service_with_connect_info::<SocketAddr>() and turn on tower-sluice's feature `axum`; \
                  with tonic, turn on its feature `tonic`; with hyper, insert the SocketAddr into the request's extensions"
+            }
+            Self::NeedlessKey => {
+                "the rule has one count for all clients, so its limiter takes the key (). To count \
+                 keys apart, give the rule the key `manual`"
             }
             Self::NeedsAsync => {
                 "the limit is kept in Redis: call try_acquire, not try_acquire_sync"

@@ -33,10 +33,10 @@ impl RuleName {
     }
 }
 
-/// A rule's name in half the room, for a refusal, which every caller's `Result` must have room for.
+/// A rule's name in under half the room, for a refusal, which every caller's `Result` must have room for.
 #[derive(Clone, Copy)]
 pub(crate) struct ShortName {
-    start: [u8; 32],
+    start: [u8; 30],
     len: u8,
 }
 

@@ -15,11 +15,18 @@ fn customer_with(api_key: &str) -> Option<Customer> {
     let billed_on = |date: &str| date.parse::<Anchor>().ok();
     let (name, plan) = match api_key {
         "free-key" => ("ada", Plan::named("free").anchor(billed_on("2026-01-31")?)),
-        "pro-key" => ("grace", Plan::named("pro").anchor(billed_on("2026-03-17T00:00:00+09:00")?)),
+        "pro-key" => {
+            ("grace", Plan::named("pro").anchor(billed_on("2026-03-17T00:00[Asia/Tokyo]")?))
+        }
         // Support has raised this customer's request rate, and nothing else.
         "raised-key" => {
             let raised = Plan::rate(Rate::per_second(50));
             ("alan", Plan::named("free").for_rule("requests", raised))
+        }
+        // A month with room for little more than one estimate.
+        "trial-key" => {
+            let trial = Plan::rate(Rate::per_month(600));
+            ("edsger", Plan::named("free").for_rule("monthly", trial))
         }
         "staff-key" => ("staff", Plan::unlimited()),
         _ => return None,

@@ -1,8 +1,9 @@
 //! A paid API. Each customer has requests a minute, tokens a minute, open streams, and tokens a month
-//! from their billing day. A reply is charged an estimate on the way in and settles its true length,
+//! from their billing day. A reply holds an estimate on the way in and settles its true length,
 //! also when the client leaves half-way.
 //!
-//! `cargo run --example llm_gateway --features axum`
+//! `cargo run --example llm_gateway --features axum`. With the feature `redis`, `-- --redis URL` shares
+//! the counts.
 
 mod admin;
 mod customers;
@@ -17,6 +18,7 @@ use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
+use clap::Parser;
 use customers::Customer;
 use serde_json::{Map, Value, json};
 use tower_sluice::{
@@ -25,6 +27,16 @@ use tower_sluice::{
 
 const ESTIMATE: u64 = 400;
 const REPLY_TOKENS: u64 = 50;
+
+#[derive(Parser)]
+struct Arguments {
+    #[arg(default_value = "127.0.0.1:3000")]
+    address: String,
+    /// Keeps the counts in this Redis
+    #[cfg(feature = "redis")]
+    #[arg(long, value_name = "URL")]
+    redis: Option<String>,
+}
 
 fn policy() -> Result<Policy, Error> {
     let name = Key::from_fn(|head| Some(head.extensions.get::<Customer>()?.name));
@@ -91,8 +103,13 @@ async fn usage(
         let usage = limiter.with_plan(customer.plan.clone()).usage(customer.name).await;
         let usage = usage.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
         let numbers = usage.limit().map_or(json!("unlimited"), |limit| {
-            let (used, remaining, reset) = (usage.used(), usage.remaining(), usage.reset_after());
-            json!({ "limit": limit, "used": used, "remaining": remaining, "reset_seconds": reset.as_secs() })
+            json!({
+                "limit": limit,
+                "used": usage.used(),
+                "held": usage.held(),
+                "remaining": usage.remaining(),
+                "reset_seconds": usage.reset_after().as_secs(),
+            })
         });
         report.insert(rule.to_owned(), numbers);
     }
@@ -101,10 +118,16 @@ async fn usage(
 
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let arguments = Arguments::parse();
     let layer = RateLimitLayer::builder(policy()?)
         .usage_headers(openai::usage_headers)
-        .refusal_response(openai::error_response)
-        .build()?;
+        .refusal_response(|refusal, usual| openai::error_response(refusal, usual, ESTIMATE));
+    #[cfg(feature = "redis")]
+    let layer = match &arguments.redis {
+        Some(url) => layer.store(tower_sluice::RedisStore::new(url)?.prefix("sluice:gateway:")),
+        None => layer,
+    };
+    let layer = layer.build()?;
     let app = Router::new()
         .route("/v1/generate", post(generate))
         .route("/v1/usage", get(usage).with_state(layer.clone()))
@@ -114,8 +137,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         // Outermost, so that guessing keys is limited too.
         .layer(RateLimitLayer::per_ip(Rate::per_second(100)));
 
-    let address = std::env::args().nth(1).unwrap_or("127.0.0.1:3000".into());
-    let listener = tokio::net::TcpListener::bind(address).await?;
+    let listener = tokio::net::TcpListener::bind(arguments.address).await?;
     let url = format!("http://{}", listener.local_addr()?);
     println!("Listening on {url}");
     println!("Try:    curl -iN -X POST -H 'Authorization: Bearer free-key' {url}/v1/generate");

@@ -20,10 +20,17 @@ pub fn usage_headers(rules: &[(&str, Usage)], headers: &mut HeaderMap) {
 }
 
 /// Keeps the usual status and headers, such as `Retry-After`.
-pub fn error_response(refusal: &Refusal, mut usual: Response<Bytes>) -> Response<Bytes> {
-    let code = match (refusal.reason(), refusal.rule()) {
-        (Reason::Blocked, _) => "account_suspended",
-        (_, "monthly") => "insufficient_quota",
+pub fn error_response(
+    refusal: &Refusal,
+    mut usual: Response<Bytes>,
+    estimate: u64,
+) -> Response<Bytes> {
+    // Clients give up for good on `insufficient_quota`, so estimates that are only held must not cause it.
+    let is_spent =
+        |month: Usage| month.limit().is_some_and(|limit| month.used() + estimate > limit);
+    let code = match refusal.reason() {
+        Reason::Blocked => "account_suspended",
+        _ if refusal.usage("monthly").is_some_and(is_spent) => "insufficient_quota",
         _ => "rate_limit_exceeded",
     };
     let error = json!({ "message": refusal.to_string(), "type": refusal.rule(), "param": null, "code": code });

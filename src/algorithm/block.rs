@@ -6,13 +6,16 @@
 
 use std::sync::Arc;
 
+use super::interface::DateStep;
 use crate::time::Nanos;
 
 /// The default stands for a key that has never been blocked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Block {
     pub until: Nanos,
-    strikes: usize,
+    /// Whether it was set by hand. Any other block is a *lock-out*, which a full table may lift early.
+    pub is_ban: bool,
+    strikes: u8,
     /// How long after `until` the strikes still count.
     remembered_for: Nanos,
 }
@@ -36,20 +39,26 @@ impl Block {
     }
 
     /// Blocks do not add up: the later end wins.
-    pub(crate) fn extend(&mut self, now: Nanos, time: Nanos) {
+    pub(crate) fn extend(&mut self, now: Nanos, time: Nanos, is_ban: bool) {
         if self.forgotten_at() <= now {
             *self = Self::default();
         }
+        self.is_ban = is_ban || (self.is_ban && self.until > now);
         self.until = self.until.max(now.saturating_add(time));
     }
 
     pub(crate) fn strike(&mut self, now: Nanos, schedule: &BlockSchedule) {
         debug_assert!(self.until <= now, "a request during a block is no strike");
-        let earlier = if self.forgotten_at() > now { self.strikes } else { 0 };
+        let earlier = if self.forgotten_at() > now { self.strikes.into() } else { 0 };
         let strikes = schedule.times.len().min(earlier + 1);
         let until = now.saturating_add(schedule.times[strikes - 1]);
         // With a single time there is no list to move up, and so nothing to remember.
         let remembered_for = if schedule.times.len() > 1 { schedule.memory } else { 0 };
-        *self = Self { until, strikes, remembered_for };
+        *self = Self { until, is_ban: false, strikes: strikes as u8, remembered_for };
+    }
+
+    /// The same block on another clock.
+    pub(crate) fn shifted(self, step: DateStep) -> Self {
+        Self { until: step.shift(self.until), ..self }
     }
 }

@@ -7,7 +7,9 @@
 //!
 //! Each change of state starts a new round, and a result from an earlier round is ignored.
 
-use super::interface::{Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Properties};
+use super::interface::{
+    Algorithm, Booking, CallResult, Completion, HeldUntil, KeyState, Level, Properties,
+};
 use crate::reason::Reason;
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
@@ -110,11 +112,16 @@ impl Algorithm for CircuitBreaker {
     }
 
     fn record(&self, circuit: &mut Circuit, now: Nanos, booking: Booking, result: CallResult) {
-        if booking.epoch != circuit.round {
+        let is_slow = self.slow_call.is_some_and(|slow| result.latency > slow);
+        // A call whose caller left says nothing of the service, unless it was already slow by then.
+        let is_telling = match result.completion {
+            Completion::Abandoned => is_slow,
+            completion => completion != Completion::RefusedFurtherIn,
+        };
+        if booking.epoch != circuit.round || !is_telling {
             return;
         }
-        let failed = result.completion.is_failure()
-            || self.slow_call.is_some_and(|slow| result.latency > slow);
+        let failed = result.completion.is_failure() || is_slow;
         match &mut circuit.state {
             State::Open => {}
             State::Probing { .. } if failed => circuit.enter(State::Open, now),
@@ -134,7 +141,7 @@ impl Algorithm for CircuitBreaker {
     }
 
     fn eviction_cost(&self, circuit: &Circuit, _now: Nanos) -> Option<u64> {
-        Some(if circuit.is_open_breaker() { 1000 } else { 0 })
+        Some(circuit.is_open_breaker().into())
     }
 }
 

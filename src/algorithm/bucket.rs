@@ -17,7 +17,7 @@
 //!
 //! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
 
-use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
+use super::interface::{Algorithm, Booking, Conversion, KeyState, Level, Moves, Properties};
 use crate::time::{Nanos, saturate, scale_up};
 
 type Ticks = u64;
@@ -137,32 +137,35 @@ impl Algorithm for Bucket {
         } else {
             saturate((u128::from(missing) * u128::from(self.tick_length)) >> 32)
         };
-        let Some(held) = (self.burst * self.token).checked_sub(missing) else {
+        let Some(left) = (self.burst * self.token).checked_sub(missing) else {
             return Level {
                 remaining: 0,
                 used: missing.div_ceil(self.token),
+                held: 0,
                 grows_in: 0,
                 whole_in,
             };
         };
         // The test spares a refusal the division.
-        let tokens = if held < self.token { 0 } else { held / self.token };
+        let tokens = if left < self.token { 0 } else { left / self.token };
         let remaining = tokens + u64::from(self.pay_later);
-        Level { remaining, used: self.burst - tokens, grows_in: 0, whole_in }
+        Level { remaining, used: self.burst - tokens, held: 0, grows_in: 0, whole_in }
     }
 
     fn recovers_at(&self, full_at: &FullAt) -> Nanos {
         self.time(full_at.0)
     }
 
-    /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, so that a
-    /// waiter who leaves after the change gives back exactly what it took.
-    fn convert(&self, full_at: &mut FullAt, now: Nanos, _last_turn: Nanos, to: &Self) {
+    /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, and so do
+    /// holds, so that a refund after the change gives back exactly what was taken.
+    fn convert(&self, full_at: &mut FullAt, to: &Self, at: Conversion) -> Moves {
+        let Conversion { now, held, .. } = at;
         let missing = full_at.0.saturating_sub(self.ticks(now));
-        let used = missing.min(self.burst * self.token);
+        let used = missing.saturating_sub(self.worth(held)).min(self.burst * self.token);
         let share = scale_up(used, to.burst * to.token, self.burst * self.token);
         let debt = scale_up(missing - used, to.token, self.token);
         full_at.0 = to.ticks(now).saturating_add(share).saturating_add(debt);
+        Moves::default()
     }
 }
 

@@ -1,7 +1,7 @@
 //! What the rest of the crate knows of an algorithm. Waiting, refunding and settling are written
 //! once, in the stores, from the methods of [`Algorithm`].
 
-use super::calendar::Anchor;
+use super::anchor::Anchor;
 use crate::reason::Reason;
 use crate::time::Nanos;
 
@@ -18,6 +18,13 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// The earliest time, `now` or later, at which `cost` passes. A cost above the capacity needs
     /// the whole capacity: that is how a request fits one instance's share of a larger limit.
     fn turn(&self, state: &Self::State, now: Nanos, cost: u64) -> Nanos;
+
+    /// The same if `held` of what is charged were refunded now.
+    fn turn_without(&self, state: &Self::State, now: Nanos, cost: u64, held: u64) -> Nanos {
+        let mut state = state.clone();
+        self.refund(&mut state, now, Booking { turn: now, epoch: 0 }, held);
+        self.turn(&state, now, cost)
+    }
 
     /// Charges `cost` at `turn`, whether or not it fits.
     fn take(&self, state: &mut Self::State, now: Nanos, turn: Nanos, cost: u64) -> Booking;
@@ -48,17 +55,22 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     fn recovers_at(&self, state: &Self::State) -> Nanos;
 
     /// Carries the key's usage over to other numbers, after a reload or a change of plan.
-    /// `_last_turn` is the latest turn that a waiter has reserved, or else now.
-    fn convert(&self, _state: &mut Self::State, _now: Nanos, _last_turn: Nanos, _to: &Self) {}
+    fn convert(&self, _state: &mut Self::State, _to: &Self, _at: Conversion) -> Moves {
+        Moves::default()
+    }
 
-    /// Makes a state from the future count from `_now`. Only the date can step back, so only limits
-    /// that follow the calendar need this.
-    fn rewind(&self, _state: &mut Self::State, _from: Nanos, _now: Nanos) {}
+    /// Carries the key's usage across a step of the date. Only limits that can follow the calendar
+    /// are given the date, and so need this.
+    fn follow_date(&self, _state: &mut Self::State, _step: DateStep) -> Moves {
+        Moves::default()
+    }
 
-    /// What forgetting the key would lose, in thousandths, where its time to recover does not tell.
-    /// At `max_keys` the lowest goes first. `None` if the key must stay.
-    fn eviction_cost(&self, _state: &Self::State, _now: Nanos) -> Option<u64> {
-        Some(0)
+    /// What forgetting the key would lose, counted as costs are. At `max_keys` the lowest goes first.
+    /// `None` if the key must stay.
+    fn eviction_cost(&self, state: &Self::State, now: Nanos) -> Option<u64> {
+        let Level { used, remaining, .. } = self.level(state, now);
+        // Of two keys that have used the same, the one that is being refused stays.
+        Some(used.saturating_add((remaining == 0).into()))
     }
 
     /// Numbers that admit no more than these, and keep less state. Used while memory is short.
@@ -96,6 +108,51 @@ pub(crate) struct Booking {
     /// The end of the window, or the round of the breaker, that the booking belongs to. A refund
     /// that comes after that has passed does nothing.
     pub epoch: u64,
+}
+
+/// How a key stands at the moment when its numbers change.
+#[derive(Clone, Copy)]
+pub(crate) struct Conversion {
+    pub now: Nanos,
+    /// The latest turn that a waiter has reserved, or else now.
+    pub last_turn: Nanos,
+    /// How much of what is charged may yet be refunded.
+    pub held: u64,
+}
+
+/// The system's date has been set: the moment that was called `from` is now called `to`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct DateStep {
+    pub from: Nanos,
+    pub to: Nanos,
+}
+
+impl DateStep {
+    pub(crate) fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from }
+    }
+
+    /// The time that lies as far from the new date as `time` did from the old.
+    pub(crate) fn shift(self, time: Nanos) -> Nanos {
+        time.saturating_add(self.to).saturating_sub(self.from)
+    }
+}
+
+/// The old and the new epoch of each charge that has been booked again, in the order of the old.
+#[derive(Default)]
+pub(crate) struct Moves(pub(super) Vec<(u64, u64)>);
+
+impl Moves {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Makes a booking name the place that its charge has moved to.
+    pub(crate) fn apply(&self, booking: &mut Booking) {
+        if let Ok(index) = self.0.binary_search_by_key(&booking.epoch, |(old, _)| *old) {
+            booking.epoch = self.0[index].1;
+        }
+    }
 }
 
 /// How an admitted call ended.
@@ -136,6 +193,8 @@ pub(crate) struct Level {
     pub remaining: u64,
     /// It passes the capacity after a settlement, or while turns are reserved.
     pub used: u64,
+    /// The part of `used` whose true cost is not known yet. The stores fill it in.
+    pub held: u64,
     /// How long until a window's oldest charge expires, or a block ends. Otherwise 0.
     pub grows_in: Nanos,
     /// How long until the whole capacity remains. 0 for slots, where time does not tell.

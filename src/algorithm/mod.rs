@@ -1,6 +1,7 @@
 //! The arithmetic of every limit, a file for each. Nothing here reads a clock, locks or does I/O.
 
 pub(crate) mod adaptive;
+pub(crate) mod anchor;
 pub(crate) mod block;
 pub(crate) mod breaker;
 pub(crate) mod bucket;
@@ -14,13 +15,14 @@ pub(crate) mod warm_up;
 pub(crate) mod window;
 
 pub(crate) use self::adaptive::AdaptiveSlots;
+pub use self::anchor::Anchor;
 pub(crate) use self::block::{Block, BlockSchedule};
 pub(crate) use self::breaker::CircuitBreaker;
 pub(crate) use self::bucket::{Bucket, FullAt};
-pub use self::calendar::Anchor;
 pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
 pub(crate) use self::interface::{
-    Algorithm, Booking, CallResult, Completion, HeldUntil, KeyState, Level, Numbers, Properties,
+    Algorithm, Booking, CallResult, Completion, Conversion, DateStep, HeldUntil, KeyState, Level,
+    Moves, Numbers, Properties,
 };
 pub(crate) use self::shed::{Credit, Shedding};
 pub(crate) use self::slots::Slots;

@@ -10,7 +10,7 @@
 //!
 //! Invariant: the request after one of cost n starts at least n · T later.
 
-use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
+use super::interface::{Algorithm, Booking, Conversion, KeyState, Level, Moves, Properties};
 use crate::time::{Nanos, scale_down, scale_up};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,6 +82,7 @@ impl Algorithm for WarmUp {
         Level {
             remaining: (whole_in == 0).into(),
             used: (whole_in > 0).into(),
+            held: 0,
             grows_in: 0,
             whole_in,
         }
@@ -91,11 +92,23 @@ impl Algorithm for WarmUp {
         key.free_at.saturating_add(key.warmth.min(self.warm_up))
     }
 
-    fn convert(&self, key: &mut Warmth, now: Nanos, _last_turn: Nanos, to: &Self) {
+    /// What is final keeps its share. Holds keep their tokens, so that a refund undoes all of their time.
+    fn convert(&self, key: &mut Warmth, to: &Self, at: Conversion) -> Moves {
+        let Conversion { now, held, .. } = at;
         self.cool_until(key, now);
-        let busy_for = scale_up(key.free_at - now, to.steady_time(1), self.steady_time(1));
+        let mut settled = key.clone();
+        self.refund(&mut settled, now, Booking::default(), held);
+        let scaled = |time| scale_up(time, to.steady_time(1), self.steady_time(1));
+        let base = scale_down(settled.warmth, to.warm_up, self.warm_up);
+        key.warmth =
+            base.saturating_add(scaled(key.warmth - settled.warmth).min(to.steady_time(held)));
+        let held_time = to.time_between(base, key.warmth);
+        let busy_for = match settled.free_at.saturating_sub(now) {
+            0 => scaled(key.free_at - now).min(held_time),
+            final_time => scaled(final_time).saturating_add(held_time),
+        };
         key.free_at = now.saturating_add(busy_for);
-        key.warmth = scale_down(key.warmth, to.warm_up, self.warm_up);
+        Moves::default()
     }
 }
 

@@ -16,9 +16,12 @@
 
 use std::collections::VecDeque;
 
-use super::calendar::Anchor;
-use super::interface::{Algorithm, Booking, KeyState, Level, Properties};
-use crate::time::{Nanos, scale_up};
+use super::anchor::Anchor;
+use super::calendar::Calendar;
+use super::interface::{
+    Algorithm, Booking, Conversion, DateStep, KeyState, Level, Moves, Properties,
+};
+use crate::time::Nanos;
 
 /// While memory is short, a log counts as a sliding window of this many cells.
 const COARSE_CELLS: u32 = 10;
@@ -39,7 +42,8 @@ pub(crate) struct Window {
 pub(crate) enum Shape {
     FromFirstRequest,
     Aligned,
-    CalendarMonth,
+    /// Always aligned. The period is then only about the length of so many months.
+    Months(u8),
     Cells(u32),
     Log,
 }
@@ -53,7 +57,7 @@ impl Window {
 
     pub(super) fn properties(&self) -> Properties {
         let name = match self.shape {
-            Shape::FromFirstRequest | Shape::Aligned | Shape::CalendarMonth => "fixed-window",
+            Shape::FromFirstRequest | Shape::Aligned | Shape::Months(_) => "fixed-window",
             Shape::Cells(_) => "sliding-window",
             Shape::Log => "sliding-log",
         };
@@ -62,21 +66,61 @@ impl Window {
     }
 
     fn follows_calendar(&self) -> bool {
-        matches!(self.shape, Shape::Aligned | Shape::CalendarMonth)
+        matches!(self.shape, Shape::Aligned | Shape::Months(_))
+    }
+
+    fn is_fixed(&self) -> bool {
+        !matches!(self.shape, Shape::Cells(_) | Shape::Log)
+    }
+
+    /// Where it turns, if it follows the calendar.
+    pub(crate) fn calendar(&self) -> Calendar {
+        let months = if let Shape::Months(months) = self.shape { months } else { 0 };
+        Calendar::new(self.period, months, self.anchor)
     }
 
     /// When a charge at `turn` expires, given when the newest one does.
     fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
-        let (period, anchor) = (self.period, self.anchor.unwrap_or(Anchor::EPOCH));
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
         let expiry = match self.shape {
-            Shape::FromFirstRequest if newest > turn => newest,
-            Shape::FromFirstRequest | Shape::Log => turn.saturating_add(period),
-            Shape::Aligned => anchor.end_of_period(turn, period),
-            Shape::CalendarMonth => anchor.end_of_month(turn),
-            Shape::Cells(cells) => end_of(period.div_ceil(cells.into())).saturating_add(period),
+            Shape::Log => turn.saturating_add(self.period),
+            Shape::Cells(cells) => {
+                end_of(self.period.div_ceil(cells.into())).saturating_add(self.period)
+            }
+            // A fixed window that is open runs to its end.
+            _ if newest > turn => newest,
+            Shape::FromFirstRequest => turn.saturating_add(self.period),
+            Shape::Aligned | Shape::Months(_) => self.calendar().end_of_window(turn),
         };
         expiry.max(newest)
+    }
+
+    /// Whether the charges can stay where they are under the numbers `to`. Of the changes that keep
+    /// the period, only another anchor ends a fixed window early.
+    fn keeps_entries(&self, entries: &Entries, to: &Self, now: Nanos) -> bool {
+        if self.period != to.period || !self.is_fixed() {
+            return (self.period, self.shape) == (to.period, to.shape);
+        }
+        let open_until = entries.iter().map(|entry| entry.expires).find(|end| *end > now);
+        to.anchor.is_none()
+            || to.anchor == self.anchor
+            || open_until.is_none_or(|end| to.calendar().end_of_window(end - 1) == end)
+    }
+
+    /// Books each charge that expires after `since` again, at the turn that `turn_of` gives for its expiry.
+    fn rebook(
+        &self,
+        entries: &mut Entries,
+        since: Nanos,
+        turn_of: impl Fn(Nanos) -> Nanos,
+    ) -> Moves {
+        let mut moves = Moves::default();
+        for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > since) {
+            let expires = self.expiry(turn_of(entry.expires), entries.newest.expires);
+            entries.push(Entry { expires, ..*entry });
+            moves.0.push((entry.expires, expires));
+        }
+        moves
     }
 }
 
@@ -96,6 +140,12 @@ impl Algorithm for Window {
         turn
     }
 
+    /// Holds are taken to be the newest charges, as they nearly always are.
+    fn turn_without(&self, entries: &Entries, now: Nanos, cost: u64, held: u64) -> Nanos {
+        let count = self.count.max(cost).saturating_add(held);
+        Self { count, ..*self }.turn(entries, now, cost)
+    }
+
     fn take(&self, entries: &mut Entries, now: Nanos, turn: Nanos, cost: u64) -> Booking {
         entries.remove_expired(now);
         let expires = self.expiry(turn, entries.newest.expires);
@@ -113,7 +163,7 @@ impl Algorithm for Window {
             if entry.expires > at {
                 let remaining = self.count.saturating_sub(alive);
                 let (grows_in, whole_in) = (entry.expires - at, entries.newest.expires - at);
-                return Level { remaining, used: alive, grows_in, whole_in };
+                return Level { remaining, used: alive, held: 0, grows_in, whole_in };
             }
             alive -= entry.amount;
         }
@@ -125,28 +175,31 @@ impl Algorithm for Window {
     }
 
     /// The charges stay. Under another period, shape or anchor, each is booked again.
-    fn convert(&self, entries: &mut Entries, now: Nanos, last_turn: Nanos, to: &Self) {
-        if (self.period, self.shape, self.anchor) == (to.period, to.shape, to.anchor) {
-            return;
+    fn convert(&self, entries: &mut Entries, to: &Self, at: Conversion) -> Moves {
+        let Conversion { now, last_turn, .. } = at;
+        if self.keeps_entries(entries, to, now) {
+            return Moves::default();
         }
-        let by_calendar = self.follows_calendar() || to.follows_calendar();
-        for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > now) {
-            // A cell's charges count as made at its end, which may be hours ahead.
-            let made_at = entry.expires.saturating_sub(self.period).min(last_turn);
-            to.take(entries, now, if by_calendar { now } else { made_at }, entry.amount);
-        }
+        let earliest = if self.follows_calendar() || to.follows_calendar() { now } else { 0 };
+        // A cell's charges count as made at its end, which may be hours ahead.
+        to.rebook(entries, now, |expires| {
+            expires.saturating_sub(self.period).clamp(earliest, last_turn)
+        })
     }
 
-    /// What was in use moves to the window of the true date, so the key is neither locked out nor refilled.
-    fn rewind(&self, entries: &mut Entries, from: Nanos, now: Nanos) {
-        for entry in std::mem::take(entries).iter().filter(|entry| entry.expires > from) {
-            self.take(entries, now, now, entry.amount);
+    /// After a step of less than half a period, the window that was open is still the right one, and
+    /// ends by the new date. After a larger step its count moves to the window of the new date, so
+    /// that a wrong date neither locks the key out nor refills it.
+    fn follow_date(&self, entries: &mut Entries, step: DateStep) -> Moves {
+        let start_of = |expires: Nanos| step.shift(expires).saturating_sub(self.period);
+        if !self.follows_calendar() {
+            return self.rebook(entries, step.from, start_of);
         }
-    }
-
-    /// A window with one request lasts as long as a full one, so the share that is used decides.
-    fn eviction_cost(&self, entries: &Entries, now: Nanos) -> Option<u64> {
-        Some(scale_up(self.count - self.level(entries, now).remaining, 1000, self.count))
+        if step.from.abs_diff(step.to) >= self.period / 2 {
+            return self.rebook(entries, step.from, |expires| start_of(expires).max(step.to));
+        }
+        entries.remove_expired(step.from);
+        Moves::default()
     }
 
     fn coarser(&self) -> Self {

@@ -10,7 +10,7 @@ use crate::config::rule_check::CheckedRule;
 use crate::config::settings::{MAX_WAITERS_PER_KEY, OnStoreError};
 use crate::config::toml::draft::Draft;
 use crate::config::units::Span;
-use crate::time::FOREVER;
+use crate::time::{DAY, FOREVER, YEAR};
 
 pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     let settings = &rule.settings;
@@ -47,7 +47,11 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         (settings.max_cost != u64::MAX)
             .then(|| format!("A cost above {} never fits", settings.max_cost)),
     );
-    sentences.extend(rule.wants_ticket.then(|| "The handler settles the true cost".to_owned()));
+    sentences.extend(
+        settings
+            .is_settled_by_caller
+            .then(|| "The cost is held until the handler settles the true one".to_owned()),
+    );
     sentences.extend(rule.settings.count_statuses.as_ref().map(|counted| {
         let is_whole_class = |status: u16| {
             counted.range(status / 100 * 100..status / 100 * 100 + 100).count() == 100
@@ -81,7 +85,16 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
                 (Some(plan), Some(rate)) => {
                     let is_own = plan.anchor != settings.plans.own().anchor;
                     let anchor = if is_own { ", from its own anchor" } else { "" };
-                    format!("Plan {name} gets {}{anchor}", rate.with_count(plan.count, plan.period))
+                    let rate = rate.with_count(plan.count, plan.period);
+                    let burst = match settings.plans.get(PlanChoice::Custom(plan)).params {
+                        Params::Bucket(bucket)
+                            if !bucket.is_leaky() && bucket.burst != plan.count.max(1) =>
+                        {
+                            format!(" with a burst of {}", bucket.burst)
+                        }
+                        _ => String::new(),
+                    };
+                    format!("Plan {name} gets {rate}{burst}{anchor}")
                 }
                 (Some(plan), None) => format!("Plan {name} gets {} at once", plan.count),
             },
@@ -151,8 +164,16 @@ fn limit(rule: &CheckedRule) -> String {
                 format!("A fixed window, opened by the first request, allows {rate}")
             }
             _ if window.anchor.is_some() => format!("A fixed window allows {rate}"),
-            Shape::Aligned | Shape::CalendarMonth => {
-                format!("A fixed window, aligned to UTC, allows {rate}")
+            Shape::Aligned | Shape::Months(_) => {
+                let start = match window.shape {
+                    Shape::Months(1) => "",
+                    Shape::Months(months) if 12 % months == 0 => " from 1 January",
+                    Shape::Months(_) => " from 1 January 1970",
+                    _ if window.period.is_multiple_of(YEAR) => " from 1 January",
+                    _ if window.period.is_multiple_of(7 * DAY) => " from Monday",
+                    _ => "",
+                };
+                format!("A fixed window, aligned to UTC{start}, allows {rate}")
             }
             Shape::Cells(cells) => format!("A sliding window of {cells} cells allows {rate}"),
             Shape::Log => format!("A sliding log allows {rate}"),

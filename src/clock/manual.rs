@@ -17,6 +17,8 @@ pub struct ManualClock(Arc<Shared>);
 #[derive(Debug, Default)]
 struct Shared {
     now: AtomicU64,
+    /// The date less `now`, which wraps if the date has been set back.
+    date_offset: AtomicU64,
     next_sleeper: AtomicU64,
     sleepers: Mutex<BTreeMap<(Nanos, u64), Waker>>,
 }
@@ -39,13 +41,18 @@ impl ManualClock {
         self.move_time(|now| now.saturating_add(nanos(by)));
     }
 
-    pub(crate) fn advance_to(&self, time: Nanos) {
-        self.move_time(|now| now.max(time));
+    /// Sets the date, as an operator or NTP might, while no time passes. Aligned windows follow the
+    /// date. Waits, blocks and all other limits do not.
+    pub fn set_date(&self, date: SystemTime) {
+        self.0.date_offset.store(since_epoch(date).wrapping_sub(self.now()), Ordering::Release);
     }
 
-    #[cfg(test)]
-    pub(crate) fn step_back(&self, by: Duration) {
-        self.move_time(|now| now - nanos(by));
+    pub(super) fn date(&self) -> Nanos {
+        self.now().wrapping_add(self.0.date_offset.load(Ordering::Acquire))
+    }
+
+    pub(crate) fn advance_to(&self, time: Nanos) {
+        self.move_time(|now| now.max(time));
     }
 
     fn move_time(&self, to: impl FnOnce(Nanos) -> Nanos) {

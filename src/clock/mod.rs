@@ -40,6 +40,13 @@ impl Clock {
     pub(crate) fn now(&self) -> Nanos {
         match &self.0 {
             Source::System(clock) => clock.now(),
+            _ => self.simulated_now(),
+        }
+    }
+
+    fn simulated_now(&self) -> Nanos {
+        match &self.0 {
+            Source::Manual(clock) => clock.now(),
             _ => self.calendar_now(),
         }
     }
@@ -51,7 +58,7 @@ impl Clock {
             Source::Tokio { started, started_at } => {
                 started_at.saturating_add(nanos(started.elapsed()))
             }
-            Source::Manual(clock) => clock.now(),
+            Source::Manual(clock) => clock.date(),
         }
     }
 
@@ -119,5 +126,22 @@ impl Moment {
             }
             Self::Manual(clock, at) => clock.now().checked_sub(*at),
         }
+    }
+}
+
+/// Tells whether a short time has passed, on the system's clock or on a test's simulated one.
+pub(crate) struct Stopwatch {
+    real_end: std::time::Instant,
+    end: Moment,
+}
+
+impl Stopwatch {
+    pub(crate) fn start(clock: &Clock, time: Nanos) -> Self {
+        let end = clock.after(time);
+        Self { real_end: std::time::Instant::now() + Duration::from_nanos(time), end }
+    }
+
+    pub(crate) fn has_run_out(&self) -> bool {
+        std::time::Instant::now() >= self.real_end || self.end.passed().is_some()
     }
 }

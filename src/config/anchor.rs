@@ -1,61 +1,65 @@
 //! Reading an [`Anchor`].
 
-use std::fmt;
 use std::str::FromStr;
 use std::time::SystemTime;
 
-use toml_datetime::{Datetime, Offset};
+use jiff::fmt::temporal::{Pieces, PiecesOffset};
+use jiff::tz::TimeZone;
 
-use crate::algorithm::calendar::{Anchor, days_since_epoch};
+use crate::algorithm::Anchor;
 use crate::error::Error;
 use crate::time::{SECOND, since_epoch};
 
-/// Reads RFC 3339, or a date alone for midnight UTC.
+/// Reads RFC 3339, with or without a zone's name as in RFC 9557. A date alone means midnight, and
+/// without a zone midnight UTC.
 impl FromStr for Anchor {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let expected = |what| Error::expected("anchor", text, what);
-        let Ok(Datetime { date: Some(date), time, offset }) = text.trim().parse() else {
-            return Err(expected(
-                r#"a date that exists, such as "2027-01-31" or "2027-01-31T09:00:00+09:00""#,
-            ));
-        };
-        let offset_minutes = match (time, offset) {
-            (Some(_), None) => {
-                return Err(expected("an offset after the time: Z for UTC, or such as +09:00"));
+        let expected = |what: &str| Error::expected("anchor", text, what);
+        let pieces = Pieces::parse(text.trim()).map_err(|_| {
+            expected(
+                r#"a date that exists, such as "2027-01-31", "2027-01-31T09:00:00+09:00" or "2027-01-31T00:00[Europe/Berlin]""#,
+            )
+        })?;
+        let named = pieces.to_time_zone().map_err(|_| {
+            expected(
+                "a zone that this system knows, such as [Europe/Berlin]: check its spelling, and \
+                 that the package tzdata is installed",
+            )
+        })?;
+        let mut local = pieces.date().to_datetime(pieces.time().unwrap_or_default());
+        let out_of_range = || expected("a date from 1970 to 2105");
+        let zone = match (named, pieces.offset()) {
+            (Some(zone), None) => zone,
+            (Some(zone), Some(offset)) => {
+                let time = offset.to_numeric_offset().to_timestamp(local);
+                let in_zone = zone.to_datetime(time.map_err(|_| out_of_range())?);
+                // A Z tells the instant, and leaves the local time to the zone.
+                if in_zone != local && offset != PiecesOffset::Zulu {
+                    return Err(expected("the offset that its zone has at that time, or none"));
+                }
+                local = in_zone;
+                zone
             }
-            (_, Some(Offset::Custom { minutes })) => minutes,
-            _ => 0,
+            (None, Some(offset)) => offset.to_numeric_offset().to_time_zone(),
+            (None, None) if pieces.time().is_none() => TimeZone::UTC,
+            (None, None) => {
+                return Err(expected(
+                    "an offset after the time, or a zone: Z for UTC, +09:00 or [Europe/Berlin]",
+                ));
+            }
         };
-        let days = days_since_epoch(date.year.into(), date.month, date.day);
-        let (hour, minute, second) =
-            time.map_or((0, 0, 0), |time| (time.hour, time.minute, time.second.unwrap_or(0)));
-        let minutes =
-            (days * 24 + i64::from(hour)) * 60 + i64::from(minute) - i64::from(offset_minutes);
-        let unix_seconds = u32::try_from(minutes * 60 + i64::from(second));
-        Ok(Self {
-            unix_seconds: unix_seconds.map_err(|_| expected("a date from 1970 to 2105"))?,
-            offset_minutes,
-        })
+        if zone.to_fixed_offset().is_ok_and(|offset| offset.seconds() % 60 != 0) {
+            return Err(expected("an offset of whole minutes"));
+        }
+        Self::new(local, &zone).ok_or_else(out_of_range)
     }
 }
 
-/// Months then follow UTC.
+/// Windows then follow UTC.
 impl From<SystemTime> for Anchor {
     fn from(time: SystemTime) -> Self {
-        let unix_seconds = u32::try_from(since_epoch(time) / SECOND).unwrap_or(u32::MAX);
-        Self { unix_seconds, offset_minutes: 0 }
-    }
-}
-
-impl fmt::Debug for Anchor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { unix_seconds, offset_minutes } = *self;
-        let mut anchor = f.debug_struct("Anchor");
-        anchor
-            .field("unix_seconds", &unix_seconds)
-            .field("offset_minutes", &offset_minutes)
-            .finish()
+        Self::utc(u32::try_from(since_epoch(time) / SECOND).unwrap_or(u32::MAX))
     }
 }

@@ -7,7 +7,8 @@ use crate::time::{SECOND, nanos};
 /// The settings of a circuit breaker, for [`Limit::breaker`](crate::Limit::breaker).
 ///
 /// Failures are the inner service's errors and panics, 5xx responses and gRPC's server-side
-/// statuses. Refusals by this crate and cancelled requests are neither failures nor successes.
+/// statuses. Refusals by this crate are neither failures nor successes. Nor is a cancelled request,
+/// unless it was already a [slow call](Self::slow_call).
 #[derive(Clone, Debug)]
 pub struct Breaker(CircuitBreaker);
 
@@ -65,7 +66,8 @@ impl Breaker {
         self
     }
 
-    /// Counts a call as failed if its response takes longer than this to begin. Default: off.
+    /// Counts a call as failed if its response takes longer than this to begin, also if its caller
+    /// leaves before it does. Default: off.
     #[must_use]
     pub fn slow_call(mut self, time: Duration) -> Self {
         self.0.slow_call = Some(nanos(time));

@@ -38,12 +38,16 @@ impl ClientIp {
         ensure(header.is_none() || hops.is_some() || !trusted.is_empty(), "header", why)?;
         let header = HeaderSetting::new(header.as_deref().unwrap_or("x-forwarded-for"));
         header.check("header")?;
-        let ipv6_prefix = ipv6_prefix.unwrap_or(DEFAULT_IPV6_PREFIX);
-        require((1..=128).contains(&ipv6_prefix), "ipv6_prefix", ipv6_prefix, "1 to 128")?;
+        let ipv6_prefix = checked_ipv6_prefix(*ipv6_prefix)?;
         let trusted = networks("trusted_proxies", trusted)?;
         let exempt = networks("exempt_ips", exempt)?;
         Ok(Self { trusted, exempt, hops: *hops, header, ipv6_prefix })
     }
+}
+
+pub(crate) fn checked_ipv6_prefix(bits: Option<u8>) -> Result<u8, Error> {
+    let bits = bits.unwrap_or(DEFAULT_IPV6_PREFIX);
+    require((1..=128).contains(&bits), "ipv6_prefix", bits, "1 to 128").map(|()| bits)
 }
 
 fn networks(setting: &'static str, texts: &[String]) -> Result<Vec<IpNet>, Error> {

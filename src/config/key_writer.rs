@@ -241,7 +241,7 @@ impl AsKey for Ipv4Addr {
     }
 }
 
-/// Counted per network: a /56, unless the policy says otherwise.
+/// Counted per network: a /56, unless `ipv6_prefix` says otherwise.
 impl AsKey for Ipv6Addr {
     #[inline]
     fn write_key(&self, key: &mut KeyWriter) {

@@ -54,7 +54,7 @@ impl Limit {
     }
 
     /// The rate's count per window. A window opens at the key's first request, unless it is
-    /// [`aligned`](Self::aligned) or a calendar month.
+    /// [`aligned`](Self::aligned) or is counted in months.
     pub fn fixed_window(rate: Rate) -> Self {
         Self::of(Kind::Rated(Family::FixedWindow, rate))
     }
@@ -125,13 +125,14 @@ impl Limit {
         self
     }
 
-    /// Opens fixed windows on multiples of the period since the Unix epoch. Default: off.
+    /// Opens fixed windows by the calendar in UTC: a day at midnight, a week on Monday, a year on
+    /// 1 January. Default: off, but months are always aligned.
     pub fn aligned(mut self, aligned: bool) -> Self {
         self.aligned = aligned;
         self
     }
 
-    /// Opens fixed windows at `anchor`, and at every whole period or month before and after it. A
+    /// Opens fixed windows at `anchor`, and at every whole period before and after it. A
     /// [plan](crate::Plan::anchor) can give each customer another. Default: none.
     pub fn anchor(mut self, anchor: Anchor) -> Self {
         self.anchor = Some(anchor);

@@ -26,10 +26,13 @@ impl Limit {
         plan: &Plan,
         for_this_rule: bool,
     ) -> Result<Option<CheckedLimit>, Error> {
-        let takes_burst = matches!(plan.kind, PlanKind::Rate(_)) && self.is(Family::TokenBucket);
+        let takes_burst = self.is(Family::TokenBucket) && plan.kind != PlanKind::Unlimited;
         ensure(plan.burst.is_none() || takes_burst, "burst", "needs a token bucket and a rate")?;
         match (&self.kind, &plan.kind) {
             (_, PlanKind::Unlimited) => Ok(None),
+            (Kind::Rated(family, rate), PlanKind::Own) => {
+                self.rated(*family, *rate, plan.burst.or(self.burst)).map(Some)
+            }
             (_, PlanKind::Own) => self.checked().map(Some),
             (Kind::Concurrency(_), PlanKind::Concurrency(slots)) => concurrency(*slots).map(Some),
             (Kind::Rated(family, own), PlanKind::Rate(rate)) => {
@@ -91,10 +94,10 @@ impl Limit {
 
     fn rated(&self, family: Family, rate: Rate, burst: Option<u64>) -> Result<CheckedLimit, Error> {
         let (count, period) = rate.checked()?;
-        let is_monthly = rate.period == Period::Month;
+        let months = if let Period::Months(months) = rate.period { months as u8 } else { 0 };
         let expected =
             "a period of fixed length, such as 30d: only a fixed window follows the calendar";
-        require(!is_monthly || family == Family::FixedWindow, "rate", rate, expected)?;
+        require(months == 0 || family == Family::FixedWindow, "rate", rate, expected)?;
         if let Some(time) = self.warm_up {
             ensure(burst.is_none(), "burst", "does not go with `warm_up`")?;
             ensure(self.initial.is_none(), "initial", "does not go with `warm_up`")?;
@@ -112,7 +115,7 @@ impl Limit {
                 return Ok(bucket.into());
             }
             Family::LeakyBucket => return Ok(Bucket::new(count, period, 0, true).into()),
-            Family::FixedWindow if is_monthly => Shape::CalendarMonth,
+            Family::FixedWindow if months > 0 => Shape::Months(months),
             Family::FixedWindow if self.aligned || self.anchor.is_some() => Shape::Aligned,
             Family::FixedWindow => Shape::FromFirstRequest,
             Family::SlidingWindow => {

@@ -9,6 +9,7 @@ use super::client_ip::ClientIp;
 use super::policy::Policy;
 use super::route::{Route, Segment};
 use super::rule_check::CheckedRule;
+use super::units::Span;
 use crate::error::Error;
 
 /// A provider commonly has a /32, so a shorter prefix joins whole providers.
@@ -76,7 +77,27 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
         let message = "`max_queue` is 0, so no request waits. Raise it, or leave it out.";
         warnings.push(Error::about("max_queue", message));
     }
+    warnings.extend(outlasted_block(rule));
     warnings
+}
+
+/// A block that ends before the limit would let the key in again anyway.
+fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
+    let longest = *rule.settings.block_for.as_ref()?.times.iter().max()?;
+    let limit = rule.settings.plans.own();
+    let (what, lasts) = match limit.refills {
+        true => ("wait for one token", limit.period / limit.count.max(1)),
+        false => ("window", limit.period),
+    };
+    (longest < lasts).then(|| {
+        let message = format!(
+            "`block_for` is at most {}, and the rule's {what} outlasts it, so a key that is over the limit \
+             is refused for up to {} anyway. Block for longer than that, or shorten the rate's period.",
+            Span(longest),
+            Span(lasts)
+        );
+        Error::about("block_for", message)
+    })
 }
 
 /// A parameter in another framework's syntax, such as `<id>`, `<int:id>` or `[id]`.

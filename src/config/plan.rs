@@ -61,7 +61,8 @@ impl Plan {
         Self::of(PlanKind::Unlimited)
     }
 
-    /// A token bucket's burst under this plan. Default: the plan's count.
+    /// A token bucket's burst under this plan. Default: the count of a plan that has a rate, and
+    /// otherwise the burst of the rule or of its named plan.
     #[must_use]
     pub fn burst(mut self, burst: u64) -> Self {
         self.burst = Some(burst);
@@ -94,7 +95,8 @@ impl Plan {
 
     /// Gives the rule with this name a plan of its own, and leaves the other rules as they are.
     ///
-    /// Here a bucket's rate may have any period, and a count of 0 refuses under any rule.
+    /// Here a bucket's rate may have any period, and a count of 0 refuses under any rule. A name that no
+    /// rule in this process has is logged and counted, as an unknown plan is.
     #[must_use]
     pub fn for_rule(mut self, rule: impl Into<String>, plan: Plan) -> Self {
         Arc::make_mut(self.by_rule.get_or_insert_default()).insert(rule.into(), plan);
@@ -109,6 +111,12 @@ impl Plan {
     #[inline]
     pub(super) fn made_for(&self, rule: &RuleName) -> Option<&Self> {
         self.by_rule.as_ref()?.get(rule.as_str())
+    }
+
+    /// The names that have been given to [`Self::for_rule`].
+    #[inline]
+    pub(super) fn rules(&self) -> impl Iterator<Item = &str> {
+        self.by_rule.iter().flat_map(|plans| plans.keys().map(String::as_str))
     }
 
     pub(super) fn allows_nothing(&self) -> bool {

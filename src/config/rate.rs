@@ -9,6 +9,7 @@ use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, YEAR, nanos};
 /// Redis computes in doubles, which hold whole numbers up to here.
 pub(super) const MAX_COUNT: u64 = 1 << 53;
 pub(crate) const MAX_PERIOD: Nanos = 10 * YEAR;
+const MAX_MONTHS: u32 = 120;
 
 /// A count per period, from one in ten years to 10⁹ a second. A count of 0 refuses everything.
 ///
@@ -26,11 +27,12 @@ pub struct Rate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Period {
     Fixed(Nanos),
-    Month,
+    Months(u32),
 }
 
 impl Rate {
-    /// `count` in each `period`.
+    /// `count` in each `period`. To a fixed window that is aligned or anchored, 7 days are a week of
+    /// the calendar and 365 days are a year.
     pub fn new(count: u64, period: Duration) -> Self {
         Self::per(count, Period::Fixed(nanos(period)))
     }
@@ -55,9 +57,14 @@ impl Rate {
         Self::per(count, Period::Fixed(DAY))
     }
 
-    /// `count` in each UTC calendar month. Only a fixed window takes it.
+    /// `count` in each calendar month. Only a fixed window takes it.
     pub const fn per_month(count: u64) -> Self {
-        Self::per(count, Period::Month)
+        Self::per_months(count, 1)
+    }
+
+    /// `count` in so many calendar months, such as 3 for a quarter. Only a fixed window takes it.
+    pub const fn per_months(count: u64, months: u32) -> Self {
+        Self::per(count, Period::Months(months))
     }
 
     const fn per(count: u64, period: Period) -> Self {
@@ -67,15 +74,18 @@ impl Rate {
     /// A plan's rate, from its [checked](Self::checked) numbers. A month stays a month.
     #[cfg(feature = "cli")]
     pub(crate) fn with_count(self, count: u64, period: Nanos) -> Self {
-        let is_monthly = self.period == Period::Month;
-        Self::per(count, if is_monthly { Period::Month } else { Period::Fixed(period) })
+        let is_monthly = matches!(self.period, Period::Months(_));
+        Self::per(count, if is_monthly { self.period } else { Period::Fixed(period) })
     }
 
-    /// A whole count and its period. A month is given its longest length.
+    /// A whole count and its period. Months are given their length in a leap year, rounded up to days.
     pub(super) fn checked(&self) -> Result<(u64, Nanos), Error> {
         let period = match self.period {
             Period::Fixed(period) => period,
-            Period::Month => 31 * DAY,
+            Period::Months(months @ ..=MAX_MONTHS) => {
+                ((u64::from(months) * 366).div_ceil(12) * DAY).min(MAX_PERIOD)
+            }
+            Period::Months(_) => Nanos::MAX,
         };
         let (count, divisor) = self.count.as_fraction();
         let period = period.saturating_mul(divisor);
@@ -87,7 +97,7 @@ impl Rate {
     }
 }
 
-/// Reads `100/s`, `5/15min`, `1000 per day`, `0.2/s` and nginx's `10r/m`, in any case and spacing.
+/// Reads `100/s`, `5/15min`, `1000 per day`, `1000/3 months`, `0.2/s` and nginx's `10r/m`, in any case and spacing.
 impl FromStr for Rate {
     type Err = Error;
 
@@ -104,15 +114,17 @@ impl FromStr for Rate {
         if !matches!(noun.trim(), "" | "r" | "req" | "reqs" | "request" | "requests") {
             return Err(expected(form));
         }
-        let units = "a period in ms, s, min, h, d, week or year, or one month";
+        let units = r#"a period in ms, s, min, h, d, week or year, or in whole months, as in "1000/3 months""#;
         Ok(Self { count, period: parse_period(period.trim()).ok_or_else(|| expected(units))? })
     }
 }
 
 /// A unit with no number, such as `min`, means one of it.
 fn parse_period(text: &str) -> Option<Period> {
-    if matches!(text.strip_prefix('1').unwrap_or(text).trim(), "mo" | "month") {
-        return Some(Period::Month);
+    if let Some(number) = ["months", "month", "mo"].iter().find_map(|unit| text.strip_suffix(unit))
+    {
+        let months = if number.is_empty() { 1 } else { number.trim().parse().ok()? };
+        return Some(Period::Months(months));
     }
     let number = if text.chars().all(char::is_alphabetic) { "1" } else { "" };
     parse_duration(&format!("{number}{text}")).map(Period::Fixed)
@@ -120,7 +132,11 @@ fn parse_period(text: &str) -> Option<Period> {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Period::Fixed(period) = self.period else { return write!(f, "{}/month", self.count) };
+        let period = match self.period {
+            Period::Fixed(period) => period,
+            Period::Months(1) => return write!(f, "{}/month", self.count),
+            Period::Months(months) => return write!(f, "{}/{months} months", self.count),
+        };
         let span = Span(period).to_string();
         let unit = span.strip_prefix('1').filter(|rest| rest.starts_with(char::is_alphabetic));
         write!(f, "{}/{}", self.count, unit.unwrap_or(&span))

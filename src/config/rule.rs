@@ -169,15 +169,16 @@ impl Rule {
         self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
     }
 
-    /// Treats the cost as an estimate, for the handler to settle through its [`Ticket`](crate::Ticket)
-    /// or [`Permit`](crate::Permit). Default: off.
+    /// Treats the cost as an estimate, which is [held](crate::Usage::held) until the handler settles it
+    /// through its [`Ticket`](crate::Ticket) or [`Permit`](crate::Permit). Default: off.
     pub fn settle(mut self, settle: bool) -> Self {
         self.settle = settle;
         self
     }
 
     /// Keeps the charge only for HTTP responses with these statuses, such as `[401, 403]` or `400..500`.
-    /// Errors, dropped requests and gRPC calls keep it too. Default: every request counts.
+    /// Errors, dropped requests and gRPC calls keep it too. Until the response it is
+    /// [held](crate::Usage::held). Default: every request counts.
     pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
         self.count_statuses.get_or_insert_default().extend(statuses);
         self
@@ -204,7 +205,8 @@ impl Rule {
 
     /// Blocks a key each time it is refused for being over the limit: first for the first of up to 16
     /// times, then for the second, and so on. The last one repeats. Requests during a block neither
-    /// lengthen it nor move up the list. Default: no blocks.
+    /// lengthen it nor move up the list, and a refusal that only [holds](crate::Usage::held) have
+    /// caused blocks nobody. Default: no blocks.
     pub fn block_for(mut self, times: impl IntoIterator<Item = Duration>) -> Self {
         self.block_for.get_or_insert_default().extend(times);
         self

@@ -37,7 +37,6 @@ pub(crate) struct CheckedRule {
     pub plan: Option<PlanSource>,
     #[cfg(feature = "cli")]
     pub plan_names: Vec<String>,
-    pub wants_ticket: bool,
     pub on_missing_key: Option<OnMissingKey>,
 }
 
@@ -81,7 +80,6 @@ impl Rule {
             cost: self.cost.clone(),
             default_cost: self.default_cost.unwrap_or(1),
             plan: self.plan.clone(),
-            wants_ticket: self.settle,
             #[cfg(feature = "cli")]
             plan_names: self.plans.iter().map(|(name, _)| name.clone()).collect(),
             on_missing_key: self.on_missing_key,
@@ -121,6 +119,7 @@ impl Rule {
             max_cost: self.max_cost.unwrap_or(u64::MAX),
             max_keys,
             settles: self.settle || self.count_statuses.is_some(),
+            is_settled_by_caller: self.settle,
             block_for: self.block_schedule(&limit)?,
             shadow: self.shadow,
             local: self.stays_in_memory(&limit),

@@ -32,6 +32,9 @@ pub enum OnStoreError {
 pub(crate) enum IgnoredPlan<'a> {
     Unknown(&'a [u8]),
     Unsuitable(Error),
+    /// The plan has nothing for this rule, but something for one of this name. That is a mistake only
+    /// if no such rule exists.
+    ForOtherRule(&'a str),
 }
 
 /// The part of a checked rule that the engine and the stores need. It reads nothing from a request.
@@ -54,7 +57,10 @@ pub(crate) struct RuleSettings {
     pub max_queue: usize,
     pub max_cost: u64,
     pub max_keys: usize,
+    /// Whether a charge is a hold until its true cost is known.
     pub settles: bool,
+    /// Whether the rule has `settle`, and not only `count_statuses`.
+    pub is_settled_by_caller: bool,
     /// If present, a response with any other status is settled at 0.
     pub count_statuses: Option<BTreeSet<u16>>,
     pub block_for: Option<BlockSchedule>,
@@ -78,10 +84,6 @@ impl RuleSettings {
         self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
     }
 
-    pub(crate) fn counts_status(&self, status: u16) -> bool {
-        self.count_statuses.as_ref().is_none_or(|counted| counted.contains(&status))
-    }
-
     /// Whether `cost` can ever pass under this plan.
     #[inline]
     pub(crate) fn fits(&self, cost: u64, plan: PlanChoice) -> bool {
@@ -98,8 +100,13 @@ impl RuleSettings {
         let Some(general) = plan else { return Some(PlanChoice::OWN) };
         let made_for_this = general.made_for(&self.name);
         let plan = made_for_this.unwrap_or(general);
+        if made_for_this.is_none() {
+            general.rules().for_each(|name| on_ignored(IgnoredPlan::ForOtherRule(name)));
+        }
         let choice = match &plan.kind {
-            PlanKind::Named(name) => self.named_plan(name.as_bytes(), &on_ignored)?,
+            PlanKind::Named(name) => {
+                self.with_burst(self.named_plan(name.as_bytes(), &on_ignored)?, plan, &on_ignored)
+            }
             _ => self.unnamed_plan(plan, made_for_this.is_some(), &on_ignored)?,
         };
         if self.plans.is_fair && !matches!(choice, PlanChoice::Custom(_)) {
@@ -123,6 +130,26 @@ impl RuleSettings {
         on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> Option<PlanChoice> {
         self.plans.named(name, || on_ignored(IgnoredPlan::Unknown(name)))
+    }
+
+    /// A named plan's numbers, with the burst that the request's plan sets on top of them.
+    #[inline]
+    fn with_burst(
+        &self,
+        named: PlanChoice,
+        plan: &Plan,
+        on_ignored: impl Fn(IgnoredPlan<'_>),
+    ) -> PlanChoice {
+        let Some(burst) = plan.burst.filter(|_| !self.plans.is_fair) else { return named };
+        match self.limit.under(&Plan::default().burst(burst), false) {
+            Ok(Some(limit)) if self.plans.numbers(named).count > 0 => {
+                let capacity = burst + u64::from(limit.takes_any_cost);
+                return PlanChoice::Custom(Numbers { capacity, ..self.plans.numbers(named) });
+            }
+            Ok(_) => {}
+            Err(cause) => on_ignored(IgnoredPlan::Unsuitable(cause)),
+        }
+        named
     }
 
     fn unnamed_plan(

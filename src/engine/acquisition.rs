@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use smallvec::SmallVec;
 
 use super::charge::{Charge, RuleRef};
-use super::permit::Permit;
+use super::grant::Grant;
 use super::refusal::Refusal;
 use super::rule::ActiveRule;
 use super::wait::Wait;
@@ -20,9 +20,6 @@ use crate::clock::CachedTime;
 use crate::reason::Reason;
 use crate::store::{Check, Decision, Ending, Receipt, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
-
-/// How an acquisition ends.
-pub(crate) type Admission = Result<Permit, Refusal>;
 
 /// How far [`Acquisition::advance`] has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +30,7 @@ pub(crate) enum Progress {
     NeedsRedis,
 }
 
-/// When an admitted request's usage is read. For any but the first, its permit keeps every charge,
+/// When an admitted request's usage is read. For any but the first, its grant keeps every charge,
 /// and not only those with something left to do.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum UsageReadAt {
@@ -64,13 +61,24 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     /// Read only once the request has to wait. Until then no time has passed.
     arrived_at: Option<Nanos>,
     pub usage_read_at: UsageReadAt,
+    /// Set for a piece of a body that has begun. Its waits need no place in the waiting room, so
+    /// neither `max_waiters` nor `close` can cut the body off.
+    pub must_finish: bool,
 }
 
 impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn new() -> Self {
         let (charges, wait, arrived_at, usage_read_at) =
             (SmallVec::new(), None, None, UsageReadAt::Admission);
-        Self { charges, current: 0, is_refused: false, wait, arrived_at, usage_read_at }
+        Self {
+            charges,
+            current: 0,
+            is_refused: false,
+            wait,
+            arrived_at,
+            usage_read_at,
+            must_finish: false,
+        }
     }
 
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
@@ -156,18 +164,18 @@ impl<R: RuleRef> Acquisition<R> {
     fn begin_wait(&mut self, receipt: Receipt, level: Level, until: Until) {
         let charge = &mut self.charges[self.current];
         debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
-        (charge.receipt, charge.level) = (Some(receipt), level);
+        (charge.receipt, charge.level) = (receipt.is_counted().then_some(receipt), level);
         let turn = until.turn();
         if charge.is_shadow() {
             charge.waited = Some(turn.unwrap_or(0));
-            // The request will not be there to be woken, and no permit would end its place in the queue.
+            // The request will not be there to be woken, and no grant would end its place in the queue.
             if turn.is_none() && !charge.rule().outlasts_admission {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
             return;
         }
-        match Wait::new(charge.rule(), until, &charge.check) {
+        match Wait::new(charge.rule(), until, &charge.check, !self.must_finish) {
             Ok(wait) => {
                 self.wait = Some(Box::new(wait));
                 self.time_since_arrival();
@@ -211,24 +219,27 @@ impl<R: RuleRef> Acquisition<R> {
         &self.charges
     }
 
-    /// Counts the outcome, and makes an admitted request's charges final. `label` gives the
+    /// Counts the outcome, and hands an admitted request's open charges to its grant. `label` gives the
     /// readable key under a rule.
     #[inline]
-    pub(crate) fn commit(&mut self, label: impl Fn(&ActiveRule) -> String) -> Admission {
+    pub(crate) fn commit(
+        &mut self,
+        label: impl Fn(&ActiveRule) -> String,
+    ) -> Result<Grant, Refusal> {
         if self.is_refused {
             return Err(self.commit_refusal(&label));
         }
         debug_assert!(self.current == self.charges.len(), "it is still undecided");
-        let mut permit = Permit::EMPTY;
+        let mut grant = Grant::EMPTY;
         for charge in &mut self.charges {
             charge.count(&label);
             if self.usage_read_at != UsageReadAt::Admission || charge.rule().outlasts_admission {
-                permit.add(charge);
+                grant.add(charge);
             }
         }
         // With no charges left, dropping the acquisition refunds nothing.
         self.charges.clear();
-        Ok(permit)
+        Ok(grant)
     }
 
     /// A refused request counts only at the rule that refused it, and at shadow rules that would have.
@@ -256,6 +267,7 @@ impl<R: RuleRef> Acquisition<R> {
             wait: self.wait.take(),
             arrived_at: self.arrived_at,
             usage_read_at: self.usage_read_at,
+            must_finish: self.must_finish,
         }
     }
 
@@ -272,7 +284,7 @@ impl<R: RuleRef> Acquisition<R> {
             // A turn that came while the request slept stays charged: its time has gone by unused, and
             // later requests have been paced after it.
             if wait.has_had_turn() {
-                charge.receipt = None;
+                charge.make_final();
             }
         }
         self.refund_all();

@@ -48,13 +48,22 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
     pub status: Option<Status>,
 }
 
-impl<R: RuleRef> Charge<R> {
+impl<R> Charge<R> {
     #[inline]
     pub(crate) fn new(rule: R, check: Check) -> Self {
         let (receipt, level, waited, refused, status) = Default::default();
         Self { rule, check, max_wait: check.max_wait, receipt, level, waited, refused, status }
     }
 
+    /// The same record, with another kind of reference to its rule.
+    #[inline]
+    pub(crate) fn with_rule<S>(&self, rule: S) -> Charge<S> {
+        let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
+        Charge { rule, check, max_wait, receipt, level, waited, refused, status }
+    }
+}
+
+impl<R: RuleRef> Charge<R> {
     pub(crate) fn rule(&self) -> &Arc<ActiveRule> {
         self.rule.borrow()
     }
@@ -103,11 +112,34 @@ impl<R: RuleRef> Charge<R> {
         true
     }
 
+    /// Replaces the cost by the true one. False if that has been done, or the limit has no rate.
+    pub(crate) fn settle(&mut self, cost: u64) -> bool {
+        self.rule().properties.has_rate() && self.end(Ending::Settle(cost))
+    }
+
+    /// Refunds a hold, but lets the true cost be settled later all the same.
+    pub(crate) fn refund_unless_settled(&mut self) {
+        let receipt = self.receipt;
+        if self.settle(0) {
+            (self.check.cost, self.receipt, self.level) = (0, receipt, self.latest_level());
+        }
+    }
+
+    /// Lets the charge of a rate stand as it is. A hold stops being one.
+    pub(crate) fn make_final(&mut self) {
+        if self.rule().settings.settles && self.check.cost > 0 {
+            self.end(Ending::Settle(self.check.cost));
+        }
+        self.receipt = None;
+    }
+
     /// Worked out from the level at admission, since a store does not answer a settlement.
     fn level_after_settling(&self, actual: u64) -> Level {
         let (Numbers { count, period, capacity, .. }, estimate) = (self.numbers(), self.check.cost);
         let used = self.level.used.saturating_add(actual).saturating_sub(estimate);
-        let mut level = Level { used, remaining: capacity.saturating_sub(used), ..self.level };
+        let held = self.level.held.saturating_sub(estimate);
+        let mut level =
+            Level { used, held, remaining: capacity.saturating_sub(used), ..self.level };
         if self.rule().properties.refills {
             let time = |cost| scale_up(cost, period, count);
             level.whole_in =
@@ -169,9 +201,7 @@ impl<R: RuleRef> Charge<R> {
 
     #[inline]
     pub(super) fn to_owned(&self) -> Charge {
-        let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
-        let rule = Arc::clone(self.rule());
-        Charge { rule, check, max_wait, receipt, level, waited, refused, status }
+        self.with_rule(Arc::clone(self.rule()))
     }
 }
 

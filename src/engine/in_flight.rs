@@ -1,13 +1,13 @@
 //! The guard that an admitted request holds, over HTTP and in any other call.
 
-use super::permit::Permit;
+use super::grant::Grant;
 use crate::algorithm::Completion;
 use crate::monitor::counters::{CallCounters, InProgress};
 
 /// An admitted request, for as long as the inner service works on it. Dropping it frees its slots.
 pub(crate) struct InFlight {
     in_progress: InProgress,
-    pub permit: Permit,
+    pub grant: Grant,
     verdict: Verdict,
 }
 
@@ -22,15 +22,15 @@ enum Verdict {
 
 impl InFlight {
     #[inline]
-    pub(crate) fn start(calls: &CallCounters, permit: Permit) -> Self {
-        Self { in_progress: calls.start(), permit, verdict: Verdict::Awaited }
+    pub(crate) fn start(calls: &CallCounters, grant: Grant) -> Self {
+        Self { in_progress: calls.start(), grant, verdict: Verdict::Awaited }
     }
 
     /// The inner service's future has finished, though a response's body may still be to come.
     #[inline]
     pub(crate) fn responded(&self) {
         self.in_progress.responded();
-        if let Some(open) = self.permit.open_charges() {
+        if let Some(open) = self.grant.open_charges() {
             open.note_response();
         }
     }
@@ -42,7 +42,7 @@ impl InFlight {
             if completion.is_failure() {
                 self.in_progress.failed();
             }
-            self.permit.report(completion);
+            self.grant.report(completion);
         }
     }
 }

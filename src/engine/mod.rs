@@ -3,9 +3,10 @@
 pub(crate) mod acquisition;
 pub(crate) mod charge;
 pub(crate) mod future;
+pub(crate) mod grant;
 pub(crate) mod in_flight;
+pub(crate) mod names;
 pub(crate) mod options;
-pub(crate) mod permit;
 pub(crate) mod quota;
 pub(crate) mod refusal;
 pub(crate) mod refusal_mark;
@@ -23,13 +24,13 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
-pub(crate) use self::acquisition::{Acquisition, Admission, Progress, UsageReadAt};
+pub(crate) use self::acquisition::{Acquisition, Progress, UsageReadAt};
 pub(crate) use self::charge::{Charge, RuleRef, tightest};
 pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
+pub(crate) use self::grant::{Grant, OpenCharges};
 pub(crate) use self::in_flight::{InFlight, poll_guarded};
 use self::options::Environment;
 pub(crate) use self::options::Options;
-pub(crate) use self::permit::{OpenCharges, Permit};
 pub(crate) use self::quota::{QuotaReport, Usage};
 pub(crate) use self::refusal::{Refusal, Wording};
 pub(crate) use self::rule::ActiveRule;

@@ -31,7 +31,11 @@ impl Quota {
         } else {
             UNKNOWN_WAIT
         };
-        Usage::counted(capacity, level, wait)
+        // A hold may be settled at any moment.
+        let is_only_held = level.held > 0
+            && level.used.saturating_sub(level.held) < capacity
+            && level.used >= capacity;
+        Usage::counted(capacity, level, if is_only_held { wait.min(UNKNOWN_WAIT) } else { wait })
     }
 }
 
@@ -57,13 +61,14 @@ pub struct Usage {
     capacity: u64,
     remaining: u64,
     used: u64,
+    held: u64,
     wait: Nanos,
     whole_in: Nanos,
 }
 
 impl Usage {
     pub(crate) const UNLIMITED: Self =
-        Self { capacity: u64::MAX, remaining: u64::MAX, used: 0, wait: 0, whole_in: 0 };
+        Self { capacity: u64::MAX, remaining: u64::MAX, used: 0, held: 0, wait: 0, whole_in: 0 };
 
     /// `status` is that of a request of cost 1.
     pub(crate) fn new(limit: &Properties, capacity: u64, status: Status) -> Self {
@@ -73,8 +78,9 @@ impl Usage {
         Self::counted(capacity, status.level, status.wait)
     }
 
-    fn counted(capacity: u64, Level { remaining, used, whole_in, .. }: Level, wait: Nanos) -> Self {
-        Self { capacity, remaining, used, wait, whole_in }
+    fn counted(capacity: u64, level: Level, wait: Nanos) -> Self {
+        let Level { remaining, used, held, whole_in, .. } = level;
+        Self { capacity, remaining, used: used.saturating_sub(held), held, wait, whole_in }
     }
 
     /// What an unused key may spend at once: a window's count, a bucket's burst, or the slots. `None`
@@ -83,13 +89,19 @@ impl Usage {
         (self.capacity != u64::MAX).then_some(self.capacity)
     }
 
-    /// How much of the limit is in use. It can pass the limit once a cost has been settled above its
-    /// estimate, and while requests wait for their turns.
+    /// How much of the limit is spent, leaving out what is [held](Self::held). It can pass the limit once
+    /// a cost has been settled above its estimate, and while requests wait for their turns.
     pub fn used(&self) -> u64 {
         self.used
     }
 
-    /// How much of the limit is left. It is 0 while the key is blocked, and `u64::MAX` where there is no limit.
+    /// The estimates of requests whose true cost is not known yet, under a rule with
+    /// [`settle`](crate::Rule::settle) or [`count_statuses`](crate::Rule::count_statuses).
+    pub fn held(&self) -> u64 {
+        self.held
+    }
+
+    /// How much of the limit is neither used nor held. It is 0 while the key is blocked, and `u64::MAX` where there is no limit.
     pub fn remaining(&self) -> u64 {
         self.remaining
     }
@@ -111,7 +123,10 @@ impl fmt::Debug for Usage {
         let mut usage = f.debug_struct("Usage");
         usage.field("limit", &self.limit());
         if self.limit().is_some() {
-            usage.field("used", &self.used).field("remaining", &self.remaining);
+            usage
+                .field("used", &self.used)
+                .field("held", &self.held)
+                .field("remaining", &self.remaining);
         }
         usage.field("reset_after", &self.reset_after()).field("wait", &self.wait()).finish()
     }

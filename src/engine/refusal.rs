@@ -148,7 +148,7 @@ impl Refusal {
     }
 
     /// The shortest time after which it would pass all its limits without waiting, absent other
-    /// traffic; 1 s where that cannot be known. `None` if no wait will help.
+    /// traffic; 1 s where that cannot be known, as for slots and holds. `None` if no wait will help.
     pub fn retry_after(&self) -> Option<Duration> {
         self.reason.passes_with_time().then(|| Duration::from_nanos(self.wait))
     }

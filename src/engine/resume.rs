@@ -38,7 +38,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition) {
         charge.waited = Some(charge.waited.unwrap_or(0).saturating_add(waited));
         match wakeup {
             Wakeup::Granted if !is_blocked => acquisition.current += 1,
-            Wakeup::MissedTurn => charge.receipt = None,
+            Wakeup::MissedTurn => charge.make_final(),
             Wakeup::Granted | Wakeup::AskAgain => _ = charge.end(Ending::Refund),
             Wakeup::Refused(reason) | Wakeup::Displaced(reason) => {
                 if let Wakeup::Displaced(_) = wakeup {

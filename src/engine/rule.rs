@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+use super::names::{self, NameInUse};
 use super::options::{Environment, Options};
 use super::quota::Quota;
 use crate::algorithm::{HeldUntil, Level, Numbers, Properties};
@@ -29,11 +30,13 @@ pub(crate) struct ActiveRule {
     /// Of the rule's own limit. Its plans differ only in their numbers.
     pub properties: Properties,
     pub store: RuleStore,
-    pub(super) counters: Arc<RuleCounters>,
+    pub counters: Arc<RuleCounters>,
     pub(super) environment: Arc<Environment>,
     /// Whether an admitted request has something left to do here: to settle, report or release.
     pub outlasts_admission: bool,
-    pub has_manual_tenants: bool,
+    /// Whether all requests share one count, so that a key given to its limiter cannot be the rule's.
+    pub is_global: bool,
+    _name: NameInUse,
 }
 
 impl ActiveRule {
@@ -62,7 +65,8 @@ impl ActiveRule {
             store: store.open(&settings, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
-            has_manual_tenants: settings.plans.is_fair && settings.is_manual(),
+            is_global: settings.key.is_global(),
+            _name: NameInUse::new(&settings.name),
             outlasts_admission: settings.settles || settings.plans.own().held_until.is_some(),
             settings,
         }
@@ -81,7 +85,8 @@ impl ActiveRule {
         writer.finish()
     }
 
-    /// What a limiter's call asks. Under a manual `fair_by`, the key that it brings is its tenant.
+    /// What a limiter's call asks. Under a global rule with `fair_by`, the key that it brings is its
+    /// tenant. Under any other global rule a key is a mistake, and [`Self::has_key`] tells.
     pub(crate) fn check_for(
         &self,
         key: &impl AsKey,
@@ -90,10 +95,33 @@ impl ActiveRule {
         max_wait: Nanos,
     ) -> Check {
         let key = self.key_id(key);
-        if self.has_manual_tenants {
+        if self.is_global && self.settings.plans.is_fair {
             return Check { key: self.key_id(&()), cost, plan: plan.for_tenant(key), max_wait };
         }
         Check { key, cost, plan, max_wait }
+    }
+
+    /// Whether a request can have this key. A global rule has room for only one, and any other would evict it.
+    #[inline]
+    pub(crate) fn has_key(&self, key: KeyId) -> bool {
+        !self.is_global || key == self.key_id(&())
+    }
+
+    /// Why a limiter's call is refused before the store is asked, if it is.
+    pub(crate) fn misuse(&self, check: &Check) -> Option<Reason> {
+        if self.has_key(check.key) {
+            return None;
+        }
+        if self.counters.needless_key_error.is_first() {
+            tracing::error!(rule = self.settings.name.as_str(), "{}", Reason::NeedlessKey);
+        }
+        Some(Reason::NeedlessKey)
+    }
+
+    /// Whether both are the same rule of one layer or limiter, perhaps before and after a reload.
+    pub(crate) fn is_same_as(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.environment, &other.environment)
+            && self.settings.name == other.settings.name
     }
 
     /// The key that `write` writes, for people to read.
@@ -101,7 +129,7 @@ impl ActiveRule {
         KeyWriter::label(self.settings.ipv6_prefix, write)
     }
 
-    pub(super) fn clock(&self) -> &Clock {
+    pub(crate) fn clock(&self) -> &Clock {
         &self.environment.options.clock
     }
 
@@ -126,10 +154,13 @@ impl ActiveRule {
         self.settings.choose(plan, |cause| self.count_ignored_plan(cause))
     }
 
-    /// Each of the two causes is logged once, so that a name which is left out on purpose hides no mistake.
+    /// Each cause is logged once, so that a name which is left out on purpose hides no mistake.
     #[cold]
     pub(crate) fn count_ignored_plan(&self, cause: IgnoredPlan<'_>) {
         const RESULT: &str = "such requests get the rule's own numbers";
+        if matches!(cause, IgnoredPlan::ForOtherRule(name) if names::is_in_use(name)) {
+            return;
+        }
         self.counters.count_ignored_plan();
         let rule = || self.settings.name.as_str();
         match cause {
@@ -141,6 +172,10 @@ impl ActiveRule {
             IgnoredPlan::Unsuitable(cause) if self.counters.unsuitable_plan_warning.is_first() => {
                 let fix = "`Plan::for_rule` gives each rule its own";
                 tracing::warn!(rule = rule(), %cause, "a plan does not suit the rule: {RESULT}. {fix}");
+            }
+            IgnoredPlan::ForOtherRule(name) if self.counters.unknown_rule_warning.is_first() => {
+                let fix = "check its spelling";
+                tracing::warn!(rule = rule(), for_rule = ?name, "`Plan::for_rule` names a rule that does not exist: {fix}");
             }
             _ => {}
         }

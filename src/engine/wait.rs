@@ -20,10 +20,10 @@ use crate::time::{FOREVER, MILLISECOND, Nanos};
 const LATENESS_PER_INTERVAL: u64 = 20;
 const TIMER_LATENESS: Nanos = 10 * MILLISECOND;
 
-/// It counts against the engine's `max_waiters` until it is dropped.
+/// If it has a place, it counts against the engine's `max_waiters` until it is dropped.
 pub(super) struct Wait {
     rule: Arc<ActiveRule>,
-    place: Place,
+    place: Option<Place>,
     until: Until,
     since: Nanos,
     alarm: Moment,
@@ -46,13 +46,19 @@ pub(super) enum Wakeup {
 }
 
 impl Wait {
-    /// Fails if the engine has no place for it.
-    pub(super) fn new(rule: &Arc<ActiveRule>, until: Until, check: &Check) -> Result<Self, Reason> {
+    /// Fails if it `needs_place` in the waiting room, and the engine has none for it.
+    pub(super) fn new(
+        rule: &Arc<ActiveRule>,
+        until: Until,
+        check: &Check,
+        needs_place: bool,
+    ) -> Result<Self, Reason> {
         let Environment { waiting_room, options } = &*rule.environment;
-        let place = waiting_room.enter((rule.index, check.key), options.max_waiters)?;
+        let enter = || waiting_room.enter((rule.index, check.key), options.max_waiters);
+        let place = needs_place.then(enter).transpose()?;
         rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {
-            Until::Turn(wait) => wait,
+            Until::Turn(wait) | Until::Retry(wait) => wait,
             Until::Signalled { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(check.max_wait),
         };
         let Numbers { count, period, .. } = rule.settings.plans.numbers(check.plan);
@@ -103,7 +109,8 @@ impl Wait {
             if alarm.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(None);
             }
-            Pin::new(&mut self.place.eviction).poll(cx).map(|reason| match reason {
+            let Some(place) = &mut self.place else { return Poll::Pending };
+            Pin::new(&mut place.eviction).poll(cx).map(|reason| match reason {
                 Ok(Reason::TooManyWaiters) => Some(Wakeup::Displaced(Reason::TooManyWaiters)),
                 _ => Some(Wakeup::Refused(Reason::Closed)),
             })
@@ -113,11 +120,19 @@ impl Wait {
 
     /// `None` if it has set the alarm again.
     fn on_alarm(&mut self) -> Option<Wakeup> {
-        let Until::Signalled { ask_again, .. } = &mut self.until else {
-            let is_late = self.alarm.passed() > Some(self.max_lateness);
-            return Some(if is_late { Wakeup::MissedTurn } else { Wakeup::Granted });
+        let ask_again = match &mut self.until {
+            Until::Turn(_) if self.alarm.passed() > Some(self.max_lateness) => {
+                return Some(Wakeup::MissedTurn);
+            }
+            Until::Turn(_) => return Some(Wakeup::Granted),
+            Until::Retry(_) => return Some(Wakeup::AskAgain),
+            Until::Signalled { ask_again, .. } => ask_again,
         };
-        let Some(slept) = ask_again.filter(|slept| *slept < self.check.max_wait) else {
+        let late = self.alarm.passed().unwrap_or(0);
+        let Some(slept) = ask_again
+            .map(|time| time.saturating_add(late))
+            .filter(|slept| *slept < self.check.max_wait)
+        else {
             return Some(Wakeup::Refused(self.rule.properties.reason));
         };
         // The reason to wait may have been renewed meanwhile, and then the waiter keeps its place.
@@ -133,7 +148,7 @@ impl Wait {
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        self.rule.environment.waiting_room.leave(&self.place);
+        self.place.iter().for_each(|place| self.rule.environment.waiting_room.leave(place));
         self.rule.counters.waiting.fetch_sub(1, Relaxed);
     }
 }

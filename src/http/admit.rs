@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::{Method, Request, Response};
+use http::{Method, Request, Response, StatusCode};
 use http_body::Body;
 
 use super::body::ResponseBody;
@@ -12,8 +12,8 @@ use super::grpc;
 use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
-use crate::algorithm::Completion;
-use crate::engine::{Acquisition, Frontend, InFlight, RuleRef, UsageReadAt};
+use crate::algorithm::{Completion, HeldUntil};
+use crate::engine::{Acquisition, Charge, Frontend, InFlight, OpenCharges, RuleRef, UsageReadAt};
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
@@ -23,6 +23,8 @@ pub(crate) struct AwaitedResponse {
     /// Present in place of `quota` if the headers are worked out only with the response.
     policy: Option<Arc<CompiledPolicy>>,
     is_head: bool,
+    /// HTTP/2 opens a WebSocket with `CONNECT`, and answers with 200.
+    is_connect: bool,
 }
 
 impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
@@ -39,16 +41,18 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
             UsageReadAt::Admission => (self.quota_headers(acquisition.charges()), None),
             UsageReadAt::Response | UsageReadAt::AnyTime => (None, Some(Arc::clone(self))),
         };
-        let mut permit = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
-            Ok(permit) => permit,
+        let mut grant = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
+            Ok(grant) => grant,
             Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
         };
         if acquisition.usage_read_at == UsageReadAt::AnyTime {
             let client_ip = self.view(request).client().ip();
-            Ticket::issue(&mut permit, client_ip, request.extensions_mut());
+            Ticket::issue(&mut grant, client_ip, request.extensions_mut());
         }
-        let in_flight = Some(InFlight::start(&self.engine.calls, permit));
-        Ok(AwaitedResponse { in_flight, quota, policy, is_head: request.method() == Method::HEAD })
+        let in_flight = Some(InFlight::start(&self.engine.calls, grant));
+        let (is_head, is_connect) =
+            (request.method() == Method::HEAD, request.method() == Method::CONNECT);
+        Ok(AwaitedResponse { in_flight, quota, policy, is_head, is_connect })
     }
 }
 
@@ -64,9 +68,17 @@ impl AwaitedResponse {
     #[inline]
     pub(super) fn respond<B: Body>(&mut self, response: &mut Response<ResponseBody<B>>) {
         let Some(in_flight) = &mut self.in_flight else { return };
+        if let Some(open) = in_flight.grant.open_charges() {
+            open.for_each_hold(|hold| settle_by_status(hold, response));
+            let status = response.status();
+            if status == StatusCode::SWITCHING_PROTOCOLS || (self.is_connect && status.is_success())
+            {
+                check_upgrade(open);
+            }
+        }
         judge(in_flight, response);
         if let Some(policy) = &self.policy
-            && let Some(open) = in_flight.permit.open_charges()
+            && let Some(open) = in_flight.grant.open_charges()
         {
             policy.write_usage(open, response.headers_mut());
         } else if let Some(quota) = &mut self.quota {
@@ -82,16 +94,49 @@ impl AwaitedResponse {
     }
 }
 
-/// Settles by the status, and reports the result unless that comes with gRPC's trailers.
+/// Ends a hold if the response's status tells its cost.
+fn settle_by_status<B>(hold: &mut Charge, response: &Response<B>) {
+    let (status, headers) = (response.status().as_u16(), response.headers());
+    // The response decides this, since a client could call any request gRPC.
+    let is_grpc = grpc::is_grpc(headers);
+    match &hold.rule().settings.count_statuses {
+        Some(counted) if !is_grpc && !counted.contains(&status) => _ = hold.settle(0),
+        // The estimate is the true cost, unless the handler has yet to tell it.
+        Some(_) if !hold.rule().settings.is_settled_by_caller => _ = hold.settle(hold.check.cost),
+        None if status >= 400 || (is_grpc && grpc::is_error(headers)) => {
+            hold.refund_unless_settled()
+        }
+        _ => {}
+    }
+}
+
+/// hyper hands an upgraded connection to the handler, and gives a layer no way to see it end.
+#[cold]
+fn check_upgrade(open: &OpenCharges) {
+    if open.are_slots_kept() {
+        return;
+    }
+    let charges = open.charges();
+    for rule in charges.iter().map(Charge::rule) {
+        if rule.properties.held_until == Some(HeldUntil::End)
+            && rule.counters.upgrade_error.is_first()
+        {
+            tracing::error!(
+                rule = rule.settings.name.as_str(),
+                "an upgraded connection, such as a WebSocket, frees its slot at once and so is not limited: \
+                 build the layer with `tickets(true)` and keep `Ticket::keep_slots()` while the socket is open, \
+                 or put the route in the rule's `except`"
+            );
+        }
+    }
+}
+
+/// Reports the result unless that comes with gRPC's trailers.
 #[inline]
 fn judge<B>(in_flight: &mut InFlight, response: &Response<B>) {
     in_flight.responded();
     let (status, headers) = (response.status(), response.headers());
-    // The response decides this, since a client could call any request gRPC.
     let is_grpc = grpc::is_grpc(headers);
-    if !is_grpc && let Some(open) = in_flight.permit.open_charges() {
-        open.settle(|rule| !rule.counts_status(status.as_u16()), 0);
-    }
     if !response.extensions().is_empty() && is_refusal(response.extensions()) {
         in_flight.report(Completion::RefusedFurtherIn);
     } else if !(is_grpc && status.is_success()) {

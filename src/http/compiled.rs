@@ -180,7 +180,8 @@ impl CompiledRule {
             policy_fields.push(field.clone());
         }
         let (key_source, key_warning, peer_warning, tenant_warning) = Default::default();
-        let usage_read_at = UsageReadAt::needed(config.wants_ticket, config.settings.settles);
+        let usage_read_at =
+            UsageReadAt::needed(config.settings.is_settled_by_caller, config.settings.settles);
         let is_conditional = !config.hosts.is_empty() || !config.conditions.is_empty();
         Self {
             config,

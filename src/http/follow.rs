@@ -1,13 +1,13 @@
 //! Following a file by reading it again, which works however it was replaced and on any file system.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use super::layer::RateLimitLayer;
-use crate::config::toml::{draft::read_draft, file::text_of};
-use crate::config::{Policy, PolicyReader};
+use crate::config::PolicyReader;
+use crate::config::toml::file::text_of;
 use crate::error::Error;
 
 const EVERY: Duration = Duration::from_millis(250);
@@ -32,7 +32,7 @@ impl PolicyReader {
     ) -> Result<Follower, Error> {
         let (reader, path, layer) = (self.clone(), path.into(), Arc::clone(&layer.mode.0));
         let text = text_of(&path)?;
-        layer.reload(read_draft(&text, Some(&path), &reader).and_then(|draft| draft.build()))?;
+        layer.reload(reader.parse_file(&text, &path))?;
         let (stop, stopped) = mpsc::channel();
         let follow = move || {
             let (mut applied, mut seen) = (Ok(text.clone()), Ok(text));
@@ -41,7 +41,7 @@ impl PolicyReader {
                 // A file that is being written could parse, and lack half its rules.
                 if seen == before && seen != applied {
                     applied = before;
-                    let policy = seen.clone().and_then(|text| changed(&text, &path, &reader));
+                    let policy = seen.clone().and_then(|text| reader.parse_file(&text, &path));
                     let _already_logged = layer.reload(policy);
                 }
             }
@@ -52,12 +52,4 @@ impl PolicyReader {
         })?;
         Ok(Follower { _stop: stop })
     }
-}
-
-fn changed(text: &str, path: &Path, reader: &PolicyReader) -> Result<Policy, Error> {
-    if text.trim().is_empty() {
-        let why = "is empty, as after a failed write: to lift all limits, leave a comment in it";
-        return Err(Error::new(why).at(path.display().to_string()));
-    }
-    read_draft(text, Some(path), reader)?.build()
 }

@@ -40,6 +40,11 @@ pub(super) fn timeout(headers: &HeaderMap) -> Option<Nanos> {
     Some(whole_number(digits)?.saturating_mul(unit))
 }
 
+/// Whether a call has failed before its first message, and so has its status in the headers.
+pub(super) fn is_error(headers: &HeaderMap) -> bool {
+    headers.get(STATUS).is_some_and(|status| status != "0")
+}
+
 /// What the status says of the server. `None` if there is no status here.
 pub(super) fn completion(headers: &HeaderMap) -> Option<Completion> {
     Some(match whole_number(headers.get(STATUS)?.as_bytes()) {

@@ -71,7 +71,9 @@ fn statuses(reason: Reason) -> (StatusCode, u16) {
         Reason::Shed | Reason::Overloaded | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
         Reason::TooManyWaiters | Reason::TooManyKeys | Reason::Closed => UNAVAILABLE,
         Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
-        Reason::MissingPeerAddress | Reason::NeedsAsync => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+        Reason::MissingPeerAddress | Reason::NeedsAsync | Reason::NeedlessKey => {
+            (StatusCode::INTERNAL_SERVER_ERROR, 13)
+        }
     }
 }
 

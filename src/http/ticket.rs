@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use crate::engine::{Charge, OpenCharges, Permit, Usage};
+use crate::engine::{ActiveRule, Charge, Grant, OpenCharges, Usage};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -20,26 +20,32 @@ pub struct Ticket {
 
 impl Ticket {
     /// Puts a ticket into a request's extensions, or adds to the one that an outer layer put there.
-    pub(super) fn issue(permit: &mut Permit, ip: Option<IpAddr>, extensions: &mut Extensions) {
+    pub(super) fn issue(grant: &mut Grant, ip: Option<IpAddr>, extensions: &mut Extensions) {
         let ticket = extensions.get_or_insert_with(|| Self { layers: Vec::new(), client_ip: None });
-        ticket.layers.extend(permit.share());
+        ticket.layers.extend(grant.share());
         ticket.client_ip = ticket.client_ip.or(ip);
     }
 
     /// Replaces the estimate that `rule` charged by the true cost. An excess becomes debt, and a
     /// surplus goes back at once.
     ///
+    /// Until then the estimate is [held](Usage::held). If nobody settles, a response of 400 or above is
+    /// refunded. Any other estimate becomes final once the response has ended and no ticket is left.
+    ///
     /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
     /// or has been settled.
     pub fn settle(&self, rule: &str, cost: u64) -> bool {
-        self.layers.iter().rev().any(|open| open.settle(|settings| *settings.name == *rule, cost))
+        let is_chosen =
+            |active: &ActiveRule| active.settings.settles && *active.settings.name == *rule;
+        self.layers.iter().rev().any(|open| open.settle(is_chosen, cost))
     }
 
     /// How the key stood under `rule` when this request was admitted, with the true cost in place of
     /// the estimate once that is settled. `None` if the rule did not apply, as under an unlimited plan.
     pub fn usage(&self, rule: &str) -> Option<Usage> {
         let is_named = |charge: &&Charge| *charge.rule().settings.name == *rule;
-        let usage = |open: &Arc<OpenCharges>| Some(open.charges().iter().find(is_named)?.usage()?.1);
+        let usage =
+            |open: &Arc<OpenCharges>| Some(open.charges().iter().find(is_named)?.usage()?.1);
         self.layers.iter().rev().find_map(usage)
     }
 
@@ -52,15 +58,16 @@ impl Ticket {
     /// dropped: for a WebSocket, or work that goes on in the background. Call it before responding.
     #[must_use = "the slots are kept only while this is"]
     pub fn keep_slots(&self) -> KeptSlots {
-        KeptSlots { _permits: self.layers.iter().map(OpenCharges::another_permit).collect() }
+        KeptSlots { _grants: self.layers.iter().map(OpenCharges::another_grant).collect() }
     }
 }
 
 /// Holds a request's concurrency slots. See [`Ticket::keep_slots`].
-#[derive(Debug)]
 pub struct KeptSlots {
-    _permits: Vec<Permit>,
+    _grants: Vec<Grant>,
 }
+
+opaque_debug!(KeptSlots);
 
 impl fmt::Debug for Ticket {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -12,7 +12,8 @@ use crate::store::{Check, Status};
 use crate::time::{FOREVER, nanos};
 
 impl Limiter {
-    /// How the key stands, without spending anything. Fails only if Redis is out of reach.
+    /// How the key stands, without spending anything. Fails if Redis is out of reach, or if the rule
+    /// has one count for all and is given a key.
     pub fn usage<K: AsKey>(
         &self,
         key: K,
@@ -20,6 +21,7 @@ impl Limiter {
         let checked = self.rule_and_check(&key, 1, 0);
         async move {
             let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
+            expect_key(&rule, &check)?;
             let capacity = rule.settings.plans.numbers(check.plan).capacity;
             let status = match capacity {
                 0 => Status::refused(Reason::NeverFits, FOREVER),
@@ -36,7 +38,8 @@ impl Limiter {
     /// Those already waiting in this process wait on, and then leave at the rule's pace. The rule does
     /// not apply under an unlimited plan, so neither does its block.
     ///
-    /// Fails if Redis is out of reach, if `max_keys` leaves no room, or under a shedding rule.
+    /// Fails if Redis is out of reach, if `max_keys` leaves no room, or under a shedding rule. A rule by
+    /// [`global`](crate::Key::global) takes only the key `()`, which blocks everyone.
     pub fn block<K: AsKey>(
         &self,
         key: K,
@@ -50,14 +53,15 @@ impl Limiter {
     }
 
     /// Forgets what the key has used, and lifts its block. Says whether it had either. Waiters keep
-    /// their turns, and requests in progress their slots. Fails if Redis is out of reach.
+    /// their turns, and requests in progress their slots. It fails if Redis is out of reach, and takes
+    /// the same keys as [`block`](Self::block).
     pub fn reset<K: AsKey>(
         &self,
         key: K,
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
-        let checked = self.whole_key(&key);
+        let checked = self.rule().is_ok().then(|| self.whole_key(&key));
         async move {
-            let Ok((rule, check)) = checked else { return Ok(false) };
+            let Some((rule, check)) = checked.transpose()? else { return Ok(false) };
             rule.store.reset(&check).await
         }
     }
@@ -81,6 +85,14 @@ impl Limiter {
     fn whole_key(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
         let rule = self.rule()?;
         let check = Check { key: rule.key_id(key), cost: 1, plan: PlanChoice::OWN, max_wait: 0 };
+        expect_key(&rule, &check)?;
         Ok((rule, check))
     }
+}
+
+fn expect_key(rule: &ActiveRule, check: &Check) -> Result<(), Error> {
+    if rule.has_key(check.key) {
+        return Ok(());
+    }
+    Err(Error::new(Reason::NeedlessKey.text()).in_rule(&rule.settings.name))
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Limiter;
+use super::permit::Permit;
 use super::reservation::{Caller, Reservation};
 use crate::config::AsKey;
-use crate::engine::{Acquisition, ActiveRule, Permit, Refusal};
+use crate::engine::{Acquisition, ActiveRule, Refusal, Usage};
 use crate::store::Check;
 use crate::time::{FOREVER, nanos};
 
@@ -28,6 +29,7 @@ impl Limiter {
     /// let requests = Limiter::new(Limit::token_bucket(Rate::per_minute(500)))?;
     /// let tokens = Limiter::new(Limit::token_bucket(Rate::per_minute(90_000)))?;
     /// let permit = requests.claim("model-a", 1).and(tokens.claim("model-a", 1200)).acquire().await?;
+    /// permit.settle_for(&tokens, 137);
     /// # Ok(()) }
     /// ```
     pub fn claim(&self, key: impl AsKey, cost: u64) -> Claim {
@@ -73,12 +75,24 @@ impl Claim {
     pub async fn acquire_within(self, max_wait: Duration) -> Result<Permit, Refusal> {
         let mut acquisition = Acquisition::new();
         for (rule, check) in self.checks {
-            acquisition.push(
-                rule,
-                Check { max_wait: check.max_wait.min(nanos(max_wait)), ..check },
-                None,
-            );
+            let (misuse, max_wait) = (rule.misuse(&check), check.max_wait.min(nanos(max_wait)));
+            acquisition.push(rule, Check { max_wait, ..check }, misuse);
         }
         Reservation { acquisition, caller: self.caller }.take_turn().await
+    }
+}
+
+impl Permit {
+    /// Like [`settle`](Self::settle), for one limiter of a claim. If the claim has several of that
+    /// limiter's keys, each is settled to `cost`.
+    pub fn settle_for(&self, limiter: &Limiter, cost: u64) -> bool {
+        limiter.rule().is_ok_and(|own| self.settle_where(|rule| rule.is_same_as(&own), cost))
+    }
+
+    /// How the call's key stood at `limiter` when it was admitted, with the true cost in place of the
+    /// estimate once that is settled. `None` if that limiter did not count the call.
+    pub fn usage(&self, limiter: &Limiter) -> Option<Usage> {
+        let own = limiter.rule().ok()?;
+        self.usage_where(|rule| rule.is_same_as(&own))
     }
 }

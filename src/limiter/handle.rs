@@ -3,16 +3,20 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::permit::{Permit, RuleLink, has_slots};
 use super::reservation::{Caller, Reservation};
+use super::rule_id::Registration;
 use crate::clock::CachedTime;
 use crate::config::{AsKey, Plan, PlanChoice};
-use crate::engine::{Acquisition, ActiveRule, Admission, Charge, Engine, Permit, Refusal, Wording};
+use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, Refusal, Wording};
 use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
 use crate::monitor::snapshot::Snapshot;
 use crate::reason::Reason;
 use crate::store::{Check, Decision, Status};
 use crate::time::{FOREVER, Nanos, nanos};
+
+type Admission = Result<Permit, Refusal>;
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
 ///
@@ -36,7 +40,7 @@ pub struct Limiter {
 
 #[derive(Clone)]
 enum RuleSource {
-    Own(Arc<ActiveRule>),
+    Own(Arc<ActiveRule>, Arc<Registration>),
     /// The rule is looked up by its name at each call, so that the limiter follows reloads.
     Layer(Arc<str>, Wording),
 }
@@ -62,7 +66,8 @@ impl RateLimitLayer {
 
 impl Limiter {
     pub(crate) fn own(engine: Arc<Engine>, rule: Arc<ActiveRule>) -> Self {
-        Self { engine, rule: RuleSource::Own(rule), plan: None }
+        let registration = Arc::new(Registration::new(&rule));
+        Self { engine, rule: RuleSource::Own(rule, registration), plan: None }
     }
 
     /// The same counts, judged by a customer's plan.
@@ -115,10 +120,10 @@ impl Limiter {
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         match (&self.rule, &self.plan) {
-            (RuleSource::Own(rule), None) if !rule.has_manual_tenants => {
+            (RuleSource::Own(rule, registration), None) if !rule.is_global => {
                 let check =
                     Check { key: rule.key_id(&key), cost, plan: PlanChoice::OWN, max_wait: 0 };
-                Self::decide_now(rule, key, check)
+                Self::decide_now(rule, key, check, || RuleLink::Registered(registration.0))
             }
             _ => self.look_up_and_decide_now(key, cost),
         }
@@ -129,12 +134,25 @@ impl Limiter {
     fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
         let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
         let check = rule.check_for(&key, cost, plan, 0);
-        Self::decide_now(&rule, key, check).map_err(|refusal| refusal.worded(self.wording()))
+        let link = || match &self.rule {
+            RuleSource::Own(_, registration) => RuleLink::Registered(registration.0),
+            RuleSource::Layer(..) => RuleLink::Owned(Arc::clone(&rule)),
+        };
+        let admission = match rule.misuse(&check) {
+            Some(reason) => refuse(&rule, &key, check, Status::refused(reason, 0)),
+            None => Self::decide_now(&rule, key, check, link),
+        };
+        admission.map_err(|refusal| refusal.worded(self.wording()))
     }
 
     /// With one rule and no waiting there is nothing to roll back or resume, so no `Acquisition` is needed.
     #[inline(always)]
-    fn decide_now(rule: &Arc<ActiveRule>, key: impl AsKey, check: Check) -> Admission {
+    fn decide_now(
+        rule: &Arc<ActiveRule>,
+        key: impl AsKey,
+        check: Check,
+        link: impl FnOnce() -> RuleLink,
+    ) -> Admission {
         if !rule.settings.fits(check.cost, check.plan) {
             return refuse(rule, &key, check, rule.never_fits(check));
         }
@@ -145,13 +163,14 @@ impl Limiter {
             |decision| match decision {
                 Decision::Pass(receipt, level) => {
                     rule.count_pass();
-                    let mut permit = Permit::EMPTY;
-                    if rule.outlasts_admission {
-                        let mut charge = Charge::new(rule, check);
-                        (charge.receipt, charge.level) = (Some(receipt), level);
-                        permit.add(&charge);
+                    let mut charge = Charge::new((), check);
+                    (charge.receipt, charge.level) = (Some(receipt), level);
+                    if !rule.outlasts_admission {
+                        return Ok(Permit::paid(link(), charge));
                     }
-                    Ok(permit)
+                    let mut grant = Grant::EMPTY;
+                    grant.add(&charge.with_rule(rule));
+                    Ok(Permit::open(grant, has_slots(rule).then_some(rule)))
                 }
                 Decision::Refuse(status) => refuse(rule, &key, check, status),
                 Decision::NeedsRedis => {
@@ -188,7 +207,8 @@ impl Limiter {
         let (mut acquisition, mut caller) = (Acquisition::new(), self.caller());
         if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {
             caller.add_label(&rule, key);
-            acquisition.push(rule, check, None);
+            let misuse = rule.misuse(&check);
+            acquisition.push(rule, check, misuse);
         }
         Reservation { acquisition, caller }
     }
@@ -200,7 +220,7 @@ impl Limiter {
     /// Fails if a reload has removed the rule.
     pub(super) fn rule(&self) -> Result<Arc<ActiveRule>, Error> {
         match &self.rule {
-            RuleSource::Own(rule) => Ok(Arc::clone(rule)),
+            RuleSource::Own(rule, _) => Ok(Arc::clone(rule)),
             RuleSource::Layer(name, _) => self
                 .engine
                 .rule(name)
@@ -211,7 +231,7 @@ impl Limiter {
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
     pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
         let rule = match &self.rule {
-            RuleSource::Own(rule) => Cow::Borrowed(rule),
+            RuleSource::Own(rule, _) => Cow::Borrowed(rule),
             RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
         };
         let plan = rule.choose(self.plan.as_deref())?;
@@ -250,7 +270,7 @@ fn refuse(rule: &ActiveRule, key: &impl AsKey, check: Check, status: Status) -> 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rule: &str = match &self.rule {
-            RuleSource::Own(rule) => &rule.settings.name,
+            RuleSource::Own(rule, _) => &rule.settings.name,
             RuleSource::Layer(name, _) => name,
         };
         let mut limiter = f.debug_struct("Limiter");

@@ -8,4 +8,6 @@ pub(crate) mod handle;
 #[cfg(feature = "stream")]
 pub(crate) mod paced;
 pub(crate) mod paced_body;
+pub(crate) mod permit;
 pub(crate) mod reservation;
+mod rule_id;

@@ -5,8 +5,9 @@ use std::task::{Context, Poll, ready};
 use futures_core::Stream;
 
 use super::handle::Limiter;
+use super::permit::Permit;
 use crate::config::AsKey;
-use crate::engine::{Permit, Refusal};
+use crate::engine::Refusal;
 
 type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
 type Acquire<T> = Box<dyn FnMut(&T) -> Turn + Send>;

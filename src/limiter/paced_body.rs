@@ -8,8 +8,9 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 
 use super::handle::Limiter;
+use super::permit::Permit;
 use crate::config::AsKey;
-use crate::engine::{Permit, Refusal};
+use crate::engine::Refusal;
 use crate::time::{FOREVER, MILLISECOND, Nanos, scale_down};
 
 /// A piece is what the rate allows in this time, so that the flow looks even.
@@ -47,13 +48,15 @@ impl Limiter {
     /// # Ok::<(), tower_sluice::Error>(())
     /// ```
     ///
-    /// Chunks may have any size. If the limiter refuses, as past the rule's `max_wait`, the body ends
-    /// with that [`Refusal`] as its error.
+    /// Chunks may have any size. A body is finished even after [`close`](Self::close), and does not count
+    /// against `max_waiters`. If the limiter refuses, as past the rule's `max_wait`, the body ends with
+    /// that [`Refusal`] as its error.
     pub fn pace_body<B: Body>(&self, key: impl AsKey + Send + 'static, body: B) -> PacedBody<B> {
         let limiter = self.clone();
         let next_piece = move |chunk: &mut Bytes| {
             let piece = chunk.split_to(limiter.piece_size().min(chunk.len() as u64) as usize);
             let mut turn = limiter.prepare(&key, piece.len() as u64, FOREVER);
+            turn.acquisition.must_finish = true;
             (piece, Box::pin(async move { turn.take_turn().await }) as Turn)
         };
         PacedBody { body, next_piece: Box::new(next_piece), waiting: None, rest: Bytes::new() }

@@ -3,9 +3,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::permit::{Permit, RuleLink, has_slots};
 use crate::config::AsKey;
 use crate::engine::{
-    Acquisition, ActiveRule, Admission, Permit, Progress, Refusal, RuleRef, Wording, resume,
+    Acquisition, ActiveRule, Charge, Grant, Progress, Refusal, RuleRef, UsageReadAt, Wording,
+    resume,
 };
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
@@ -29,7 +31,10 @@ impl Caller {
         }
     }
 
-    pub(super) fn commit(&self, acquisition: &mut Acquisition<impl RuleRef>) -> Admission {
+    pub(super) fn commit(
+        &self,
+        acquisition: &mut Acquisition<impl RuleRef>,
+    ) -> Result<Grant, Refusal> {
         let admission = acquisition.commit(|rule| {
             let known = self.labels.iter().find(|(known, _)| std::ptr::eq(&**known, rule));
             known.map(|(_, label)| label.clone()).unwrap_or_default()
@@ -39,8 +44,8 @@ impl Caller {
 }
 
 impl Reservation {
-    /// The wait from when it was reserved. `None` where it waits for a slot or a gauge, and so for
-    /// an unknown time.
+    /// The wait from when it was reserved. `None` where it waits for a slot, a gauge or the settling of
+    /// holds, and so for an unknown time.
     pub fn wait(&self) -> Option<Duration> {
         self.acquisition.reserved_wait().map(Duration::from_nanos)
     }
@@ -54,7 +59,21 @@ impl Reservation {
 
     pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
         resume::finish(&mut self.acquisition).await;
-        self.caller.commit(&mut self.acquisition)
+        self.commit()
+    }
+
+    fn commit(&mut self) -> Result<Permit, Refusal> {
+        let Self { acquisition, caller } = self;
+        if let [only] = acquisition.charges()
+            && !only.rule().outlasts_admission
+        {
+            let permit = Permit::paid(RuleLink::Owned(Arc::clone(only.rule())), only.with_rule(()));
+            return caller.commit(acquisition).map(|_| permit);
+        }
+        let slots =
+            acquisition.charges().iter().map(Charge::rule).find(|rule| has_slots(rule)).cloned();
+        acquisition.usage_read_at = UsageReadAt::AnyTime;
+        caller.commit(acquisition).map(|grant| Permit::open(grant, slots.as_ref()))
     }
 }
 

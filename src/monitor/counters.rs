@@ -30,6 +30,13 @@ pub(crate) struct RuleCounters {
     pub store_fallbacks: AtomicU64,
     pub unknown_plan_warning: Once,
     pub unsuitable_plan_warning: Once,
+    pub unknown_rule_warning: Once,
+    pub needless_key_error: Once,
+    pub upgrade_error: Once,
+    pub ambiguous_settle_warning: Once,
+    /// How many of a limiter's first permits for slots have been timed, and how many were dropped at once.
+    pub timed_permits: (AtomicU64, AtomicU64),
+    pub dropped_permit_warning: Once,
     /// Just after this process last blocked a key, or 0.
     pub last_blocked_before: AtomicU64,
     most_rejected: Option<Box<Mutex<TopKeys>>>,

@@ -62,7 +62,7 @@ pub struct RuleSnapshot {
     pub waits: Timings,
     /// Keys held in this process's memory.
     pub keys: usize,
-    /// Keys forgotten at `max_keys` before they had recovered.
+    /// Keys forgotten at `max_keys` before they had recovered, or before their lock-out had ended.
     pub keys_forgotten: u64,
     /// Keys whose breaker is open or probing.
     pub open_breakers: usize,
@@ -72,7 +72,8 @@ pub struct RuleSnapshot {
     pub shed_share: f64,
     /// Decisions made without Redis, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: u64,
-    /// Requests that got the rule's own numbers because their plan was unknown or did not suit it.
+    /// Requests that got the rule's own numbers because their plan was unknown or did not suit it,
+    /// or whose plan had numbers for a rule that does not exist.
     pub plans_ignored: u64,
     /// The keys refused most, in that order. Empty without
     /// [`most_rejected`](crate::Builder::most_rejected).

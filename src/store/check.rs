@@ -5,7 +5,7 @@ use tokio::sync::oneshot;
 use crate::algorithm::{Booking, CallResult, Level};
 use crate::config::{KeyId, PlanChoice};
 use crate::reason::Reason;
-use crate::time::Nanos;
+use crate::time::{MINUTE, Nanos, UNKNOWN_WAIT};
 
 /// What one request asks of one rule.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,9 +33,21 @@ pub(crate) enum Decision {
 pub(crate) enum Until {
     /// A reserved turn, this far ahead.
     Turn(Nanos),
+    /// Nothing is reserved, and the request asks anew after this long.
+    Retry(Nanos),
     /// A signal from the store. If the store drops the sender, or has sent nothing after
     /// `ask_again`, the request asks anew.
     Signalled { signal: oneshot::Receiver<Signal>, ask_again: Option<Nanos> },
+}
+
+/// A request reserves no turn that holds have pushed out by more than this. It would sleep there, and
+/// keep all later requests behind it, long after the holds were settled.
+pub(crate) const MAX_DELAY_BY_HOLDS: Nanos = MINUTE;
+
+/// The retry time for a request that would `wait` so long now, and for `certain_wait` even if all
+/// holds were refunded. A hold can be settled at any moment.
+pub(crate) fn retry_time(wait: Nanos, certain_wait: Nanos) -> Nanos {
+    wait.min(certain_wait.max(UNKNOWN_WAIT))
 }
 
 /// What a store tells a waiter.
@@ -50,7 +62,7 @@ impl Until {
     pub(crate) fn turn(&self) -> Option<Nanos> {
         match self {
             Self::Turn(wait) => Some(*wait),
-            Self::Signalled { .. } => None,
+            Self::Retry(_) | Self::Signalled { .. } => None,
         }
     }
 }
@@ -80,7 +92,7 @@ impl Status {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Receipt {
     pub booking: Booking,
-    /// A waiter's or a lease's number, or else 0.
+    /// A waiter's, a hold's or a lease's number, or else 0.
     pub id: u64,
     pub source: Source,
 }
@@ -88,19 +100,25 @@ pub(crate) struct Receipt {
 /// Where a grant was counted.
 #[derive(Clone, Copy, Debug, Default)]
 #[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis has the other sources"))]
-#[repr(u32)]
+#[repr(u8)]
 pub(crate) enum Source {
     #[default]
     Memory,
     Redis {
-        shard: u32,
+        shard: u8,
+        /// For a hold, the numbers of its entry in the key's value, and of the lease that it is under.
+        hold_entry: u16,
+        hold_lease: u32,
         previous_turn: u64,
     },
-    /// It was let through during an outage.
+    /// Nothing was taken: it was let through during an outage, or is to ask again.
     Nowhere,
 }
 
 impl Receipt {
+    pub(crate) const UNCOUNTED: Self =
+        Self { booking: Booking { turn: 0, epoch: 0 }, id: 0, source: Source::Nowhere };
+
     pub(crate) fn new(booking: Booking, id: u64) -> Self {
         Self { booking, id, source: Source::Memory }
     }
@@ -115,7 +133,7 @@ impl Receipt {
 pub(crate) enum Ending {
     /// The request never reached the service.
     Refund,
-    /// Its true cost is known.
+    /// Its true cost is known, or its estimate has become final.
     Settle(u64),
     /// It no longer needs the booking that it held. It has no result if it was cancelled, or if the
     /// limit awaits none.

@@ -8,8 +8,6 @@ pub(crate) mod model_check;
 pub(crate) mod redis;
 pub(crate) mod rule_store;
 pub(crate) mod shedder;
-#[cfg(test)]
-mod tests;
 
 pub(crate) use self::check::{Check, Decision, Ending, Receipt, Signal, Status, Until};
 pub(crate) use self::rule_store::{RuleStore, Store};

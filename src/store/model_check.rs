@@ -4,12 +4,18 @@
 
 #[path = "memory/access.rs"]
 mod access;
+#[path = "memory/blocks.rs"]
+mod blocks;
 #[path = "memory/counts.rs"]
 mod counts;
+#[path = "memory/eviction.rs"]
+mod eviction;
 #[path = "memory/fair_queue.rs"]
 mod fair_queue;
 #[path = "memory/flows.rs"]
 mod flows;
+#[path = "memory/holds.rs"]
+mod holds;
 #[path = "memory/keys.rs"]
 mod keys;
 #[path = "memory/plan_tags.rs"]

@@ -174,7 +174,7 @@ impl RuleStore {
 
     pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
         match self {
-            Self::Memory(memory) if memory.block(check, time) => Ok(()),
+            Self::Memory(memory) if memory.block(check, time, true) => Ok(()),
             Self::Memory(_) => Err(Error::new("no room to block another key: raise `max_keys`")),
             Self::Shed(_) => Err(Error::new("shedding keeps no keys, so none can be blocked")),
             #[cfg(feature = "redis")]

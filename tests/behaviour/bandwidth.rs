@@ -53,3 +53,19 @@ async fn a_refusal_is_the_body_s_error() {
         limiter.pace_body((), Full::new(Bytes::from(vec![0; 3000]))).collect().await.unwrap_err();
     assert!(error.is::<Refusal>());
 }
+
+#[tokio::test(start_paused = true)]
+async fn bodies_are_finished_past_max_waiters_and_after_close() {
+    let limiter = bandwidth(manual(bucket(1000)));
+    let download = |key| {
+        let body = limiter.pace_body(key, Full::new(Bytes::from(vec![0; 3000])));
+        tokio::spawn(async { body.collect().await.map(|body| body.to_bytes().len()).ok() })
+    };
+    let downloads: Vec<_> = (0..11_000).map(download).collect();
+    tokio::time::sleep(ms(500)).await;
+    assert_eq!(limiter.snapshot().rules[0].waiting, 11_000);
+    limiter.close();
+    for download in downloads {
+        assert_eq!(download.await.unwrap(), Some(3000));
+    }
+}

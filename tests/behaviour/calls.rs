@@ -74,3 +74,22 @@ async fn a_tonic_client_sees_each_error_s_own_code() {
         assert_eq!(status.code(), code, "{status}");
     }
 }
+
+#[test]
+fn a_call_that_was_already_slow_when_its_caller_left_is_a_failure() {
+    use tower_sluice::{Breaker, Key, Limit, Reason, Rule};
+    let breaker = || Limit::breaker(Breaker::new().min_calls(4).slow_call(ms(1000)));
+    for (patience, opens) in [(5000, true), (500, false)] {
+        let (app, (limiter, clock)) =
+            (App::new([Rule::new("b", Key::global(), breaker())]), limiter(manual(breaker())));
+        for _ in 0..4 {
+            let unanswered = (app.call(get("/")), limiter.try_acquire_sync((), 1).unwrap());
+            app.clock.advance(ms(patience));
+            clock.advance(ms(patience));
+            drop(unanswered);
+        }
+        assert_eq!(app.status(get("/")), if opens { 503 } else { 200 });
+        let refusal = limiter.try_acquire_sync((), 1).err();
+        assert_eq!(refusal.map(|refusal| refusal.reason()), opens.then_some(Reason::BreakerOpen));
+    }
+}

@@ -327,3 +327,71 @@ fn the_user_agent_is_found_after_other_fields() {
     let log = ["a", "b", "a"].map(line).concat();
     assert_eq!(decisions(policy, log), "pass,0.000000, pass,0.000000, reject,0.000000,r");
 }
+
+#[test]
+fn check_and_a_reader_both_refuse_an_empty_file() {
+    for text in ["", " \r\n", "\u{feff}"] {
+        let run = sluice("check policy", text, "");
+        let error =
+            tower_sluice::PolicyReader::new().read(run.folder.path().join("policy")).unwrap_err();
+        assert!(!run.succeeded && run.err.contains("policy: is empty"), "{}", run.err);
+        assert!(error.to_string().contains("leave a comment in it"), "{error}");
+    }
+    assert!(sluice("check policy", "# no limits", "").succeeded);
+}
+
+#[test]
+fn check_and_replay_know_calendars() {
+    let window = |lines| {
+        format!("[[rule]]\nname = 'r'\nkey = 'global'\nalgorithm = 'fixed-window'\n{lines}")
+    };
+    for (lines, words, edge) in [
+        ("rate = '1/week'\naligned = true", "from Monday, allows 1/week", "2027-06-13T23:59:59Z"),
+        ("rate = '1/3 months'", "from 1 January, allows 1/3 months", "2027-06-30T23:59:59Z"),
+        (
+            "rate = '1/d'\nanchor = '2027-01-01T00:00[Europe/Berlin]'",
+            "[Europe/Berlin]",
+            "2027-06-30T21:59:59Z",
+        ),
+    ] {
+        let check = sluice("check policy", &window(lines), "").out;
+        assert!(check.contains(words), "{check}");
+        let last = edge.parse::<jiff::Timestamp>().unwrap().as_second();
+        let log = format!("time\n{}\n{last}\n{}\n", last - 9, last + 1);
+        assert_eq!(
+            decisions(&window(lines), log),
+            "pass,0.000000, reject,0.000000,r pass,0.000000,"
+        );
+    }
+    for (lines, fix) in [
+        ("rate = '1/1.5 months'", "in whole months"),
+        ("rate = '1/0 months'", "above 0 and of at most 10 years"),
+        ("rate = '1/121 months'", "above 0 and of at most 10 years"),
+    ] {
+        let error = sluice("check policy", &window(lines), "").err;
+        assert!(error.contains("policy:5: ") && error.contains(fix), "{error}");
+    }
+}
+
+#[test]
+fn replay_holds_a_charge_while_its_request_lasts() {
+    let rule = "[[rule]]\nname = 'r'\nkey = 'ip'\nalgorithm = 'sliding-log'\nrate = '1/min'\n";
+    let log = |rows: [&str; 4]| {
+        rows.iter()
+            .fold("time,status,duration,ip\n".to_owned(), |log, row| log + row + ",192.0.2.1\n")
+    };
+    let outcomes = |policy: String, log: String| {
+        let run = sluice("replay --policy policy --decisions log", &policy, log);
+        run.out.lines().skip(1).map(|row| row.contains("pass")).collect::<Vec<_>>()
+    };
+    let logins = log(["1,200,2s", "2,200,2s", "4,401,1s", "6,200,1s"]);
+    assert_eq!(
+        outcomes(format!("{rule}count_statuses = 401\nblock_for = '1h'"), logins),
+        [true, false, true, false]
+    );
+    let replies = log(["1,415,0s", "2,200,0s", "3,200,0s", "70,200,0s"]);
+    assert_eq!(
+        outcomes(format!("{rule}settle = true\nblock_for = '1h'"), replies),
+        [true, true, false, false]
+    );
+}

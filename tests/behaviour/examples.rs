@@ -72,11 +72,11 @@ async fn login_s_lock_outs_grow() {
         };
         // The first guess that passes again is the first of three.
         eventually("the end of the lock-out", async || guess().await.status() == 401).await;
-        let answers = join_all((0..4).map(|_| guess())).await;
-        let refused = answers.iter().filter(|answer| answer.status() == 429);
+        // One after the other, since guesses that are still being checked lock nobody out.
+        let answers = [guess().await, guess().await, guess().await, guess().await];
         assert_eq!(
-            refused.map(|answer| header(answer, "retry-after")).collect::<Vec<_>>(),
-            [seconds; 2]
+            answers.each_ref().map(|answer| header(answer, "retry-after")),
+            ["", "", seconds, seconds]
         );
     }
 }

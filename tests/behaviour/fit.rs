@@ -115,3 +115,18 @@ async fn the_retry_policy_works_round_reqwest() {
     assert_eq!(tokio::join!(call(), call()), ("ok".to_owned(), "ok".to_owned()));
     assert!(layer.snapshot().rules[0].rejected > 0);
 }
+
+#[test]
+fn numbers_and_flags_can_come_from_environment_variables() {
+    let yaml = "outbound: 5/s\nlimits:\n  rule: { name: '404', key: ip, rate: 1/h, burst: 2 }";
+    let variables = [("APP_LIMITS__RULE__BURST", "7"), ("APP_LIMITS__RULE__SHADOW", "false")];
+    let variables = variables.map(|(name, value)| (name.to_owned(), value.to_owned()));
+    let environment = config::Environment::with_prefix("APP").prefix_separator("_").separator("__");
+    let sources = config::Config::builder()
+        .add_source(config::File::from_str(yaml, config::FileFormat::Yaml))
+        .add_source(environment.source(Some(variables.into_iter().collect())));
+    let settings: Settings = sources.build().unwrap().try_deserialize().unwrap();
+    let app = App::new([]);
+    app.layer.reload(settings.limits).unwrap();
+    assert_eq!((app.passing(9, || get("/")), &*app.layer.snapshot().rules[0].name), (7, "404"));
+}

@@ -1,6 +1,8 @@
 use tokio::time::Instant;
 use tower::{Layer, ServiceExt, service_fn};
-use tower_sluice::{Breaker, CallError, Clock, Limit, Limiter, RateLimitLayer, Reason, Rule};
+use tower_sluice::{
+    Breaker, CallError, Clock, Key, Limit, Limiter, Rate, RateLimitLayer, Reason, Rule,
+};
 
 use crate::harness::*;
 
@@ -65,4 +67,73 @@ async fn a_paced_stream_keeps_every_item_in_order() {
         .collect()
         .await;
     assert_eq!(items, [(2, true, 0), (1, true, 500), (9, false, 500), (2, true, 1500)]);
+}
+
+#[test]
+fn a_permit_of_a_plain_limiter_settles() {
+    let limiter = Limiter::new(Limit::token_bucket(Rate::per_day(1000))).unwrap();
+    let permits =
+        [limiter.try_acquire_sync((), 400).unwrap(), now(limiter.acquire((), 400)).unwrap()];
+    assert!(permits.iter().all(|permit| permit.settle(50) && !permit.settle(0)));
+    assert_eq!(permits[0].usage(&limiter).unwrap().used(), 50);
+    assert_eq!(now(limiter.usage(())).unwrap().used(), 100);
+
+    let slots = Limiter::new(Limit::concurrency(1)).unwrap();
+    let permit = slots.try_acquire_sync((), 1).unwrap();
+    assert!(!permit.settle(0) && slots.try_acquire_sync((), 1).is_err());
+}
+
+#[test]
+fn settling_a_claim_leaves_alone_the_rates_that_have_no_settle() {
+    let daily = || manual(Limit::fixed_window(Rate::per_day(1000)));
+    let [(requests, _), (tokens, _)] = [daily(), daily().settle(true)].map(limiter);
+    let permit = now(requests.claim((), 1).and(tokens.claim((), 400)).acquire()).unwrap();
+    assert!(permit.settle(137));
+    assert_eq!([requests, tokens].map(|limiter| now(limiter.usage(())).unwrap().used()), [1, 137]);
+}
+
+#[test]
+fn a_key_cannot_evict_the_count_of_a_global_rule() {
+    let global = |name| Rule::new(name, Key::global(), Limit::token_bucket(Rate::per_day(100)));
+    let app = App::new([global("all"), global("fair").fair_by(Key::header("tenant"))]);
+    assert_eq!(app.passing(3, || get("/")), 3);
+    let [all, fair] = ["all", "fair"].map(|rule| app.layer.limiter(rule).unwrap());
+    let log = logged(|| {
+        for refusal in [
+            all.try_acquire_sync("x", 1).unwrap_err(),
+            now(all.acquire("x", 1)).unwrap_err(),
+            now(all.claim("x", 1).acquire()).unwrap_err(),
+        ] {
+            assert_eq!((refusal.reason(), refusal.retry_after()), (Reason::NeedlessKey, None));
+        }
+    });
+    assert_eq!(log.lines().filter(|line| line.contains("ERROR")).count(), 1, "{log}");
+    assert!(now(all.usage("x")).unwrap_err().to_string().contains("takes the key ()"));
+    // Under `fair_by` the key is the tenant, which can take tokens but has no block or count of its own.
+    assert!(fair.try_acquire_sync("tenant-7", 1).is_ok() && all.try_acquire_sync((), 1).is_ok());
+    for limiter in [&all, &fair] {
+        assert!(
+            now(limiter.block("tenant-7", ms(1000))).is_err()
+                && now(limiter.reset("tenant-7")).is_err()
+        );
+        assert_eq!(now(limiter.usage(())).unwrap().used(), 4);
+    }
+    assert_eq!(app.status(get("/")), 200);
+}
+
+#[test]
+fn a_limiter_s_ipv6_prefix_can_be_set() {
+    let build = |bits| {
+        Limiter::builder(manual(Limit::token_bucket(Rate::per_day(1)))).ipv6_prefix(bits).build()
+    };
+    let limiter = build(64).unwrap();
+    let passes =
+        |text: &str| limiter.try_acquire_sync(text.parse::<std::net::IpAddr>().unwrap(), 1).is_ok();
+    assert_eq!(
+        ["2001:db8:0:1::1", "2001:db8:0:2::1", "2001:db8:0:2::2"].map(passes),
+        [true, true, false]
+    );
+    assert!(
+        build(129).unwrap_err().to_string().contains("`ipv6_prefix` is 129, expected 1 to 128")
+    );
 }

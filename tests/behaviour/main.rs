@@ -10,6 +10,7 @@ mod claims;
 mod clients;
 #[cfg(feature = "cli")]
 mod command;
+mod date_steps;
 #[cfg(all(
     feature = "axum",
     feature = "tonic",
@@ -51,6 +52,8 @@ mod routes;
 #[cfg(all(feature = "axum", feature = "tonic"))]
 mod servers;
 mod settling;
+#[path = "../stores/mod.rs"]
+mod stores;
 mod waiting;
 mod warnings;
 
@@ -60,4 +63,17 @@ mod support {
     pub mod example;
     pub mod reloads;
     pub mod traces;
+}
+
+/// For the tests that all stores share.
+struct Backend;
+
+impl Backend {
+    fn start() -> Self {
+        Self
+    }
+
+    fn empty_store(&self, _clock: &tower_sluice::ManualClock) -> tower_sluice::Store {
+        tower_sluice::Store::memory()
+    }
 }

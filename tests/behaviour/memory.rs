@@ -102,3 +102,75 @@ fn keys_with_waiters_or_slots_stay() {
     held.pop();
     assert!(slots.try_acquire_sync(3, 1).is_ok() && slots.try_acquire_sync(1, 1).is_err());
 }
+
+#[test]
+fn a_flood_evicts_its_own_keys_and_not_a_large_plan_s_small_share() {
+    let thirty_days = |count| Rate::new(count, ms(30 * 86_400_000));
+    for (free, paid) in [
+        (Limit::fixed_window(Rate::per_month(100)), Rate::per_month(1_000_000)),
+        (Limit::token_bucket(thirty_days(100)), thirty_days(1_000_000)),
+    ] {
+        let (limiter, _) = limiter(manual(free).max_keys(1000));
+        let paying = limiter.with_plan(tower_sluice::Plan::rate(paid));
+        (0..600)
+            .for_each(|customer| drop(paying.try_acquire_sync(("paid", customer), 5000).unwrap()));
+        flood(&limiter, 0..50_000);
+        let used = |customer| now(paying.usage(("paid", customer))).unwrap().used();
+        assert_eq!((0..600).filter(|customer| used(*customer) != 5000).count(), 0);
+    }
+}
+
+#[test]
+fn in_a_table_full_of_blocks_the_lock_out_that_ends_soonest_makes_room() {
+    let hour = ms(3_600_000);
+    let rule = manual(Limit::sliding_log(Rate::per_minute(1))).block_for([hour]).max_keys(100);
+    let (limiter, clock) = limiter(rule);
+    let is_blocked = |key| now(limiter.usage(key)).unwrap().wait() > Some(ms(60_000));
+    for key in 0..100 {
+        if key < 10 {
+            now(limiter.block(key, hour)).unwrap();
+        } else {
+            assert!(
+                limiter.try_acquire_sync(key, 1).is_ok()
+                    && limiter.try_acquire_sync(key, 1).is_err()
+            );
+        }
+        clock.advance(ms(10));
+    }
+    // Newcomers pass, and are counted: they do not evict each other.
+    flood(&limiter, 100..105);
+    assert!((100..105).all(|key| now(limiter.usage(key)).unwrap().used() == 1));
+    assert_eq!((0..100).filter(|key| !is_blocked(*key)).collect::<Vec<_>>(), [10, 11, 12, 13, 14]);
+    assert_eq!(keys(&limiter), (100, 5));
+    // Once a quarter of the table is free of lock-outs, a flood of light keys frees nobody.
+    flood(&limiter, 105..10_000);
+    assert_eq!((0..100).filter(|key| is_blocked(*key)).count(), 85);
+    assert!((0..10).all(is_blocked));
+}
+
+#[test]
+fn a_flood_of_lock_outs_does_not_evict_customers() {
+    let rule = manual(Limit::fixed_window(Rate::per_month(2))).block_for([ms(3_600_000)]);
+    let (limiter, _) = limiter(rule.max_keys(100));
+    let paying = limiter.with_plan(tower_sluice::Plan::rate(Rate::per_month(1_000_000)));
+    (0..60).for_each(|customer| drop(paying.try_acquire_sync(("paid", customer), 5000).unwrap()));
+    for key in 0..1000 {
+        assert!(
+            limiter.try_acquire_sync(key, 2).is_ok() && limiter.try_acquire_sync(key, 1).is_err()
+        );
+    }
+    assert!((0..60).all(|customer| now(paying.usage(("paid", customer))).unwrap().used() == 5000));
+}
+
+#[test]
+fn a_flood_evicts_no_customer_after_a_reload_has_lowered_the_cap() {
+    let rule = manual(Limit::fixed_window(Rate::per_month(100)));
+    let app = App::new([rule.clone()]);
+    let limiter = app.layer.limiter("manual").unwrap();
+    (0..20).for_each(|customer| drop(limiter.try_acquire_sync(("paid", customer), 50).unwrap()));
+    app.layer.reload(policy([rule.max_keys(40)]).build().unwrap()).unwrap();
+    flood(&limiter, 0..10_000);
+    assert!((0..20).all(|customer| now(limiter.usage(("paid", customer))).unwrap().used() == 50));
+    // Each of the 64 shards may keep a light key beyond the cap.
+    assert!(keys(&limiter).0 <= 40 + 64, "{:?}", keys(&limiter));
+}

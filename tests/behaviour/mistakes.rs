@@ -98,15 +98,9 @@ fn a_bad_policy_is_an_error() {
 }
 
 #[test]
-fn per_ip_with_an_impossible_rate_refuses_everything() {
-    let log = logged(|| {
-        let app = App {
-            layer: RateLimitLayer::per_ip(Rate::new(1, Duration::ZERO)),
-            clock: Default::default(),
-        };
-        assert_eq!(app.status(get("/")), 429);
-    });
-    assert!(log.contains("expected a period above 0"));
+#[should_panic(expected = "`rate` is 1/0s, expected a period above 0")]
+fn per_ip_with_an_impossible_rate_panics_with_the_message() {
+    RateLimitLayer::per_ip(Rate::new(1, Duration::ZERO));
 }
 
 #[test]
@@ -121,6 +115,9 @@ fn rates_read_as_people_write_them() {
         ("3/Month", "3/month"),
         ("1/1h 30m", "1/90min"),
         ("1/year", "1/year"),
+        ("1000/3 months", "1000/3 months"),
+        ("10 per 2Mo", "10/2 months"),
+        ("10/1 month", "10/month"),
     ] {
         assert_eq!(text.parse::<Rate>().unwrap().to_string(), shown);
     }
@@ -133,8 +130,9 @@ fn rates_read_as_people_write_them() {
         "1,000/s",
         "1e3/s",
         "10/5",
-        "10/2months",
-        "10/11month",
+        "10/1.5 months",
+        "10/-2 months",
+        "10/1 year 2 months",
         "10/.5",
         "1.2.3/s",
         "99999999999999999999/s",

@@ -50,7 +50,8 @@ fn usage_tells_what_is_used_and_when_it_is_whole_again() {
         assert_eq!(usage(), (after_four.0, 0, after_four.0.unwrap(), 0));
         let permit = limiter.try_acquire_sync((), 4).unwrap();
         clock.advance(ms(100));
-        assert_eq!(usage(), after_four);
+        assert_eq!(usage(), (after_four.0, 0, after_four.2, after_four.3));
+        assert_eq!(now(limiter.usage(())).unwrap().held(), after_four.1);
         permit.settle(15);
         assert_eq!(usage(), after_settling);
         let refusal = limiter.try_acquire_sync((), 1).unwrap_err();
@@ -96,7 +97,8 @@ fn tickets_refusals_and_the_hook_tell_every_rule_s_usage() {
     let refused = app.answer(get("/"));
     assert_eq!(header(&refused, "x-left"), "requests=0 tokens=60");
     let refusal = refused.extensions().get::<Refusal>().unwrap();
-    assert_eq!(refusal.usage("tokens").map(numbers), Some((Some(100), 40, 60, 60_000)));
+    assert_eq!(refusal.usage("tokens").map(numbers), Some((Some(100), 10, 60, 60_000)));
+    assert_eq!(refusal.usage("tokens").unwrap().held(), 30);
     for request in [get("/healthz"), get("/").extension(Plan::unlimited())] {
         assert!(!app.answer(request).headers().contains_key("x-left"));
     }
@@ -196,6 +198,17 @@ fn mistakes_in_anchors_hosts_and_blocks_name_the_line_and_the_fix() {
         (window, "anchor = 2027-01-01T00:00:00", "an offset after the time"),
         (window, "anchor = '1969-12-31'", "from 1970 to 2105"),
         (window, "plans = { a = { anchor = 17 } }", "a date, such as"),
+        (window, "anchor = '2027-01-01T00:00[Europe/Berln]'", "a zone that this system knows"),
+        (window, "anchor = '2027-01-01T00:00[../../etc/passwd]'", "such as"),
+        (window, "anchor = '2027-01-01T00:00 Europe/Berlin'", "T00:00[Europe/Berlin]"),
+        (
+            window,
+            "anchor = '2027-07-01T00:00+01:00[Europe/Berlin]'",
+            "the offset that its zone has",
+        ),
+        (window, "anchor = '2027-01-01T00:00:00+01:00:30'", "whole minutes"),
+        (window, "anchor = '9999-12-31T23:59Z[Asia/Tokyo]'", "from 1970 to 2105"),
+        (window, "plans = { a = { anchor = '2027-01-01[Mars/Olympus]' } }", "tzdata"),
         ("", "anchor = '2027-01-01'", "needs a fixed window"),
         ("", "host = 'https://a.example'", "no scheme, port or path"),
         ("", "host = ['a.example', 'a.example:8080']", "no scheme, port or path"),
@@ -212,5 +225,33 @@ fn mistakes_in_anchors_hosts_and_blocks_name_the_line_and_the_fix() {
         let text = format!("[[rule]]\nname = 'a'\nkey = 'ip'\nrate = '5/d'\n{first}\n{second}");
         let error = tower_sluice::PolicyReader::new().parse(&text).unwrap_err().to_string();
         assert!(error.starts_with("line 6: rule \"a\": ") && error.contains(fix), "{error}");
+    }
+}
+
+#[test]
+fn a_plan_for_a_rule_that_does_not_exist_is_counted_and_logged() {
+    let (app, _elsewhere) =
+        (App::new([planned("a", bucket(9))]), App::new([planned("b", bucket(9))]));
+    let send =
+        |rule| app.status(get("/").extension(Plan::default().for_rule(rule, Plan::unlimited())));
+    let log = logged(|| assert_eq!(["b", "reqeusts", "reqeusts"].map(send), [200; 3]));
+    assert_eq!(log.matches(r#"for_rule="reqeusts""#).count(), 1, "{log}");
+    assert_eq!(app.layer.snapshot().rules[0].plans_ignored, 2);
+}
+
+#[test]
+fn a_burst_applies_with_any_plan() {
+    let named = [("pro", Plan::rate(Rate::per_second(5))), ("bursty", Plan::default().burst(30))];
+    for (plan, burst, per_second) in [
+        (Plan::default().burst(20), 20, 2),
+        (Plan::named("pro").burst(20), 20, 5),
+        (Plan::named("bursty"), 30, 2),
+    ] {
+        let app = App::new([planned("a", bucket(2)).plans(named.clone())]);
+        let request = || get("/").extension(plan.clone());
+        assert_eq!(app.passing(50, request), burst, "{plan:?}");
+        app.clock.advance(ms(1000));
+        assert_eq!(app.passing(50, request), per_second, "{plan:?}");
+        assert_eq!(app.layer.snapshot().rules[0].plans_ignored, 0);
     }
 }

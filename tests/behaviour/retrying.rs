@@ -7,7 +7,7 @@ use tower::retry::budget::TpsBudget;
 use tower::{ServiceExt, service_fn};
 use tower_sluice::RetryPolicy;
 
-use crate::harness::ms;
+use crate::harness::{bucket, limiter, manual, ms};
 
 /// The milliseconds between tries, against a server that always answers the same.
 async fn gaps(
@@ -39,14 +39,20 @@ async fn gaps(
 #[tokio::test(start_paused = true)]
 async fn it_waits_as_the_server_asks_or_else_backs_off() {
     fastrand::seed(1);
-    const DATED: &[(&str, &str)] = &[
-        ("date", "Wed, 21 Oct 2026 07:28:00 GMT"),
-        ("retry-after", "Wed, 21 Oct 2026 07:28:07 GMT"),
-    ];
+    const DATE: (&str, &str) = ("date", "Wed, 21 Oct 2026 07:28:00 GMT");
+    const DATED: &[(&str, &str)] = &[DATE, ("retry-after", "Wed, 21 Oct 2026 07:28:07 GMT")];
     for (headers, least) in [
         (&[("retry-after", "1"), ("retry-after-ms", "250")][..], 250),
         (&[("retry-after", "3")], 3000),
         (DATED, 7000),
+        (&[("retry-after", "7.5")], 7500),
+        (&[("retry-after-ms", "1250.5")], 1250),
+        (&[("ratelimit", r#""day";r=40;t=900, "min";r=0;t=7"#)], 7000),
+        (&[("ratelimit", "limit=10, remaining=0, reset=6")], 6000),
+        (&[("ratelimit-reset", "5")], 5000),
+        (&[("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "4.5")], 4500),
+        (&[DATE, ("x-ratelimit-reset", "1792567688")], 8000),
+        (&[DATE, ("x-ratelimit-reset", "1792567688500")], 8500),
     ] {
         let gaps = gaps(RetryPolicy::new().max_attempts(2), "POST", 429, headers).await;
         assert!(matches!(gaps[..], [gap] if (least..=least + 100).contains(&gap)), "{gaps:?}");
@@ -96,4 +102,34 @@ async fn a_hundred_clients_all_finish() {
     let extra = layer.snapshot().rules[0].rejected;
     println!("{extra} extra requests");
     assert!(extra <= 400);
+}
+
+#[tokio::test]
+async fn only_a_spent_quota_s_reset_time_pauses_a_limiter() {
+    for (status, headers, pause) in [
+        (429, &[("retry-after", "7.5")][..], Some(7500)),
+        (429, &[("ratelimit", r#""api";r=0;t=7"#)], Some(7000)),
+        (429, &[("x-ratelimit-reset", "9999999999999999999999")], Some(60_000)),
+        (429, &[("x-ratelimit-remaining", "4999"), ("x-ratelimit-reset", "3600")], None),
+        (503, &[("x-ratelimit-reset", "3600")], None),
+        (
+            429,
+            &[("retry-after", "-1"), ("ratelimit", "t=;r=NaN"), ("x-ratelimit-reset", "inf")],
+            None,
+        ),
+    ] {
+        let (limiter, _) = limiter(manual(bucket(1)));
+        let headers = headers
+            .iter()
+            .map(|(name, value)| (name.parse().unwrap(), value.parse().unwrap()))
+            .collect();
+        let status = status.try_into().unwrap();
+        let has_paused = limiter.pause_as_asked((), status, &headers, ms(60_000)).await.unwrap();
+        let wait = limiter.usage(()).await.unwrap().wait();
+        assert_eq!(
+            (has_paused, wait),
+            (pause.is_some(), Some(ms(pause.unwrap_or(0)))),
+            "{headers:?}"
+        );
+    }
 }

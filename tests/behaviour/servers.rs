@@ -315,3 +315,38 @@ async fn tonic_clients_see_resource_exhausted_with_the_pushback() {
         );
     }
 }
+
+#[test]
+fn an_upgrade_that_frees_its_slot_is_logged_once_with_the_fix() {
+    let chat = async |upgrade: WebSocketUpgrade, ticket: Option<Extension<Ticket>>| {
+        let slots = ticket.map(|ticket| ticket.keep_slots());
+        upgrade.on_upgrade(async move |mut socket| drop((socket.recv().await, slots)))
+    };
+    for (keeps_slots, connections, errors) in [(false, 5, 1), (true, 2, 0)] {
+        let rules =
+            crate::harness::policy([Rule::new("sockets", Key::global(), Limit::concurrency(2))]);
+        let layer =
+            RateLimitLayer::builder(rules.build().unwrap()).tickets(keeps_slots).build().unwrap();
+        let app = Router::new().route("/", axum::routing::get(chat)).layer(layer);
+        let connect = async {
+            let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+            let url = format!("ws://{}/", listener.local_addr().unwrap());
+            tokio::spawn(axum::serve(listener, app).into_future());
+            let mut sockets = Vec::new();
+            for _ in 0..5 {
+                sockets.extend(tokio_tungstenite::connect_async(&url).await);
+            }
+            assert_eq!(sockets.len(), connections);
+        };
+        // On this thread, whose log is read.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let log = crate::harness::logged(|| runtime.block_on(connect));
+        assert_eq!(
+            log.lines()
+                .filter(|line| line.contains("ERROR") && line.contains("keep_slots"))
+                .count(),
+            errors,
+            "{log}"
+        );
+    }
+}

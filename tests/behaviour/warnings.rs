@@ -85,3 +85,38 @@ fn a_limiter_whose_rule_is_gone_says_so_and_is_counted() {
     assert!(matches!(warnings(&log)[..], [line] if line.contains("passes everything")), "{log}");
     assert_eq!(app.layer.snapshot().calls_without_rule, 2);
 }
+
+#[test]
+fn a_permit_for_slots_that_is_dropped_at_once_is_pointed_out() {
+    use tower_sluice::Limit;
+    for (limit, work, expected) in
+        [(Limit::concurrency(2), 0, 1), (Limit::concurrency(2), 5, 0), (bucket(100), 0, 0)]
+    {
+        let (limiter, clock) = limiter(manual(limit));
+        let log = logged(|| {
+            for _ in 0..30 {
+                let _permit = now(limiter.acquire((), 1)).unwrap();
+                clock.advance(ms(work));
+            }
+        });
+        assert_eq!(warnings(&log).len(), expected, "{log}");
+        assert_eq!(log.contains("let _permit ="), expected == 1);
+    }
+}
+
+#[test]
+fn a_block_that_the_limit_outlasts_is_pointed_out() {
+    use tower_sluice::{Limit, Rate};
+    for (limit, minutes, fix) in [
+        (Limit::sliding_log(Rate::per_day(5)), [1, 1], Some("window outlasts it")),
+        (Limit::token_bucket(Rate::per_day(5)), [1, 10], Some("wait for one token outlasts it")),
+        (Limit::sliding_log(Rate::per_hour(5)), [1, 120], None),
+        (Limit::sliding_log(Rate::per_minute(5)), [1, 1], None),
+        (Limit::concurrency(5), [1, 1], None),
+    ] {
+        let log =
+            logged(|| drop(App::new([per_ip(limit).block_for(minutes.map(|n| ms(n * 60_000)))])));
+        assert_eq!(warnings(&log).len(), usize::from(fix.is_some()), "{log}");
+        assert!(log.contains(fix.unwrap_or("")), "{log}");
+    }
+}

@@ -3,8 +3,10 @@
 mod access;
 mod blocks;
 mod deployments;
+mod examples;
 mod faults;
 mod features;
+mod holds;
 mod load;
 mod managed;
 mod outages;

@@ -19,7 +19,7 @@ fn what_was_flushed_survives_the_runtime_and_the_connection() {
         rule(Limit::concurrency(200)),
         rule(daily(1000)).prefetch(50),
     ];
-    for (rule, left) in rules.into_iter().zip([500, 200, 900]) {
+    for (rule, left) in rules.into_iter().zip([500, 200, 500]) {
         server.run::<()>("FLUSHALL");
         let proxy = Proxy::to(server.port);
         proxy.set_round_trip(ms(20));

@@ -130,7 +130,7 @@ impl Controller {
         self.steering.keep_within(bounds);
     }
 
-    /// Counts from `now`, after the date has stepped back.
+    /// Counts from `now`, after a step of the date.
     pub(super) fn restart_clock(&mut self, now: Nanos) {
         self.last_event = now;
         self.window = Window::starting_at(now);

@@ -14,7 +14,10 @@ mod window;
 
 use self::controller::Controller;
 use self::steering::Bounds;
-use super::interface::{Algorithm, Booking, CallResult, HeldUntil, KeyState, Level, Properties};
+use super::interface::{
+    Algorithm, Booking, CallResult, Conversion, DateStep, HeldUntil, KeyState, Level, Moves,
+    Properties,
+};
 use crate::reason::Reason;
 use crate::time::{FOREVER, HOUR, Nanos, UNKNOWN_WAIT};
 
@@ -114,17 +117,19 @@ impl Algorithm for AdaptiveSlots {
     }
 
     /// New bounds keep what has been learnt.
-    fn convert(&self, state: &mut AdaptiveState, _now: Nanos, _last_turn: Nanos, to: &Self) {
+    fn convert(&self, state: &mut AdaptiveState, to: &Self, _at: Conversion) -> Moves {
         if let Some(learning) = &mut state.learning {
             learning.controller.keep_within(to.bounds());
         }
+        Moves::default()
     }
 
-    fn rewind(&self, state: &mut AdaptiveState, _from: Nanos, now: Nanos) {
+    fn follow_date(&self, state: &mut AdaptiveState, step: DateStep) -> Moves {
         if let Some(learning) = &mut state.learning {
-            learning.last_arrival = now;
-            learning.controller.restart_clock(now);
+            learning.last_arrival = step.shift(learning.last_arrival);
+            learning.controller.restart_clock(step.to);
         }
+        Moves::default()
     }
 
     fn eviction_cost(&self, state: &AdaptiveState, _now: Nanos) -> Option<u64> {

@@ -25,6 +25,7 @@ use crate::config::gauge::Gauge;
 use crate::config::policy::Policy;
 use crate::http::future::ResponseFuture;
 use crate::http::layer::RateLimitLayer;
+use crate::http::ticket::Ticket;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::Snapshot;
 use crate::rule_name::RuleName;
@@ -59,7 +60,9 @@ impl Service<Request<Recorded>> for App {
     }
 
     fn call(&mut self, request: Request<Recorded>) -> Handling {
-        let (head, Recorded { status, duration }) = request.into_parts();
+        let (mut head, Recorded { status, duration }) = request.into_parts();
+        // The head is kept for the next request, and a ticket in it would keep this one's holds open.
+        head.extensions.remove::<Ticket>();
         self.called_with.set(Some(head));
         let end = (duration > 0).then(|| self.clock.after(duration));
         Handling { status, end: end.map(|end| Box::pin(async move { end.reached().await }) as _) }

@@ -75,7 +75,8 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
         address: leaves().any(|leaf| matches!(leaf, KeyKind::Ip)),
         path: query || has_routes || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
         query,
-        status: rules.iter().any(|rule| needs_status(rule)),
+        // An error refunds a hold, but a rule that settles can be replayed without statuses.
+        status: rules.iter().any(|rule| needs_status(rule) || rule.settings.settles),
         duration: rules.iter().any(|rule| reads_duration(rule)),
         columns,
         costs: rules.iter().flat_map(|rule| columns_read_by("cost", rule, draft)).collect(),
@@ -91,7 +92,8 @@ fn reads_duration(rule: &CheckedRule) -> bool {
     match rule.settings.plans.own().params {
         Params::Slots(_) => true,
         Params::CircuitBreaker(breaker) => breaker.slow_call.is_some(),
-        _ => false,
+        // A charge is held for as long as its request lasts.
+        _ => rule.settings.settles,
     }
 }
 
@@ -160,7 +162,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
                 note(column, is_essential);
             }
         }
-        if rule.wants_ticket {
+        if rule.settings.is_settled_by_caller {
             note("the true cost that the handler settles".to_owned(), false);
         }
     }

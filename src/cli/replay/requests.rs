@@ -76,7 +76,7 @@ impl Requests {
             None => Request::new(body),
         };
         request.headers_mut().clear();
-        // Only the peer's address may stay: the layer would take a ticket for that of an outer layer.
+        // Only the peer's address may stay.
         if request.extensions().len() > 1 {
             request.extensions_mut().clear();
         }

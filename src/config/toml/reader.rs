@@ -88,9 +88,14 @@ impl PolicyReader {
         read_draft(text, None, self)?.build()
     }
 
-    /// Reads a policy of at most 4 MiB from a file.
+    /// Reads a policy of at most 4 MiB from a file. An empty file is an error, since a failed write
+    /// leaves one.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Policy, Error> {
-        read_draft(&text_of(path.as_ref())?, Some(path.as_ref()), self)?.build()
+        self.parse_file(&text_of(path.as_ref())?, path.as_ref())
+    }
+
+    pub(crate) fn parse_file(&self, text: &str, path: &Path) -> Result<Policy, Error> {
+        read_draft(text, Some(path), self)?.build()
     }
 }
 

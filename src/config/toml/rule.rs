@@ -371,7 +371,9 @@ fn plan(item: Item<'_>) -> Result<Plan, Fault> {
         (Some(item), None) => Plan::rate(rate(item)?),
         (None, Some(item)) => Plan::concurrency(item.number()?),
         (None, None)
-            if ["anchor", "weight", "priority"].iter().any(|word| table.get(word).is_some()) =>
+            if ["burst", "anchor", "weight", "priority"]
+                .iter()
+                .any(|word| table.get(word).is_some()) =>
         {
             Plan::default()
         }

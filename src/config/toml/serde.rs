@@ -38,6 +38,30 @@ impl Node {
     }
 }
 
+/// Turns text into the number or flag that it spells, since environment variables are always text.
+/// Only a name can be such text and mean it.
+fn type_scalars(value: &mut Value) {
+    match value {
+        Value::String(text) => {
+            let text = text.trim();
+            let float = text.parse().ok().filter(|number: &f64| number.is_finite());
+            let number = text.parse().map(Value::Integer).ok().or(float.map(Value::Float));
+            if let Some(typed) = number.or(text.parse().map(Value::Boolean).ok()) {
+                *value = typed;
+            }
+        }
+        Value::Array(items) => items.iter_mut().for_each(type_scalars),
+        Value::Table(table) => {
+            for (word, value) in table.iter_mut() {
+                if !(value.is_str() && matches!(word.as_str(), "name" | "gauge")) {
+                    type_scalars(value);
+                }
+            }
+        }
+        _ => {}
+    }
+}
+
 impl PolicyReader {
     /// Reads a policy from any serde source, such as YAML or JSON, with the words of a policy file.
     ///
@@ -53,7 +77,9 @@ impl PolicyReader {
     /// # Ok::<(), serde_json::Error>(())
     /// ```
     pub fn deserialize<'de, D: Deserializer<'de>>(&self, source: D) -> Result<Policy, D::Error> {
-        let Some(Value::Table(table)) = Node::deserialize(source)?.into_toml() else {
+        let mut policy = Node::deserialize(source)?.into_toml();
+        policy.iter_mut().for_each(type_scalars);
+        let Some(Value::Table(table)) = policy else {
             return Err(D::Error::custom(
                 "policy: expected a table, with a list of rules under `rule`",
             ));

@@ -7,7 +7,9 @@ use super::table::{Fingerprint, Table};
 use crate::algorithm::{Algorithm, BlockSchedule};
 use crate::config::PlanTable;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Status};
+use crate::store::check::{
+    Check, Decision, Ending, MAX_DELAY_BY_HOLDS, Receipt, Status, Until, retry_time,
+};
 use crate::time::Nanos;
 
 /// One request's access to its key.
@@ -18,6 +20,8 @@ pub(super) struct Access<'a> {
     /// The table that the check's plan refers to.
     pub plans: &'a Arc<PlanTable>,
     pub max_queue: usize,
+    /// Whether the request's charge is a hold until it is ended.
+    pub is_held: bool,
     pub block_for: Option<&'a BlockSchedule>,
 }
 
@@ -34,7 +38,28 @@ impl Access<'_> {
             && blocked_for <= max_wait
             && queue.admits(key.now, wait, self.check, self.max_queue);
         let reason = if blocked_for > 0 { Reason::Blocked } else { key.limit.reason };
+        let wait = retry_time(wait, self.certain_wait(key, queue, wait));
         Status::of(wait, may_wait, reason, key.level(key.now))
+    }
+
+    /// The part of the request's `wait` that would remain if every hold were refunded.
+    fn certain_wait<A: Algorithm>(
+        &self,
+        key: &LockedKey<A>,
+        queue: &impl Queue,
+        wait: Nanos,
+    ) -> Nanos {
+        if key.holds.is_empty() {
+            return wait;
+        }
+        key.turn_without_holds(self.check.cost).max(queue.last_turn().unwrap_or(0)) - key.now
+    }
+
+    /// Whether a request that is refused, and would have had to `wait`, would get in without the holds.
+    fn is_refused_by_holds<A: Algorithm>(&self, key: &LockedKey<A>, wait: Nanos) -> bool {
+        let without = || key.turn_without_holds(self.check.cost) - key.now;
+        let allowed = if wait > self.check.max_wait { self.check.max_wait } else { 0 };
+        !key.holds.is_empty() && without() <= allowed
     }
 
     /// Passes the request, queues it under the number `id`, or refuses it.
@@ -45,26 +70,82 @@ impl Access<'_> {
         queue: &mut impl Queue,
         id: u64,
     ) -> Decision {
-        let mut is_held_up = queue.wait_time(key, self.check) > 0;
-        if key.algorithm.note_arrival(key.state, key.now, is_held_up) {
+        let mut wait = queue.wait_time(key, self.check);
+        if key.algorithm.note_arrival(key.state, key.now, wait > 0) {
             queue.wake(key);
-            is_held_up = queue.wait_time(key, self.check) > 0;
+            wait = queue.wait_time(key, self.check);
         }
-        if !is_held_up {
-            return Decision::Pass(queue.pass(key, self.check, id), key.level(key.now));
+        if wait == 0 {
+            let mut receipt = queue.pass(key, self.check, id);
+            if self.is_held {
+                receipt.id = id;
+                key.holds.add(id, receipt.booking, self.check.cost);
+            }
+            return Decision::Pass(receipt, key.level(key.now));
         }
         let mut status = self.status(key, queue);
         match (status.refusal, self.block_for) {
-            (None, _) => return queue.join(key, self.check, id, self.max_queue),
-            (Some(Reason::OverLimit), Some(schedule)) => {
+            (None, _) => return self.begin_wait(key, queue, id, wait),
+            (Some(Reason::OverLimit), Some(schedule)) if !self.is_refused_by_holds(key, wait) => {
                 key.block.strike(key.now, schedule);
                 queue.interrupt();
-                (status.wait, status.level) =
-                    (queue.wait_time(key, self.check), key.level(key.now));
+                status = Status { refusal: status.refusal, ..self.status(key, queue) };
             }
             _ => {}
         }
         Decision::Refuse(status)
+    }
+
+    fn begin_wait<A: Algorithm>(
+        &self,
+        key: &mut LockedKey<A>,
+        queue: &mut impl Queue,
+        id: u64,
+        wait: Nanos,
+    ) -> Decision {
+        let certain_wait = self.certain_wait(key, queue, wait);
+        if wait.saturating_sub(certain_wait) > MAX_DELAY_BY_HOLDS {
+            let until = Until::Retry(retry_time(wait, certain_wait));
+            return Decision::Wait(Receipt::UNCOUNTED, key.level(key.now), until);
+        }
+        let mut decision = queue.join(key, self.check, id, self.max_queue);
+        if self.is_held
+            && let Decision::Wait(receipt, level, _) = &mut decision
+        {
+            key.holds.add(id, receipt.booking, self.check.cost);
+            level.held = key.holds.total().min(level.used);
+        }
+        decision
+    }
+
+    /// Refunds, settles or releases what [`Self::decide`] granted.
+    pub(super) fn end<A: Algorithm>(
+        &self,
+        key: &mut LockedKey<A>,
+        queue: &mut impl Queue,
+        mut receipt: Receipt,
+        ending: Ending,
+    ) {
+        let (cost, mut refundable) = (self.check.cost, self.check.cost);
+        if self.is_held {
+            match key.holds.remove(receipt.id) {
+                Some(booking) => receipt.booking = booking,
+                // Its charge is gone too, so a refund would come out of those of other requests.
+                None => refundable = 0,
+            }
+        }
+        match ending {
+            Ending::Settle(actual) if actual > cost => _ = key.take(key.now, actual - cost),
+            Ending::Settle(actual) => {
+                let surplus = refundable.saturating_sub(actual).min(queue.room_for_surplus(key));
+                key.refund(receipt.booking, surplus);
+            }
+            Ending::Release(Some(result)) => {
+                key.algorithm.record(key.state, key.now, receipt.booking, result);
+                queue.give_back(key, receipt, cost);
+            }
+            Ending::Release(None) | Ending::Refund => queue.give_back(key, receipt, refundable),
+        }
     }
 }
 
@@ -73,9 +154,9 @@ pub(super) trait AnyKeys: Send {
     /// Sets the time for the calls that follow. An earlier reading counts as the latest one.
     fn advance_to(&mut self, now: Nanos);
 
-    /// The same for a reading of the date, which must have been taken under this lock. If the date
-    /// has been set back, every key goes back with it.
-    fn advance_to_date(&mut self, table: &Table, now: Nanos);
+    /// The same for a shard that runs on the date. Both clocks must have been read under this lock.
+    /// If the date has stepped away from the `steady` time, every key is carried across the step.
+    fn advance_to_date(&mut self, table: &Table, steady: Nanos, date: Nanos);
 
     fn acquire(&mut self, access: &Access<'_>) -> Decision;
 
@@ -87,7 +168,7 @@ pub(super) trait AnyKeys: Send {
     fn reset(&mut self, access: &Access<'_>) -> bool;
 
     /// False if the key is new and there is no room for it.
-    fn block(&mut self, access: &Access<'_>, time: Nanos) -> bool;
+    fn block(&mut self, access: &Access<'_>, time: Nanos, is_ban: bool) -> bool;
 
     /// Hands free slots to the key's waiters if its block has ended. Returns what is left of the block.
     fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos;

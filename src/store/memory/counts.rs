@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use super::access::{Access, AnyKeys};
+use super::eviction::LINGER;
 use super::fair_queue::FairQueue;
-use super::keys::{Keys, LINGER};
+use super::keys::Keys;
 use super::plan_tags::FIRST_CUSTOM_TAG;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
@@ -31,11 +32,12 @@ const SWEEP_INTERVAL: Nanos = SECOND;
 pub(crate) struct MemoryStore {
     shards: Arc<Shards>,
     plans: Arc<PlanTable>,
-    /// The plans that have a tag of their own, by that tag, if the rule is a bucket.
+    /// The plans that have a tag of their own, by that tag, if the rule is a bucket that does not settle.
     buckets: Box<[Bucket]>,
     /// Words can be read in terms of `plans` only while the shards are of this generation.
     generation: usize,
     max_queue: usize,
+    settles: bool,
     block_for: Option<BlockSchedule>,
 }
 
@@ -112,9 +114,12 @@ impl MemoryStore {
         let bucket = |limit: &CheckedLimit| {
             if let Params::Bucket(bucket) = limit.params { Some(bucket) } else { None }
         };
-        let buckets = plans.limits.iter().take(FIRST_CUSTOM_TAG).filter_map(bucket).collect();
-        let (max_queue, block_for) = (settings.max_queue, settings.block_for.clone());
-        Self { shards, plans, buckets, generation, max_queue, block_for }
+        let RuleSettings { max_queue, settles, .. } = *settings;
+        // A hold is listed under the lock.
+        let lock_free_plans = if settles { 0 } else { FIRST_CUSTOM_TAG };
+        let buckets = plans.limits.iter().take(lock_free_plans).filter_map(bucket).collect();
+        let block_for = settings.block_for.clone();
+        Self { shards, plans, buckets, generation, max_queue, settles, block_for }
     }
 
     /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
@@ -161,7 +166,7 @@ impl MemoryStore {
 
     /// A pass is one compare-and-swap, and gives the booking. A refusal writes nothing, and gives the
     /// wait. `None` if the lock is needed: the state is more than a bucket's word, or the key is new,
-    /// has waiters or a block, changes its plan, has to wait or is about to be blocked.
+    /// has waiters, holds or a block, changes its plan, has to wait or is about to be blocked.
     #[inline(always)]
     fn acquire_lock_free(
         &self,
@@ -243,9 +248,9 @@ impl MemoryStore {
     }
 
     /// False if there is no room for the key.
-    pub(crate) fn block(&self, check: &Check, time: Nanos) -> bool {
+    pub(crate) fn block(&self, check: &Check, time: Nanos, is_ban: bool) -> bool {
         self.with_lock(check, |keys, access| {
-            self.read_clock(keys, access.table).block(access, time)
+            self.read_clock(keys, access.table).block(access, time, is_ban)
         })
     }
 
@@ -279,7 +284,7 @@ impl MemoryStore {
     fn read_clock<'a>(&self, keys: &'a mut dyn AnyKeys, table: &Table) -> &'a mut dyn AnyKeys {
         let clock = &self.shards.clock;
         if self.shards.follows_calendar.load(Relaxed) {
-            keys.advance_to_date(table, clock.calendar_now());
+            keys.advance_to_date(table, clock.now(), clock.calendar_now());
         } else {
             keys.advance_to(clock.now());
         }
@@ -301,7 +306,11 @@ impl MemoryStore {
             self.shards.follows_calendar.store(true, Relaxed);
         }
         let (max_queue, block_for) = (self.max_queue, self.block_for.as_ref());
-        work(&mut *lock(&keys.0), &Access { table, key, check, plans, max_queue, block_for })
+        let is_held = self.settles && check.cost > 0;
+        work(
+            &mut *lock(&keys.0),
+            &Access { table, key, check, plans, max_queue, is_held, block_for },
+        )
     }
 }
 

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::flows::{FlowId, Flows};
 use super::queue::{LockedKey, Queue};
 use super::slot_queue::wait_for_slot;
-use crate::algorithm::Algorithm;
+use crate::algorithm::{Algorithm, DateStep};
 use crate::config::Share;
 use crate::store::check::{Check, Decision, Receipt, Signal};
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -208,6 +208,15 @@ impl Queue for FairQueue {
 
     fn interrupt(&mut self) {
         self.waiters.values_mut().for_each(|waiter| waiter.signal = None);
+    }
+
+    fn follow_date(&mut self, step: DateStep) {
+        self.flows.follow_date(step);
+        for request in self.requests.values_mut() {
+            if let Request::Running { since, .. } = request {
+                *since = step.shift(*since);
+            }
+        }
     }
 
     fn tenants(&self) -> usize {

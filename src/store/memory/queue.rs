@@ -1,9 +1,13 @@
 //! What stands between a key's requests and its algorithm: the order in which waiters are served.
 
+use super::holds::Holds;
 use super::stats::TableStats;
-use crate::algorithm::{Algorithm, Block, Booking, Level, Properties};
+use crate::algorithm::{
+    Algorithm, Block, Booking, CheckedLimit, Conversion, DateStep, FromLimit, Level, Moves,
+    Properties,
+};
 use crate::store::check::{Check, Decision, Receipt};
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 
 /// One key's state with its numbers, while its shard is locked.
 pub(super) struct LockedKey<'a, A: Algorithm> {
@@ -11,6 +15,7 @@ pub(super) struct LockedKey<'a, A: Algorithm> {
     pub limit: &'a Properties,
     pub state: &'a mut A::State,
     pub block: &'a mut Block,
+    pub holds: &'a mut Holds,
     pub stats: &'a TableStats,
     pub now: Nanos,
 }
@@ -18,6 +23,13 @@ pub(super) struct LockedKey<'a, A: Algorithm> {
 impl<A: Algorithm> LockedKey<'_, A> {
     pub(super) fn turn(&self, cost: u64) -> Nanos {
         self.algorithm.turn(self.state, self.now, cost).max(self.block.until)
+    }
+
+    /// The turn that `cost` would have if every hold were refunded.
+    pub(super) fn turn_without_holds(&self, cost: u64) -> Nanos {
+        self.algorithm
+            .turn_without(self.state, self.now, cost, self.holds.total())
+            .max(self.block.until)
     }
 
     pub(super) fn take(&mut self, turn: Nanos, cost: u64) -> Booking {
@@ -29,8 +41,53 @@ impl<A: Algorithm> LockedKey<'_, A> {
     }
 
     pub(super) fn level(&self, at: Nanos) -> Level {
-        self.algorithm.level(self.state, at).blocked_for(self.block.time_left(at))
+        let level = self.algorithm.level(self.state, at).blocked_for(self.block.time_left(at));
+        // A bucket may have earned a hold's tokens back already.
+        Level { held: self.holds.total().min(level.used), ..level }
     }
+
+    /// How the key stands when it changes its numbers.
+    pub(super) fn conversion(
+        &self,
+        from: &CheckedLimit,
+        to: &CheckedLimit,
+        queue: &impl Queue,
+    ) -> Conversion
+    where
+        A: FromLimit,
+    {
+        // A bucket counts all the time until its last reserved turn as tokens taken, a block included.
+        // A slower rate would stretch that time, and so applies only from there on. Otherwise a key that
+        // two plans share would multiply its wait at each change.
+        let last_turn = queue.last_turn().unwrap_or(0).max(self.now);
+        let reserved_for = last_turn.max(self.block.until) - self.now;
+        let whole_in = || A::from_limit(from).level(self.state, self.now).whole_in;
+        let would_stretch = reserved_for > 0
+            && to.refills
+            && is_slower((to.count, to.period), (from.count, from.period))
+            && whole_in().saturating_add(MILLISECOND) >= reserved_for;
+        let now = if would_stretch { self.now + reserved_for } else { self.now };
+        Conversion { now, last_turn: last_turn.max(now), held: self.holds.total() }
+    }
+
+    /// Lets holds and waiters find their charges after those have been booked again.
+    pub(super) fn follow(&mut self, moves: &Moves, queue: &mut impl Queue) {
+        if !moves.is_empty() {
+            self.holds.follow(moves);
+            queue.follow(moves);
+        }
+    }
+
+    pub(super) fn follow_date(&mut self, step: DateStep, queue: &mut impl Queue) {
+        let moves = self.algorithm.follow_date(self.state, step);
+        self.follow(&moves, queue);
+        queue.follow_date(step);
+    }
+}
+
+/// Compares two rates, each a count and a period.
+pub(super) fn is_slower(rate: (u64, Nanos), than: (u64, Nanos)) -> bool {
+    u128::from(rate.0) * u128::from(than.1) < u128::from(than.0) * u128::from(rate.1)
 }
 
 /// The waiters and the tenants of one key. The default is empty and allocates nothing, and only a queue that is not
@@ -73,6 +130,12 @@ pub(super) trait Queue: Default + Send + 'static {
 
     /// Wakes the waiters that new numbers, or the end of a block, have made room for.
     fn wake<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
+
+    /// The charges of its waiters have been booked again.
+    fn follow(&mut self, _moves: &Moves) {}
+
+    /// Moves its times along with the date. Waiters sleep on steady timers, and take no notice.
+    fn follow_date(&mut self, _step: DateStep) {}
 
     /// The latest turn that has been reserved, if waiters have known turns.
     fn last_turn(&self) -> Option<Nanos> {

@@ -49,7 +49,10 @@ impl TableStats {
     pub(super) fn note_forgotten(&self) {
         self.forgotten.fetch_add(1, Relaxed);
         if self.key_cap_warning.is_first() {
-            tracing::warn!(rule = self.rule, "reached `max_keys`: forgetting the least used keys");
+            tracing::warn!(
+                rule = self.rule,
+                "reached `max_keys`: forgetting the least used keys, and lock-outs if they fill the table"
+            );
         }
     }
 

@@ -35,14 +35,14 @@ const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
 /// Set in a word that only the holder of the shard's lock may change. It stays set for as long as
-/// the key has waiters or a block, so that no request can pass them without the lock.
+/// the key has waiters, holds or a block, so that no request can pass them without the lock.
 const LOCKED: u64 = 1 << 63;
 
 /// Names the numbers that a key's state is counted in: the rule's own, or a plan's.
 pub(super) type PlanTag = u16;
 
 /// The upper 48 bits of a key's hash. Its lower bits choose the shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {

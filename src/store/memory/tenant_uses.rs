@@ -40,8 +40,9 @@ impl Queue for TenantUses {
     fn pass<A: Algorithm>(&mut self, key: &mut LockedKey<A>, check: &Check, _id: u64) -> Receipt {
         let (bucket, tenant, now) = (FairBucket::of(key.limit), check.plan.share().tenant, key.now);
         let known = self.known(&bucket, tenant, now);
+        let full_in = key.algorithm.level(key.state, now).whole_in;
         if known.is_none() {
-            self.strangers = bucket.after_taking(self.strangers, now, check.cost);
+            self.strangers = bucket.after_taking(self.strangers, now, check.cost, full_in).shared();
         }
         // Near the cap, generations turn as soon as the young one has caught up with the old.
         let is_crowded = key.stats.has_many_tenants() && self.young.len() >= self.old.len();
@@ -49,7 +50,10 @@ impl Queue for TenantUses {
             (self.old, self.young_since) = (std::mem::take(&mut self.young), now);
         }
         self.old.remove(&tenant);
-        self.young.insert(tenant, bucket.after_taking(known.unwrap_or_default(), now, check.cost));
+        self.young.insert(
+            tenant,
+            bucket.after_taking(known.unwrap_or_default(), now, check.cost, full_in),
+        );
         Receipt::new(key.take(now, check.cost), 0)
     }
 

@@ -5,10 +5,10 @@
 
 use std::collections::VecDeque;
 
-use super::queue::{LockedKey, Queue};
-use crate::algorithm::{Algorithm, Booking};
+use super::queue::{LockedKey, Queue, is_slower};
+use crate::algorithm::{Algorithm, Booking, DateStep, Moves};
 use crate::store::check::{Check, Decision, Receipt, Until};
-use crate::time::Nanos;
+use crate::time::{Nanos, scale_down, scale_up};
 
 #[derive(Default)]
 pub(super) struct TurnQueue {
@@ -22,7 +22,15 @@ struct Turn {
     at: Nanos,
     booking: Booking,
     cost: u64,
+    /// The tokens that were taken besides, to empty a bucket that would fill during a block.
+    drained: u64,
+    /// The count and the period of the rate that it was reserved at.
+    rate: (u64, Nanos),
     is_dropped: bool,
+}
+
+fn rate_of<A: Algorithm>(key: &LockedKey<A>) -> (u64, Nanos) {
+    (key.limit.count, key.limit.period)
 }
 
 impl TurnQueue {
@@ -59,14 +67,24 @@ impl Queue for TurnQueue {
         _max_queue: usize,
     ) -> Decision {
         let (at, cost) = (key.now + self.wait_time(key, check), check.cost);
+        let mut drained = 0;
         if at == key.block.until && key.limit.refills {
             // The bucket fills during the block. Left so, it would let its waiters go in a clump.
             let kept = if key.limit.takes_any_cost { 1 } else { cost };
-            key.take(at, key.level(at).remaining.saturating_sub(kept));
+            drained = key.level(at).remaining.saturating_sub(kept);
+            key.take(at, drained);
         }
         let booking = key.take(at, cost);
         debug_assert!(self.last_turn() <= Some(at), "turns are reserved in order");
-        self.turns.push_back(Turn { id, at, booking, cost, is_dropped: false });
+        self.turns.push_back(Turn {
+            id,
+            at,
+            booking,
+            cost,
+            drained,
+            rate: rate_of(key),
+            is_dropped: false,
+        });
         Decision::Wait(Receipt::new(booking, id), key.level(at), Until::Turn(at - key.now))
     }
 
@@ -78,13 +96,30 @@ impl Queue for TurnQueue {
             // This request passed before the waiters came, so it goes back only if they all leave.
             _ => {
                 let (at, booking) = (first.at, receipt.booking);
-                self.turns.push_front(Turn { id: 0, at, booking, cost, is_dropped: true });
+                self.turns.push_front(Turn {
+                    id: 0,
+                    at,
+                    booking,
+                    cost,
+                    drained: 0,
+                    rate: rate_of(key),
+                    is_dropped: true,
+                });
             }
         }
         self.dropped += 1;
+        let (rate, mut time_left_over) = (rate_of(key), 0);
         while let Some(last) = self.turns.back().filter(|last| last.is_dropped) {
             self.dropped -= 1;
-            key.refund(last.booking, last.cost);
+            let mut tokens = last.cost.saturating_add(last.drained);
+            if key.limit.refills && is_slower(rate, last.rate) {
+                // A turn keeps its time under a slower rate, so that time is what goes back.
+                let time =
+                    scale_up(tokens, last.rate.1, last.rate.0).saturating_add(time_left_over);
+                tokens = scale_down(time, rate.0, rate.1);
+                time_left_over = time.saturating_sub(scale_up(tokens, rate.1, rate.0));
+            }
+            key.refund(last.booking, tokens);
             self.turns.pop_back();
         }
     }
@@ -103,8 +138,16 @@ impl Queue for TurnQueue {
 
     /// The turns stand, but have nothing left to give back.
     fn reset<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
-        self.turns.iter_mut().for_each(|turn| turn.cost = 0);
+        self.turns.iter_mut().for_each(|turn| (turn.cost, turn.drained) = (0, 0));
         *key.state = A::State::default();
+    }
+
+    fn follow(&mut self, moves: &Moves) {
+        self.turns.iter_mut().for_each(|turn| moves.apply(&mut turn.booking));
+    }
+
+    fn follow_date(&mut self, step: DateStep) {
+        self.turns.iter_mut().for_each(|turn| turn.at = step.shift(turn.at));
     }
 
     fn last_turn(&self) -> Option<Nanos> {

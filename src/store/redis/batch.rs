@@ -44,9 +44,13 @@ impl Batch {
         context: &StoreContext,
         loaded: &mut u128,
     ) -> (Self, redis::Cmd) {
+        let hold_lease = context.hold_lease();
         for call in calls.iter_mut().filter(|call| matches!(call.operation, Operation::Take)) {
-            for target in call.row.iter_mut().filter(|target| target.can_stay()) {
-                target.id = context.new_id();
+            for target in &mut call.row {
+                target.hold_lease = hold_lease;
+                if target.can_stay() {
+                    target.id = context.new_id();
+                }
             }
         }
         let layout = Layout::of(&calls);
@@ -115,7 +119,7 @@ impl<'a> Layout<'a> {
         context: &StoreContext,
         loaded: &mut u128,
     ) -> (redis::Cmd, Vec<(usize, usize)>) {
-        let (now, lease) = (context.clock.now(), context.config.lease);
+        let (now, date, lease) = (context.clock.now(), context.server_date(), context.config.lease);
         let (mut parts, mut may_join, mut known) = (Parts::default(), Vec::new(), Vec::new());
         let (mut orders, mut steps) =
             (Vec::with_capacity(256), Vec::with_capacity(8 * self.keys.len()));
@@ -156,9 +160,24 @@ impl<'a> Layout<'a> {
                             now.saturating_sub(keyspace.since),
                         );
                         let (cost, block_for) = (check.cost, keyspace.settings.block_for.as_ref());
-                        let order =
-                            Order { action, ends_row, limit, lease, age, cost, block_for, share };
-                        order.write(&mut orders).into_iter().for_each(|part| parts.add(part));
+                        // A reload may have dropped `settle` while holds are open.
+                        let has_holds = keyspace.settings.settles
+                            || matches!(first.operation, Operation::RenewHolds);
+                        let has_plan_anchor = limit.anchor != keyspace.settings.plans.own().anchor;
+                        let order = Order {
+                            action,
+                            ends_row,
+                            limit,
+                            lease,
+                            age,
+                            cost,
+                            has_holds,
+                            has_plan_anchor,
+                            date,
+                            block_for,
+                            share,
+                        };
+                        order.write(&mut orders, &mut parts);
                         known.push(identity);
                         known.len() - 1
                     });
@@ -212,12 +231,17 @@ fn action(operation: Operation, target: &Target, now: Nanos) -> Action {
     match operation {
         Operation::Take => Action::Take(terms(target, now)),
         Operation::Peek => Action::Peek(terms(target, now)),
-        Operation::GiveBack(Receipt { booking, source, .. }) => {
-            let previous_turn =
-                if let Source::Redis { previous_turn, .. } = source { previous_turn } else { 0 };
-            Action::GiveBack { booking, previous_turn, holder: *id }
+        Operation::GiveBack(receipt) => {
+            let (booking, (previous_turn, entry)) = (receipt.booking, turn_and_entry(receipt));
+            Action::GiveBack { booking, previous_turn, holder: holder(target), entry }
         }
-        Operation::Settle(Receipt { booking, .. }, actual) => Action::Settle { booking, actual },
+        Operation::Settle(receipt, actual) => {
+            let (booking, (_, entry)) = (receipt.booking, turn_and_entry(receipt));
+            Action::Settle { booking, actual, holder: holder(target), entry }
+        }
+        Operation::RenewHolds => {
+            Action::Renew { holder: keyspace.context.holder(target.hold_lease), has_slots: false }
+        }
         Operation::Reset => Action::Reset,
         Operation::Block(time) => Action::Block(time),
         Operation::Renew => match keyspace.local.with(check.key, |key| key.leases.is_held(*id)) {
@@ -228,13 +252,27 @@ fn action(operation: Operation, target: &Target, now: Nanos) -> Action {
     }
 }
 
-fn terms(Target { keyspace, check, id, .. }: &Target, now: Nanos) -> Terms {
+/// The turn that was reserved before the request's own, and the entry of its hold.
+fn turn_and_entry(receipt: Receipt) -> (u64, u16) {
+    match receipt.source {
+        Source::Redis { previous_turn, hold_entry, .. } => (previous_turn, hold_entry),
+        _ => (0, 0),
+    }
+}
+
+/// The number of the request's lease, for its slots or for its hold. 0 if it has neither.
+fn holder(Target { keyspace, id, hold_lease, .. }: &Target) -> u64 {
+    match (keyspace.is_leased, keyspace.settings.settles) {
+        (true, _) => *id,
+        (false, true) => keyspace.context.holder(*hold_lease),
+        (false, false) => 0,
+    }
+}
+
+fn terms(target: &Target, now: Nanos) -> Terms {
+    let Target { keyspace, check, .. } = target;
     let settings = &keyspace.settings;
-    let mut terms = Terms {
-        max_wait: check.max_wait,
-        holder: if keyspace.is_leased { *id } else { 0 },
-        ..Terms::default()
-    };
+    let mut terms = Terms { max_wait: check.max_wait, holder: holder(target), ..Terms::default() };
     if check.max_wait > 0 || settings.prefetch > 0 {
         keyspace.local.with(check.key, |key| {
             if check.max_wait > 0 {

@@ -12,6 +12,7 @@ use super::ledger::Debt;
 use super::local::keys::PendingTake;
 use super::local::leases::LeaseRef;
 use super::refusals::Statuses;
+use crate::config::{KeyId, PlanChoice};
 use crate::error::Error;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source};
 use crate::time::{HOUR, Nanos};
@@ -27,6 +28,8 @@ pub(super) struct Target {
     /// Its number as a waiter or a lease's holder, if it can be either. A take gets it as it is
     /// sent, so the numbers rise in the order in which Redis sees the takes.
     pub id: u64,
+    /// The lease that its hold is under, if the rule settles. A take gets this too as it is sent.
+    pub hold_lease: u32,
     pub in_flight: Option<PendingTake>,
 }
 
@@ -39,7 +42,9 @@ pub(super) enum Operation {
     Settle(Receipt, u64),
     Reset,
     Block(Nanos),
+    /// Of a request's slots, or of its place among those who wait for them.
     Renew,
+    RenewHolds,
 }
 
 pub(crate) struct Call {
@@ -79,7 +84,23 @@ pub(crate) enum Reply {
 
 impl Target {
     pub(super) fn new(keyspace: &Arc<Keyspace>, check: &Check, shard: u8, id: u64) -> Self {
-        Self { keyspace: Arc::clone(keyspace), check: *check, shard, id, in_flight: None }
+        Self {
+            keyspace: Arc::clone(keyspace),
+            check: *check,
+            shard,
+            id,
+            hold_lease: 0,
+            in_flight: None,
+        }
+    }
+
+    /// For the call that ends what Redis has granted.
+    pub(super) fn ending(keyspace: &Arc<Keyspace>, check: &Check, receipt: Receipt) -> Self {
+        let (shard, hold_lease) = match receipt.source {
+            Source::Redis { shard, hold_lease, .. } => (shard, hold_lease),
+            _ => (0, 0),
+        };
+        Self { hold_lease, ..Self::new(keyspace, check, shard, receipt.id) }
     }
 
     /// Whether the request can remain at the key, as a waiter or a lease's holder.
@@ -127,6 +148,31 @@ impl Call {
         Self::new(Operation::Renew, Target::new(keyspace, &check, 0, id))
     }
 
+    pub(super) fn renewal_of_holds(
+        keyspace: &Arc<Keyspace>,
+        key: KeyId,
+        hold_lease: u32,
+    ) -> Box<Self> {
+        let check = Check { key, cost: 0, plan: PlanChoice::OWN, max_wait: 0 };
+        Self::new(
+            Operation::RenewHolds,
+            Target { hold_lease, ..Target::new(keyspace, &check, 0, 0) },
+        )
+    }
+
+    /// Ends a grant in this process, and returns the call that settles it in Redis.
+    pub(super) fn settlement(
+        keyspace: &Arc<Keyspace>,
+        check: &Check,
+        receipt: Receipt,
+        actual: u64,
+    ) -> Box<Self> {
+        // The fallback follows only what is final.
+        let followed = if keyspace.end_hold(check, receipt) { 0 } else { check.cost };
+        keyspace.fallback.follow_excess(check, actual.saturating_sub(followed));
+        Self::new(Operation::Settle(receipt, actual), Target::ending(keyspace, check, receipt))
+    }
+
     /// Ends a grant in this process, and adds the calls that end it in Redis.
     pub(super) fn give_back(
         keyspace: &Arc<Keyspace>,
@@ -134,13 +180,10 @@ impl Call {
         receipt: Receipt,
         calls: &mut Calls,
     ) {
-        let shard = if let Source::Redis { shard, .. } = receipt.source { shard as u8 } else { 0 };
         let call = |(check, receipt): (Check, Receipt)| {
-            Self::new(
-                Operation::GiveBack(receipt),
-                Target::new(keyspace, &check, shard, receipt.id),
-            )
+            Self::new(Operation::GiveBack(receipt), Target::ending(keyspace, &check, receipt))
         };
+        keyspace.end_hold(check, receipt);
         if keyspace.is_leased {
             let (was_held, next) = keyspace
                 .local
@@ -165,7 +208,9 @@ impl Call {
     /// Gives back what was granted to a caller who has gone.
     pub(super) fn undo(&self, calls: &mut Calls) {
         for (target, decision) in self.row.iter().zip(&self.decisions).rev() {
-            if let Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) = decision {
+            if let Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) = decision
+                && receipt.is_counted()
+            {
                 Self::give_back(&target.keyspace, &target.check, *receipt, calls);
             }
         }
@@ -204,7 +249,7 @@ impl Call {
         match (&self.caller, &self.debt) {
             (Some(caller), _) => !caller.is_closed(),
             (None, Some((_, given_up_at))) => now < *given_up_at,
-            (None, None) => matches!(self.operation, Operation::Renew),
+            (None, None) => matches!(self.operation, Operation::Renew | Operation::RenewHolds),
         }
     }
 

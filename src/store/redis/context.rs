@@ -15,6 +15,7 @@ use super::transport::url::{Address, Topology};
 use crate::clock::Clock;
 use crate::error::Error;
 use crate::monitor::timings::Histogram;
+use crate::time::Nanos;
 
 pub(super) struct StoreContext {
     pub config: Config,
@@ -30,6 +31,10 @@ pub(super) struct StoreContext {
     pub errors: AtomicU64,
     pub overloaded: AtomicU64,
     next_id: AtomicU64,
+    /// Added to the number of a hold's lease, it tells this instance's from those of others.
+    first_holder: u64,
+    /// How far the server's date is ahead of ours, once it has complained of that. It wraps if it is behind.
+    date_offset: AtomicU64,
 }
 
 impl StoreContext {
@@ -51,6 +56,8 @@ impl StoreContext {
             has_one_key_per_script: (*topology == Topology::Cluster).into(),
             // Leases' numbers must differ between instances, and stay exact in a double.
             next_id: ((hasher.hash_one(0) >> 12) + 1).into(),
+            first_holder: (hasher.hash_one(1) >> 12) + 1,
+            date_offset: 0.into(),
             config,
             clock,
             hasher,
@@ -65,6 +72,25 @@ impl StoreContext {
 
     pub(super) fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
+    }
+
+    /// The lease for a hold that is taken now. One serves all that are taken within a third of its
+    /// length, so a key's value does not grow with the rate of requests.
+    pub(super) fn hold_lease(&self) -> u32 {
+        (self.clock.now() / (self.config.lease / 3)) as u32
+    }
+
+    /// The number by which Redis knows that lease.
+    pub(super) fn holder(&self, hold_lease: u32) -> u64 {
+        self.first_holder + u64::from(hold_lease)
+    }
+
+    pub(super) fn server_date(&self) -> Nanos {
+        self.clock.calendar_now().wrapping_add(self.date_offset.load(Relaxed))
+    }
+
+    pub(super) fn set_server_date(&self, date: Nanos) {
+        self.date_offset.store(date.wrapping_sub(self.clock.calendar_now()), Relaxed);
     }
 
     /// When a lease that is written now is to be renewed. That leaves time to try again.

@@ -11,7 +11,7 @@ use crate::algorithm::interface::Level;
 use crate::config::settings::OnStoreError;
 use crate::error::Error;
 use crate::reason::Reason;
-use crate::store::check::{Decision, Receipt, Signal, Source, Status, Until};
+use crate::store::check::{Decision, Receipt, Signal, Source, Status, Until, retry_time};
 use crate::time::{FOREVER, UNKNOWN_WAIT};
 
 /// Adds the calls that the answers give rise to, to `follow_ups`.
@@ -19,7 +19,7 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
     for group in batch.groups {
         let mut calls = group.into_iter();
         while let Some(first) = calls.next() {
-            let Some(records) = read_row(&mut reply, first.row.len()) else {
+            let Some(records) = read_row(&mut reply, &first) else {
                 first.lose(&Error::new("Redis gave a reply that is not our script's"), follow_ups);
                 continue;
             };
@@ -52,13 +52,16 @@ pub(super) fn deliver(batch: Batch, mut reply: &[u8], follow_ups: &mut Calls) {
     }
 }
 
-/// A record for each rule, up to the one that holds the request.
-fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 3]>> {
+/// A record for each rule, up to the one that queues the request.
+fn read_row(reply: &mut &[u8], call: &Call) -> Option<SmallVec<[Record; 3]>> {
     let mut records = SmallVec::<[Record; 3]>::new();
-    while records.len() < length
-        && records.last().is_none_or(|last| last.verdict != Verdict::Queued)
-    {
-        records.push(Record::read(reply)?);
+    let tells_holds = matches!(call.operation, Operation::Take | Operation::Peek);
+    for target in &call.row {
+        let record = Record::read(reply, tells_holds && target.keyspace.settings.settles)?;
+        records.push(record);
+        if record.verdict == Verdict::Queued {
+            break;
+        }
     }
     Some(records)
 }
@@ -66,8 +69,16 @@ fn read_row(reply: &mut &[u8], length: usize) -> Option<SmallVec<[Record; 3]>> {
 fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
     keyspace.note_level(check.plan, record.level.remaining);
     if !keyspace.is_leased {
-        // A held request's level is that at its turn, and until then the key has nothing.
-        let remaining = if record.verdict == Verdict::Queued { 0 } else { record.level.remaining };
+        let Level { remaining, used, held, .. } = record.level;
+        let remaining = if held > 0 {
+            // Holds are followed once they are final. Otherwise an outage would make strikes of them.
+            keyspace.settings.plans.numbers(check.plan).capacity.saturating_sub(used - held)
+        } else if record.verdict == Verdict::Queued {
+            // A queued request's level is that at its turn, and until then the key has nothing.
+            0
+        } else {
+            remaining
+        };
         keyspace
             .fallback
             .follow(check, remaining.saturating_mul(keyspace.shards(check.plan).into()));
@@ -80,7 +91,7 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
         keyspace.fallback.reset(check);
     }
     if record.blocked_for() > 0 {
-        keyspace.fallback.block(check, record.blocked_for());
+        keyspace.fallback.block(check, record.blocked_for(), false);
     }
 }
 
@@ -98,13 +109,16 @@ fn grant(mut call: Box<Call>, records: &[Record], behind: usize, follow_ups: &mu
 }
 
 /// The answer has come after `on_store_error` decided. If that may have let the request through,
-/// its tokens stay spent.
+/// its tokens stay spent, and a hold becomes final when its lease lapses.
 fn undo_late(call: &Call, follow_ups: &mut Calls) {
     let was_denied =
         call.row.iter().any(|target| target.keyspace.settings.on_store_error == OnStoreError::Deny);
     for (Target { keyspace, check, .. }, decision) in call.row.iter().zip(&call.decisions) {
         match decision {
-            Decision::Pass(..) if !was_denied && !keyspace.is_leased => {}
+            Decision::Pass(receipt, _) if !was_denied && !keyspace.is_leased => {
+                keyspace.end_hold(check, *receipt);
+            }
+            Decision::Wait(receipt, ..) if !receipt.is_counted() => {}
             Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) => {
                 Call::give_back(keyspace, check, *receipt, follow_ups)
             }
@@ -114,19 +128,33 @@ fn undo_late(call: &Call, follow_ups: &mut Calls) {
 }
 
 fn decision(
-    Target { keyspace, check, shard, id, .. }: &Target,
+    Target { keyspace, check, shard, id, hold_lease, .. }: &Target,
     record: &Record,
     behind: usize,
 ) -> Decision {
     let is_queued = record.verdict == Verdict::Queued;
+    if is_queued && record.booking.turn == 0 {
+        let until = Until::Retry(retry_time(record.wait, record.certain_wait));
+        return Decision::Wait(Receipt::UNCOUNTED, record.level, until);
+    }
     let (previous_turn, prefetched) = if is_queued { (record.extra, 0) } else { (0, record.extra) };
     let not_its_own = prefetched.saturating_add(check.cost.saturating_mul(behind as u64));
     let level = keyspace.whole_level(check.plan, record.level, not_its_own);
     let receipt = Receipt {
         booking: record.booking,
         id: *id,
-        source: Source::Redis { shard: (*shard).into(), previous_turn },
+        source: Source::Redis {
+            shard: *shard,
+            hold_entry: record.hold_entry,
+            hold_lease: *hold_lease,
+            previous_turn,
+        },
     };
+    if keyspace.is_hold(check) {
+        let renew_at = keyspace.context.next_renewal();
+        keyspace.local.with(check.key, |key| key.holds.add(*hold_lease, renew_at));
+        keyspace.needs_upkeep.notify_one();
+    }
     if !is_queued && !keyspace.is_leased && (prefetched == 0 || behind > 0) {
         return Decision::Pass(receipt, level);
     }
@@ -166,7 +194,11 @@ fn status(Target { keyspace, check, .. }: &Target, record: &Record) -> Status {
     let needs_a_slot = keyspace.is_leased
         && record.wait > 0
         && (blocked_for == 0 || record.level.remaining < check.cost);
-    let wait = if needs_a_slot { UNKNOWN_WAIT.max(blocked_for) } else { record.wait };
+    let wait = if needs_a_slot {
+        UNKNOWN_WAIT.max(blocked_for)
+    } else {
+        retry_time(record.wait, record.certain_wait)
+    };
     Status { refusal, wait, level: record.level.blocked_for(blocked_for) }
 }
 

@@ -13,7 +13,7 @@ use crate::clock::{CachedTime, Clock};
 use crate::config::plan_table::{PlanChoice, PlanTable};
 use crate::config::settings::{OnStoreError, RuleSettings};
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
+use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::store::memory::counts::MemoryStore;
 use crate::store::memory::stats::TableStats;
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -67,10 +67,7 @@ impl Fallback {
     /// count would come on top of the whole limit.
     pub(crate) fn acquire_uncounted(&self) -> Decision {
         match self.mode {
-            OnStoreError::Allow => Decision::Pass(
-                Receipt { source: Source::Nowhere, ..Receipt::default() },
-                Level::default(),
-            ),
+            OnStoreError::Allow => Decision::Pass(Receipt::UNCOUNTED, Level::default()),
             _ => Decision::Refuse(Status::refused(Reason::StoreDown, UNKNOWN_WAIT)),
         }
     }
@@ -88,8 +85,8 @@ impl Fallback {
         } else {
             wait
         };
-        let used = level.used.saturating_mul(self.instances);
-        Status { refusal, wait, level: Level { remaining, used, ..level } }
+        let [used, held] = [level.used, level.held].map(|part| part.saturating_mul(self.instances));
+        Status { refusal, wait, level: Level { remaining, used, held, ..level } }
     }
 
     pub(super) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
@@ -100,8 +97,8 @@ impl Fallback {
         self.counts.reset(&self.share_of(check));
     }
 
-    pub(super) fn block(&self, check: &Check, time: Nanos) {
-        self.counts.block(&self.share_of(check), time);
+    pub(super) fn block(&self, check: &Check, time: Nanos, is_ban: bool) {
+        self.counts.block(&self.share_of(check), time, is_ban);
     }
 
     /// Gives the key its share of what Redis says is `remaining`.

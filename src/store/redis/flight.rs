@@ -145,7 +145,15 @@ impl Landing {
         if is_across_slots {
             context.has_one_key_per_script.store(true, Relaxed);
         }
-        if (is_across_slots || error.code() == "NOSCRIPT") && call.bounces <= MAX_BOUNCES {
+        // The script's answer to window edges that do not include its own date, in microseconds.
+        let date = error.details().filter(|_| error.code() == "WRONGDATE");
+        let date = date.and_then(|text| text.split(' ').next()?.parse::<u64>().ok());
+        if let Some(date) = date {
+            context.set_server_date(date.saturating_mul(1_000));
+        }
+        if (is_across_slots || date.is_some() || error.code() == "NOSCRIPT")
+            && call.bounces <= MAX_BOUNCES
+        {
             return self.follow_ups.push(call);
         }
         let failure = self.failure.get_or_insert_with(|| match error.code() {

@@ -17,7 +17,7 @@ use crate::algorithm::{Level, Numbers};
 use crate::clock::Clock;
 use crate::config::plan_table::PlanChoice;
 use crate::config::settings::RuleSettings;
-use crate::store::check::Check;
+use crate::store::check::{Check, Receipt, Source};
 use crate::time::{Nanos, scale_down};
 
 /// A log that can have more entries than this is read in parts.
@@ -112,6 +112,7 @@ impl Keyspace {
         let (shards, mut level) = (u64::from(self.shards(plan)), shard);
         level.remaining = shard.remaining.saturating_add(unspent).saturating_mul(shards);
         level.used = shard.used.saturating_sub(unspent).saturating_mul(shards);
+        level.held = shard.held.saturating_sub(unspent);
         if unspent > 0 && self.settings.plans.own().refills {
             let Numbers { count, period, .. } = self.settings.plans.numbers(plan);
             level.whole_in = shard.whole_in.saturating_sub(scale_down(
@@ -121,6 +122,20 @@ impl Keyspace {
             ));
         }
         level
+    }
+
+    /// Whether what the request takes is a hold.
+    pub(super) fn is_hold(&self, check: &Check) -> bool {
+        self.settings.settles && check.cost > 0
+    }
+
+    /// Stops renewing a grant's hold. False if it is none.
+    pub(super) fn end_hold(&self, check: &Check, receipt: Receipt) -> bool {
+        let Source::Redis { hold_lease, .. } = receipt.source else { return false };
+        if self.is_hold(check) {
+            self.local.with(check.key, |key| key.holds.remove(hold_lease));
+        }
+        self.is_hold(check)
     }
 
     pub(super) fn list_work(&self) -> usize {

@@ -95,7 +95,7 @@ impl RedisRule {
         for (rule, check) in row {
             let keyspace = &rule.keyspace;
             let target = Target::new(keyspace, check, keyspace.pick_shard(check, true), 0);
-            if target.can_stay() || keyspace.settings.prefetch > 0 {
+            if target.can_stay() || keyspace.settings.prefetch > 0 || keyspace.settings.settles {
                 let start = || {
                     background::spawn(keep_up(
                         Arc::downgrade(rule),
@@ -143,12 +143,13 @@ impl RedisRule {
                 key.prefetched.tokens.checked_sub(check.cost).filter(|_| check.cost > 0)?;
             Some(key.prefetched.tokens.saturating_add(key.prefetched.remaining_in_redis))
         })?;
-        let source = Source::Redis { shard: 0, previous_turn: 0 };
+        let source = Source::Redis { shard: 0, hold_entry: 0, hold_lease: 0, previous_turn: 0 };
         let limit = self.keyspace.settings.plans.numbers(check.plan);
         let used = limit.capacity.saturating_sub(remaining);
         let level = Level {
             remaining,
             used,
+            held: 0,
             grows_in: 0,
             whole_in: scale_up(used, limit.period, limit.count),
         };
@@ -161,12 +162,8 @@ impl RedisRule {
         match (receipt.source, ending) {
             (Source::Nowhere, _) => {}
             (Source::Memory, _) => keyspace.fallback.end(check, receipt, ending),
-            (Source::Redis { shard, .. }, Ending::Settle(actual)) => {
-                keyspace.fallback.follow_excess(check, actual.saturating_sub(check.cost));
-                self.link.send(Call::new(
-                    Operation::Settle(receipt, actual),
-                    Target::new(keyspace, check, shard as u8, 0),
-                ));
+            (Source::Redis { .. }, Ending::Settle(actual)) => {
+                self.link.send(Call::settlement(keyspace, check, receipt, actual));
             }
             (Source::Redis { .. }, _) => {
                 let mut calls = Calls::new();
@@ -222,7 +219,7 @@ impl RedisRule {
 
     /// The fallback has the block even if Redis cannot be reached.
     pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
-        self.keyspace.fallback.block(check, time);
+        self.keyspace.fallback.block(check, time, true);
         let blocking =
             self.ask_shards(self.keyspace.settings.shards, Operation::Block(time), check);
         let result = blocking.await.map(drop);
@@ -269,7 +266,9 @@ async fn keep_up(rule: Weak<RedisRule>, needs_upkeep: Arc<Notify>) {
         needs_upkeep.notified().await;
         let Some(rule) = rule.upgrade() else { return };
         let mut has_keys_left = true;
-        while has_keys_left {
+        // Every lease and hold keeps its rule alive. If nothing does, the keys left are a later policy's.
+        while has_keys_left && (Arc::strong_count(&rule) > 1 || rule.keyspace.settings.prefetch > 0)
+        {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             let (keyspace, context) = (&rule.keyspace, &rule.link.context);
             let upkeep = keyspace.local.upkeep(context.clock.now(), context.next_renewal());
@@ -277,6 +276,9 @@ async fn keep_up(rule: Weak<RedisRule>, needs_upkeep: Arc<Notify>) {
                 .renewals
                 .into_iter()
                 .for_each(|lease| rule.link.send(Call::renewal(keyspace, lease)));
+            for (key, lease) in upkeep.hold_renewals {
+                rule.link.send(Call::renewal_of_holds(keyspace, key, lease));
+            }
             rule.return_tokens(upkeep.unspent_tokens);
             has_keys_left = upkeep.has_keys_left;
         }

@@ -12,6 +12,7 @@ pub(super) enum Part {
     Slots,
     Endings,
     Fair,
+    Holds,
     /// Takes the time from the last argument, in place of the server's.
     #[cfg(test)]
     TestClock,
@@ -30,13 +31,13 @@ impl Parts {
         self.0 |= 1 << part as u8;
     }
 
-    /// A bit of its own for each combination.
+    /// A bit of its own for each combination. A store has the test clock in all its scripts or in none.
     pub(super) fn bit(self) -> u128 {
-        1 << self.0
+        1 << (self.0 % 128)
     }
 
     pub(super) fn script(self) -> &'static Script {
-        static SCRIPTS: [OnceLock<Script>; 128] = [const { OnceLock::new() }; 128];
+        static SCRIPTS: [OnceLock<Script>; 256] = [const { OnceLock::new() }; 256];
         SCRIPTS[usize::from(self.0)].get_or_init(|| {
             let source = self.source();
             Script { hash: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -62,6 +63,7 @@ impl Parts {
             optional(Part::Window, include_str!("script/window.lua")),
             optional(Part::Slots, include_str!("script/slots.lua")),
             optional(Part::Fair, include_str!("script/fair.lua")),
+            optional(Part::Holds, include_str!("script/holds.lua")),
             include_str!("script/value.lua"),
             include_str!("script/take.lua"),
             optional(Part::Endings, include_str!("script/endings.lua")),

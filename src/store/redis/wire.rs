@@ -3,20 +3,24 @@
 
 use bytes::{Buf, BufMut};
 
-use super::script::Part;
+use super::script::{Part, Parts};
 use crate::algorithm::BlockSchedule;
+use crate::algorithm::calendar::Calendar;
 use crate::algorithm::checked::{CheckedLimit, Params};
 use crate::algorithm::interface::{Booking, Level};
-use crate::algorithm::window::{Shape, Window};
+use crate::algorithm::window::Shape;
 use crate::time::Nanos;
+
+/// The most window edges in an order. A waiter whose turn lies beyond them asks again when it comes.
+const MAX_EDGES: usize = 64;
 
 /// An operation with its arguments. `script/take.lua` and `script/endings.lua` say what they mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
     Take(Terms),
     Peek(Terms),
-    GiveBack { booking: Booking, previous_turn: u64, holder: u64 },
-    Settle { booking: Booking, actual: u64 },
+    GiveBack { booking: Booking, previous_turn: u64, holder: u64, entry: u16 },
+    Settle { booking: Booking, actual: u64, holder: u64, entry: u16 },
     Reset,
     Block(Nanos),
     Renew { holder: u64, has_slots: bool },
@@ -44,6 +48,12 @@ pub(super) struct Order<'a> {
     /// How long the limit's numbers have been in force here.
     pub age: Nanos,
     pub cost: u64,
+    /// Whether the key's holds are to be read, and a take is one.
+    pub has_holds: bool,
+    /// Whether the limit's anchor is not the rule's own.
+    pub has_plan_anchor: bool,
+    /// The server's date, as far as it is known here.
+    pub date: Nanos,
     pub block_for: Option<&'a BlockSchedule>,
     /// Under `fair_by`: the weight, and the indices of the tenant's key and of the strangers'.
     pub share: Option<(u32, [usize; 2])>,
@@ -54,8 +64,8 @@ pub(super) fn micros(time: Nanos) -> u64 {
 }
 
 impl Order<'_> {
-    /// Returns the parts that the script needs for it.
-    pub(super) fn write(&self, out: &mut Vec<u8>) -> [Part; 2] {
+    /// Also adds the `parts` that the script needs for it.
+    pub(super) fn write(&self, out: &mut Vec<u8>, parts: &mut Parts) {
         let Self { action, ends_row, limit, lease, age, cost, .. } = self;
         let (algorithm, size) = match limit.params {
             Params::Bucket(bucket) => (Part::Bucket, bucket.burst as f64),
@@ -65,7 +75,7 @@ impl Order<'_> {
                 Shape::Log => (Part::Window, 0.0),
                 Shape::FromFirstRequest => (Part::Window, -1.0),
                 Shape::Aligned => (Part::Window, -2.0),
-                Shape::CalendarMonth => (Part::Window, -3.0),
+                Shape::Months(_) => (Part::Window, -3.0),
             },
             _ => (Part::Slots, 0.0),
         };
@@ -75,10 +85,12 @@ impl Order<'_> {
         let (operation, arguments) = match *action {
             Action::Take(asked) => (1, terms(asked)),
             Action::Peek(asked) => (2, terms(asked)),
-            Action::GiveBack { booking, previous_turn, holder } => {
-                (3, [booking.turn, booking.epoch, previous_turn, holder, 0])
+            Action::GiveBack { booking, previous_turn, holder, entry } => {
+                (3, [booking.turn, booking.epoch, previous_turn, holder, entry.into()])
             }
-            Action::Settle { booking, actual } => (4, [booking.turn, booking.epoch, actual, 0, 0]),
+            Action::Settle { booking, actual, holder, entry } => {
+                (4, [booking.turn, booking.epoch, actual, holder, entry.into()])
+            }
             Action::Reset => (5, [0; 5]),
             Action::Block(time) => (7, [time.div_ceil(1_000), 0, 0, 0, 0]),
             Action::Renew { holder, has_slots } => (6, [holder, has_slots.into(), 0, 0, 0]),
@@ -106,32 +118,66 @@ impl Order<'_> {
             .chain(arguments.map(|argument| argument as f64))
             .chain(extras)
             .for_each(|number| out.put_f64_le(number));
-        let other = match self.share {
-            _ if operation > 2 => Part::Endings,
-            Some(_) => Part::Fair,
-            None => algorithm,
-        };
-        [algorithm, other]
+        parts.add(algorithm);
+        if operation > 2 {
+            parts.add(Part::Endings);
+        } else if self.share.is_some() {
+            parts.add(Part::Fair);
+        }
+        if self.has_holds {
+            parts.add(Part::Holds);
+        }
     }
 
-    /// The anchor, and after that what a strike or a fair share needs. Mostly empty.
+    /// The lease of holds, the calendar, and what a strike or a fair share needs. Mostly empty.
     fn extras(&self) -> Vec<f64> {
-        if let Some((weight, [tenant, strangers])) = self.share {
-            return vec![0.0, weight.into(), (tenant + 1) as f64, (strangers + 1) as f64];
-        }
-        let anchor = self.limit.anchor.map(|anchor| match self.limit.params {
-            Params::Window(Window { shape: Shape::CalendarMonth, .. }) => {
-                let (day, shift) = anchor.day_and_shift();
-                (shift * 32 + day) as f64
+        let (phase, edges) = self.calendar();
+        let rest = match (self.share, self.action, self.block_for) {
+            (Some((weight, [tenant, strangers])), ..) => {
+                vec![weight.into(), tenant as u64 + 1, strangers as u64 + 1]
             }
-            _ => micros(anchor.phase(self.limit.period)) as f64,
-        });
-        let (Action::Take(terms), Some(schedule)) = (self.action, self.block_for) else {
-            return Vec::from_iter(anchor);
+            (_, Action::Take(terms), Some(schedule)) => {
+                let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
+                let times = times.map(|time| time.div_ceil(1_000));
+                std::iter::once(terms.is_room_certain.into()).chain(times).collect()
+            }
+            _ => Vec::new(),
         };
-        let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
-        let start = [anchor.unwrap_or(0.0), u8::from(terms.is_room_certain).into()];
-        start.into_iter().chain(times.map(|time| time.div_ceil(1_000) as f64)).collect()
+        let has_anchor = self.limit.anchor.is_some() && self.can_open_window();
+        let anchor = if has_anchor { 1 + u64::from(self.has_plan_anchor) } else { 0 };
+        let lease = if self.has_holds { micros(self.lease) } else { 0 };
+        let head = [lease, anchor, micros(phase), edges.len() as u64];
+        if head == [0; 4] && rest.is_empty() {
+            return Vec::new();
+        }
+        let numbers = head.into_iter().chain(edges.into_iter().map(micros)).chain(rest);
+        numbers.map(|number| number as f64).collect()
+    }
+
+    fn can_open_window(&self) -> bool {
+        match self.action {
+            Action::Take(_) | Action::Peek(_) => true,
+            Action::Settle { actual, .. } => actual > self.cost,
+            _ => false,
+        }
+    }
+
+    /// The phase of even edges, or else the edges themselves: from the window before the present one to
+    /// the window after the latest turn that the order may take. So the script needs no calendar.
+    fn calendar(&self) -> (Nanos, Vec<Nanos>) {
+        let Params::Window(window) = self.limit.params else { return Default::default() };
+        if !self.limit.follows_calendar || !self.can_open_window() {
+            return Default::default();
+        }
+        let max_wait = if let Action::Take(terms) = self.action { terms.max_wait } else { 0 };
+        let count = usize::try_from(max_wait.div_ceil(window.period))
+            .map_or(MAX_EDGES, |windows| windows + 4);
+        match window.calendar() {
+            Calendar::Even { phase, .. } => (phase, Vec::new()),
+            Calendar::Uneven(edges) => {
+                (0, edges.around(self.date, -1).take(count.min(MAX_EDGES)).collect())
+            }
+        }
     }
 }
 
@@ -157,11 +203,15 @@ pub(super) struct Record {
     pub verdict: Verdict,
     pub times: usize,
     pub wait: Nanos,
+    /// The part of `wait` that would remain if every hold were refunded.
+    pub certain_wait: Nanos,
+    pub hold_entry: u16,
     /// After the last of them.
     pub level: Level,
-    /// In the script's microseconds, and only ever handed back to it.
+    /// In the script's microseconds, and only ever handed back to it. A queued request that has
+    /// reserved nothing has a turn of 0.
     pub booking: Booking,
-    /// If it passed, the tokens prefetched. If it is held, the turn reserved before its own, or for
+    /// If it passed, the tokens prefetched. If it is queued, the turn reserved before its own, or for
     /// slots 1 if it is listed. For a waiter's renewal, how many later leases of ours have slots.
     /// After a look or a refusal, see [`Self::blocked_for`].
     pub extra: u64,
@@ -175,26 +225,22 @@ impl Record {
         }
     }
 
-    /// Numbers out of range saturate, so no stored value can cause a panic here.
-    pub(super) fn read(bytes: &mut &[u8]) -> Option<Self> {
+    /// It `has_holds` for a take or a peek under a rule that settles. Numbers out of range saturate, so
+    /// no stored value can cause a panic here.
+    pub(super) fn read(bytes: &mut &[u8], has_holds: bool) -> Option<Self> {
         let verdicts =
             [Verdict::Passed, Verdict::Queued, Verdict::Allowed, Verdict::Refused, Verdict::Struck];
         let verdict = *verdicts.get(usize::from(bytes.try_get_u8().ok()?).checked_sub(1)?)?;
         let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
         let mut number = || bytes.try_get_f64_le().ok().map(|number| number as u64);
         let nanos = |micros: u64| micros.saturating_mul(1_000);
-        Some(Self {
-            verdict,
-            times,
-            wait: nanos(number()?),
-            booking: Booking { turn: number()?, epoch: number()? },
-            extra: number()?,
-            level: Level {
-                remaining: number()?,
-                used: number()?,
-                grows_in: nanos(number()?),
-                whole_in: nanos(number()?),
-            },
-        })
+        let wait = nanos(number()?);
+        let (booking, extra) = (Booking { turn: number()?, epoch: number()? }, number()?);
+        let (remaining, used) = (number()?, number()?);
+        let (grows_in, whole_in) = (nanos(number()?), nanos(number()?));
+        let (held, certain_wait, hold_entry) =
+            if has_holds { (number()?, nanos(number()?), number()? as u16) } else { (0, wait, 0) };
+        let level = Level { remaining, used, held: held.min(used), grows_in, whole_in };
+        Some(Self { verdict, times, wait, certain_wait, hold_entry, level, booking, extra })
     }
 }

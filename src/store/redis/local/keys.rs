@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashMap;
 
+use super::holds::HoldLeases;
 use super::leases::{LeaseRef, Leases};
 use super::turns::Turns;
 use crate::config::key_writer::KeyId;
@@ -23,6 +24,7 @@ pub(crate) struct LocalKeys(Mutex<HashMap<KeyId, LocalKey>>);
 pub(crate) struct LocalKey {
     pub turns: Turns,
     pub leases: Leases,
+    pub holds: HoldLeases,
     pub prefetched: Prefetched,
     /// Takes on their way that may join the queue or prefetch.
     pub in_flight: usize,
@@ -42,6 +44,7 @@ pub(crate) struct PendingTake(Arc<LocalKeys>, KeyId);
 #[derive(Default)]
 pub(crate) struct Upkeep {
     pub renewals: Vec<LeaseRef>,
+    pub hold_renewals: Vec<(KeyId, u32)>,
     pub unspent_tokens: Vec<(KeyId, u64)>,
     pub has_keys_left: bool,
 }
@@ -56,6 +59,7 @@ impl LocalKey {
     fn is_empty(&self) -> bool {
         self.turns.is_empty()
             && self.leases.is_empty()
+            && self.holds.is_empty()
             && self.prefetched.tokens == 0
             && self.in_flight == 0
     }
@@ -94,6 +98,9 @@ impl LocalKeys {
         keys.retain(|id, key| {
             key.turns.expire(now);
             upkeep.renewals.extend(key.leases.take_due(now, renew_at));
+            upkeep
+                .hold_renewals
+                .extend(key.holds.take_due(now, renew_at).map(|lease| (*id, lease)));
             if key.prefetched.tokens > 0
                 && now.saturating_sub(key.prefetched.since) >= KEEP_PREFETCHED
             {

@@ -32,14 +32,18 @@ do
     if key.size == 0 then
       amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
     end
+    -- A reserved turn may have put `a` in the future, and a refund can reach back before that.
+    if amount > key.b and key.a > key.now then
+      key.a, key.b = key.now, key.b + (key.a - key.now) * key.count / key.period
+    end
     key.b = max(0, key.b - amount)
     open(key)
   end
 
   local function level(key, time, limit)
-    local held = key.size - key.b + (time - key.a) * key.count / key.period
-    if held >= key.size then return limit.pays_later and key.size + 1 or key.size, 0, 0, 0 end
-    local whole_in, tokens = key.a + key.b * key.period / key.count - time, held - held % 1
+    local left = key.size - key.b + (time - key.a) * key.count / key.period
+    if left >= key.size then return limit.pays_later and key.size + 1 or key.size, 0, 0, 0 end
+    local whole_in, tokens = key.a + key.b * key.period / key.count - time, left - left % 1
     return tokens < 0 and 0 or limit.pays_later and tokens + 1 or tokens, key.size - tokens, 0, whole_in
   end
 
@@ -51,10 +55,10 @@ do
     return key.a + key.b * key.period / key.count
   end
 
-  -- Keeps the used share of the capacity as of `time`; debt beyond it keeps its number of tokens.
+  -- Keeps the used share of the capacity as of `time`; holds and debt keep their number of tokens.
   local function convert(key, time, limit)
     local missing = max(0, key.b - (time - key.a) * key.count / key.period)
-    local used = min(missing, key.size)
+    local used = min(max(0, missing - (key.holds and holds.total(key) or 0)), key.size)
     key.a, key.b = time, missing - used + (used > 0 and used * limit.size / key.size or 0)
   end
 

@@ -2,7 +2,8 @@
 -- tenant's recent use is a key of its own, and so is that of all strangers together.
 do
   local FADE_REFILLS, MAX_RESERVED_SHARE, TIME_CONSTANTS_KEPT, SEARCH_STEPS = 4, 0.8, 8, 20
-  local USE_MAGIC, USE = 'fs1', '<c3dd'
+  local RESERVED_WHEN_ALONE, MAX_SHARE_ABOVE_RESERVE = 0.05, 0.1
+  local USE_MAGIC, USE, USE_BYTES, BURST = 'fs1', '<c3dd', 19, '<dd'
   -- By index into KEYS. A use has no `tokens` while its tenant is a stranger.
   local uses = {}
 
@@ -12,12 +13,13 @@ do
 
   local function use_at(key, index)
     if not uses[index] then
-      local value, use = values[index], {}
-      if value and #value >= 19 then
+      local value, use = values[index], { burst_left = 0, full_at = 0 }
+      if value and #value >= USE_BYTES then
         local magic, tokens, as_of = unpack_bytes(USE, value)
         local age = server_now - as_of
         if magic == USE_MAGIC and is_sane(tokens) and age < TIME_CONSTANTS_KEPT * time_constant(key) then
           use.tokens = tokens * math.exp(-max(0, age) / time_constant(key))
+          if #value >= USE_BYTES + 16 then use.burst_left, use.full_at = unpack_bytes(BURST, value, USE_BYTES + 1) end
         end
       end
       uses[index] = use
@@ -25,13 +27,23 @@ do
     return uses[index]
   end
 
+  -- What a tenant may still take as one that is alone, from a bucket that will be full in `full_in`.
+  local function burst_left(key, use, full_in)
+    if full_in == 0 then return key.size end
+    return key.now + full_in - use.full_at <= key.period / key.count / 2 and use.burst_left or 0
+  end
+
   local function wait(key, order)
-    local share = order.share
-    local tokens = use_at(key, share.tenant).tokens or use_at(key, share.strangers).tokens or 0
+    local share, own = order.share, use_at(key, order.share.tenant)
+    local tokens = own.tokens or use_at(key, share.strangers).tokens or 0
     local full_in, interval = max(0, key.algorithm.close(key) - key.now), key.period / key.count
+    local is_alone = burst_left(key, own, full_in) >= order.cost
+    local above_reserve = min(order.cost, max(1, MAX_SHARE_ABOVE_RESERVE * key.size))
     local function may_take_after(time)
       local part = (tokens * math.exp(-time / time_constant(key)) + order.cost) / (FADE_REFILLS * key.size * share.weight)
-      return key.size - (full_in - time) / interval >= order.cost + MAX_RESERVED_SHARE * key.size * min(1, part)
+      local needed = above_reserve + MAX_RESERVED_SHARE * key.size * min(1, part)
+      if is_alone then needed = min(needed, max(3, RESERVED_WHEN_ALONE * key.size)) end
+      return key.size - (full_in - time) / interval >= needed
     end
     if may_take_after(0) then return 0 end
     local too_early, enough = 0, full_in
@@ -46,8 +58,11 @@ do
     use.tokens, use.life = (use.tokens or 0) + cost, min(CENTURY, TIME_CONSTANTS_KEPT * time_constant(key))
   end
 
+  -- Is called before the bucket is charged.
   local function take(key, order)
-    local own = use_at(key, order.share.tenant)
+    local own, full_in = use_at(key, order.share.tenant), max(0, key.algorithm.close(key) - key.now)
+    own.burst_left = max(0, burst_left(key, own, full_in) - order.cost)
+    own.full_at = key.now + full_in + order.cost * key.period / key.count
     if not own.tokens then charge(key, use_at(key, order.share.strangers), order.cost) end
     charge(key, own, order.cost)
   end
@@ -56,7 +71,7 @@ do
     for index, use in pairs(uses) do
       if use.life then
         local seconds = string.format('%d', use.life / 1000000 + SPARE_SECONDS)
-        call('SETEX', KEYS[index], seconds, pack(USE, USE_MAGIC, use.tokens, server_now))
+        call('SETEX', KEYS[index], seconds, pack(USE, USE_MAGIC, use.tokens, server_now) .. pack(BURST, use.burst_left, use.full_at))
       end
     end
   end

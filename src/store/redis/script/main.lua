@@ -11,23 +11,30 @@ while position < #order_bytes do
     operation = operation, ends_row = ends_row == 1, algorithm = ALGORITHMS[algorithm], pays_later = pays_later == 1,
     count = count, period = period, size = size, age = age, cost = cost,
   }
-  -- Few orders have extras: an anchor, and after that what a strike or a fair share needs.
+  -- Few orders have extras: the lease of their holds, a calendar, and what a strike or a fair share needs.
   if extras > 0 then
     local numbers = { unpack_bytes('<' .. string.rep('d', extras), order_bytes, position) }
     position = position + 8 * extras
-    if numbers[1] ~= 0 then order.anchor = numbers[1] end
+    local lease, anchor, phase, edges = numbers[1], numbers[2], numbers[3], numbers[4]
+    local rest = 5 + edges
+    if lease > 0 then order.lease = lease end
+    if anchor + phase + edges > 0 then order.calendar = { anchor = anchor, phase = phase, unpack(numbers, 5, rest - 1) } end
+    -- Nothing has been written yet, so the batch can be sent again with the edges of the server's date.
+    if edges > 0 and (server_now < numbers[5] or server_now >= numbers[rest - 1]) then
+      return redis.error_reply('WRONGDATE ' .. string.format('%.0f', server_now))
+    end
     if is_fair == 1 then
-      order.share = { weight = numbers[2], tenant = numbers[3], strangers = numbers[4] }
-    elseif extras > 1 then
-      order.schedule = { is_room_certain = numbers[2] == 1, memory = numbers[3], unpack(numbers, 4, extras) }
+      order.share = { weight = numbers[rest], tenant = numbers[rest + 1], strangers = numbers[rest + 2] }
+    elseif extras >= rest then
+      order.schedule = { is_room_certain = numbers[rest] == 1, memory = numbers[rest + 1], unpack(numbers, rest + 2, extras) }
     end
   end
   if operation <= PEEK then
     order.max_wait, order.room, order.listed, order.prefetch, order.holder = first, second, third, fourth, fifth
   elseif operation == GIVE_BACK then
-    order.turn, order.expires, order.previous_turn, order.holder = first, second, third, fourth
+    order.turn, order.expires, order.previous_turn, order.holder, order.entry = first, second, third, fourth, fifth
   elseif operation == SETTLE then
-    order.turn, order.expires, order.actual = first, second, third
+    order.turn, order.expires, order.actual, order.holder, order.entry = first, second, third, fourth, fifth
   elseif operation == RENEW then
     order.holder, order.has_slots = first, second
   elseif operation == BLOCK then
@@ -59,8 +66,11 @@ for position = 1, #steps, 6 do
     key = decode(KEYS[index], values[index], tails[index], order)
     keys[index] = key
   end
-  local has_other_numbers =
-    key.count ~= order.count or key.period ~= order.period or key.size ~= order.size or key.anchor ~= order.anchor
+  local has_other_numbers = key.count ~= order.count or key.period ~= order.period or key.size ~= order.size
+  if order.calendar then
+    key.calendar = order.calendar
+    has_other_numbers = has_other_numbers or key.algorithm.has_other_anchor(key, order)
+  end
   if has_other_numbers and order.operation <= PEEK then
     key = convert(key, is_open, order)
   elseif not is_open then

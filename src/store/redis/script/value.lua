@@ -7,15 +7,15 @@ local START_BYTES = HEAD_BYTES + 32 * 16
 -- the time it needs to recover, or LINGER more at most, and most writes leave the expiry as it is.
 local LINGER = 10000000
 
--- Returns the value, or else the start of a longer one and its tail: the newest entry and the
--- trailer. GETRANGE fails on a key of another type, and for a user who may not run it.
+-- Returns the value, or else the start of a longer one and its tail: the newest entry and all
+-- that follows it. GETRANGE fails on a key of another type, and for a user who may not run it.
 local function read_log(name)
   local start = redis.pcall('GETRANGE', name, 0, START_BYTES - 1)
   if type(start) == 'string' then
     if #start < START_BYTES then return start ~= '' and start end
     local last_byte = HEAD_BYTES + unpack_bytes('<d', start, HEAD_BYTES - 7) * 16 - 1
     local is_whole = last_byte >= START_BYTES and last_byte < 1e9 and last_byte % 1 == 0
-    local tail = is_whole and call('GETRANGE', name, last_byte - 15, last_byte + TRAILER_BYTES)
+    local tail = is_whole and call('GETRANGE', name, last_byte - 15, -1)
     if tail and #tail >= 16 then return start, tail end
   end
   return call('MGET', name)[1]
@@ -25,7 +25,8 @@ local function read_trailer(key, bytes, position)
   if #bytes < position + TRAILER_BYTES - 1 then return end
   local magic, anchor, ends, strikes, remembered_for = unpack_bytes(TRAILER, bytes, position)
   if magic ~= TRAILER_MAGIC then return end
-  if anchor ~= 0 and math.abs(anchor) < CENTURY then key.anchor = anchor end
+  if holds then holds.read(key, bytes, position + TRAILER_BYTES) end
+  if anchor ~= 0 then key.has_plan_anchor = true end
   if ends > 0 and ends < CENTURY * 3 and is_sane(strikes) and remembered_for >= 0 and remembered_for < CENTURY then
     if ends + remembered_for > key.now then
       key.block = { ends = ends, strikes = floor(strikes), remembered_for = remembered_for }
@@ -64,14 +65,12 @@ local function decode(name, value, tail, order)
       if not algorithm.is_sound or algorithm.is_sound(key) then return key end
     end
   end
-  local key = {
+  return {
     name = name, algorithm = algorithm, now = server_now, as_of = server_now,
     skew = 0, last_turn = 0, last_cost = 0, kept_until = 0,
     count = order.count, period = order.period, size = order.size, a = 0, b = 0, dropped = 0, changed = value ~= false,
     list = '',
   }
-  if order.anchor then key.anchor = order.anchor end
-  return key
 end
 
 -- Only a take moves a key to its order's numbers: as of when they came in force if the key was
@@ -86,8 +85,17 @@ local function convert(key, is_open, order)
     if not is_open then original.algorithm.open(original) end
   end
   local since = key.now - order.age
-  key.algorithm.convert(key, since > key.as_of and since or key.now, order)
-  key.count, key.period, key.size, key.anchor = order.count, order.period, order.size, order.anchor
+  local time = since > key.as_of and since or key.now
+  local reserved_for = max(time_blocked(key), key.last_turn - key.now)
+  if key.algorithm.capacity and reserved_for > 0 and order.count * key.period < key.count * order.period then
+    -- A bucket's slower rate applies from its last reserved turn on: see `conversion` in queue.rs.
+    key.algorithm.open(key)
+    local _, _, _, whole_in = key.algorithm.level(key, key.now, order)
+    time = whole_in + 1000 >= reserved_for and key.now + reserved_for or key.now
+  end
+  key.calendar = order.calendar
+  key.algorithm.convert(key, time, order)
+  key.count, key.period, key.size = order.count, order.period, order.size
   key.changed = true
   key.algorithm.open(key)
   return key
@@ -101,11 +109,15 @@ local function store(key, old_value)
   local needed_until = key.algorithm.close(key)
   if not (needed_until > last_turn) then needed_until = last_turn end
   local list, block, seconds = key.list, key.block, nil
-  if block then
-    needed_until = max(needed_until, block.ends + block.remembered_for)
-    list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor or 0, block.ends, block.strikes, block.remembered_for)
-  elseif key.anchor then
-    list = list .. pack(TRAILER, TRAILER_MAGIC, key.anchor, 0, 0, 0)
+  if block or key.has_plan_anchor or key.holds then
+    local held, last_lapse = '', 0
+    if key.holds then held, last_lapse = holds.write(key) end
+    if block or key.has_plan_anchor or held ~= '' then
+      block = block or { ends = 0, strikes = 0, remembered_for = 0 }
+      needed_until = max(needed_until, block.ends + block.remembered_for, last_lapse)
+      local anchor = key.has_plan_anchor and 1 or 0
+      list = list .. pack(TRAILER, TRAILER_MAGIC, anchor, block.ends, block.strikes, block.remembered_for) .. held
+    end
   end
   if needed_until <= now then return call('DEL', key.name) end
   if last_turn <= now then last_turn, last_cost = 0, 0 end

@@ -58,8 +58,13 @@ do
   local function convert(key, time, limit)
     pass_time(key, time - key.as_of)
     key.as_of = time
-    key.a = key.a * (limit.period / limit.count) / (key.period / key.count)
-    key.b = key.b * limit.size / key.size
+    -- What is final keeps its share. Holds keep their tokens, so that a refund undoes all of their time.
+    local held = key.holds and key.a > 0 and holds.total(key) or 0
+    local scale, colder = (limit.period / limit.count) / (key.period / key.count), max(0, key.b - held * key.period / key.count)
+    local final_time, base = key.a - time_between(key, colder, key.b), colder * limit.size / key.size
+    key.b = base + (key.b - colder) * scale
+    local held_time = time_between(limit, base, key.b)
+    key.a = final_time > 0 and final_time * scale + held_time or min(key.a * scale, held_time)
   end
 
   ALGORITHMS[WARM_UP] = {

@@ -2,8 +2,8 @@
 -- `list` holds `b` charges, oldest first, each its expiry and amount; `a` is their total. It stays
 -- a string, and only the entries that matter are read.
 do
-  local LOG, FROM_FIRST_REQUEST, ALIGNED, MONTH = 0, -1, -2, -3
-  local DAY = 86400000000
+  -- Months are −3, and aligned too.
+  local LOG, FROM_FIRST_REQUEST, ALIGNED = 0, -1, -2
 
   -- Of a long log only the start has been read, which is all that a refusal needs.
   local function read_whole_list(key)
@@ -25,47 +25,28 @@ do
     key.b = #key.list / 16
   end
 
-  local function first_day_of(year)
-    return 365 * (year - 1970) + floor((year - 1) / 4) - floor((year - 1) / 100) + floor((year - 1) / 400) - 477
-  end
-
-  -- The first day and the length of the month that holds `day`.
-  local function month_holding(day)
-    local year = 1969 + floor(day / 366)
-    for _ = 1, 3 do
-      if first_day_of(year + 1) <= day then year = year + 1 end
+  -- The first edge after `time`. A calendar lists the edges around the present, or else gives the
+  -- `phase` by which they follow each multiple of the period.
+  local function end_of_window(key, time, period)
+    local calendar, date = key.calendar, time - key.skew
+    for index = 1, calendar and #calendar or 0 do
+      if calendar[index] > date then return calendar[index] + key.skew end
     end
-    local first = first_day_of(year)
-    for _, length in ipairs({ 31, first_day_of(year + 1) - first - 337, 31, 30, 31, 30, 31, 31, 30, 31, 30 }) do
-      if day < first + length then return first, length end
-      first = first + length
-    end
-    return first, 31
-  end
-
-  -- A month's `anchor` is its day, counted from 0, plus 32 times the seconds from that day's start.
-  local function end_of_month(time, anchor)
-    local day_of_month = anchor % 32
-    local shift = (anchor - day_of_month) / 32 * 1000000
-    local today = floor((time - shift) / DAY)
-    local first, length = month_holding(today)
-    if first + min(day_of_month, length - 1) <= today then first, length = month_holding(first + length) end
-    return (first + min(day_of_month, length - 1)) * DAY + shift
+    return time - (date - (calendar and calendar.phase or 0)) % period + period
   end
 
   local function expiry(key, turn, newest)
-    local shape, date = key.size, turn - key.skew
-    if shape == FROM_FIRST_REQUEST and newest > turn then
+    local shape = key.size
+    if shape > LOG then
+      local cell = ceil(key.period / shape)
+      return turn - (turn - key.skew) % cell + cell + key.period
+    elseif shape ~= LOG and newest > turn then
+      -- A fixed window that is open runs to its end.
       return newest
-    elseif shape == FROM_FIRST_REQUEST or shape == LOG then
+    elseif shape == LOG or shape == FROM_FIRST_REQUEST then
       return turn + key.period
-    elseif shape == MONTH then
-      return end_of_month(date, key.anchor or 0) + key.skew
-    elseif shape == ALIGNED then
-      return turn - (date - (key.anchor or 0)) % key.period + key.period
     end
-    local cell = ceil(key.period / shape)
-    return turn - date % cell + cell + key.period
+    return end_of_window(key, turn, key.period)
   end
 
   local function is_sound(key)
@@ -89,6 +70,7 @@ do
     end
     if key.b == 0 or not is_sane(key.a) then
       key.a, key.b, key.list = 0, 0, ''
+      if key.has_plan_anchor then key.has_plan_anchor = nil end
     end
   end
 
@@ -113,6 +95,7 @@ do
       set_charge(key, key.b + 1, expires, cost)
     end
     key.a = key.a + cost
+    if key.calendar and key.calendar.anchor == PLAN_ANCHOR then key.has_plan_anchor = true end
     return expires
   end
 
@@ -144,22 +127,43 @@ do
     return key.b > 0 and (charge_at(key, key.b)) or 0
   end
 
+  -- Whether the key's calendar has an anchor that its open window does not follow. A call that lacks
+  -- the anchor of the key's plan brings the rule's, and has not chosen that.
+  local function has_other_anchor(key, limit)
+    local calendar = key.calendar
+    if not calendar or calendar.anchor < (key.has_plan_anchor and PLAN_ANCHOR or RULE_ANCHOR) then return false end
+    for index = 1, key.b do
+      local ends = charge_at(key, index)
+      if ends > key.now then
+        local is_known = #calendar == 0 or ends - key.skew <= calendar[#calendar]
+        return is_known and end_of_window(key, ends - 1, limit.period) ~= ends
+      end
+    end
+    return false
+  end
+
   local function convert(key, time, limit)
-    if key.period == limit.period and key.size == limit.size and key.anchor == limit.anchor then return end
+    if key.period == limit.period then
+      local are_fixed = key.size < LOG and limit.size < LOG
+      if (are_fixed or key.size == limit.size) and not has_other_anchor(key, limit) then return end
+      -- A plan comes in force with its request.
+      if key.calendar and key.calendar.anchor == PLAN_ANCHOR then time = key.now end
+    end
     local old = { name = key.name, dropped = key.dropped, list = key.list, b = key.b, period = key.period }
-    local by_calendar = key.size <= ALIGNED or limit.size <= ALIGNED
-    key.a, key.b, key.list, key.period, key.size, key.anchor = 0, 0, '', limit.period, limit.size, limit.anchor
+    local earliest, moves = (key.size <= ALIGNED or limit.size <= ALIGNED) and time or 0, {}
+    key.a, key.b, key.list, key.period, key.size, key.has_plan_anchor = 0, 0, '', limit.period, limit.size, nil
     for index = 1, old.b do
       local expires, amount = charge_at(old, index)
       -- A sliding window books a charge at its cell's end, which may not have come yet.
-      local charged_at = by_calendar and time or min(expires - old.period, max(time, key.last_turn))
-      if expires > time then take(key, charged_at, amount) end
+      local charged_at = max(earliest, min(expires - old.period, max(time, key.last_turn)))
+      if expires > time then moves[expires] = take(key, charged_at, amount) end
     end
+    if key.holds then holds.follow(key, moves) end
   end
 
   ALGORITHMS[WINDOW] = {
     entry_bytes = 16, is_sound = is_sound, open = open, turn = find_turn, take = take, refund = refund,
-    level = level, close = close, convert = convert,
+    level = level, close = close, convert = convert, has_other_anchor = has_other_anchor,
   }
 end
 

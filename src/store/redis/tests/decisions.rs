@@ -8,8 +8,7 @@ use futures_util::FutureExt;
 use super::server::Server;
 use super::twins::assert_alike;
 use super::{clock, limits, rule, shared, store};
-use crate::algorithm::calendar::tests::anchors_and_turns;
-use crate::{Limit, Limiter, ManualClock, Plan, Policy, Rate, RateLimitLayer};
+use crate::{Limit, Limiter, Policy, Rate, RateLimitLayer};
 
 #[cfg(feature = "toml")]
 #[tokio::test]
@@ -156,25 +155,17 @@ async fn retry_times_are_true_after_any_reload() {
 }
 
 #[tokio::test]
-async fn anchored_months_agree_with_jiff() {
-    let (server, clock) = (Server::start(), ManualClock::new());
-    let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_month(1))), &clock);
-    // Each window is tried at its first and its last microsecond, by a new key.
-    let mut trials = Vec::new();
-    for (anchor, turns) in anchors_and_turns() {
-        for pair in turns.windows(2).filter(|pair| pair[1] - pair[0] < 32 * crate::time::DAY) {
-            trials.extend([pair[0], pair[1] - 1_000].map(|time| (time, pair[1], anchor)));
-        }
-    }
-    trials.sort_by_key(|(time, ..)| *time);
-    for (key, (time, end, anchor)) in trials.into_iter().enumerate() {
-        clock.advance_to(time);
-        let limiter = limiter.with_plan(Plan::default().anchor(anchor));
-        let (_, second) = tokio::join!(limiter.try_acquire(key, 1), limiter.try_acquire(key, 1));
-        assert_eq!(
-            second.unwrap_err().retry_after(),
-            Some(Duration::from_nanos(end - time)),
-            "{anchor:?}"
-        );
+async fn windows_follow_the_server_s_date_however_wrong_ours_is() {
+    let server = Server::start();
+    for (key, our_date) in [0, 1_700_000_000, 1_810_000_000, 4_000_000_000].into_iter().enumerate()
+    {
+        // The server's date is 15 January 2027, at 08:00.
+        let clock = clock();
+        clock.set_date(std::time::UNIX_EPOCH + Duration::from_secs(our_date));
+        let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_month(1))), &clock);
+        limiter.try_acquire(key, 1).await.unwrap();
+        let retry_after = limiter.try_acquire(key, 1).await.unwrap_err().retry_after();
+        assert_eq!(retry_after, Some(Duration::from_secs(16 * 86_400 + 16 * 3600)));
+        assert_eq!(limiter.snapshot().store.unwrap().errors, 0);
     }
 }

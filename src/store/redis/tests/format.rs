@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::server::Server;
 use super::{clock, limits, rule, shared};
 use crate::store::redis::transport::cluster::slot_of;
-use crate::{Limit, Limiter, Rate, RedisStore};
+use crate::{Limit, Limiter, Plan, Rate, RedisStore};
 
 #[tokio::test]
 async fn a_key_written_in_place_outlives_its_recovery() {
@@ -31,7 +31,6 @@ fn value(numbers: &[f64]) -> Vec<u8> {
 /// Format 1. Later releases must keep reading these bytes under these names.
 #[tokio::test]
 async fn golden_keys_and_values() {
-    const NOW: f64 = 1.8e15;
     const DIGEST: &str = "bb137fd7fcdbdc5179bd7118997a2c15";
     let (server, clock, rate) = (Server::start(), clock(), Rate::per_second(4));
     let key = ("alice", 7, std::net::Ipv4Addr::new(192, 0, 2, 1));
@@ -162,7 +161,7 @@ async fn fuzzed_values_never_break_the_script() {
                     f64::INFINITY,
                     f64::from_bits(random.u64(..)),
                 ];
-                damaged[3 + 8 * random.usize(..sound.len() / 8)..][..8]
+                damaged[3 + 8 * random.usize(..(sound.len() - 3) / 8)..][..8]
                     .copy_from_slice(&random.choice(odd).unwrap().to_le_bytes());
             }
             damaged.truncate(random.usize(..sound.len() * 8));
@@ -179,32 +178,91 @@ async fn fuzzed_values_never_break_the_script() {
     }
 }
 
-/// The trailer of format 1, with an anchor on the 17th at midnight in Japan, and a first strike.
-#[tokio::test]
-async fn golden_trailer() {
-    const NOW: f64 = 1.8e15;
-    const MONTH_ENDS: f64 = 1_800_111_600e6;
-    let (server, clock, seconds) = (Server::start(), clock(), Duration::from_secs);
-    let month = Limit::fixed_window(Rate::per_month(1))
-        .anchor("2026-03-17T00:00:00+09:00".parse().unwrap());
-    let limiter = shared(&server, rule(month).block_for([seconds(60), seconds(600)]), &clock);
-    assert!(limiter.try_acquire((), 1).await.is_ok() && limiter.try_acquire((), 1).await.is_err());
+const NOW: f64 = 1.8e15;
+/// Midnight in Japan on 17 January 2027.
+const MONTH_ENDS: f64 = 1_800_111_600e6;
 
-    let stored: Vec<u8> = server.run(&format!("GET {}", server.run::<Vec<String>>("KEYS *")[0]));
-    let head = value(&[
+/// A month in which `used` of 2 is charged.
+fn month(last_turn: f64, used: f64) -> Vec<u8> {
+    let kept_until = MONTH_ENDS + 10e6;
+    value(&[
         NOW,
         0.0,
+        last_turn,
         0.0,
-        0.0,
-        1.0,
+        2.0,
         31.0 * 86_400e6,
         -3.0,
-        MONTH_ENDS + 10e6,
-        1.0,
+        kept_until,
+        used,
         1.0,
         MONTH_ENDS,
-        1.0,
-    ]);
-    let trailer = value(&[-9.0 * 3600.0 * 32.0 + 16.0, NOW + 60e6, 1.0, 86_400e6]);
-    assert_eq!(stored, [&head[..], b"ex1", &trailer[3..]].concat());
+        used,
+    ])
+}
+
+fn part(magic: &[u8], numbers: &[f64]) -> Vec<u8> {
+    [magic, &value(numbers)[3..]].concat()
+}
+
+fn billed_in_japan() -> Plan {
+    Plan::default().anchor("2026-03-17T00:00:00+09:00".parse().unwrap())
+}
+
+/// The trailer of format 1, with a plan's anchor and a first strike, and the list of holds after it.
+#[tokio::test]
+async fn golden_trailer_and_holds() {
+    let (server, clock, seconds) = (Server::start(), clock(), Duration::from_secs);
+    let rule = rule(Limit::fixed_window(Rate::per_month(2))).settle(true);
+    let limiter = shared(&server, rule.block_for([seconds(60), seconds(600)]), &clock);
+    let limiter = limiter.with_plan(billed_in_japan());
+    drop(limiter.try_acquire((), 1).await.unwrap());
+    let _held = limiter.try_acquire((), 1).await.unwrap();
+    assert!(limiter.try_acquire((), 2).await.is_err());
+
+    let mut stored: Vec<u8> =
+        server.run(&format!("GET {}", server.run::<Vec<String>>("KEYS *")[0]));
+    let holder = stored.len() - 40;
+    stored[holder..][..8].copy_from_slice(&77_f64.to_le_bytes());
+    let trailer = part(b"ex1", &[1.0, NOW + 60e6, 1.0, 86_400e6]);
+    let holds = part(b"ho1", &[1.0, 77.0, 0.0, MONTH_ENDS, 1.0, NOW + 10e6]);
+    assert_eq!(stored, [month(0.0, 2.0), trailer, holds].concat());
+}
+
+/// The anchor's field may hold its position, and a block may be repeated as a turn.
+#[tokio::test]
+async fn a_trailer_in_its_other_form_is_honoured() {
+    let (server, clock) = (Server::start(), clock());
+    let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_month(2))), &clock);
+    limiter.try_acquire((), 1).await.unwrap();
+    let trailer = part(b"ex1", &[-9.0 * 3600.0 * 32.0 + 16.0, NOW + 60e6, 1.0, 86_400e6]);
+    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let stored = [month(NOW + 60e6, 1.0), trailer].concat();
+    redis::cmd("SET").arg(name).arg(stored).exec(&mut server.connect()).unwrap();
+
+    for limiter in [limiter.with_plan(billed_in_japan()), limiter.clone()] {
+        let usage = limiter.usage(()).await.unwrap();
+        let (wait, reset) = (usage.wait().unwrap().as_secs(), usage.reset_after().as_secs());
+        assert_eq!((usage.used(), wait, reset), (1, 60, 111_600));
+    }
+    assert!(limiter.reset(()).await.unwrap() && limiter.try_acquire((), 2).await.is_ok());
+}
+
+/// Weeks that turn on Thursday and years of 365 days were stored under the same numbers as today's.
+#[tokio::test]
+async fn an_open_window_keeps_its_count_and_its_end_wherever_that_lies() {
+    let (server, clock) = (Server::start(), clock());
+    for (rate, period) in [("2/week", 7.0 * 86_400e6), ("2/year", 365.0 * 86_400e6)] {
+        server.run::<()>("FLUSHALL");
+        let limit = Limit::fixed_window(rate.parse().unwrap()).aligned(true);
+        let limiter = shared(&server, rule(limit), &clock);
+        limiter.try_acquire((), 1).await.unwrap();
+        let (name, ends) =
+            (server.run::<Vec<String>>("KEYS *").remove(0), NOW - NOW % period + period);
+        let stored = value(&[NOW, 0.0, 0.0, 0.0, 2.0, period, -2.0, 0.0, 1.0, 1.0, ends, 1.0]);
+        redis::cmd("SET").arg(name).arg(stored).exec(&mut server.connect()).unwrap();
+        limiter.try_acquire((), 1).await.unwrap();
+        let retry_after = limiter.try_acquire((), 1).await.unwrap_err().retry_after();
+        assert_eq!(retry_after, Some(Duration::from_micros((ends - NOW) as u64)), "{rate}");
+    }
 }

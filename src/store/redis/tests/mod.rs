@@ -7,6 +7,8 @@ mod format;
 mod reloads;
 #[path = "../../../../tests/support/redis.rs"]
 mod server;
+#[path = "../../../../tests/stores/mod.rs"]
+mod stores;
 #[cfg(feature = "toml")]
 #[path = "../../../../tests/support/traces.rs"]
 mod traces;
@@ -14,7 +16,7 @@ mod twins;
 
 use std::time::{Duration, SystemTime};
 
-use crate::{Key, Limit, Limiter, ManualClock, OnStoreError, Rate, RedisStore, Rule};
+use crate::{Key, Limit, Limiter, ManualClock, OnStoreError, Rate, RedisStore, Rule, Store};
 use server::Server;
 
 fn clock() -> ManualClock {
@@ -26,6 +28,20 @@ fn store(server: &Server, clock: &ManualClock) -> RedisStore {
         .unwrap()
         .deadline(Duration::from_secs(10))
         .with(|config| config.test_clock = Some(clock.clone()))
+}
+
+/// For the tests that all stores share.
+struct Backend(Server);
+
+impl Backend {
+    fn start() -> Self {
+        Self(Server::start())
+    }
+
+    fn empty_store(&self, clock: &ManualClock) -> Store {
+        // A prefix of its own, since an earlier store's last settlements may still be on their way.
+        store(&self.0, clock).prefix(format!("{:x}:", fastrand::u64(..))).into()
+    }
 }
 
 fn rule(limit: Limit) -> Rule {

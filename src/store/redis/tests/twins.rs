@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::server::Server;
-use super::{clock, limits, rule, shared, store};
+use super::{clock, limits, rule, store};
 use crate::{
     Anchor, Key, Limit, Limiter, Permit, Plan, Policy, Rate, RateLimitLayer, Refusal, Rule,
 };
@@ -23,17 +23,18 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
     let (random, clock) = (&mut Rng::with_seed(seed), clock());
     server.run::<()>("FLUSHALL");
     let has_rate = limit.checked().unwrap().has_rate();
-    let mut rule = rule(limit.clone()).settle(has_rate);
+    // Leases are renewed on the real clock, so holds are compared only in runs that are shorter than one.
+    let is_short = longest_pause < 10_000_000;
+    let mut rule = rule(limit.clone()).settle(has_rate && is_short && seed % 3 != 2);
     // Seeds from 100 have blocks: set by hand, and for odd ones by refusals too.
     let block_time = |random: &mut Rng| Duration::from_micros(random.u64(1..longest_pause));
     if seed >= 100 && seed % 2 == 1 {
         rule =
             rule.block_for([(); 3].map(|()| block_time(random))).block_memory(block_time(random));
     }
-    let both = [
-        Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap(),
-        shared(server, rule, &clock),
-    ];
+    let builder = || Limiter::builder(rule.clone()).clock(clock.clone());
+    let redis = store(server, &clock).lease(Duration::from_secs(3600));
+    let both = [builder(), builder().store(redis)].map(|builder| builder.build().unwrap());
     let (mut permits, mut reserved) = (Vec::<[Permit; 2]>::new(), Vec::new());
     for charge in 0..150 {
         let context = &format!("seed {seed}, charge {charge}, {limit:?}");
@@ -97,7 +98,7 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
             }
         }
         let usages = [memory.usage(()).await.unwrap(), redis.usage(()).await.unwrap()];
-        let counts = usages.map(|usage| (usage.used(), usage.remaining()));
+        let counts = usages.map(|usage| (usage.used(), usage.held(), usage.remaining()));
         assert_eq!(counts[0], counts[1], "{context}");
         assert_alike(usages.map(|usage| Some(usage.reset_after())), context);
     }
@@ -112,11 +113,12 @@ async fn memory_and_redis_decide_alike() {
         for limit in limits(rate(5 + seed % 100)) {
             compare(&server, seed, limit, 1_500_000, None).await;
         }
-        for limit in [Limit::token_bucket(rate(4)), Limit::sliding_log(rate(4))] {
+        let warm_up = Limit::token_bucket(rate(4)).warm_up(Duration::from_secs(3));
+        for limit in [Limit::token_bucket(rate(4)), Limit::sliding_log(rate(4)), warm_up] {
             compare(&server, seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
         }
-        let [own, other] =
-            ["2026-01-31T23:00:01-08:00", "2028-05-09"].map(|text| text.parse::<Anchor>().unwrap());
+        let [own, other] = ["2026-01-31T23:00:01-08:00", "2028-05-09[Europe/Berlin]"]
+            .map(|text| text.parse::<Anchor>().unwrap());
         for (rate, longest_pause) in
             [(Rate::per_month(7), 3_000_000_000_000), (Rate::per_day(7), 50_000_000_000)]
         {

@@ -6,17 +6,15 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use smallvec::SmallVec;
 
 use super::charge::{Charge, RuleRef};
+use super::rule::ActiveRule;
 use crate::algorithm::{CallResult, Completion, HeldUntil};
 use crate::clock::Clock;
-use crate::config::RuleSettings;
 use crate::store::Ending;
 use crate::sync::lock;
 use crate::time::Nanos;
 
-/// Leave to go ahead. It holds a concurrency limit's slots until it is dropped.
-///
-/// Under a rate limit it can be dropped at once: the cost stays charged.
-pub struct Permit(Option<Holder>);
+/// An admitted request's open charges, if it has any. Dropping it frees the request's slots.
+pub(crate) struct Grant(Option<Holder>);
 
 /// Keeps a request's slots. The last holder to be dropped frees them.
 enum Holder {
@@ -25,13 +23,14 @@ enum Holder {
     Shared(Arc<OpenCharges>),
 }
 
-/// The charges of an admitted request that may yet be settled, told a result or released.
+/// The charges of an admitted request that may yet be settled, told a result or released. Once it is
+/// dropped nobody can settle them, so their estimates become final.
 #[derive(Default)]
 pub(crate) struct OpenCharges {
     charges: Mutex<SmallVec<[Charge; 1]>>,
-    /// How many permits keep the slots, besides the first.
-    other_permits: AtomicIsize,
-    can_settle: bool,
+    /// How many grants keep the slots, besides the first.
+    other_grants: AtomicIsize,
+    has_holds: bool,
     /// Present only if a rule awaits the call's result.
     timer: Option<Box<CallTimer>>,
 }
@@ -43,7 +42,7 @@ struct CallTimer {
     completion: OnceLock<Completion>,
 }
 
-impl Permit {
+impl Grant {
     pub(crate) const EMPTY: Self = Self(None);
 
     /// Takes over a charge of the request that has just been admitted.
@@ -51,7 +50,7 @@ impl Permit {
         let holder = self.0.get_or_insert_with(|| Holder::Sole(Box::default()));
         let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };
         let rule = charge.rule();
-        open.can_settle |= rule.settings.settles;
+        open.has_holds |= rule.settings.settles;
         if open.timer.is_none()
             && rule.properties.held_until.is_some_and(|until| until != HeldUntil::End)
         {
@@ -62,34 +61,8 @@ impl Permit {
         open.charges_mut().push(charge.to_owned());
     }
 
-    /// Replaces the estimate that was charged by the true cost. An excess becomes debt, and a surplus
-    /// goes back at once.
-    ///
-    /// Returns `false`, and does nothing, if the rule lacks [`settle`](crate::Rule::settle), did not
-    /// apply, or has been settled.
-    pub fn settle(&self, cost: u64) -> bool {
-        self.open_charges().is_some_and(|open| open.settle(|_| true, cost))
-    }
-
-    /// Tells a breaker that the call succeeded. A permit that is dropped without a result counts as
-    /// cancelled there, and as a success under an adaptive limit.
-    pub fn succeed(self) {
-        self.report(Completion::Succeeded);
-    }
-
-    /// Tells a breaker or an adaptive limit that the call failed.
-    pub fn fail(self) {
-        self.report(Completion::Failed);
-    }
-
-    /// The same for a call that failed because the service is overloaded: it timed out, or was turned
-    /// away as by a 429 or 503. An adaptive limit then falls.
-    pub fn overloaded(self) {
-        self.report(Completion::Unavailable);
-    }
-
     #[inline]
-    pub(super) fn report(&self, completion: Completion) {
+    pub(crate) fn report(&self, completion: Completion) {
         if let Some(open) = self.open_charges() {
             open.report(completion);
         }
@@ -100,7 +73,7 @@ impl Permit {
         self.0.as_ref().map(Holder::open)
     }
 
-    /// A handle to the charges that outlives the permit, but does not keep its slots.
+    /// A handle to the charges that outlives the grant, but does not keep its slots.
     pub(crate) fn share(&mut self) -> Option<Arc<OpenCharges>> {
         let open = match self.0.as_mut()? {
             Holder::Sole(open) => Arc::new(std::mem::take(&mut **open)),
@@ -117,17 +90,28 @@ impl OpenCharges {
     }
 
     /// Settles the charges of the rules that are `chosen`. False if none was left to settle.
-    pub(crate) fn settle(&self, chosen: impl Fn(&RuleSettings) -> bool, cost: u64) -> bool {
-        if !self.can_settle {
-            return false;
-        }
+    pub(crate) fn settle(&self, chosen: impl Fn(&ActiveRule) -> bool, cost: u64) -> bool {
         let mut has_settled = false;
-        for charge in lock(&self.charges).iter_mut() {
-            if charge.rule().settings.settles && chosen(&charge.rule().settings) {
-                has_settled |= charge.end(Ending::Settle(cost));
-            }
+        for charge in lock(&self.charges).iter_mut().filter(|charge| chosen(charge.rule())) {
+            has_settled |= charge.settle(cost);
         }
         has_settled
+    }
+
+    /// Calls `settle` for each charge that is a hold, or has been one.
+    #[inline]
+    pub(crate) fn for_each_hold(&self, settle: impl FnMut(&mut Charge)) {
+        if self.has_holds {
+            lock(&self.charges)
+                .iter_mut()
+                .filter(|charge| charge.rule().settings.settles)
+                .for_each(settle);
+        }
+    }
+
+    /// Whether some code has asked to keep the slots beyond the response.
+    pub(crate) fn are_slots_kept(&self) -> bool {
+        self.other_grants.load(Ordering::Acquire) > 0
     }
 
     /// Stops the latency, ahead of a result that comes with the body's end.
@@ -145,15 +129,12 @@ impl OpenCharges {
         else {
             return;
         };
-        if matches!(completion, Completion::Abandoned | Completion::RefusedFurtherIn) {
-            return;
-        }
         let mut charges = lock(&self.charges);
         for charge in charges
             .iter_mut()
             .filter(|charge| charge.rule().properties.held_until == Some(HeldUntil::Result))
         {
-            charge.end(Ending::Release(Some(timer.result())));
+            charge.end(Ending::Release(Some(timer.result(completion))));
         }
     }
 
@@ -161,26 +142,41 @@ impl OpenCharges {
         lock(&self.charges)
     }
 
-    /// Another permit for the same slots, if they are still held.
-    pub(crate) fn another_permit(self: &Arc<Self>) -> Permit {
-        self.other_permits.fetch_add(1, Ordering::AcqRel);
-        Permit(Some(Holder::Shared(Arc::clone(self))))
+    /// Another grant for the same slots, if they are still held.
+    pub(crate) fn another_grant(self: &Arc<Self>) -> Grant {
+        self.other_grants.fetch_add(1, Ordering::AcqRel);
+        Grant(Some(Holder::Shared(Arc::clone(self))))
+    }
+}
+
+impl Drop for OpenCharges {
+    fn drop(&mut self) {
+        if self.has_holds {
+            self.charges_mut().iter_mut().for_each(Charge::make_final);
+        }
     }
 }
 
 impl CallTimer {
-    fn result(&self) -> CallResult {
+    /// `unreported` is how a call counts whose end nobody has reported.
+    fn result(&self, unreported: Completion) -> CallResult {
         let responded_at = self.responded_at.get().copied().unwrap_or_else(|| self.clock.now());
-        let completion = self.completion.get().copied().unwrap_or(Completion::Succeeded);
+        let completion = self.completion.get().copied().unwrap_or(unreported);
         CallResult { completion, latency: responded_at.saturating_sub(self.admitted_at) }
     }
 }
 
 fn release(charges: &mut [Charge], timer: Option<&CallTimer>) {
     for charge in charges {
-        let Some(held_until) = charge.rule().properties.held_until else { continue };
-        let timer = timer.filter(|_| held_until == HeldUntil::EndWithResult);
-        charge.end(Ending::Release(timer.map(CallTimer::result)));
+        let result = match charge.rule().properties.held_until {
+            None => continue,
+            Some(HeldUntil::End) => None,
+            Some(HeldUntil::Result) => timer.map(|timer| timer.result(Completion::Abandoned)),
+            Some(HeldUntil::EndWithResult) => {
+                timer.map(|timer| timer.result(Completion::Succeeded))
+            }
+        };
+        charge.end(Ending::Release(result));
     }
 }
 
@@ -202,10 +198,8 @@ impl Drop for Holder {
         if let Self::Sole(open) = self {
             let OpenCharges { charges, timer, .. } = &mut **open;
             release(charges.get_mut().unwrap_or_else(PoisonError::into_inner), timer.as_deref());
-        } else if self.open().other_permits.fetch_sub(1, Ordering::AcqRel) == 0 {
+        } else if self.open().other_grants.fetch_sub(1, Ordering::AcqRel) == 0 {
             release(&mut lock(&self.open().charges), self.open().timer.as_deref());
         }
     }
 }
-
-opaque_debug!(Permit);

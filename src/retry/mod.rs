@@ -1,22 +1,22 @@
 //! For clients: backing off as the server asks, in a `tower::retry` policy or through a shared limiter.
 
-use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+mod asked_wait;
 
-use http::header::{DATE, RETRY_AFTER};
+use std::sync::Arc;
+use std::time::Duration;
+
 use http::{HeaderMap, Request, Response, StatusCode};
 use tokio::time::{Instant, Sleep};
 use tower::retry::budget::{Budget, TpsBudget};
 
-use crate::clock::Clock;
+use self::asked_wait::asked_wait;
 use crate::config::AsKey;
-use crate::config::cost::whole_number;
 use crate::error::Error;
-use crate::http::refusal::RETRY_AFTER_MS;
 use crate::limiter::handle::Limiter;
 
-/// Retries HTTP requests after `retry-after-ms` or `Retry-After`, or else with exponential back-off,
-/// both with jitter. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
+/// Retries HTTP requests after the time that the server asks for, or else with exponential back-off,
+/// both with jitter. The time comes from `retry-after-ms` or `Retry-After`, or else from the reset
+/// time of a spent quota in `RateLimit`, `RateLimit-Reset` or `X-RateLimit-Reset`. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
 ///
 /// Any request is repeated after a 429. An idempotent one is also repeated after a 502, 503 or 504,
 /// or an error. When it gives up, the caller gets the last response or error.
@@ -131,8 +131,13 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
         }
         let left =
             self.max_time.checked_sub(self.started.get_or_insert_with(Instant::now).elapsed())?;
-        let wait = self
-            .wait(result.as_ref().ok().and_then(|response| asked_wait(response.headers())), left)?;
+        let wait = self.wait(
+            result
+                .as_ref()
+                .ok()
+                .and_then(|response| asked_wait(response.status(), response.headers())),
+            left,
+        )?;
         self.budget.withdraw().then(|| tokio::time::sleep(wait))
     }
 
@@ -149,6 +154,7 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
 impl Limiter {
     /// Makes all who share this limiter pause as an upstream asks. If a response is a 429 or a 503 with
     /// a retry time, it [blocks](Self::block) the key for that time, but no longer than `longest`.
+    /// It reads the same headers as [`RetryPolicy`].
     ///
     /// Returns whether it did, which is when the request is worth sending again.
     pub fn pause_as_asked<K: AsKey>(
@@ -158,28 +164,14 @@ impl Limiter {
         headers: &HeaderMap,
         longest: Duration,
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
-        let asked = if let 429 | 503 = status.as_u16() { asked_wait(headers) } else { None };
+        let asked =
+            if let 429 | 503 = status.as_u16() { asked_wait(status, headers) } else { None };
         let blocking = asked.map(|time| self.block(key, time.min(longest)));
         async move {
             let Some(blocking) = blocking else { return Ok(false) };
             blocking.await.map(|()| true)
         }
     }
-}
-
-fn asked_wait(headers: &HeaderMap) -> Option<Duration> {
-    let number = |name| whole_number(headers.get(name)?.as_bytes().trim_ascii());
-    let date = |name| httpdate::parse_http_date(headers.get(name)?.to_str().ok()?.trim()).ok();
-    let until_date = || {
-        // By the server's own clock where it tells it, since ours may differ.
-        let now = date(DATE)
-            .unwrap_or_else(|| SystemTime::UNIX_EPOCH + Duration::from_nanos(Clock::tokio().now()));
-        Some(date(RETRY_AFTER)?.duration_since(now).unwrap_or_default())
-    };
-    number(RETRY_AFTER_MS)
-        .map(Duration::from_millis)
-        .or_else(|| number(RETRY_AFTER).map(Duration::from_secs))
-        .or_else(until_date)
 }
 
 impl std::fmt::Debug for RetryPolicy {

@@ -1,0 +1,52 @@
+//! A key's holds: the charges whose true cost is not known yet.
+//!
+//! A hold is charged to the algorithm like any other cost. This list only says which part of the
+//! charges may still go back, and where each is booked now.
+
+use std::collections::BTreeMap;
+
+use crate::algorithm::{Booking, Moves};
+use crate::time::{Nanos, saturate};
+
+/// The default is empty and allocates nothing.
+#[derive(Clone, Default)]
+pub(super) struct Holds {
+    /// By the requests' numbers. That is also the order in which their windows end.
+    by_id: BTreeMap<u64, (Booking, u64)>,
+    total: u128,
+}
+
+impl Holds {
+    pub(super) fn total(&self) -> u64 {
+        saturate(self.total)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub(super) fn add(&mut self, id: u64, booking: Booking, cost: u64) {
+        self.by_id.insert(id, (booking, cost));
+        self.total += u128::from(cost);
+    }
+
+    /// Returns where the hold is booked. `None` if its window has ended, or its key has been forgotten.
+    pub(super) fn remove(&mut self, id: u64) -> Option<Booking> {
+        let (booking, cost) = self.by_id.remove(&id)?;
+        self.total -= u128::from(cost);
+        Some(booking)
+    }
+
+    /// Drops the holds whose windows have ended. A bucket's holds have no epoch, and stay.
+    pub(super) fn remove_expired(&mut self, now: Nanos) {
+        while let Some((&id, (booking, _))) = self.by_id.first_key_value()
+            && (1..=now).contains(&booking.epoch)
+        {
+            self.remove(id);
+        }
+    }
+
+    pub(super) fn follow(&mut self, moves: &Moves) {
+        self.by_id.values_mut().for_each(|(booking, _)| moves.apply(booking));
+    }
+}
