@@ -31,6 +31,12 @@ const LIMITS: [(&str, &str, usize); 11] = [
     ("sliding-log", "algorithm = 'sliding-log'\nrate = '6/d'", 6),
 ];
 
+fn rule(name: &str, route: &str, limit: &str) -> String {
+    format!(
+        "[[rule]]\nname = '{name}'\nroute = '{route}'\nkey = ['ip', 'bearer']\non_store_error = 'deny'\n{limit}\n"
+    )
+}
+
 struct Deployment {
     /// The released server, then today's.
     servers: [Example; 2],
@@ -39,15 +45,10 @@ struct Deployment {
 }
 
 impl Deployment {
-    async fn start() -> Self {
-        let rule = |name: &str, route: &str, limit: &str| {
-            format!(
-                "[[rule]]\nname = '{name}'\nroute = '{route}'\nkey = ['ip', 'bearer']\n\
-                 on_store_error = 'deny'\n{limit}\n"
-            )
-        };
+    /// With `more` rules than those of [`LIMITS`].
+    async fn start(more: &str) -> Self {
         let mut rules =
-            LIMITS.map(|(name, limit, _)| rule(name, &format!("/{name}"), limit)).concat();
+            LIMITS.map(|(name, limit, _)| rule(name, &format!("/{name}"), limit)).concat() + more;
         rules += &rule("slots", "/stream/{ms}", "concurrency = 4");
         rules += &rule("waiting", "/waiting", "rate = '1/h'\nmax_wait = '90min'");
         let (redis, policy) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
@@ -86,7 +87,7 @@ fn retry_after<B>(response: &http::Response<B>) -> u64 {
 
 #[tokio::test]
 async fn both_count_against_one_limit_and_tell_one_retry_time() {
-    let deployment = Deployment::start().await;
+    let deployment = Deployment::start("").await;
     for (servers, token) in deployment.orders() {
         for (name, _, limit) in LIMITS {
             let (path, mut passed) = (format!("/{name}"), 0);
@@ -103,7 +104,7 @@ async fn both_count_against_one_limit_and_tell_one_retry_time() {
 
 #[tokio::test]
 async fn each_honours_the_slots_that_the_other_holds_and_frees() {
-    let deployment = Deployment::start().await;
+    let deployment = Deployment::start("").await;
     for (servers, token) in deployment.orders() {
         let mut held = Vec::new();
         for server in servers.iter().cycle().take(4) {
@@ -121,7 +122,7 @@ async fn each_honours_the_slots_that_the_other_holds_and_frees() {
 
 #[tokio::test]
 async fn neither_overtakes_a_turn_that_the_other_reserved() {
-    let deployment = Deployment::start().await;
+    let deployment = Deployment::start("").await;
     for ([first, second], token) in deployment.orders() {
         assert_eq!(get(first, "/waiting", token).await.status(), 200);
         let behind = async {
@@ -137,8 +138,8 @@ async fn neither_overtakes_a_turn_that_the_other_reserved() {
 }
 
 #[tokio::test]
-async fn under_a_rate_both_honour_a_block_and_its_lifting() {
-    let deployment = Deployment::start().await;
+async fn both_honour_a_ban_in_the_trailer_and_its_lifting() {
+    let deployment = Deployment::start("").await;
     let store = RedisStore::new(&deployment.redis.url()).unwrap().deadline(Duration::from_secs(10));
     let policy = PolicyReader::new().read(&deployment.policy).unwrap();
     let admin = RateLimitLayer::builder(policy).store(store).build().unwrap();
@@ -155,5 +156,79 @@ async fn under_a_rate_both_honour_a_block_and_its_lifting() {
         assert!(limiter.reset(&key).await.unwrap());
         let passes = async || get(&deployment.servers[0], &path, "banned").await.status() == 200;
         eventually("the block to be lifted", passes).await;
+    }
+}
+
+#[tokio::test]
+async fn a_hold_counts_for_the_released_server_and_is_refunded_after_that_has_written() {
+    let limit = "algorithm = 'fixed-window'\nrate = '2/d'\ncount_statuses = [401, 404]";
+    let deployment = Deployment::start(&rule("held", "/{kind}/{number}", limit)).await;
+    let [released, today] = &deployment.servers;
+    let meanwhile = async {
+        eventually("the hold", async || today.metric("sluice_in_progress").await == 1.0).await;
+        assert_eq!(get(released, "/status/401", "a").await.status(), 401);
+        assert_eq!(get(released, "/status/401", "a").await.status(), 429);
+    };
+    let (held, ()) = tokio::join!(get(today, "/sleep/2000", "a"), meanwhile);
+    assert_eq!(held.status(), 200);
+    assert_eq!(get(today, "/status/401", "a").await.status(), 401);
+    assert_eq!(get(today, "/status/401", "a").await.status(), 429);
+}
+
+#[tokio::test]
+async fn each_honours_the_lock_outs_and_strikes_in_the_other_s_trailer() {
+    let limit = "algorithm = 'sliding-log'\nrate = '1/s'\nblock_for = ['2s', '1h']";
+    let deployment = Deployment::start(&rule("login", "/login", limit)).await;
+    for ([first, second], token) in deployment.orders() {
+        let knock_until_refused = async |server| loop {
+            let response = get(server, "/login", token).await;
+            if response.status() == 429 {
+                return retry_after(&response);
+            }
+        };
+        assert_eq!(knock_until_refused(first).await, 2);
+        let refusal = support::example::text(get(second, "/login", token).await).await;
+        assert!(refusal.body().contains("blocked for a while"), "{refusal:?}");
+        eventually("the lock-out's end", async || {
+            get(second, "/login", token).await.status() == 200
+        })
+        .await;
+        assert_eq!(knock_until_refused(second).await, 3600);
+        assert!((3590..=3600).contains(&retry_after(&get(first, "/login", token).await)));
+    }
+}
+
+#[tokio::test]
+async fn both_keep_an_anchored_window_and_its_trailer() {
+    let window = |rate, more| format!("algorithm = 'fixed-window'\nrate = '6/{rate}'\n{more}");
+    let anchor = "anchor = '2026-03-17T09:30:00+09:00'";
+    let plan = format!("plan = 'header:x-plan'\nplans.pro = {{ {anchor} }}");
+    let limits = [
+        window("month", anchor),
+        window("month", &plan),
+        window("d", anchor),
+        window("week", &plan),
+    ];
+    let rules = limits
+        .iter()
+        .zip(0..)
+        .map(|(limit, number)| rule(&format!("a{number}"), &format!("/a{number}"), limit));
+    let deployment = Deployment::start(&rules.collect::<String>()).await;
+    for (servers, token) in deployment.orders() {
+        for path in (0..limits.len()).map(|number| format!("/a{number}")) {
+            let mut passed = 0;
+            for server in servers.iter().cycle().take(20) {
+                passed += usize::from(get(server, &path, token).await.status() == 200);
+            }
+            assert_eq!(passed, 6, "{path}, {token}");
+            for server in servers {
+                let wait = retry_after(&get(server, &path, token).await).cast_signed();
+                let second_of_day = (jiff::Timestamp::now().as_second() + wait) % 86_400;
+                assert!(
+                    second_of_day.abs_diff(1800) <= 2,
+                    "{path}, {token}: ends at {second_of_day}"
+                );
+            }
+        }
     }
 }
