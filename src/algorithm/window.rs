@@ -79,7 +79,13 @@ impl Window {
         Calendar::new(self.period, months, self.anchor)
     }
 
+    #[inline(never)]
+    fn next_edge(&self, time: Nanos) -> Nanos {
+        self.calendar().end_of_window(time)
+    }
+
     /// When a charge at `turn` expires, given when the newest one does.
+    #[inline]
     fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
         let expiry = match self.shape {
@@ -90,7 +96,7 @@ impl Window {
             // A fixed window that is open runs to its end.
             _ if newest > turn => newest,
             Shape::FromFirstRequest => turn.saturating_add(self.period),
-            Shape::Aligned | Shape::Months(_) => self.calendar().end_of_window(turn),
+            Shape::Aligned | Shape::Months(_) => self.next_edge(turn),
         };
         expiry.max(newest)
     }
@@ -104,7 +110,7 @@ impl Window {
         let open_until = entries.iter().map(|entry| entry.expires).find(|end| *end > now);
         to.anchor.is_none()
             || to.anchor == self.anchor
-            || open_until.is_none_or(|end| to.calendar().end_of_window(end - 1) == end)
+            || open_until.is_none_or(|end| to.next_edge(end - 1) == end)
     }
 
     /// Books each charge that expires after `since` again, at the turn that `turn_of` gives for its expiry.
@@ -146,6 +152,7 @@ impl Algorithm for Window {
         Self { count, ..*self }.turn(entries, now, cost)
     }
 
+    #[inline]
     fn take(&self, entries: &mut Entries, now: Nanos, turn: Nanos, cost: u64) -> Booking {
         entries.remove_expired(now);
         let expires = self.expiry(turn, entries.newest.expires);
@@ -157,6 +164,7 @@ impl Algorithm for Window {
         entries.subtract(booking.epoch, amount);
     }
 
+    #[inline]
     fn level(&self, entries: &Entries, at: Nanos) -> Level {
         let mut alive = entries.total();
         for entry in entries.iter() {
@@ -239,6 +247,7 @@ impl Entries {
         older.unwrap_or_default().chain([&self.newest])
     }
 
+    #[inline]
     fn push(&mut self, entry: Entry) {
         debug_assert!(entry.expires >= self.newest.expires, "entries stay in order of expiry");
         if entry.expires == self.newest.expires {
@@ -257,6 +266,7 @@ impl Entries {
         }
     }
 
+    #[inline]
     fn remove_expired(&mut self, now: Nanos) {
         if self.newest.expires <= now {
             *self = Self::default();

@@ -22,7 +22,11 @@ impl FromStr for Anchor {
                 r#"a date that exists, such as "2027-01-31", "2027-01-31T09:00:00+09:00" or "2027-01-31T00:00[Europe/Berlin]""#,
             )
         })?;
-        let named = pieces.to_time_zone().map_err(|_| {
+        let known = pieces
+            .to_time_zone()
+            .ok()
+            .filter(|zone| !zone.as_ref().is_some_and(TimeZone::is_unknown));
+        let named = known.ok_or_else(|| {
             expected(
                 "a zone that this system knows, such as [Europe/Berlin]: check its spelling, and \
                  that the package tzdata is installed",

@@ -181,7 +181,8 @@ impl<R: RuleRef> Acquisition<R> {
                 self.time_since_arrival();
             }
             Err(Reason::Closed) => self.refuse(Status::refused(Reason::Closed, UNKNOWN_WAIT)),
-            Err(reason) => self.refuse(Status::refused(reason, turn.unwrap_or(UNKNOWN_WAIT))),
+            Err(reason) => self
+                .refuse(Status { level, ..Status::refused(reason, turn.unwrap_or(UNKNOWN_WAIT)) }),
         }
     }
 

@@ -48,22 +48,13 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
     pub status: Option<Status>,
 }
 
-impl<R> Charge<R> {
+impl<R: RuleRef> Charge<R> {
     #[inline]
     pub(crate) fn new(rule: R, check: Check) -> Self {
         let (receipt, level, waited, refused, status) = Default::default();
         Self { rule, check, max_wait: check.max_wait, receipt, level, waited, refused, status }
     }
 
-    /// The same record, with another kind of reference to its rule.
-    #[inline]
-    pub(crate) fn with_rule<S>(&self, rule: S) -> Charge<S> {
-        let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
-        Charge { rule, check, max_wait, receipt, level, waited, refused, status }
-    }
-}
-
-impl<R: RuleRef> Charge<R> {
     pub(crate) fn rule(&self) -> &Arc<ActiveRule> {
         self.rule.borrow()
     }
@@ -152,7 +143,7 @@ impl<R: RuleRef> Charge<R> {
 
     /// The latest that this request has learnt of its key.
     #[inline]
-    fn latest_level(&self) -> Level {
+    pub(crate) fn latest_level(&self) -> Level {
         self.status.map_or(self.level, |status| status.level)
     }
 
@@ -201,7 +192,9 @@ impl<R: RuleRef> Charge<R> {
 
     #[inline]
     pub(super) fn to_owned(&self) -> Charge {
-        self.with_rule(Arc::clone(self.rule()))
+        let Self { check, max_wait, receipt, level, waited, refused, status, .. } = *self;
+        let rule = Arc::clone(self.rule());
+        Charge { rule, check, max_wait, receipt, level, waited, refused, status }
     }
 }
 

@@ -37,10 +37,19 @@ pub(super) struct Place {
 }
 
 impl WaitingRoom {
-    pub(super) fn enter(&self, owner: Owner, max_waiters: usize) -> Result<Place, Reason> {
+    /// `max_own` bounds the owner's waiters, for those that no store has counted.
+    pub(super) fn enter(
+        &self,
+        owner: Owner,
+        max_own: Option<usize>,
+        max_waiters: usize,
+    ) -> Result<Place, Reason> {
         let mut places = lock(&self.0);
         if places.is_closed {
             return Err(Reason::Closed);
+        }
+        if max_own.is_some_and(|most| places.counts.get(&owner).copied().unwrap_or(0) >= most) {
+            return Err(Reason::OverLimit);
         }
         if places.taken.len() >= max_waiters {
             places.make_room_for(owner).ok_or(Reason::TooManyWaiters)?;

@@ -163,13 +163,12 @@ impl Limiter {
             |decision| match decision {
                 Decision::Pass(receipt, level) => {
                     rule.count_pass();
-                    let mut charge = Charge::new((), check);
-                    (charge.receipt, charge.level) = (Some(receipt), level);
                     if !rule.outlasts_admission {
-                        return Ok(Permit::paid(link(), charge));
+                        return Ok(Permit::paid(link(), check, receipt, level));
                     }
-                    let mut grant = Grant::EMPTY;
-                    grant.add(&charge.with_rule(rule));
+                    let (mut charge, mut grant) = (Charge::new(rule, check), Grant::EMPTY);
+                    (charge.receipt, charge.level) = (Some(receipt), level);
+                    grant.add(&charge);
                     Ok(Permit::open(grant, has_slots(rule).then_some(rule)))
                 }
                 Decision::Refuse(status) => refuse(rule, &key, check, status),

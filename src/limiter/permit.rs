@@ -4,11 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::rule_id::RuleId;
-use crate::algorithm::{Completion, HeldUntil};
+use crate::algorithm::{Completion, HeldUntil, Level};
 use crate::clock::Stopwatch;
 use crate::engine::{ActiveRule, Charge, Grant, Usage};
 use crate::monitor::counters::RuleCounters;
 use crate::rule_name::RuleName;
+use crate::store::{Check, Receipt, Status};
 use crate::sync::lock;
 use crate::time::Nanos;
 
@@ -25,12 +26,19 @@ pub struct Permit(Kind);
 
 #[expect(clippy::large_enum_variant, reason = "a box would make every call allocate")]
 enum Kind {
-    /// The charge of a single rule that needs no ending, unless the caller settles it.
-    Paid(Mutex<(RuleLink, Charge<()>)>),
+    Paid(Mutex<Paid>),
     Open(Grant, Option<Box<DropTimer>>),
 }
 
-#[derive(Clone)]
+/// The charge of a single rule that needs no ending, unless the caller settles it.
+struct Paid {
+    rule: RuleLink,
+    check: Check,
+    /// `None` once it is settled.
+    receipt: Option<Receipt>,
+    level: Level,
+}
+
 pub(super) enum RuleLink {
     Registered(RuleId),
     Owned(Arc<ActiveRule>),
@@ -47,22 +55,16 @@ impl Permit {
     pub(super) const EMPTY: Self = Self(Kind::Open(Grant::EMPTY, None));
 
     #[inline(always)]
-    pub(super) fn paid(rule: RuleLink, charge: Charge<()>) -> Self {
-        Self(Kind::Paid(Mutex::new((rule, charge))))
+    pub(super) fn paid(rule: RuleLink, check: Check, receipt: Receipt, level: Level) -> Self {
+        Self(Kind::Paid(Mutex::new(Paid { rule, check, receipt: Some(receipt), level })))
     }
 
     /// `slots` is one of the grant's rules that has slots, if any has.
+    #[inline]
     pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
         let timed =
             slots.filter(|rule| rule.counters.timed_permits.0.load(Relaxed) < TIMED_PERMITS);
-        let start = |rule: &Arc<ActiveRule>| {
-            Box::new(DropTimer {
-                rule: rule.settings.name,
-                counters: Arc::clone(&rule.counters),
-                stopwatch: Stopwatch::start(rule.clock(), AT_ONCE),
-            })
-        };
-        Self(Kind::Open(grant, timed.map(start)))
+        Self(Kind::Open(grant, timed.map(DropTimer::start)))
     }
 
     /// Replaces the cost that was charged by the true one, once. An excess becomes debt, and a surplus
@@ -86,11 +88,12 @@ impl Permit {
                 grant.open_charges().is_some_and(|open| open.settle(chosen, cost))
             }
             Kind::Paid(paid) => {
-                let (link, paid) = &mut *lock(paid);
-                let Some(rule) = link.rule().filter(|rule| chosen(rule)) else { return false };
-                let mut charge = paid.with_rule(rule);
+                let mut paid = lock(paid);
+                let Some(mut charge) = paid.charge().filter(|charge| chosen(charge.rule())) else {
+                    return false;
+                };
                 let has_settled = charge.settle(cost);
-                *paid = charge.with_rule(());
+                (paid.receipt, paid.level) = (charge.receipt, charge.latest_level());
                 has_settled
             }
         }
@@ -100,10 +103,7 @@ impl Permit {
         let usage = |charge: &Charge| Some(charge.usage().filter(|_| chosen(charge.rule()))?.1);
         match &self.0 {
             Kind::Open(grant, _) => grant.open_charges()?.charges().iter().find_map(usage),
-            Kind::Paid(paid) => {
-                let (link, paid) = &*lock(paid);
-                usage(&paid.with_rule(link.rule()?))
-            }
+            Kind::Paid(paid) => usage(&lock(paid).charge()?),
         }
     }
 
@@ -159,12 +159,28 @@ pub(super) fn has_slots(rule: &ActiveRule) -> bool {
     matches!(rule.properties.held_until, Some(HeldUntil::End | HeldUntil::EndWithResult))
 }
 
-impl RuleLink {
-    fn rule(&self) -> Option<Arc<ActiveRule>> {
-        match self {
-            Self::Registered(id) => id.rule(),
-            Self::Owned(rule) => Some(Arc::clone(rule)),
-        }
+impl Paid {
+    /// `None` if the rule's limiter is gone.
+    fn charge(&self) -> Option<Charge> {
+        let rule = match &self.rule {
+            RuleLink::Registered(id) => id.rule()?,
+            RuleLink::Owned(rule) => Arc::clone(rule),
+        };
+        let mut charge = Charge::new(rule, self.check);
+        (charge.receipt, charge.level) = (self.receipt, self.level);
+        charge.status = Some(Status { level: self.level, ..Status::default() });
+        Some(charge)
+    }
+}
+
+impl DropTimer {
+    #[cold]
+    fn start(rule: &Arc<ActiveRule>) -> Box<Self> {
+        Box::new(Self {
+            rule: rule.settings.name,
+            counters: Arc::clone(&rule.counters),
+            stopwatch: Stopwatch::start(rule.clock(), AT_ONCE),
+        })
     }
 }
 

@@ -62,13 +62,17 @@ impl Reservation {
         self.commit()
     }
 
+    #[inline]
     fn commit(&mut self) -> Result<Permit, Refusal> {
         let Self { acquisition, caller } = self;
         if let [only] = acquisition.charges()
             && !only.rule().outlasts_admission
+            && let Some(receipt) = only.receipt
         {
-            let permit = Permit::paid(RuleLink::Owned(Arc::clone(only.rule())), only.with_rule(()));
-            return caller.commit(acquisition).map(|_| permit);
+            let (rule, check, level) =
+                (RuleLink::Owned(Arc::clone(only.rule())), only.check, only.level);
+            caller.commit(acquisition)?;
+            return Ok(Permit::paid(rule, check, receipt, level));
         }
         let slots =
             acquisition.charges().iter().map(Charge::rule).find(|rule| has_slots(rule)).cloned();

@@ -106,9 +106,9 @@ pub(crate) enum Source {
     Memory,
     Redis {
         shard: u8,
-        /// For a hold, the numbers of its entry in the key's value, and of the lease that it is under.
-        hold_entry: u16,
-        hold_lease: u32,
+        /// For a hold, the numbers of the lease that it is under, and of its entry in the key's value.
+        hold_lease: u16,
+        hold_entry: u32,
         previous_turn: u64,
     },
     /// Nothing was taken: it was let through during an outage, or is to ask again.

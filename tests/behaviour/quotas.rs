@@ -199,6 +199,7 @@ fn mistakes_in_anchors_hosts_and_blocks_name_the_line_and_the_fix() {
         (window, "anchor = '1969-12-31'", "from 1970 to 2105"),
         (window, "plans = { a = { anchor = 17 } }", "a date, such as"),
         (window, "anchor = '2027-01-01T00:00[Europe/Berln]'", "a zone that this system knows"),
+        (window, "anchor = '2027-01-01[Etc/Unknown]'", "a zone that this system knows"),
         (window, "anchor = '2027-01-01T00:00[../../etc/passwd]'", "such as"),
         (window, "anchor = '2027-01-01T00:00 Europe/Berlin'", "T00:00[Europe/Berlin]"),
         (

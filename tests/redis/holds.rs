@@ -38,7 +38,7 @@ async fn a_key_s_value_does_not_grow_with_the_number_of_its_holds() {
 }
 
 #[tokio::test]
-async fn holds_from_before_an_outage_earn_no_strike_in_it() {
+async fn holds_from_before_an_outage_count_in_it_and_earn_no_strike() {
     let mut server = Server::start();
     let login = Rule::new("login", Key::manual(), Limit::sliding_log(Rate::per_minute(3)));
     let limiter = limiter(login.settle(true).block_for([ms(3_600_000)]), store(&server.url()));
@@ -48,16 +48,37 @@ async fn holds_from_before_an_outage_earn_no_strike_in_it() {
     let held = [(); 3].map(|()| limiter.try_acquire((), 1));
     let held = futures_util::future::try_join_all(held).await.unwrap();
     server.kill();
-    let mut in_outage = Vec::new();
-    for _ in 0..5 {
-        match limiter.try_acquire((), 1).await {
-            Ok(permit) => in_outage.push(permit),
-            Err(refusal) => assert_eq!(
-                (refusal.reason(), refusal.retry_after()),
-                (Reason::OverLimit, Some(ms(1000)))
-            ),
-        }
+    for _ in 0..2 {
+        let refusal = limiter.try_acquire((), 1).await.unwrap_err();
+        assert_eq!((refusal.reason(), refusal.retry_after()), (Reason::OverLimit, Some(ms(1000))));
     }
-    assert!(in_outage.len() < 5 && held.iter().chain(&in_outage).all(|permit| permit.settle(0)));
+    assert!(held.iter().zip([0, 1, 1]).all(|(permit, cost)| permit.settle(cost)));
     assert!(limiter.try_acquire((), 1).await.is_ok());
+    assert_eq!(limiter.try_acquire((), 1).await.unwrap_err().retry_after(), Some(ms(3_600_000)));
+}
+
+#[tokio::test]
+async fn a_hold_is_refunded_after_a_writer_has_dropped_the_list() {
+    let server = Server::start();
+    let log = || rule(Limit::sliding_log(Rate::per_hour(10_000)));
+    let [settling, plain] =
+        [log().settle(true), log()].map(|rule| limiter(rule, store(&server.url())));
+    let first = settling.try_acquire((), 4000).await.unwrap();
+    plain.try_acquire((), 1).await.unwrap();
+    let second = settling.try_acquire((), 100).await.unwrap();
+    assert!(first.settle(0) && second.settle(0));
+    assert_eq!(settling.usage(()).await.unwrap().remaining(), 9999);
+}
+
+#[tokio::test]
+async fn a_log_s_holds_share_their_entries() {
+    let server = Server::start();
+    let limiter =
+        limiter(rule(Limit::sliding_log(Rate::per_hour(1000))).settle(true), store(&server.url()));
+    let mut held = Vec::new();
+    for _ in 0..500 {
+        held.push(limiter.try_acquire((), 1).await.unwrap());
+    }
+    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    assert!(server.run::<u64>(&format!("STRLEN {name}")) < 500 * 16 + 3000);
 }

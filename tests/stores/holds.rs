@@ -264,3 +264,35 @@ async fn a_waiter_that_leaves_during_a_block_gives_back_what_it_drained() {
     app.clock.advance(seconds(5));
     assert_eq!(app.counts().await, [0, 0, 10]);
 }
+
+#[tokio::test]
+async fn many_holds_of_a_log_are_each_refunded_after_a_new_period() {
+    let backend = Backend::start();
+    let log = |rate| manual(Limit::sliding_log(rate)).settle(true);
+    let (app, mut held) = (App::new(&backend, log(Rate::per_hour(1000))), Vec::new());
+    for _ in 0..100 {
+        app.clock.advance(Duration::from_millis(1));
+        held.push(app.limiter.try_acquire((), 5).await.unwrap());
+    }
+    held.pop().unwrap().settle(0);
+    app.layer.reload(policy(log(Rate::per_day(1000)))).unwrap();
+    app.limiter.try_acquire((), 1).await.unwrap();
+    assert_eq!(app.counts().await, [1, 495, 504]);
+    assert!(held.iter().all(|permit| permit.settle(2)));
+    assert_eq!(app.counts().await, [199, 0, 801]);
+}
+
+#[tokio::test]
+async fn max_queue_bounds_those_who_wait_for_holds() {
+    let backend = Backend::start();
+    let app = App::new(
+        &backend,
+        manual(Limit::fixed_window(Rate::per_hour(10))).settle(true).max_queue(2),
+    );
+    let _held = app.limiter.acquire((), 10).await.unwrap();
+    let _waiting =
+        [app.limiter.reserve((), 1).await.unwrap(), app.limiter.reserve((), 1).await.unwrap()];
+    let refusal = app.limiter.reserve((), 1).await.unwrap_err();
+    assert_eq!((refusal.reason(), refusal.retry_after()), (Reason::OverLimit, Some(seconds(1))));
+    assert_eq!(counts(refusal.usage("api").unwrap()), [0, 10, 0]);
+}

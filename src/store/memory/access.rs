@@ -83,6 +83,18 @@ impl Access<'_> {
             }
             return Decision::Pass(receipt, key.level(key.now));
         }
+        self.queue_or_refuse(key, queue, id, wait)
+    }
+
+    /// For a request that would have to `wait`.
+    #[inline(never)]
+    fn queue_or_refuse<A: Algorithm>(
+        &self,
+        key: &mut LockedKey<A>,
+        queue: &mut impl Queue,
+        id: u64,
+        wait: Nanos,
+    ) -> Decision {
         let mut status = self.status(key, queue);
         match (status.refusal, self.block_for) {
             (None, _) => return self.begin_wait(key, queue, id, wait),
@@ -119,6 +131,7 @@ impl Access<'_> {
     }
 
     /// Refunds, settles or releases what [`Self::decide`] granted.
+    #[inline]
     pub(super) fn end<A: Algorithm>(
         &self,
         key: &mut LockedKey<A>,
@@ -128,11 +141,9 @@ impl Access<'_> {
     ) {
         let (cost, mut refundable) = (self.check.cost, self.check.cost);
         if self.is_held {
-            match key.holds.remove(receipt.id) {
-                Some(booking) => receipt.booking = booking,
-                // Its charge is gone too, so a refund would come out of those of other requests.
-                None => refundable = 0,
-            }
+            // If the hold is gone, so is its charge, and a refund would come out of those of others.
+            (receipt.booking, refundable) =
+                key.holds.remove(receipt.id, cost).unwrap_or((receipt.booking, 0));
         }
         match ending {
             Ending::Settle(actual) if actual > cost => _ = key.take(key.now, actual - cost),
@@ -163,6 +174,9 @@ pub(super) trait AnyKeys: Send {
     fn peek(&mut self, access: &Access<'_>) -> Status;
 
     fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending);
+
+    #[cfg(feature = "redis")]
+    fn replace_hold(&mut self, access: &Access<'_>, amount: u64);
 
     /// Forgets what the key has used, and lifts its block. False if there was neither.
     fn reset(&mut self, access: &Access<'_>) -> bool;

@@ -28,6 +28,7 @@ impl Blocks {
     }
 
     /// Setting the default removes the key.
+    #[inline(never)]
     pub(super) fn set(&mut self, key: Fingerprint, block: Block) {
         if let Some(old) = self.by_key.remove(&key) {
             self.lock_outs.remove(&(old.until, key));

@@ -242,6 +242,15 @@ impl MemoryStore {
         });
     }
 
+    /// Holds `amount` for requests that another store has admitted, whether or not it fits, in place of
+    /// what was held for them before. They are settled with the default receipt.
+    #[cfg(feature = "redis")]
+    pub(crate) fn replace_hold(&self, check: &Check, amount: u64) {
+        self.with_lock(check, |keys, access| {
+            self.read_clock(keys, access.table).replace_hold(access, amount)
+        });
+    }
+
     /// False if there was nothing to forget.
     pub(crate) fn reset(&self, check: &Check) -> bool {
         self.with_lock(check, |keys, access| self.read_clock(keys, access.table).reset(access))

@@ -25,16 +25,21 @@ impl Holds {
         self.by_id.is_empty()
     }
 
+    #[inline(never)]
     pub(super) fn add(&mut self, id: u64, booking: Booking, cost: u64) {
         self.by_id.insert(id, (booking, cost));
         self.total += u128::from(cost);
     }
 
-    /// Returns where the hold is booked. `None` if its window has ended, or its key has been forgotten.
-    pub(super) fn remove(&mut self, id: u64) -> Option<Booking> {
-        let (booking, cost) = self.by_id.remove(&id)?;
-        self.total -= u128::from(cost);
-        Some(booking)
+    /// Ends up to `cost` of a hold. Returns where that is booked, and how much it was. `None` if its
+    /// window has ended, or its key has been forgotten.
+    pub(super) fn remove(&mut self, id: u64, cost: u64) -> Option<(Booking, u64)> {
+        let (booking, held) = self.by_id.remove(&id)?;
+        if held > cost {
+            self.by_id.insert(id, (booking, held - cost));
+        }
+        self.total -= u128::from(held.min(cost));
+        Some((booking, held.min(cost)))
     }
 
     /// Drops the holds whose windows have ended. A bucket's holds have no epoch, and stay.
@@ -42,7 +47,7 @@ impl Holds {
         while let Some((&id, (booking, _))) = self.by_id.first_key_value()
             && (1..=now).contains(&booking.epoch)
         {
-            self.remove(id);
+            self.remove(id, u64::MAX);
         }
     }
 

@@ -116,6 +116,22 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         }
     }
 
+    #[cfg(feature = "redis")]
+    fn replace_hold(&mut self, access: &Access<'_>, amount: u64) {
+        let found =
+            if amount > 0 { self.find_or_add(access) } else { access.table.find(access.key) };
+        let (Some(found), id) = (found, Receipt::default().id) else { return };
+        self.update(access.table, found, |key, _| {
+            if let Some((booking, held)) = key.holds.remove(id, u64::MAX) {
+                key.refund(booking, held);
+            }
+            if amount > 0 {
+                let booking = key.take(key.now, amount);
+                key.holds.add(id, booking, amount);
+            }
+        });
+    }
+
     fn reset(&mut self, access: &Access<'_>) -> bool {
         let Some(found) = access.table.find(access.key) else { return false };
         self.update(access.table, found, |key, queue| {
@@ -222,16 +238,16 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             LockedKey { algorithm: &algorithm, limit, state: &mut state, block, holds, stats, now };
         let result = change(&mut key, queue);
 
-        let has_block = block.forgotten_at() > now;
-        let block = if has_block { *block } else { Block::default() };
-        if block != old_block {
-            self.blocks.set(fingerprint, block);
+        let (has_block, has_holds) = (block.forgotten_at() > now, !holds.is_empty());
+        if block.until.max(old_block.until) > 0 && (*block != old_block || !has_block) {
+            self.blocks.set(fingerprint, if has_block { *block } else { Block::default() });
         }
-        let has_holds = !holds.is_empty();
-        match (had_holds, has_holds) {
-            (true, false) => _ = self.holds.remove(&fingerprint),
-            (false, true) => _ = self.holds.insert(fingerprint, take(&mut self.no_holds)),
-            _ => {}
+        if had_holds != has_holds {
+            if has_holds {
+                self.holds.insert(fingerprint, take(&mut self.no_holds));
+            } else {
+                self.holds.remove(&fingerprint);
+            }
         }
         self.stats.note_change(before, Footprint::of(&state, queue.tenants()));
         let (word, rest) = state.split();

@@ -42,6 +42,9 @@ impl<A: Algorithm> LockedKey<'_, A> {
 
     pub(super) fn level(&self, at: Nanos) -> Level {
         let level = self.algorithm.level(self.state, at).blocked_for(self.block.time_left(at));
+        if self.holds.is_empty() {
+            return level;
+        }
         // A bucket may have earned a hold's tokens back already.
         Level { held: self.holds.total().min(level.used), ..level }
     }

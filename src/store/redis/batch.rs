@@ -253,7 +253,7 @@ fn action(operation: Operation, target: &Target, now: Nanos) -> Action {
 }
 
 /// The turn that was reserved before the request's own, and the entry of its hold.
-fn turn_and_entry(receipt: Receipt) -> (u64, u16) {
+fn turn_and_entry(receipt: Receipt) -> (u64, u32) {
     match receipt.source {
         Source::Redis { previous_turn, hold_entry, .. } => (previous_turn, hold_entry),
         _ => (0, 0),

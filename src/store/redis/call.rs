@@ -29,7 +29,7 @@ pub(super) struct Target {
     /// sent, so the numbers rise in the order in which Redis sees the takes.
     pub id: u64,
     /// The lease that its hold is under, if the rule settles. A take gets this too as it is sent.
-    pub hold_lease: u32,
+    pub hold_lease: u16,
     pub in_flight: Option<PendingTake>,
 }
 
@@ -151,7 +151,7 @@ impl Call {
     pub(super) fn renewal_of_holds(
         keyspace: &Arc<Keyspace>,
         key: KeyId,
-        hold_lease: u32,
+        hold_lease: u16,
     ) -> Box<Self> {
         let check = Check { key, cost: 0, plan: PlanChoice::OWN, max_wait: 0 };
         Self::new(
@@ -167,9 +167,9 @@ impl Call {
         receipt: Receipt,
         actual: u64,
     ) -> Box<Self> {
-        // The fallback follows only what is final.
-        let followed = if keyspace.end_hold(check, receipt) { 0 } else { check.cost };
-        keyspace.fallback.follow_excess(check, actual.saturating_sub(followed));
+        if !keyspace.end_hold(check, receipt, actual) {
+            keyspace.fallback.follow_excess(check, actual.saturating_sub(check.cost));
+        }
         Self::new(Operation::Settle(receipt, actual), Target::ending(keyspace, check, receipt))
     }
 
@@ -183,7 +183,7 @@ impl Call {
         let call = |(check, receipt): (Check, Receipt)| {
             Self::new(Operation::GiveBack(receipt), Target::ending(keyspace, &check, receipt))
         };
-        keyspace.end_hold(check, receipt);
+        keyspace.end_hold(check, receipt, 0);
         if keyspace.is_leased {
             let (was_held, next) = keyspace
                 .local

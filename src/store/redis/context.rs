@@ -76,12 +76,12 @@ impl StoreContext {
 
     /// The lease for a hold that is taken now. One serves all that are taken within a third of its
     /// length, so a key's value does not grow with the rate of requests.
-    pub(super) fn hold_lease(&self) -> u32 {
-        (self.clock.now() / (self.config.lease / 3)) as u32
+    pub(super) fn hold_lease(&self) -> u16 {
+        (self.clock.now() / (self.config.lease / 3)) as u16
     }
 
     /// The number by which Redis knows that lease.
-    pub(super) fn holder(&self, hold_lease: u32) -> u64 {
+    pub(super) fn holder(&self, hold_lease: u16) -> u64 {
         self.first_holder + u64::from(hold_lease)
     }
 

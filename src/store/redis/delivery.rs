@@ -70,18 +70,19 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
     keyspace.note_level(check.plan, record.level.remaining);
     if !keyspace.is_leased {
         let Level { remaining, used, held, .. } = record.level;
-        let remaining = if held > 0 {
-            // Holds are followed once they are final. Otherwise an outage would make strikes of them.
+        let without_holds = if held > 0 {
             keyspace.settings.plans.numbers(check.plan).capacity.saturating_sub(used - held)
         } else if record.verdict == Verdict::Queued {
             // A queued request's level is that at its turn, and until then the key has nothing.
             0
         } else {
-            remaining
+            remaining.saturating_mul(keyspace.shards(check.plan).into())
         };
-        keyspace
-            .fallback
-            .follow(check, remaining.saturating_mul(keyspace.shards(check.plan).into()));
+        if keyspace.settings.settles {
+            keyspace.fallback.follow_with_holds(check, without_holds, held);
+        } else {
+            keyspace.fallback.follow(check, without_holds);
+        }
         // A larger request that was refused now has longer to wait than is remembered.
         if matches!(record.verdict, Verdict::Passed | Verdict::Queued) {
             keyspace.refusals.forget(check.key, keyspace.context.clock.now());
@@ -116,7 +117,7 @@ fn undo_late(call: &Call, follow_ups: &mut Calls) {
     for (Target { keyspace, check, .. }, decision) in call.row.iter().zip(&call.decisions) {
         match decision {
             Decision::Pass(receipt, _) if !was_denied && !keyspace.is_leased => {
-                keyspace.end_hold(check, *receipt);
+                keyspace.end_hold(check, *receipt, check.cost);
             }
             Decision::Wait(receipt, ..) if !receipt.is_counted() => {}
             Decision::Pass(receipt, _) | Decision::Wait(receipt, ..) => {

@@ -113,6 +113,22 @@ impl Fallback {
         self.force(&check, own.saturating_sub(share));
     }
 
+    /// The same for what would be `remaining` without the holds, and then holds this instance's share of
+    /// those. In an outage they refuse, but earn no strike.
+    pub(super) fn follow_with_holds(&self, check: &Check, remaining: u64, held: u64) {
+        self.counts.replace_hold(&self.share_of(check), 0);
+        self.follow(check, remaining);
+        if held > 0 {
+            self.counts.replace_hold(&self.share_of(check), held.div_ceil(self.instances));
+        }
+    }
+
+    /// Settles this instance's share of one of those holds.
+    pub(super) fn follow_settlement(&self, check: &Check, actual: u64) {
+        let [cost, actual] = [check.cost, actual].map(|whole| whole.div_ceil(self.instances));
+        self.end(&Check { cost, ..*check }, Receipt::default(), Ending::Settle(actual));
+    }
+
     /// Charges this instance's share of tokens that a settlement adds in Redis.
     pub(super) fn follow_excess(&self, check: &Check, excess: u64) {
         self.force(&self.share_of(check), excess.div_ceil(self.instances));

@@ -129,11 +129,12 @@ impl Keyspace {
         self.settings.settles && check.cost > 0
     }
 
-    /// Stops renewing a grant's hold. False if it is none.
-    pub(super) fn end_hold(&self, check: &Check, receipt: Receipt) -> bool {
+    /// Stops renewing a grant's hold, which has cost `actual`. False if it is no hold.
+    pub(super) fn end_hold(&self, check: &Check, receipt: Receipt, actual: u64) -> bool {
         let Source::Redis { hold_lease, .. } = receipt.source else { return false };
         if self.is_hold(check) {
             self.local.with(check.key, |key| key.holds.remove(hold_lease));
+            self.fallback.follow_settlement(check, actual);
         }
         self.is_hold(check)
     }

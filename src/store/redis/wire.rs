@@ -19,8 +19,8 @@ const MAX_EDGES: usize = 64;
 pub(super) enum Action {
     Take(Terms),
     Peek(Terms),
-    GiveBack { booking: Booking, previous_turn: u64, holder: u64, entry: u16 },
-    Settle { booking: Booking, actual: u64, holder: u64, entry: u16 },
+    GiveBack { booking: Booking, previous_turn: u64, holder: u64, entry: u32 },
+    Settle { booking: Booking, actual: u64, holder: u64, entry: u32 },
     Reset,
     Block(Nanos),
     Renew { holder: u64, has_slots: bool },
@@ -205,7 +205,7 @@ pub(super) struct Record {
     pub wait: Nanos,
     /// The part of `wait` that would remain if every hold were refunded.
     pub certain_wait: Nanos,
-    pub hold_entry: u16,
+    pub hold_entry: u32,
     /// After the last of them.
     pub level: Level,
     /// In the script's microseconds, and only ever handed back to it. A queued request that has
@@ -239,7 +239,7 @@ impl Record {
         let (remaining, used) = (number()?, number()?);
         let (grows_in, whole_in) = (nanos(number()?), nanos(number()?));
         let (held, certain_wait, hold_entry) =
-            if has_holds { (number()?, nanos(number()?), number()? as u16) } else { (0, wait, 0) };
+            if has_holds { (number()?, nanos(number()?), number()? as u32) } else { (0, wait, 0) };
         let level = Level { remaining, used, held: held.min(used), grows_in, whole_in };
         Some(Self { verdict, times, wait, certain_wait, hold_entry, level, booking, extra })
     }

@@ -44,7 +44,7 @@ pub(crate) struct PendingTake(Arc<LocalKeys>, KeyId);
 #[derive(Default)]
 pub(crate) struct Upkeep {
     pub renewals: Vec<LeaseRef>,
-    pub hold_renewals: Vec<(KeyId, u32)>,
+    pub hold_renewals: Vec<(KeyId, u16)>,
     pub unspent_tokens: Vec<(KeyId, u64)>,
     pub has_keys_left: bool,
 }

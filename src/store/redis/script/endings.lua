@@ -56,7 +56,7 @@ local function reset(key)
   local was_found = key.block ~= nil or key.algorithm.close(key) > key.now
   key.block, key.changed = nil, true
   if not key.algorithm.is_leased then key.a, key.b, key.list = 0, 0, '' end
-  if key.holds then holds.follow(key, nil) end
+  if key.holds then holds.reset(key) end
   key.algorithm.open(key)
   return was_found
 end

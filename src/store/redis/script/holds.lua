@@ -6,7 +6,10 @@
 -- `number`. The instance renews the holder while any of its holds is open. An entry that lapses is
 -- simply dropped, which makes its amount final.
 do
-  local HOLDS_MAGIC, HOLDS_HEAD, HOLDS_HEAD_BYTES, ENTRY, ENTRY_BYTES = 'ho1', '<c3d', 11, '<ddddd', 40
+  local HOLDS_MAGIC, HOLDS_HEAD, HOLDS_HEAD_BYTES, ENTRY, ENTRY_BYTES = 'ho1', '<c3d', 11, '<dddddd', 48
+  -- In a sliding log each charge has an epoch of its own. Past this many entries, a holder's charges
+  -- share one all the same, and count as held until the last of them expires.
+  local MAX_EXACT_ENTRIES = 32
   -- Where a charge is booked: the end of its window, 0 in a bucket, and RESET_AWAY after a reset.
   local RESET_AWAY = -1
 
@@ -17,9 +20,11 @@ do
     if magic ~= HOLDS_MAGIC or not (count * ENTRY_BYTES <= #bytes - position + 1) then return end
     key.holds = {}
     for index = 0, count - 1 do
-      local holder, number, epoch, amount, lapses = unpack_bytes(ENTRY, bytes, position + index * ENTRY_BYTES)
-      if lapses > key.now and lapses < CENTURY * 3 and is_sane(number) and is_sane(amount) and is_sane(epoch + 1) then
-        key.holds[#key.holds + 1] = { holder = holder, number = number, epoch = epoch, amount = amount, lapses = lapses }
+      local holder, number, booked, epoch, amount, lapses = unpack_bytes(ENTRY, bytes, position + index * ENTRY_BYTES)
+      local is_open = lapses > key.now and lapses < CENTURY * 3 and (epoch > key.now or epoch == 0 or epoch == RESET_AWAY)
+      if is_open and is_sane(number) and is_sane(amount) and is_sane(booked) and is_sane(epoch + 1) then
+        key.holds[#key.holds + 1] =
+          { holder = holder, number = number, booked = booked, epoch = epoch, amount = amount, lapses = lapses }
       end
     end
   end
@@ -29,7 +34,7 @@ do
     local entries, last_lapse = {}, 0
     for _, hold in ipairs(key.holds) do
       if hold.amount > 0 then
-        entries[#entries + 1] = pack(ENTRY, hold.holder, hold.number, hold.epoch, hold.amount, hold.lapses)
+        entries[#entries + 1] = pack(ENTRY, hold.holder, hold.number, hold.booked, hold.epoch, hold.amount, hold.lapses)
         last_lapse = max(last_lapse, hold.lapses)
       end
     end
@@ -50,21 +55,24 @@ do
   -- Returns the entry's number.
   local function add(key, order, epoch, amount)
     key.holds, key.held = key.holds or {}, total(key) + amount
-    local number = 0
+    -- Numbers start from the time, so that a list which some writer has dropped is not taken for the old one.
+    local number = key.now % 2 ^ 32
+    local shares_entry = key.size == 0 and epoch > 0 and #key.holds >= MAX_EXACT_ENTRIES
     for index = #key.holds, 1, -1 do
       local hold = key.holds[index]
       if hold.holder == order.holder then
-        if hold.epoch == epoch then
+        if hold.epoch == hold.booked and (hold.epoch == epoch or shares_entry) then
+          hold.booked, hold.epoch = max(hold.epoch, epoch), max(hold.epoch, epoch)
           hold.amount, hold.lapses = hold.amount + amount, key.now + order.lease
           return hold.number
         end
-        -- A holder's entries are listed in the order of their numbers, and only its last can be current.
-        number = (hold.number + 1) % 65536
+        -- Only a holder's last entry can be current.
+        number = max(number, hold.number + 1) % 2 ^ 32
         break
       end
     end
     key.holds[#key.holds + 1] =
-      { holder = order.holder, number = number, epoch = epoch, amount = amount, lapses = key.now + order.lease }
+      { holder = order.holder, number = number, booked = epoch, epoch = epoch, amount = amount, lapses = key.now + order.lease }
     return number
   end
 
@@ -74,7 +82,7 @@ do
     for _, hold in ipairs(key.holds or {}) do
       if hold.holder == order.holder and hold.number == order.entry then
         hold.amount, key.held, key.changed = max(0, hold.amount - order.cost), nil, true
-        return hold.epoch ~= RESET_AWAY and hold.epoch or nil
+        return hold.epoch ~= RESET_AWAY and booked + hold.epoch - hold.booked or nil
       end
     end
     return booked
@@ -87,15 +95,20 @@ do
     return true
   end
 
-  -- `moves` has the new epoch for each old one, and is nil for a reset. The list is replaced, since a
-  -- peek's copy of the key shares it.
-  local function follow(key, moves)
+  -- `move` gives the new epoch for an old one. The list is replaced, since a peek's copy of the key shares it.
+  local function follow(key, move)
     local moved = {}
     for index, hold in ipairs(key.holds) do
-      local epoch = moves and (moves[hold.epoch] or hold.epoch) or RESET_AWAY
-      moved[index] = { holder = hold.holder, number = hold.number, epoch = epoch, amount = hold.amount, lapses = hold.lapses }
+      moved[index] = {
+        holder = hold.holder, number = hold.number, booked = hold.booked, amount = hold.amount, lapses = hold.lapses,
+        epoch = hold.epoch == RESET_AWAY and RESET_AWAY or move(hold.epoch),
+      }
     end
     key.holds, key.held = moved, nil
+  end
+
+  local function reset(key)
+    follow(key, function() return RESET_AWAY end)
   end
 
   -- How long the order would wait for the limit and for a block, if every hold were refunded.
@@ -116,7 +129,7 @@ do
 
   holds = {
     read = read, write = write, total = total, add = add, remove = remove, renew = renew, follow = follow,
-    wait_without = wait_without, certain_wait = certain_wait,
+    reset = reset, wait_without = wait_without, certain_wait = certain_wait,
   }
 end
 

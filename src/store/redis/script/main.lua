@@ -67,7 +67,7 @@ for position = 1, #steps, 6 do
     keys[index] = key
   end
   local has_other_numbers = key.count ~= order.count or key.period ~= order.period or key.size ~= order.size
-  if order.calendar then
+  if order.calendar or key.calendar then
     key.calendar = order.calendar
     has_other_numbers = has_other_numbers or key.algorithm.has_other_anchor(key, order)
   end

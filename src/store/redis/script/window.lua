@@ -158,7 +158,11 @@ do
       local charged_at = max(earliest, min(expires - old.period, max(time, key.last_turn)))
       if expires > time then moves[expires] = take(key, charged_at, amount) end
     end
-    if key.holds then holds.follow(key, moves) end
+    if key.holds then
+      -- A log's charges all move alike, also those that have been refunded since they were listed.
+      local shift = key.size == LOG and key.period - old.period or 0
+      holds.follow(key, function(epoch) return moves[epoch] or epoch > time and epoch + shift or epoch end)
+    end
   end
 
   ALGORITHMS[WINDOW] = {

@@ -222,10 +222,11 @@ async fn golden_trailer_and_holds() {
 
     let mut stored: Vec<u8> =
         server.run(&format!("GET {}", server.run::<Vec<String>>("KEYS *")[0]));
-    let holder = stored.len() - 40;
+    let holder = stored.len() - 48;
     stored[holder..][..8].copy_from_slice(&77_f64.to_le_bytes());
     let trailer = part(b"ex1", &[1.0, NOW + 60e6, 1.0, 86_400e6]);
-    let holds = part(b"ho1", &[1.0, 77.0, 0.0, MONTH_ENDS, 1.0, NOW + 10e6]);
+    let holds =
+        part(b"ho1", &[1.0, 77.0, NOW % 2_f64.powi(32), MONTH_ENDS, MONTH_ENDS, 1.0, NOW + 10e6]);
     assert_eq!(stored, [month(0.0, 2.0), trailer, holds].concat());
 }
 
