@@ -28,6 +28,15 @@ pub(crate) enum PlanChoice {
     Shared(Share),
 }
 
+/// Where an anchor was set. A request that brings none falls back to one that is earlier in this list.
+/// That leaves an open window as it is: a caller who left the anchor out has not chosen another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum AnchorSource {
+    Rule,
+    NamedPlan,
+    Request,
+}
+
 /// A tenant's standing under a rule with `fair_by`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Share {
@@ -81,6 +90,14 @@ impl PlanTable {
     #[inline]
     pub(crate) fn own(&self) -> &CheckedLimit {
         &self.limits[0]
+    }
+
+    pub(crate) fn source_of_anchor(&self, limit: &CheckedLimit) -> AnchorSource {
+        match self.limits.iter().position(|listed| listed.anchor == limit.anchor) {
+            Some(0) => AnchorSource::Rule,
+            Some(_) => AnchorSource::NamedPlan,
+            None => AnchorSource::Request,
+        }
     }
 
     #[inline]

@@ -16,6 +16,8 @@ use crate::time::{FOREVER, nanos};
 pub struct Claim {
     checks: Vec<(Arc<ActiveRule>, Check)>,
     caller: Caller,
+    /// Whether it names a rate that has no check here.
+    lacks_a_rate: bool,
 }
 
 opaque_debug!(Claim);
@@ -37,7 +39,10 @@ impl Limiter {
         if let Some((rule, _)) = &checked {
             caller.add_label(rule, &key);
         }
-        Claim { checks: checked.into_iter().collect(), caller }
+        // A rule that a reload has removed may have been a rate.
+        let lacks_a_rate =
+            checked.is_none() && self.rule().map_or(true, |rule| rule.properties.has_rate());
+        Claim { checks: checked.into_iter().collect(), caller, lacks_a_rate }
     }
 }
 
@@ -57,6 +62,7 @@ impl Claim {
             }
         }
         self.caller.labels.extend(other.caller.labels);
+        self.lacks_a_rate |= other.lacks_a_rate;
         self
     }
 
@@ -78,7 +84,9 @@ impl Claim {
             let (misuse, max_wait) = (rule.misuse(&check), check.max_wait.min(nanos(max_wait)));
             acquisition.push(rule, Check { max_wait, ..check }, misuse);
         }
-        Reservation { acquisition, caller: self.caller }.take_turn().await
+        let mut permit = Reservation { acquisition, caller: self.caller }.take_turn().await?;
+        permit.lacks_a_rate = self.lacks_a_rate;
+        Ok(permit)
     }
 }
 

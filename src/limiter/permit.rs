@@ -22,7 +22,11 @@ const TIMED_PERMITS: u64 = 16;
 /// for as long as the work lasts.
 ///
 /// Under a rate it can be dropped at once, and the cost stays charged.
-pub struct Permit(Kind);
+pub struct Permit {
+    kind: Kind,
+    /// Whether its claim named a rate that did not count the call, as under an unlimited plan.
+    pub(super) lacks_a_rate: bool,
+}
 
 #[expect(clippy::large_enum_variant, reason = "a box would make every call allocate")]
 enum Kind {
@@ -52,11 +56,16 @@ struct DropTimer {
 }
 
 impl Permit {
-    pub(super) const EMPTY: Self = Self(Kind::Open(Grant::EMPTY, None));
+    pub(super) const EMPTY: Self = Self::new(Kind::Open(Grant::EMPTY, None));
+
+    #[inline(always)]
+    const fn new(kind: Kind) -> Self {
+        Self { kind, lacks_a_rate: false }
+    }
 
     #[inline(always)]
     pub(super) fn paid(rule: RuleLink, check: Check, receipt: Receipt, level: Level) -> Self {
-        Self(Kind::Paid(Mutex::new(Paid { rule, check, receipt: Some(receipt), level })))
+        Self::new(Kind::Paid(Mutex::new(Paid { rule, check, receipt: Some(receipt), level })))
     }
 
     /// `slots` is one of the grant's rules that has slots, if any has.
@@ -64,7 +73,7 @@ impl Permit {
     pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
         let timed =
             slots.filter(|rule| rule.counters.timed_permits.0.load(Relaxed) < TIMED_PERMITS);
-        Self(Kind::Open(grant, timed.map(DropTimer::start)))
+        Self::new(Kind::Open(grant, timed.map(DropTimer::start)))
     }
 
     /// Replaces the cost that was charged by the true one, once. An excess becomes debt, and a surplus
@@ -73,17 +82,14 @@ impl Permit {
     /// Of a [claim](crate::Claim) at several rates, it settles those whose rules have
     /// [`settle`](crate::Rule::settle). [`settle_for`](Self::settle_for) gives any of them its own cost.
     pub fn settle(&self, cost: u64) -> bool {
-        if let Kind::Open(grant, _) = &self.0
-            && let Some(open) = grant.open_charges()
-            && has_several_rates(&open.charges())
-        {
-            return open.settle(|rule| rule.settings.settles, cost);
-        }
-        self.settle_where(|_| true, cost)
+        let is_one_of_several = self.lacks_a_rate
+            || matches!(&self.kind, Kind::Open(grant, _)
+                if grant.open_charges().is_some_and(|open| has_several_rates(&open.charges())));
+        self.settle_where(|rule| !is_one_of_several || rule.settings.settles, cost)
     }
 
     pub(super) fn settle_where(&self, chosen: impl Fn(&ActiveRule) -> bool, cost: u64) -> bool {
-        match &self.0 {
+        match &self.kind {
             Kind::Open(grant, _) => {
                 grant.open_charges().is_some_and(|open| open.settle(chosen, cost))
             }
@@ -101,7 +107,7 @@ impl Permit {
 
     pub(super) fn usage_where(&self, chosen: impl Fn(&ActiveRule) -> bool) -> Option<Usage> {
         let usage = |charge: &Charge| Some(charge.usage().filter(|_| chosen(charge.rule()))?.1);
-        match &self.0 {
+        match &self.kind {
             Kind::Open(grant, _) => grant.open_charges()?.charges().iter().find_map(usage),
             Kind::Paid(paid) => usage(&lock(paid).charge()?),
         }
@@ -125,7 +131,7 @@ impl Permit {
     }
 
     fn report(self, completion: Completion) {
-        if let Kind::Open(grant, timer) = self.0 {
+        if let Kind::Open(grant, timer) = self.kind {
             grant.report(completion);
             // The caller has shown that it keeps its permits.
             if let Some(timer) = timer {
@@ -186,7 +192,7 @@ impl DropTimer {
 
 impl Drop for DropTimer {
     /// Warns once most of the permits so far were dropped at once. So one that was preempted hides
-    /// nothing, and one early return among others is no alarm.
+    /// nothing, and an early return is no alarm once a permit has been kept.
     fn drop(&mut self) {
         let is_at_once = !self.stopwatch.has_run_out();
         let counters = &self.counters;

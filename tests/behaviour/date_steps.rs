@@ -1,4 +1,4 @@
-//! The system's date is set, and perhaps corrected again, while no time passes.
+//! The system's date is set, and perhaps corrected again.
 
 use std::time::{Duration, SystemTime};
 
@@ -38,6 +38,16 @@ fn an_aligned_window_runs_on_after_the_date_is_set_back() {
     assert_eq!(retry_after(), Some(ms(60_000)));
     clock.advance(ms(1000));
     assert!(retry_after().is_some());
+}
+
+#[test]
+fn a_step_back_that_is_noticed_late_refills_nothing() {
+    let rule = manual(Limit::fixed_window(Rate::per_day(1)).aligned(true));
+    let (limiter, clock) = limiter_at(date("2027-06-12T23:00:00Z"), rule);
+    assert_eq!(retry_after(&limiter), None);
+    clock.set_date(date("2027-06-12T21:00:00Z"));
+    clock.advance(2 * HOUR);
+    assert_eq!(retry_after(&limiter), Some(HOUR));
 }
 
 #[test]

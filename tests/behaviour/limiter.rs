@@ -93,6 +93,17 @@ fn settling_a_claim_leaves_alone_the_rates_that_have_no_settle() {
 }
 
 #[test]
+fn the_true_cost_of_an_unlimited_rate_goes_to_no_other_in_its_claim() {
+    let daily = || manual(Limit::fixed_window(Rate::per_day(1000)));
+    let [(requests, _), (tokens, _)] = [daily(), daily().settle(true)].map(limiter);
+    let tokens = tokens.with_plan(tower_sluice::Plan::unlimited());
+    let permit = now(requests.claim((), 1).and(tokens.claim((), 400)).acquire()).unwrap();
+    assert!(!permit.settle(5000));
+    assert_eq!(now(requests.usage(())).unwrap().used(), 1);
+    assert!(permit.settle_for(&requests, 2));
+}
+
+#[test]
 fn a_key_cannot_evict_the_count_of_a_global_rule() {
     let global = |name| Rule::new(name, Key::global(), Limit::token_bucket(Rate::per_day(100)));
     let app = App::new([global("all"), global("fair").fair_by(Key::header("tenant"))]);

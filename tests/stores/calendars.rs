@@ -132,6 +132,20 @@ async fn a_call_that_lacks_the_plan_s_anchor_does_not_end_the_window() {
 }
 
 #[tokio::test]
+async fn a_named_plan_s_anchor_does_not_end_the_window_of_a_customer_who_has_one() {
+    let (backend, month) = (Backend::start(), Rate::per_month(9));
+    let pro = Plan::rate(month).anchor(anchor("2027-01-20"));
+    let app = App::new(&backend, manual(Limit::fixed_window(month)).plans([("pro", pro)]));
+    let customer = app.limiter.with_plan(Plan::named("pro").anchor(anchor("2027-07-11")));
+    customer.try_acquire((), 4).await.unwrap();
+    let lacking = app.limiter.with_plan(Plan::named("pro"));
+    lacking.try_acquire((), 1).await.unwrap();
+    assert_eq!(days_left(&lacking).await, 29);
+    app.clock.advance(29 * DAY - seconds(1));
+    assert_eq!(customer.usage(()).await.unwrap().used(), 5);
+}
+
+#[tokio::test]
 async fn another_anchor_on_the_plan_or_the_rule_moves_the_count() {
     let (backend, month) = (Backend::start(), || Limit::fixed_window(Rate::per_month(9)));
     let app = App::new(&backend, manual(month()));

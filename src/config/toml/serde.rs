@@ -39,7 +39,7 @@ impl Node {
 }
 
 /// Turns text into the number or flag that it spells, since environment variables are always text.
-/// Only a name can be such text and mean it.
+/// Only the names of rules, gauges, hosts and headers can be such text and mean it.
 fn type_scalars(value: &mut Value) {
     match value {
         Value::String(text) => {
@@ -53,7 +53,8 @@ fn type_scalars(value: &mut Value) {
         Value::Array(items) => items.iter_mut().for_each(type_scalars),
         Value::Table(table) => {
             for (word, value) in table.iter_mut() {
-                if !(value.is_str() && matches!(word.as_str(), "name" | "gauge")) {
+                if value.is_table() || !["name", "gauge", "host", "header"].contains(&word.as_str())
+                {
                     type_scalars(value);
                 }
             }

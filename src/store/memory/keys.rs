@@ -53,10 +53,16 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         let expected =
             steady.wrapping_add(replace(&mut self.date_offset, date.wrapping_sub(steady)));
         if expected.abs_diff(date) > MIN_DATE_STEP {
-            // Each key is opened at the old date, so that nothing expires by the new one.
-            self.advance_to(expected);
-            self.blocks.to_shard_time = DateStep { from: steady, to: self.latest };
-            let step = DateStep { from: self.latest, to: date };
+            // When the step came is unknown. So that nothing expires early, one forwards is taken to
+            // have come just now, and one backwards just after the last reading.
+            let to = if date > expected {
+                self.advance_to(expected);
+                self.blocks.to_shard_time = DateStep { from: steady, to: self.latest };
+                date
+            } else {
+                self.latest.saturating_sub(expected - date).min(date)
+            };
+            let step = DateStep { from: self.latest, to };
             for found in (0..table.slots()).filter_map(|index| table.get(index)) {
                 self.update(table, found, |key, queue| key.follow_date(step, queue));
             }
@@ -86,8 +92,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
             let key = LockedKey { algorithm, limit, state, block, holds, stats: &self.stats, now };
             return access.status(&key, &mut Q::default());
         };
-        let (old, own) = (*self.tags.get(found.slot.tag()), access.plans.own());
-        let needs_conversion = old != *limit && !only_lacks_anchor(&old, limit, own);
+        let old = *self.tags.get(found.slot.tag());
+        let needs_conversion = old != *limit && !only_lacks_anchor(&old, limit, access.plans);
         self.update(access.table, found, |key, queue| {
             let mut converted = None;
             if needs_conversion {
@@ -175,10 +181,11 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     }
 }
 
-/// Whether a request's limit has merely fallen back from the key's anchor to the rule's `own`. The
-/// key's window must then stay as it is: a caller who left the anchor out has not chosen another.
-fn only_lacks_anchor(old: &CheckedLimit, new: &CheckedLimit, own: &CheckedLimit) -> bool {
-    old.anchor != new.anchor && new.anchor == own.anchor && old.period == new.period
+/// Whether a request's limit has merely fallen back from the key's anchor to a more general one.
+fn only_lacks_anchor(old: &CheckedLimit, new: &CheckedLimit, plans: &PlanTable) -> bool {
+    old.anchor != new.anchor
+        && old.period == new.period
+        && plans.source_of_anchor(new) < plans.source_of_anchor(old)
 }
 
 impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
@@ -274,7 +281,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             return Some(found);
         }
         let (from, to) = (self.tags.get(old), self.tags.get(new));
-        let needs_conversion = !only_lacks_anchor(from, to, access.plans.own());
+        let needs_conversion = !only_lacks_anchor(from, to, access.plans);
         self.retag(access.table, found, new, needs_conversion.then_some(*from));
         self.tags.release(old);
         access.table.get(found.index)

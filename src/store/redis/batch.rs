@@ -163,7 +163,7 @@ impl<'a> Layout<'a> {
                         // A reload may have dropped `settle` while holds are open.
                         let has_holds = keyspace.settings.settles
                             || matches!(first.operation, Operation::RenewHolds);
-                        let has_plan_anchor = limit.anchor != keyspace.settings.plans.own().anchor;
+                        let anchor_source = keyspace.settings.plans.source_of_anchor(&limit);
                         let order = Order {
                             action,
                             ends_row,
@@ -172,7 +172,7 @@ impl<'a> Layout<'a> {
                             age,
                             cost,
                             has_holds,
-                            has_plan_anchor,
+                            anchor_source,
                             date,
                             block_for,
                             share,

@@ -9,6 +9,7 @@ use crate::algorithm::calendar::Calendar;
 use crate::algorithm::checked::{CheckedLimit, Params};
 use crate::algorithm::interface::{Booking, Level};
 use crate::algorithm::window::Shape;
+use crate::config::AnchorSource;
 use crate::time::Nanos;
 
 /// The most window edges in an order. A waiter whose turn lies beyond them asks again when it comes.
@@ -50,8 +51,7 @@ pub(super) struct Order<'a> {
     pub cost: u64,
     /// Whether the key's holds are to be read, and a take is one.
     pub has_holds: bool,
-    /// Whether the limit's anchor is not the rule's own.
-    pub has_plan_anchor: bool,
+    pub anchor_source: AnchorSource,
     /// The server's date, as far as it is known here.
     pub date: Nanos,
     pub block_for: Option<&'a BlockSchedule>,
@@ -144,7 +144,7 @@ impl Order<'_> {
             _ => Vec::new(),
         };
         let has_anchor = self.limit.anchor.is_some() && self.can_open_window();
-        let anchor = if has_anchor { 1 + u64::from(self.has_plan_anchor) } else { 0 };
+        let anchor = if has_anchor { 1 + self.anchor_source as u64 } else { 0 };
         let lease = if self.has_holds { micros(self.lease) } else { 0 };
         let head = [lease, anchor, micros(phase), edges.len() as u64];
         if head == [0; 4] && rest.is_empty() {

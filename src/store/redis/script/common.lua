@@ -5,7 +5,7 @@ local floor, ceil, min, max = math.floor, math.ceil, math.min, math.max
 
 local BUCKET, WARM_UP, WINDOW, SLOTS = 1, 2, 3, 4
 local TAKE, PEEK, GIVE_BACK, SETTLE, RESET, RENEW, BLOCK = 1, 2, 3, 4, 5, 6, 7
-local RULE_ANCHOR, PLAN_ANCHOR = 1, 2
+local RULE_ANCHOR, NAMED_PLAN_ANCHOR, REQUEST_ANCHOR = 1, 2, 3
 local PASSED, QUEUED, ALLOWED, REFUSED, STRUCK = 1, 2, 3, 4, 5
 
 -- Format 1 of a stored value: see docs/redis-format.md.
@@ -17,7 +17,7 @@ local CENTURY = 3.2e15
 --
 -- A key has the numbers it is counted under (`count`, `period`, `size`), two numbers `a` and `b`
 -- and a `list` of bytes whose meaning is the algorithm's, and `now`, the time on its own clock.
--- Few keys have a `block`, `holds`, a `calendar` or `has_plan_anchor`, and those are nil otherwise.
+-- Few keys have a `block`, `holds`, a `calendar` or `anchor_source`, and those are nil otherwise.
 local ALGORITHMS = { false, false, false, false }
 
 -- What MGET has read for each of KEYS, and what fair.lua and holds.lua offer if a batch needs them.

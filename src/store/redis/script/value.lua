@@ -26,7 +26,7 @@ local function read_trailer(key, bytes, position)
   local magic, anchor, ends, strikes, remembered_for = unpack_bytes(TRAILER, bytes, position)
   if magic ~= TRAILER_MAGIC then return end
   if holds then holds.read(key, bytes, position + TRAILER_BYTES) end
-  if anchor ~= 0 then key.has_plan_anchor = true end
+  if anchor ~= 0 then key.anchor_source = anchor == NAMED_PLAN_ANCHOR and anchor or REQUEST_ANCHOR end
   if ends > 0 and ends < CENTURY * 3 and is_sane(strikes) and remembered_for >= 0 and remembered_for < CENTURY then
     if ends + remembered_for > key.now then
       key.block = { ends = ends, strikes = floor(strikes), remembered_for = remembered_for }
@@ -109,13 +109,13 @@ local function store(key, old_value)
   local needed_until = key.algorithm.close(key)
   if not (needed_until > last_turn) then needed_until = last_turn end
   local list, block, seconds = key.list, key.block, nil
-  if block or key.has_plan_anchor or key.holds then
+  if block or key.anchor_source or key.holds then
     local held, last_lapse = '', 0
     if key.holds then held, last_lapse = holds.write(key) end
-    if block or key.has_plan_anchor or held ~= '' then
+    if block or key.anchor_source or held ~= '' then
       block = block or { ends = 0, strikes = 0, remembered_for = 0 }
       needed_until = max(needed_until, block.ends + block.remembered_for, last_lapse)
-      local anchor = key.has_plan_anchor and 1 or 0
+      local anchor = key.anchor_source == REQUEST_ANCHOR and 1 or key.anchor_source or 0
       list = list .. pack(TRAILER, TRAILER_MAGIC, anchor, block.ends, block.strikes, block.remembered_for) .. held
     end
   end

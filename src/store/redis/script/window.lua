@@ -70,7 +70,7 @@ do
     end
     if key.b == 0 or not is_sane(key.a) then
       key.a, key.b, key.list = 0, 0, ''
-      if key.has_plan_anchor then key.has_plan_anchor = nil end
+      if key.anchor_source then key.anchor_source = nil end
     end
   end
 
@@ -95,7 +95,9 @@ do
       set_charge(key, key.b + 1, expires, cost)
     end
     key.a = key.a + cost
-    if key.calendar and key.calendar.anchor == PLAN_ANCHOR then key.has_plan_anchor = true end
+    if key.calendar and key.calendar.anchor > RULE_ANCHOR then
+      key.anchor_source = max(key.anchor_source or 0, key.calendar.anchor)
+    end
     return expires
   end
 
@@ -128,10 +130,10 @@ do
   end
 
   -- Whether the key's calendar has an anchor that its open window does not follow. A call that lacks
-  -- the anchor of the key's plan brings the rule's, and has not chosen that.
+  -- the anchor of the key's plan brings a more general one, and has not chosen that.
   local function has_other_anchor(key, limit)
     local calendar = key.calendar
-    if not calendar or calendar.anchor < (key.has_plan_anchor and PLAN_ANCHOR or RULE_ANCHOR) then return false end
+    if not calendar or calendar.anchor < (key.anchor_source or RULE_ANCHOR) then return false end
     for index = 1, key.b do
       local ends = charge_at(key, index)
       if ends > key.now then
@@ -147,11 +149,11 @@ do
       local are_fixed = key.size < LOG and limit.size < LOG
       if (are_fixed or key.size == limit.size) and not has_other_anchor(key, limit) then return end
       -- A plan comes in force with its request.
-      if key.calendar and key.calendar.anchor == PLAN_ANCHOR then time = key.now end
+      if key.calendar and key.calendar.anchor > RULE_ANCHOR then time = key.now end
     end
     local old = { name = key.name, dropped = key.dropped, list = key.list, b = key.b, period = key.period }
     local earliest, moves = (key.size <= ALIGNED or limit.size <= ALIGNED) and time or 0, {}
-    key.a, key.b, key.list, key.period, key.size, key.has_plan_anchor = 0, 0, '', limit.period, limit.size, nil
+    key.a, key.b, key.list, key.period, key.size, key.anchor_source = 0, 0, '', limit.period, limit.size, nil
     for index = 1, old.b do
       local expires, amount = charge_at(old, index)
       -- A sliding window books a charge at its cell's end, which may not have come yet.
