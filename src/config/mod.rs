@@ -42,7 +42,9 @@ pub use self::key_writer::{Alternative, AsKey, KeyWriter};
 pub(crate) use self::key_writer::{KeyId, address_bits};
 pub use self::limit::Limit;
 pub use self::plan::Plan;
-pub(crate) use self::plan_table::{AnchorSource, PlanChoice, PlanTable, Share};
+#[cfg(feature = "redis")]
+pub(crate) use self::plan_table::AnchorSource;
+pub(crate) use self::plan_table::{PlanChoice, PlanTable, Share};
 pub use self::policy::{Headers, Policy};
 pub use self::policy_builder::PolicyBuilder;
 pub use self::rate::Rate;

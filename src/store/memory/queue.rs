@@ -64,12 +64,20 @@ impl<A: Algorithm> LockedKey<'_, A> {
         // two plans share would multiply its wait at each change.
         let last_turn = queue.last_turn().unwrap_or(0).max(self.now);
         let reserved_for = last_turn.max(self.block.until) - self.now;
-        let whole_in = || A::from_limit(from).level(self.state, self.now).whole_in;
-        let would_stretch = reserved_for > 0
+        let mut now = self.now;
+        if reserved_for > 0
             && to.refills
             && is_slower((to.count, to.period), (from.count, from.period))
-            && whole_in().saturating_add(MILLISECOND) >= reserved_for;
-        let now = if would_stretch { self.now + reserved_for } else { self.now };
+        {
+            let old = A::from_limit(from);
+            let whole_in = old.level(self.state, now).whole_in;
+            // A faster rate in between may have shortened that time. What is left of it looks like debt.
+            now = if whole_in.saturating_add(MILLISECOND) >= reserved_for {
+                now + reserved_for
+            } else {
+                old.turn(self.state, now, 0).min(now + reserved_for)
+            };
+        }
         Conversion { now, last_turn: last_turn.max(now), held: self.holds.total() }
     }
 
