@@ -36,7 +36,8 @@ impl RuleName {
 /// A rule's name in under half the room, for a refusal, which every caller's `Result` must have room for.
 #[derive(Clone, Copy)]
 pub(crate) struct ShortName {
-    start: [u8; 30],
+    /// Whole words, since an odd size makes a refusal slower to move.
+    start: [u8; 24],
     len: u8,
 }
 

@@ -46,6 +46,7 @@ impl Grant {
     pub(crate) const EMPTY: Self = Self(None);
 
     /// Takes over a charge of the request that has just been admitted.
+    #[inline]
     pub(crate) fn add(&mut self, charge: &Charge<impl RuleRef>) {
         let holder = self.0.get_or_insert_with(|| Holder::Sole(Box::default()));
         let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };

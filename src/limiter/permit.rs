@@ -28,7 +28,6 @@ pub struct Permit {
     pub(super) lacks_a_rate: bool,
 }
 
-#[expect(clippy::large_enum_variant, reason = "a box would make every call allocate")]
 enum Kind {
     Paid(Mutex<Paid>),
     Open(Grant, Option<Box<DropTimer>>),

@@ -63,7 +63,7 @@ impl Access<'_> {
     }
 
     /// Passes the request, queues it under the number `id`, or refuses it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn decide<A: Algorithm>(
         &self,
         key: &mut LockedKey<A>,
@@ -131,7 +131,7 @@ impl Access<'_> {
     }
 
     /// Refunds, settles or releases what [`Self::decide`] granted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end<A: Algorithm>(
         &self,
         key: &mut LockedKey<A>,

@@ -300,7 +300,7 @@ impl MemoryStore {
         keys
     }
 
-    #[inline]
+    #[inline(always)]
     fn with_lock<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
         let new_list = || (0..self.shards.count).map(|_| OnceLock::new()).collect();
         let cell = shard_for(self.shards.list.get_or_init(new_list), check);

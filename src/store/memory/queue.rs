@@ -40,6 +40,7 @@ impl<A: Algorithm> LockedKey<'_, A> {
         self.algorithm.refund(self.state, self.now, booking, amount);
     }
 
+    #[inline(always)]
     pub(super) fn level(&self, at: Nanos) -> Level {
         let level = self.algorithm.level(self.state, at).blocked_for(self.block.time_left(at));
         if self.holds.is_empty() {
