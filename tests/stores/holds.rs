@@ -238,6 +238,21 @@ async fn a_slower_rate_does_not_stretch_a_block_that_a_waiter_stands_behind() {
 }
 
 #[tokio::test]
+async fn a_slower_rate_does_not_stretch_a_block_after_a_faster_one() {
+    let backend = Backend::start();
+    let per_second = |count| manual(Limit::token_bucket(Rate::per_second(count)).burst(1));
+    let app = App::new(&backend, per_second(100));
+    app.limiter.block((), seconds(3600)).await.unwrap();
+    let _first = app.limiter.reserve((), 1).await.unwrap();
+    for count in [200, 1] {
+        app.layer.reload(policy(per_second(count))).unwrap();
+        app.limiter.try_acquire((), 1).await.unwrap_err();
+    }
+    let wait = app.limiter.usage(()).await.unwrap().wait().unwrap();
+    assert!((seconds(3600)..=seconds(3602)).contains(&wait), "{wait:?}");
+}
+
+#[tokio::test]
 async fn waiters_of_two_plans_at_one_key_wait_no_longer_than_under_the_slower() {
     let backend = Backend::start();
     let app = App::new(&backend, manual(Limit::leaky_bucket(Rate::per_minute(15))));

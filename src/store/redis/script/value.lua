@@ -91,7 +91,8 @@ local function convert(key, is_open, order)
     -- A bucket's slower rate applies from its last reserved turn on: see `conversion` in queue.rs.
     key.algorithm.open(key)
     local _, _, _, whole_in = key.algorithm.level(key, key.now, order)
-    time = whole_in + 1000 >= reserved_for and key.now + reserved_for or key.now
+    time = key.now + reserved_for
+    if whole_in + 1000 < reserved_for then time = min(time, max(key.now, key.algorithm.turn(key, 0, order))) end
   end
   key.calendar = order.calendar
   key.algorithm.convert(key, time, order)
