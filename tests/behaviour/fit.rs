@@ -130,3 +130,17 @@ fn numbers_and_flags_can_come_from_environment_variables() {
     app.layer.reload(settings.limits).unwrap();
     assert_eq!((app.passing(9, || get("/")), &*app.layer.snapshot().rules[0].name), (7, "404"));
 }
+
+#[test]
+fn a_host_that_looks_like_a_number_stays_text() {
+    let yaml = "outbound: 5/s\nlimits:\n  rule: { name: a, key: ip, rate: 1/h, host: '10.1' }";
+    let sources = config::Config::builder()
+        .add_source(config::File::from_str(yaml, config::FileFormat::Yaml));
+    let settings: Settings = sources.build().unwrap().try_deserialize().unwrap();
+    let app = App::new([]);
+    app.layer.reload(settings.limits).unwrap();
+    assert_eq!(
+        ["http://10.1/", "http://a.example/"].map(|uri| app.passing(2, || get(uri))),
+        [1, 2]
+    );
+}
