@@ -10,7 +10,7 @@
 //! heavy tenants meet the same level, so their rates are in proportion to their weights.
 //!
 //! A tenant that finds the bucket full is *alone* until another takes from it. While it is alone it may
-//! take one burst, and leaves only a twentieth of that for the first request of a newcomer.
+//! take one burst, and stops only when less than a twentieth is left for a newcomer.
 
 use super::interface::Properties;
 use crate::time::Nanos;
@@ -20,7 +20,7 @@ const FADE_REFILLS: f64 = 4.0;
 /// The rest of the burst is what even the heaviest tenant may spend at once.
 const MAX_RESERVED_SHARE: f64 = 0.8;
 /// The share of the burst that must be there for a tenant that is alone. It is at least three tokens,
-/// which leaves enough for a newcomer.
+/// so that requests of cost 1 leave some for a newcomer.
 const RESERVED_WHEN_ALONE: f64 = 0.05;
 /// A cost above this share of the burst is paid partly out of the reserve. Otherwise a tenant with large
 /// requests would always need a higher level than the others, and get less than they do.

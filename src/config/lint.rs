@@ -85,9 +85,10 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
 fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
     let longest = *rule.settings.block_for.as_ref()?.times.iter().max()?;
     let limit = rule.settings.plans.own();
-    let (what, lasts) = match limit.refills {
-        true => ("wait for one token", limit.period / limit.count.max(1)),
-        false => ("window", limit.period),
+    let (what, lasts) = if limit.refills {
+        ("wait for one token", limit.period / limit.count.max(1))
+    } else {
+        ("window", limit.period)
     };
     (longest < lasts).then(|| {
         let message = format!(

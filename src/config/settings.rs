@@ -141,15 +141,18 @@ impl RuleSettings {
         on_ignored: impl Fn(IgnoredPlan<'_>),
     ) -> PlanChoice {
         let Some(burst) = plan.burst.filter(|_| !self.plans.is_fair) else { return named };
+        let numbers = self.plans.numbers(named);
         match self.limit.under(&Plan::default().burst(burst), false) {
-            Ok(Some(limit)) if self.plans.numbers(named).count > 0 => {
+            Ok(Some(limit)) if numbers.count > 0 => {
                 let capacity = burst + u64::from(limit.takes_any_cost);
-                return PlanChoice::Custom(Numbers { capacity, ..self.plans.numbers(named) });
+                PlanChoice::Custom(Numbers { capacity, ..numbers })
             }
-            Ok(_) => {}
-            Err(cause) => on_ignored(IgnoredPlan::Unsuitable(cause)),
+            Ok(_) => named,
+            Err(cause) => {
+                on_ignored(IgnoredPlan::Unsuitable(cause));
+                named
+            }
         }
-        named
     }
 
     fn unnamed_plan(

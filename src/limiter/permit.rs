@@ -70,8 +70,7 @@ impl Permit {
     /// `slots` is one of the grant's rules that has slots, if any has.
     #[inline]
     pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
-        let timed =
-            slots.filter(|rule| rule.counters.timed_permits.0.load(Relaxed) < TIMED_PERMITS);
+        let timed = slots.filter(|rule| rule.counters.timed_permits.load(Relaxed) < TIMED_PERMITS);
         Self::new(Kind::Open(grant, timed.map(DropTimer::start)))
     }
 
@@ -134,7 +133,7 @@ impl Permit {
             grant.report(completion);
             // The caller has shown that it keeps its permits.
             if let Some(timer) = timer {
-                timer.counters.timed_permits.0.store(TIMED_PERMITS, Relaxed);
+                timer.counters.timed_permits.store(TIMED_PERMITS, Relaxed);
             }
         }
     }
@@ -195,9 +194,9 @@ impl Drop for DropTimer {
     fn drop(&mut self) {
         let is_at_once = !self.stopwatch.has_run_out();
         let counters = &self.counters;
-        let timed = counters.timed_permits.0.fetch_add(1, Relaxed) + 1;
+        let timed = counters.timed_permits.fetch_add(1, Relaxed) + 1;
         if is_at_once
-            && (counters.timed_permits.1.fetch_add(1, Relaxed) + 1) * 2 > timed
+            && (counters.dropped_permits.fetch_add(1, Relaxed) + 1) * 2 > timed
             && counters.dropped_permit_warning.is_first()
         {
             tracing::warn!(

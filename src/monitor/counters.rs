@@ -34,8 +34,10 @@ pub(crate) struct RuleCounters {
     pub needless_key_error: Once,
     pub upgrade_error: Once,
     pub ambiguous_settle_warning: Once,
-    /// How many of a limiter's first permits for slots have been timed, and how many were dropped at once.
-    pub timed_permits: (AtomicU64, AtomicU64),
+    /// How many of a limiter's first permits for slots have been timed.
+    pub timed_permits: AtomicU64,
+    /// How many of those were dropped at once.
+    pub dropped_permits: AtomicU64,
     pub dropped_permit_warning: Once,
     /// Just after this process last blocked a key, or 0.
     pub last_blocked_before: AtomicU64,

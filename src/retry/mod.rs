@@ -16,7 +16,9 @@ use crate::limiter::handle::Limiter;
 
 /// Retries HTTP requests after the time that the server asks for, or else with exponential back-off,
 /// both with jitter. The time comes from `retry-after-ms` or `Retry-After`, or else from the reset
-/// time of a spent quota in `RateLimit`, `RateLimit-Reset` or `X-RateLimit-Reset`. Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
+/// time of a spent quota in `RateLimit`, `RateLimit-Reset` or `X-RateLimit-Reset`.
+///
+/// Give it to `tower::retry::RetryLayer`; the request's body must be `Clone`.
 ///
 /// Any request is repeated after a 429. An idempotent one is also repeated after a 502, 503 or 504,
 /// or an error. When it gives up, the caller gets the last response or error.
@@ -131,13 +133,9 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
         }
         let left =
             self.max_time.checked_sub(self.started.get_or_insert_with(Instant::now).elapsed())?;
-        let wait = self.wait(
-            result
-                .as_ref()
-                .ok()
-                .and_then(|response| asked_wait(response.status(), response.headers())),
-            left,
-        )?;
+        let response = result.as_ref().ok();
+        let asked = response.and_then(|response| asked_wait(response.status(), response.headers()));
+        let wait = self.wait(asked, left)?;
         self.budget.withdraw().then(|| tokio::time::sleep(wait))
     }
 

@@ -132,11 +132,12 @@ impl Keyspace {
     /// Stops renewing a grant's hold, which has cost `actual`. False if it is no hold.
     pub(super) fn end_hold(&self, check: &Check, receipt: Receipt, actual: u64) -> bool {
         let Source::Redis { hold_lease, .. } = receipt.source else { return false };
-        if self.is_hold(check) {
-            self.local.with(check.key, |key| key.holds.remove(hold_lease));
-            self.fallback.follow_settlement(check, actual);
+        if !self.is_hold(check) {
+            return false;
         }
-        self.is_hold(check)
+        self.local.with(check.key, |key| key.holds.remove(hold_lease));
+        self.fallback.follow_settlement(check, actual);
+        true
     }
 
     pub(super) fn list_work(&self) -> usize {

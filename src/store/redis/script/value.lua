@@ -116,6 +116,7 @@ local function store(key, old_value)
     if block or key.anchor_source or held ~= '' then
       block = block or { ends = 0, strikes = 0, remembered_for = 0 }
       needed_until = max(needed_until, block.ends + block.remembered_for, last_lapse)
+      -- A request's anchor is stored as 1: see the trailer in docs/redis-format.md.
       local anchor = key.anchor_source == REQUEST_ANCHOR and 1 or key.anchor_source or 0
       list = list .. pack(TRAILER, TRAILER_MAGIC, anchor, block.ends, block.strikes, block.remembered_for) .. held
     end
