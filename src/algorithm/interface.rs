@@ -2,6 +2,7 @@
 //! once, in the stores, from the methods of [`Algorithm`].
 
 use super::anchor::Anchor;
+use super::learnt::{Evidence, Learnt};
 use crate::reason::Reason;
 use crate::time::Nanos;
 
@@ -26,6 +27,12 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
         self.turn(&state, now, cost)
     }
 
+    /// Whether a limit that is only an estimate can admit one more request than [`Self::turn`] does. A
+    /// fair queue gives such slots to tenants that have none.
+    fn has_spare_slot(&self, _state: &Self::State) -> bool {
+        false
+    }
+
     /// Charges `cost` at `turn`, whether or not it fits.
     fn take(&self, state: &mut Self::State, now: Nanos, turn: Nanos, cost: u64) -> Booking;
 
@@ -33,8 +40,14 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     fn refund(&self, state: &mut Self::State, now: Nanos, booking: Booking, amount: u64);
 
     /// Hears of each request before it is decided, and whether it has to wait or be refused.
-    /// Returns whether that has changed the limit.
-    fn note_arrival(&self, _state: &mut Self::State, _now: Nanos, _is_held_up: bool) -> bool {
+    /// Returns whether that has changed the limit. The `date` is read only if it is needed.
+    fn note_arrival(
+        &self,
+        _state: &mut Self::State,
+        _now: Nanos,
+        _date: impl FnOnce() -> Nanos,
+        _is_held_up: bool,
+    ) -> bool {
         false
     }
 
@@ -95,9 +108,13 @@ pub(crate) trait KeyState: Clone + Default {
         false
     }
 
-    /// An adaptive limit's slots, and the unloaded latency that it has learnt. 0 for what is not known.
-    fn learnt(&self) -> (u64, Nanos) {
-        (0, 0)
+    fn learnt(&self) -> Learnt {
+        Learnt::default()
+    }
+
+    /// Why an adaptive limit is being enforced, if it is.
+    fn evidence(&self) -> Option<Evidence> {
+        None
     }
 }
 
@@ -163,12 +180,14 @@ pub(crate) enum Completion {
     Failed,
     /// The service said 429.
     Throttled,
-    /// The service said 503.
+    /// The service said 503 or 529.
     Unavailable,
     /// The service said 504.
     TimedOut,
     /// The caller left before the result was known.
     Abandoned,
+    /// The caller left a response whose body had yet to send its first frame. Only an adaptive limit is told this.
+    LeftSilentStream,
     /// Another limiter refused it, so the service never saw it.
     RefusedFurtherIn,
 }
@@ -183,8 +202,12 @@ impl Completion {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CallResult {
     pub completion: Completion,
-    /// From its admission until its response began.
+    /// From its admission until its response began: the head for a breaker, and the body's first frame
+    /// for an adaptive limit.
     pub latency: Nanos,
+    /// Whether the service answered without awaiting anything. All its latency then went to the processor,
+    /// or to the runtime's queue for it.
+    pub never_awaited: bool,
 }
 
 /// What a key has left.
@@ -218,8 +241,9 @@ pub(crate) enum HeldUntil {
     Result,
     /// Its response has ended, or its permit is dropped.
     End,
-    /// The same, and the algorithm is then told how the call went.
-    EndWithResult,
+    /// Its response's first frame is ready, or its permit is dropped. The algorithm is then told how the
+    /// call went.
+    FirstFrame,
 }
 
 /// What a plan may change of its rule's limit. The fields are those of [`Properties`].

@@ -9,6 +9,7 @@ pub(crate) mod calendar;
 pub(crate) mod checked;
 pub(crate) mod fair_bucket;
 pub(crate) mod interface;
+pub(crate) mod learnt;
 pub(crate) mod shed;
 pub(crate) mod slots;
 pub(crate) mod warm_up;
@@ -24,6 +25,7 @@ pub(crate) use self::interface::{
     Algorithm, Booking, CallResult, Completion, Conversion, DateStep, HeldUntil, KeyState, Level,
     Moves, Numbers, Properties,
 };
+pub(crate) use self::learnt::{Evidence, Learnt};
 pub(crate) use self::shed::{Credit, Shedding};
 pub(crate) use self::slots::Slots;
 pub(crate) use self::warm_up::WarmUp;

@@ -181,11 +181,12 @@ fn limit(rule: &CheckedRule) -> String {
         Params::Slots(Slots { count: slots }) => {
             format!("At most {slots} requests are in progress at once")
         }
-        Params::AdaptiveSlots(AdaptiveSlots { initial, min, max }) => {
-            format!(
-                "An adaptive limit, starting at {initial}, keeps {min} to {max} requests in progress at once"
-            )
-        }
+        Params::AdaptiveSlots(AdaptiveSlots { initial: Some(initial), min, max }) => format!(
+            "An adaptive limit, starting at {initial}, keeps {min} to {max} requests in progress at once"
+        ),
+        Params::AdaptiveSlots(AdaptiveSlots { initial: None, min, max }) => format!(
+            "An adaptive limit admits up to {max} requests at once, and as few as {min} while the service is overloaded"
+        ),
         Params::Shedding(ramp) => {
             let gauge = rule.settings.limit.gauge().map(|gauge| gauge.name()).unwrap_or_default();
             format!(

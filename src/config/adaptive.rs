@@ -16,7 +16,8 @@ impl Adaptive {
         Self::default()
     }
 
-    /// The slots that a key starts with. Default: 20, or the nearer bound.
+    /// The slots that a key starts with. They are enforced from the first request, which suits a batch of
+    /// calls that all begin at once. By default a key starts with `max`, and is limited only on evidence.
     pub fn initial(mut self, slots: u64) -> Self {
         self.initial = Some(slots);
         self
@@ -28,23 +29,20 @@ impl Adaptive {
         self
     }
 
-    /// The most slots. Default: 1,000.
+    /// The most slots. Default: 1,000,000, which is also the highest allowed.
     pub fn max(mut self, slots: u64) -> Self {
         self.max = Some(slots);
         self
     }
 
     pub(super) fn checked(&self) -> Result<AdaptiveSlots, Error> {
-        let (min, max) = (self.min.unwrap_or(1), self.max.unwrap_or(1000));
-        require((1..=1_000_000).contains(&max), "max", max, "1 to 1000000")?;
+        let (min, max) = (self.min.unwrap_or(1), self.max.unwrap_or(AdaptiveSlots::MAX));
+        require((1..=AdaptiveSlots::MAX).contains(&max), "max", max, "1 to 1000000")?;
         require((1..=max).contains(&min), "min", min, format_args!("1 to `max`, which is {max}"))?;
-        let initial = self.initial.unwrap_or(20_u64.clamp(min, max));
-        require(
-            (min..=max).contains(&initial),
-            "initial",
-            initial,
-            format_args!("from `min` to `max`, which are {min} and {max}"),
-        )?;
-        Ok(AdaptiveSlots { initial, min, max })
+        if let Some(initial) = self.initial {
+            let range = format_args!("from `min` to `max`, which are {min} and {max}");
+            require((min..=max).contains(&initial), "initial", initial, range)?;
+        }
+        Ok(AdaptiveSlots { initial: self.initial, min, max })
     }
 }

@@ -25,7 +25,7 @@ impl Rule {
             "does not go with `fair_by`: it would block all tenants",
         )?;
         let waits = self.max_wait.is_some() || self.max_queue.is_some();
-        if matches!(limit.held_until, Some(HeldUntil::End | HeldUntil::EndWithResult)) {
+        if matches!(limit.held_until, Some(HeldUntil::End | HeldUntil::FirstFrame)) {
             let why =
                 "shares slots by the order of their queue, so it needs `max_wait` or `max_queue`";
             return ensure(waits, "fair_by", why);

@@ -25,6 +25,8 @@ use crate::time::{Nanos, UNKNOWN_WAIT};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     Passed,
+    /// It has passed, and goes to the back of the runtime's queue before the service is called.
+    Yielding,
     Refused,
     Waiting,
     NeedsRedis,
@@ -112,7 +114,13 @@ impl<R: RuleRef> Acquisition<R> {
         let mut now = CachedTime::default();
         while !self.is_refused && self.wait.is_none() {
             let waited = self.arrived_at.is_some().then(|| self.time_since_arrival());
-            let Some(charge) = self.charges.get_mut(self.current) else { return Progress::Passed };
+            let Some(charge) = self.charges.get_mut(self.current) else {
+                return if self.must_yield(&mut now) {
+                    Progress::Yielding
+                } else {
+                    Progress::Passed
+                };
+            };
             if charge.refused.is_some() {
                 debug_assert!(charge.is_shadow(), "any other refusal ends the loop");
                 self.current += 1;
@@ -131,6 +139,25 @@ impl<R: RuleRef> Acquisition<R> {
             }
         }
         if self.is_refused { self.refund_and_peek() } else { Progress::Waiting }
+    }
+
+    /// A handler that never awaits ends before the next request is read, so an adaptive limit would not
+    /// see the requests that wait for the processor. After a yield they are in flight, and are timed.
+    #[inline]
+    fn must_yield(&self, now: &mut CachedTime) -> bool {
+        let is_blocking = |rule: &Arc<ActiveRule>| {
+            rule.is_adaptive() && now.get(rule.clock()) < rule.counters.yields_until.load(Relaxed)
+        };
+        self.charges.iter().map(Charge::rule).any(is_blocking)
+            && tokio::runtime::Handle::try_current().is_ok()
+    }
+
+    /// Times the call from now, since the wait for a rule is no part of the service's latency.
+    pub(super) fn restart_timers(&mut self) {
+        for charge in self.charges.iter_mut().filter(|charge| charge.rule().awaits_result()) {
+            let now = charge.rule().clock().now();
+            charge.receipt.iter_mut().for_each(|receipt| receipt.booking.turn = now);
+        }
     }
 
     /// Applies a decision of the current rule.

@@ -70,7 +70,7 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
         }
     }
 
-    /// For a request that has to wait for its turn or for Redis.
+    /// For a request that has to wait for its turn or for Redis, or to yield.
     pub(crate) fn waiting(frontend: F, mut begun: Acquisition, inner: &mut S, request: R) -> Self {
         release_readiness(inner);
         let deciding = Box::pin(async move {

@@ -5,13 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use smallvec::SmallVec;
 
+use super::call_timer::CallTimer;
 use super::charge::{Charge, RuleRef};
 use super::rule::ActiveRule;
-use crate::algorithm::{CallResult, Completion, HeldUntil};
+use crate::algorithm::{Completion, HeldUntil};
 use crate::clock::Clock;
 use crate::store::Ending;
 use crate::sync::lock;
-use crate::time::Nanos;
 
 /// An admitted request's open charges, if it has any. Dropping it frees the request's slots.
 pub(crate) struct Grant(Option<Holder>);
@@ -31,14 +31,15 @@ pub(crate) struct OpenCharges {
     /// How many grants keep the slots, besides the first.
     other_grants: AtomicIsize,
     has_holds: bool,
+    is_adaptive: bool,
     /// Present only if a rule awaits the call's result.
-    timer: Option<Box<CallTimer>>,
+    call: Option<Call>,
 }
 
-struct CallTimer {
+/// The inner service's work on a request, as breakers and adaptive limits see it.
+struct Call {
     clock: Clock,
-    admitted_at: Nanos,
-    responded_at: OnceLock<Nanos>,
+    timer: CallTimer,
     completion: OnceLock<Completion>,
 }
 
@@ -52,12 +53,12 @@ impl Grant {
         let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };
         let rule = charge.rule();
         open.has_holds |= rule.settings.settles;
-        if open.timer.is_none()
-            && rule.properties.held_until.is_some_and(|until| until != HeldUntil::End)
+        open.is_adaptive |= rule.is_adaptive();
+        if open.call.is_none()
+            && let Some(receipt) = charge.receipt.filter(|_| rule.awaits_result())
         {
-            let (clock, (responded_at, completion)) = (rule.clock().clone(), Default::default());
-            let timer = CallTimer { admitted_at: clock.now(), clock, responded_at, completion };
-            open.timer = Some(Box::new(timer));
+            let (clock, timer) = (rule.clock().clone(), CallTimer::new(receipt.booking.turn));
+            open.call = Some(Call { clock, timer, completion: OnceLock::new() });
         }
         open.charges_mut().push(charge.to_owned());
     }
@@ -110,32 +111,79 @@ impl OpenCharges {
         }
     }
 
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.is_adaptive
+    }
+
     /// Whether some code has asked to keep the slots beyond the response.
     pub(crate) fn are_slots_kept(&self) -> bool {
         self.other_grants.load(Ordering::Acquire) > 0
     }
 
+    /// The inner service's future has returned `Pending`.
+    #[inline]
+    pub(super) fn note_await(&self) {
+        if let Some(call) = &self.call {
+            call.timer.note_await();
+        }
+    }
+
     /// Stops the latency, ahead of a result that comes with the body's end.
     #[inline]
     pub(super) fn note_response(&self) {
-        if let Some(timer) = &self.timer {
-            timer.responded_at.get_or_init(|| timer.clock.now());
+        if let Some(call) = &self.call {
+            call.timer.note_response(call.clock.now());
         }
+    }
+
+    /// Makes adaptive limits time the call to the end of its body.
+    pub(crate) fn time_to_end(&self) {
+        if let Some(call) = &self.call {
+            call.timer.time_to_end();
+        }
+    }
+
+    /// The body has been asked for its first frame, and has none yet.
+    pub(super) fn note_silent_body(&self) {
+        if let Some(call) = &self.call {
+            call.timer.note_silent_body();
+        }
+    }
+
+    /// Ends the call for adaptive limits, unless the handler keeps its slots. A stream may stay open for
+    /// hours after its first frame, and says no more of the load.
+    pub(super) fn note_first_frame(&self) {
+        let Some(call) = &self.call else { return };
+        call.timer.note_first_frame(|| call.clock.now());
+        if call.timer.count_down() {
+            self.release_adaptive_slots();
+        }
+    }
+
+    /// The handler no longer keeps the slots that it asked for with [`Self::another_grant`].
+    pub(crate) fn note_keeper_gone(&self) {
+        let Some(call) = &self.call else { return };
+        call.timer.note_keeper_gone(call.clock.now());
+        if call.timer.count_down() {
+            self.release_adaptive_slots();
+        }
+    }
+
+    pub(crate) fn release_adaptive_slots(&self) {
+        let mut charges = lock(&self.charges);
+        release(
+            charges.iter_mut().filter(|charge| charge.rule().is_adaptive()),
+            self.call.as_ref(),
+        );
     }
 
     /// Only the first report counts. A breaker hears of it now, and an adaptive limit with the release.
     fn report(&self, completion: Completion) {
-        let Some(timer) =
-            self.timer.as_ref().filter(|timer| timer.completion.set(completion).is_ok())
-        else {
-            return;
-        };
-        let mut charges = lock(&self.charges);
-        for charge in charges
-            .iter_mut()
-            .filter(|charge| charge.rule().properties.held_until == Some(HeldUntil::Result))
-        {
-            charge.end(Ending::Release(Some(timer.result(completion))));
+        if self.call.as_ref().is_some_and(|call| call.completion.set(completion).is_ok()) {
+            let is_breaker = |charge: &&mut Charge| {
+                charge.rule().properties.held_until == Some(HeldUntil::Result)
+            };
+            release(lock(&self.charges).iter_mut().filter(is_breaker), self.call.as_ref());
         }
     }
 
@@ -146,6 +194,7 @@ impl OpenCharges {
     /// Another grant for the same slots, if they are still held.
     pub(crate) fn another_grant(self: &Arc<Self>) -> Grant {
         self.other_grants.fetch_add(1, Ordering::AcqRel);
+        self.call.iter().for_each(|call| call.timer.add_keeper());
         Grant(Some(Holder::Shared(Arc::clone(self))))
     }
 }
@@ -158,24 +207,19 @@ impl Drop for OpenCharges {
     }
 }
 
-impl CallTimer {
-    /// `unreported` is how a call counts whose end nobody has reported.
-    fn result(&self, unreported: Completion) -> CallResult {
-        let responded_at = self.responded_at.get().copied().unwrap_or_else(|| self.clock.now());
-        let completion = self.completion.get().copied().unwrap_or(unreported);
-        CallResult { completion, latency: responded_at.saturating_sub(self.admitted_at) }
-    }
-}
-
-fn release(charges: &mut [Charge], timer: Option<&CallTimer>) {
-    for charge in charges {
-        let result = match charge.rule().properties.held_until {
-            None => continue,
-            Some(HeldUntil::End) => None,
-            Some(HeldUntil::Result) => timer.map(|timer| timer.result(Completion::Abandoned)),
-            Some(HeldUntil::EndWithResult) => {
-                timer.map(|timer| timer.result(Completion::Succeeded))
+fn release<'a>(charges: impl IntoIterator<Item = &'a mut Charge>, call: Option<&Call>) {
+    let completion = |call: &Call, unreported| call.completion.get().copied().unwrap_or(unreported);
+    for charge in charges.into_iter().filter(|charge| charge.receipt.is_some()) {
+        let rule = charge.rule();
+        let result = match (rule.properties.held_until, call) {
+            (None, _) => continue,
+            (Some(HeldUntil::Result), Some(call)) => {
+                Some(call.timer.breaker_result(rule, completion(call, Completion::Abandoned)))
             }
+            (Some(HeldUntil::FirstFrame), Some(call)) => {
+                Some(call.timer.adaptive_result(rule, completion(call, Completion::Succeeded)))
+            }
+            _ => None,
         };
         charge.end(Ending::Release(result));
     }
@@ -197,10 +241,10 @@ impl Drop for Holder {
             self.open().report(Completion::Failed);
         }
         if let Self::Sole(open) = self {
-            let OpenCharges { charges, timer, .. } = &mut **open;
-            release(charges.get_mut().unwrap_or_else(PoisonError::into_inner), timer.as_deref());
+            let OpenCharges { charges, call, .. } = &mut **open;
+            release(charges.get_mut().unwrap_or_else(PoisonError::into_inner), call.as_ref());
         } else if self.open().other_grants.fetch_sub(1, Ordering::AcqRel) == 0 {
-            release(&mut lock(&self.open().charges), self.open().timer.as_deref());
+            release(lock(&self.open().charges).iter_mut(), self.open().call.as_ref());
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The guard that an admitted request holds, over HTTP and in any other call.
 
+use std::task::Poll;
+
 use super::grant::Grant;
 use crate::algorithm::Completion;
 use crate::monitor::counters::{CallCounters, InProgress};
@@ -35,6 +37,16 @@ impl InFlight {
         }
     }
 
+    /// The response's body has been polled for its first frame.
+    #[inline]
+    pub(crate) fn polled_first_frame(&self, is_ready: bool) {
+        match self.grant.open_charges() {
+            Some(open) if is_ready => open.note_first_frame(),
+            Some(open) => open.note_silent_body(),
+            None => {}
+        }
+    }
+
     /// Says how the call ended. Only the first report counts.
     #[inline]
     pub(crate) fn report(&mut self, completion: Completion) {
@@ -50,7 +62,10 @@ impl InFlight {
 /// Runs one poll of the inner service's future. If that panics, the call ends as a failure there and
 /// then: whoever catches the panic may drop the future much later, when nothing shows the panic.
 #[inline]
-pub(crate) fn poll_guarded<T>(in_flight: &mut Option<InFlight>, poll: impl FnOnce() -> T) -> T {
+pub(crate) fn poll_guarded<T>(
+    in_flight: &mut Option<InFlight>,
+    poll: impl FnOnce() -> Poll<T>,
+) -> Poll<T> {
     struct DropOnPanic<'a>(&'a mut Option<InFlight>);
 
     impl Drop for DropOnPanic<'_> {
@@ -62,6 +77,11 @@ pub(crate) fn poll_guarded<T>(in_flight: &mut Option<InFlight>, poll: impl FnOnc
     let guard = DropOnPanic(in_flight);
     let result = poll();
     std::mem::forget(guard);
+    if result.is_pending()
+        && let Some(open) = in_flight.as_ref().and_then(|in_flight| in_flight.grant.open_charges())
+    {
+        open.note_await();
+    }
     result
 }
 

@@ -1,6 +1,7 @@
 //! Taking a request through its rules: acquire, wait, roll back, commit, settle. Nothing here knows HTTP.
 
 pub(crate) mod acquisition;
+mod call_timer;
 pub(crate) mod charge;
 pub(crate) mod future;
 pub(crate) mod grant;

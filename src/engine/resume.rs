@@ -23,8 +23,15 @@ pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
 
 /// Goes on until the request has passed or is refused.
 pub(crate) async fn finish(acquisition: &mut Acquisition) {
-    while reserve(acquisition).await == Progress::Waiting {
-        let Some(wait) = &mut acquisition.wait else { return };
+    loop {
+        let progress = reserve(acquisition).await;
+        let (Progress::Waiting, Some(wait)) = (progress, &mut acquisition.wait) else {
+            acquisition.restart_timers();
+            if progress == Progress::Yielding {
+                tokio::task::yield_now().await;
+            }
+            return;
+        };
         // Boxed, so that the future of a call which never waits carries no timer.
         let (wakeup, waited) = Box::pin(wait.sleep()).await;
         let since_arrival = acquisition.time_since_arrival();

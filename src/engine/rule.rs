@@ -72,6 +72,17 @@ impl ActiveRule {
         }
     }
 
+    #[inline]
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.properties.held_until == Some(HeldUntil::FirstFrame)
+    }
+
+    /// Whether its algorithm is told how each call went.
+    #[inline]
+    pub(crate) fn awaits_result(&self) -> bool {
+        matches!(self.properties.held_until, Some(HeldUntil::Result | HeldUntil::FirstFrame))
+    }
+
     /// A writer whose result is the number that the rule's store knows a key by.
     #[inline]
     pub(crate) fn key_writer(&self) -> KeyWriter {
@@ -244,7 +255,6 @@ impl ActiveRule {
     pub(super) fn snapshot(&self) -> RuleSnapshot {
         let (counters, stats) = (&self.counters, self.store.table_stats());
         let read = |of: &Gauge| GaugeSnapshot { name: of.name().to_owned(), value: of.value() };
-        let is_adaptive = self.properties.held_until == Some(HeldUntil::EndWithResult);
         RuleSnapshot {
             name: self.settings.name.to_string(),
             shadow: self.settings.shadow,
@@ -254,8 +264,9 @@ impl ActiveRule {
             cancelled: counters.cancelled.load(Relaxed),
             queue_drops: counters.queue_drops.load(Relaxed),
             adaptive_limit: stats
-                .filter(|_| is_adaptive)
+                .filter(|_| self.is_adaptive())
                 .map(|stats| stats.adaptive_slots.load(Relaxed)),
+            adaptive_enforced: stats.is_some_and(|stats| stats.is_enforced(self.clock().now())),
             unloaded_latency: stats
                 .and_then(|stats| stats.unloaded_latency())
                 .map(Duration::from_nanos),

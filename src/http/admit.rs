@@ -14,6 +14,7 @@ use super::refusal::is_refusal;
 use super::ticket::Ticket;
 use crate::algorithm::{Completion, HeldUntil};
 use crate::engine::{Acquisition, Charge, Frontend, InFlight, OpenCharges, RuleRef, UsageReadAt};
+use crate::time::{MINUTE, Nanos};
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
@@ -25,6 +26,20 @@ pub(crate) struct AwaitedResponse {
     is_head: bool,
     /// HTTP/2 opens a WebSocket with `CONNECT`, and answers with 200.
     is_connect: bool,
+    timing: Timing,
+}
+
+/// A gRPC stream that must end within this time is a job, and not a subscription.
+const MAX_JOB_DEADLINE: Nanos = MINUTE;
+
+/// How long an adaptive limit times a call for, and keeps its slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Timing {
+    /// No adaptive limit applies.
+    None,
+    ToFirstFrame,
+    /// The request has a gRPC deadline. Its stream may well begin in time, and still miss that.
+    ToEndIfGrpc,
 }
 
 impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
@@ -49,10 +64,17 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
             let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut grant, client_ip, request.extensions_mut());
         }
+        let timing = if !grant.open_charges().is_some_and(OpenCharges::is_adaptive) {
+            Timing::None
+        } else if grpc::timeout(request.headers()).is_some_and(|time| time <= MAX_JOB_DEADLINE) {
+            Timing::ToEndIfGrpc
+        } else {
+            Timing::ToFirstFrame
+        };
         let in_flight = Some(InFlight::start(&self.engine.calls, grant));
         let (is_head, is_connect) =
             (request.method() == Method::HEAD, request.method() == Method::CONNECT);
-        Ok(AwaitedResponse { in_flight, quota, policy, is_head, is_connect })
+        Ok(AwaitedResponse { in_flight, quota, policy, is_head, is_connect, timing })
     }
 }
 
@@ -70,13 +92,16 @@ impl AwaitedResponse {
         let Some(in_flight) = &mut self.in_flight else { return };
         if let Some(open) = in_flight.grant.open_charges() {
             open.for_each_hold(|hold| settle_by_status(hold, response));
-            let status = response.status();
-            if status == StatusCode::SWITCHING_PROTOCOLS || (self.is_connect && status.is_success())
-            {
-                check_upgrade(open);
-            }
         }
         judge(in_flight, response);
+        let status = response.status();
+        if (status == StatusCode::SWITCHING_PROTOCOLS || (self.is_connect && status.is_success()))
+            && let Some(open) = in_flight.grant.open_charges()
+        {
+            check_upgrade(open);
+            // An open socket is no work, even if the handler keeps its slots under other rules.
+            open.release_adaptive_slots();
+        }
         if let Some(policy) = &self.policy
             && let Some(open) = in_flight.grant.open_charges()
         {
@@ -89,7 +114,12 @@ impl AwaitedResponse {
             in_flight.report(Completion::Succeeded);
             self.in_flight = None;
         } else {
-            response.body_mut().keep_in_flight(self.in_flight.take());
+            let is_job = self.timing == Timing::ToEndIfGrpc && grpc::is_grpc(response.headers());
+            if is_job && let Some(open) = in_flight.grant.open_charges() {
+                open.time_to_end();
+            }
+            let awaits_first_frame = self.timing != Timing::None && !is_job;
+            response.body_mut().keep_in_flight(self.in_flight.take(), awaits_first_frame);
         }
     }
 }
@@ -142,7 +172,8 @@ fn judge<B>(in_flight: &mut InFlight, response: &Response<B>) {
     } else if !(is_grpc && status.is_success()) {
         in_flight.report(match status.as_u16() {
             429 => Completion::Throttled,
-            503 => Completion::Unavailable,
+            // 529 is how some AI providers say that they are overloaded.
+            503 | 529 => Completion::Unavailable,
             504 => Completion::TimedOut,
             500..600 => Completion::Failed,
             _ => Completion::Succeeded,

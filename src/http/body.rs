@@ -1,5 +1,5 @@
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -11,7 +11,7 @@ use crate::engine::InFlight;
 
 pin_project! {
     /// The inner service's response body, or a refusal's. It holds the request's concurrency slots
-    /// until it ends, fails or is dropped. The default is empty.
+    /// until it ends, fails or is dropped, and an adaptive limit's until its first frame. The default is empty.
     pub struct ResponseBody<B> {
         #[pin]
         kind: Kind<B>,
@@ -21,20 +21,24 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, in_flight: Option<InFlight> },
+        Inner { #[pin] body: B, in_flight: Option<InFlight>, awaits_first_frame: bool },
         Own { bytes: Bytes },
     }
 }
 
 impl<B: Body> ResponseBody<B> {
     pub(super) fn new(body: B) -> Self {
-        Self { kind: Kind::Inner { body, in_flight: None } }
+        Self { kind: Kind::Inner { body, in_flight: None, awaits_first_frame: false } }
     }
 
     /// Keeps the request in flight until the body ends.
-    pub(super) fn keep_in_flight(&mut self, request: Option<InFlight>) {
-        if let Kind::Inner { in_flight, .. } = &mut self.kind {
-            *in_flight = request;
+    pub(super) fn keep_in_flight(
+        &mut self,
+        request: Option<InFlight>,
+        is_timed_to_first_frame: bool,
+    ) {
+        if let Kind::Inner { in_flight, awaits_first_frame, .. } = &mut self.kind {
+            (*in_flight, *awaits_first_frame) = (request, is_timed_to_first_frame);
         }
     }
 
@@ -66,26 +70,37 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        let (mut body, in_flight) = match self.project().kind.project() {
-            KindProjection::Inner { body, in_flight } => (body, in_flight),
+        let (mut body, in_flight, awaits_first_frame) = match self.project().kind.project() {
+            KindProjection::Inner { body, in_flight, awaits_first_frame } => {
+                (body, in_flight, awaits_first_frame)
+            }
             KindProjection::Own { bytes } if bytes.is_empty() => return Poll::Ready(None),
             KindProjection::Own { bytes } => {
                 return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes).into()))));
             }
         };
-        let frame = ready!(body.as_mut().poll_frame(cx));
-        let (has_ended, completion) = match &frame {
-            None => (true, None),
-            Some(Err(_)) => (true, Some(Completion::Failed)),
-            Some(Ok(frame)) => match frame.trailers_ref() {
-                Some(trailers) => (true, grpc::completion(trailers)),
-                None => (body.is_end_stream(), None),
+        let poll = body.as_mut().poll_frame(cx);
+        let Some(request) = in_flight else { return poll };
+        let ending = match &poll {
+            Poll::Pending => None,
+            Poll::Ready(None) => Some(Completion::Succeeded),
+            Poll::Ready(Some(Err(_))) => Some(Completion::Failed),
+            Poll::Ready(Some(Ok(frame))) => match frame.trailers_ref() {
+                Some(trailers) => Some(grpc::completion(trailers).unwrap_or(Completion::Succeeded)),
+                None => body.is_end_stream().then_some(Completion::Succeeded),
             },
         };
-        if has_ended && let Some(mut in_flight) = in_flight.take() {
-            in_flight.report(completion.unwrap_or(Completion::Succeeded));
+        if let Some(completion) = ending {
+            request.report(completion);
         }
-        Poll::Ready(frame)
+        if *awaits_first_frame {
+            *awaits_first_frame = poll.is_pending();
+            request.polled_first_frame(poll.is_ready());
+        }
+        if ending.is_some() {
+            *in_flight = None;
+        }
+        poll
     }
 
     fn is_end_stream(&self) -> bool {

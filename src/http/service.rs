@@ -60,7 +60,7 @@ where
             let policy = self.mode.0.policy.load();
             let mut acquisition = Acquisition::new();
             policy.resolve(&policy.view(&request), &mut acquisition);
-            if let Progress::Waiting | Progress::NeedsRedis = acquisition.advance() {
+            if !matches!(acquisition.advance(), Progress::Passed | Progress::Refused) {
                 let (policy, acquisition) = (Arc::clone(&policy), acquisition.detach());
                 let inner = LimitedFuture::waiting(policy, acquisition, &mut self.inner, request);
                 return ResponseFuture { inner };

@@ -56,15 +56,24 @@ impl Ticket {
 
     /// Keeps the request's concurrency slots past the end of its response, until the result is
     /// dropped: for a WebSocket, or work that goes on in the background. Call it before responding.
+    ///
+    /// An adaptive limit times the call until then too. So a stream that opens with a preamble can keep
+    /// this until its first real output. An upgraded connection never keeps an adaptive slot.
     #[must_use = "the slots are kept only while this is"]
     pub fn keep_slots(&self) -> KeptSlots {
-        KeptSlots { _grants: self.layers.iter().map(OpenCharges::another_grant).collect() }
+        KeptSlots { grants: self.layers.iter().map(OpenCharges::another_grant).collect() }
     }
 }
 
 /// Holds a request's concurrency slots. See [`Ticket::keep_slots`].
 pub struct KeptSlots {
-    _grants: Vec<Grant>,
+    grants: Vec<Grant>,
+}
+
+impl Drop for KeptSlots {
+    fn drop(&mut self) {
+        self.grants.iter().filter_map(Grant::open_charges).for_each(OpenCharges::note_keeper_gone);
+    }
 }
 
 opaque_debug!(KeptSlots);

@@ -160,7 +160,7 @@ fn has_several_rates(charges: &[Charge]) -> bool {
 
 /// Whether a permit keeps slots under this rule.
 pub(super) fn has_slots(rule: &ActiveRule) -> bool {
-    matches!(rule.properties.held_until, Some(HeldUntil::End | HeldUntil::EndWithResult))
+    matches!(rule.properties.held_until, Some(HeldUntil::End | HeldUntil::FirstFrame))
 }
 
 impl Paid {

@@ -41,6 +41,8 @@ pub(crate) struct RuleCounters {
     pub dropped_permit_warning: Once,
     /// Just after this process last blocked a key, or 0.
     pub last_blocked_before: AtomicU64,
+    /// Until when an adaptive rule's requests yield, because a call has blocked its thread.
+    pub yields_until: AtomicU64,
     most_rejected: Option<Box<Mutex<TopKeys>>>,
 }
 

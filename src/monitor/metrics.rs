@@ -105,7 +105,7 @@ impl Publisher {
             let labels = self.labels(removed);
             set_rule_gauges(&labels, [0; 3]);
             if removed.adaptive_limit.is_some() {
-                set_adaptive_gauges(&labels, 0, None);
+                set_adaptive_gauges(&labels, 0, false, None);
             }
             if removed.gauge.is_some() {
                 recorder::set_gauge("sluice_shed_share", &labels, 0.0);
@@ -140,7 +140,7 @@ impl Publisher {
         counters.set("sluice_plans_ignored_total", &labels, rule.plans_ignored);
         counters.set("sluice_queue_drops_total", &labels, rule.queue_drops);
         if let Some(limit) = rule.adaptive_limit {
-            set_adaptive_gauges(&labels, limit, rule.unloaded_latency);
+            set_adaptive_gauges(&labels, limit, rule.adaptive_enforced, rule.unloaded_latency);
         }
         set_rule_gauges(&labels, [rule.waiting, rule.keys, rule.open_breakers]);
         let before = before.filter(|before| before.shadow == rule.shadow);
@@ -160,7 +160,8 @@ fn set_rule_gauges(labels: &[Label], values: [usize; 3]) {
     }
 }
 
-fn set_adaptive_gauges(labels: &[Label], limit: u64, latency: Option<Duration>) {
+fn set_adaptive_gauges(labels: &[Label], limit: u64, is_enforced: bool, latency: Option<Duration>) {
+    recorder::set_gauge("sluice_adaptive_enforced", labels, f64::from(is_enforced));
     recorder::set_gauge("sluice_adaptive_limit", labels, limit as f64);
     recorder::set_gauge(
         "sluice_unloaded_latency_seconds",

@@ -65,6 +65,7 @@ const COUNTERS: &[(&str, &str)] = &[
 const GAUGES: &[(&str, &str)] = &[
     ("sluice_store_backlog", "Calls queued for Redis now."),
     ("sluice_adaptive_limit", "An adaptive rule's slots, over all its keys."),
+    ("sluice_adaptive_enforced", "1 while an adaptive limit is being enforced."),
     ("sluice_unloaded_latency_seconds", "An adaptive rule's learnt latency, or 0."),
     ("sluice_waiting", "Requests waiting now."),
     ("sluice_keys", "Keys held in memory."),

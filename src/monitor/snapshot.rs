@@ -52,8 +52,11 @@ pub struct RuleSnapshot {
     pub cancelled: u64,
     /// Of the refused requests, those that were waiting when a full queue gave their place to another.
     pub queue_drops: u64,
-    /// An adaptive rule's slots now, summed over the keys that it has seen.
+    /// An adaptive rule's slots now, summed over the keys that it has seen. A key whose limit is not
+    /// being enforced has the rule's [`max`](crate::Adaptive::max).
     pub adaptive_limit: Option<u64>,
+    /// Whether an adaptive limit is being enforced now, for any of the rule's keys.
+    pub adaptive_enforced: bool,
     /// What an adaptive rule has learnt that a request takes when nothing queues: the mean over its keys.
     pub unloaded_latency: Option<Duration>,
     /// Requests waiting here now.

@@ -1,10 +1,17 @@
 //! The adaptive concurrency limit.
 
+#[path = "../support/backend.rs"]
+#[expect(dead_code, reason = "the benchmark uses the rest")]
+mod backend;
 mod features;
 mod layer_gate;
 #[path = "../support/simulation.rs"]
 mod simulation;
 mod targets;
+mod timing;
+mod traffic;
+#[path = "../support/workloads.rs"]
+mod workloads;
 
 use tower_sluice::{Adaptive, Key, Limit, Reason, Refusal, Rule};
 
@@ -30,7 +37,7 @@ fn bad_bounds_are_errors_that_name_the_setting() {
         (new().min(0), "min"),
         (new().min(11).max(10), "min"),
         (new().min(5).initial(4), "initial"),
-        (new().initial(1001), "initial"),
+        (new().max(1000).initial(1001), "initial"),
     ] {
         let rule = Rule::new("backend", Key::global(), Limit::adaptive(bounds));
         let error = policy([rule]).build().unwrap_err().to_string();
@@ -45,7 +52,7 @@ fn a_file_gives_the_bounds_and_bad_ones_are_errors() {
         let file = format!("[[rule]]\nname = 'backend'\nkey = 'global'\nconcurrency = {value}");
         tower_sluice::PolicyReader::new().parse(&file)
     };
-    for (value, slots) in [("'adaptive'", 20), ("{ max = 5 }", 5), ("{ initial = 3, min = 2 }", 3)]
+    for (value, slots) in [("'adaptive'", 30), ("{ max = 5 }", 5), ("{ initial = 3, min = 2 }", 3)]
     {
         let clock = tower_sluice::ManualClock::new();
         let layer =

@@ -307,7 +307,8 @@ fn replay_shares_a_bucket_fairly_and_leaves_an_adaptive_rule_out() {
                   [[rule]]\nname = 'shared'\nkey = 'global'\nrate = '10/h'\nfair_by = 'custom:tenant'";
     let check = sluice("check policy", policy, "").out;
     assert!(
-        check.contains("An adaptive limit, starting at 20") && check.contains("gets a fair share"),
+        check.contains("An adaptive limit admits up to 1000000")
+            && check.contains("gets a fair share"),
         "{check}"
     );
     let log = format!("time,custom:tenant\n{}1,quiet\n", "1,noisy\n".repeat(20));

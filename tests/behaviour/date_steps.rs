@@ -99,7 +99,7 @@ fn a_first_anchor_does_not_move_the_windows_of_other_keys() {
 #[test]
 fn adaptive_slots_and_their_waiters_run_on() {
     let start = date("2027-06-12T01:00:00Z");
-    let adaptive = || Limit::adaptive(Adaptive::new());
+    let adaptive = || Limit::adaptive(Adaptive::new().initial(20));
     let fair = Rule::new("fair", Key::global(), adaptive()).fair_by(Key::manual());
     for rule in [fair, manual(adaptive())] {
         for date in [start - ms(3000), start + HOUR] {

@@ -164,7 +164,8 @@ async fn the_top_priority_is_served_in_full_while_it_fits() {
 #[tokio::test(start_paused = true)]
 async fn tenants_with_slow_requests_get_the_same_slot_time() {
     let tenants = [1.0, 1.0, 10.0, 10.0].map(|slowness| Tenant { slowness, ..tenant(0.75) });
-    for limit in [FIXED, ADAPTIVE] {
+    // With no `initial`, the backlog of this mix's cold start would outlast the warm-up.
+    for limit in [FIXED, "concurrency = { initial = 20 }\nmax_wait = '500ms'"] {
         let served = simulate(limit, &tenants).await;
         let slow_to_quick = total(&served[2..]).slot_time / total(&served[..2]).slot_time;
         assert!((0.9..=1.1).contains(&slow_to_quick), "{limit}: {served:?}");

@@ -142,6 +142,7 @@ impl Demo {
                 _ = reports.tick() => {
                     let rules = self.layer.snapshot().rules;
                     let rule = rules.iter().find(|rule| rule.name == RULE);
+                    let limit = rule.and_then(|rule| rule.adaptive_limit);
                     let unloaded_latency = rule.and_then(|rule| rule.unloaded_latency);
                     let report = json!({
                         "seconds": started.elapsed().as_secs_f64(),
@@ -149,7 +150,8 @@ impl Demo {
                         "work_ms": settings.work_ms,
                         "quiet_rate": quiet_rate,
                         "noisy_rate": noisy_rate,
-                        "limit": rule.and_then(|rule| rule.adaptive_limit),
+                        "is_watched": limit.is_some(),
+                        "limit": limit.filter(|_| rule.is_some_and(|rule| rule.adaptive_enforced)),
                         "unloaded_ms": unloaded_latency.map(|latency| latency.as_millis()),
                         "protected": {
                             "in_flight": self.backend.in_flight(),

@@ -1,220 +1,311 @@
-//! The controller of the adaptive limit: it finds how many calls a service can work on at once.
+//! The controller of the adaptive limit.
 //!
-//! By Little's law, a service that completes `x` calls a second, each taking `b` when nothing queues,
-//! is working on `x·b` of them. Any more only wait. So the right limit is `x·b`, a small queue that
-//! keeps the workers busy, and the slots that are held for other reasons, such as streaming a body.
+//! A service that would have served everyone promptly without a limit must serve everyone with it. So the
+//! limit refuses only on evidence of a queue, goes on testing that evidence, and ends with the overload.
 //!
-//! The hard part is `b`, the *unloaded latency*, which an overloaded service never shows. A minimum of
-//! past latencies is wrong once the work changes, and a long average takes a standing queue for normal.
-//! So `b` is measured by experiment: lower the limit, and see whether the latency falls.
+//! Under overload, Little's law gives the limit. A service that completes `x` calls a second, each taking
+//! `b` when nothing queues, is working on `x·b` of them, and any more only wait. The hard part is `b`, the
+//! *unloaded latency*. A minimum of past latencies is wrong once the work changes, and an average takes a
+//! standing queue for normal. So `b` is measured by experiment: cut the limit, and see if latency falls.
 //!
-//! This file cuts the stream of events into windows. [`Steering`] turns each window into a limit.
+//! | State | The limit | It ends when |
+//! |---|---|---|
+//! | Watching | is `max` | latency climbs while goodput does not (*Trial*), or calls are lost (*BackingOff*) |
+//! | Trial | halves the queue, and holds it for a while | the cut has not helped (*Watching*), or the time is up (*Searching*) |
+//! | Searching | halves at each reading | latency stops falling, which gives `b`, or `min` is reached (*Climbing*) |
+//! | Climbing | doubles at each reading | latency rises, or the slots go unused (*Tracking*) |
+//! | Tracking | follows `x·b` and a small queue | `b` is in doubt or the date calls for it (*Searching*), or no queue is left (*Climbing*) |
+//! | BackingOff | halves at each reading | the losses end, or prove not to come from load |
+//!
+//! Halving and doubling reach a bound in a few steps, and the date ends Tracking, so each state is left as
+//! long as calls end. Every search is followed by a climb, and so a higher limit is tried again and again.
+//! Three more ways out depend on no reading:
+//!
+//! - If a full limit sees no call end for a dozen latencies, it doubles. So stuck calls cannot shut a service.
+//! - Once the offered load is below the known capacity, or nobody is held up, the state is *Watching* again.
+//! - Too many losses lead from any state to *BackingOff*.
+//!
+//! This file is the Watching state, and what begins and ends the others. [`Enforcement`] has those.
 
-use super::schedule::Schedule;
-use super::steering::{Bounds, Steering};
-use super::window::{MIN_SPREAD, PRESSURE_SHARE, Reading, Window};
+use super::baseline::Baseline;
+use super::cap::Cap;
+use super::enforcement::{Enforcement, Outcome};
+use super::losses::Losses;
+use super::queue::Queue;
+use super::steering::{State, Steering};
+use super::watch::Watch;
+use super::window::{PROMPT, Reading, Sample, Window};
 use crate::algorithm::interface::CallResult;
+use crate::algorithm::learnt::{Evidence, Learnt};
 use crate::time::{MILLISECOND, Nanos};
 
-/// The relative standard error of a window's mean latency. It takes 70 calls or more, and is a fifth
-/// of the queueing that a pool of twenty workers is allowed.
-const PRECISION: f64 = 0.06;
+/// A trial lasts this many times the wait that it allows. A burst that ends by then keeps its queue.
+const TRIAL_WAITS: f64 = 7.0;
 
-/// Doubling the limit doubles the latency of a full service, which 15 calls can show.
-const CLIMBING_PRECISION: f64 = 0.13;
+/// Without a rise in latency, timeouts are evidence only if this share of requests ends so. Clients leave
+/// long polls and cancel searches all the time.
+const MOST_REQUESTS: f64 = 0.6;
 
-/// Fewer calls than this never change the limit, even if all are lost.
-const MIN_CALLS: u64 = 10;
+/// Fewer calls than this are no evidence, even if all are lost.
+const MIN_LOST_CALLS: f64 = 20.0;
 
-/// However widely latencies vary, this many calls must do, or the limit would hardly move.
-const MAX_CALLS: f64 = 2000.0;
+/// With fewer calls in flight than this there is no concurrency to cut.
+const MIN_IN_FLIGHT: f64 = 1.5;
 
-/// The first estimate that is made without pressure waits for this many calls. Slow calls end last,
-/// so the first few dozen may all be quick ones.
-const FIRST_IDLE_CALLS: f64 = 300.0;
-
-/// A shorter window would measure the scheduler, and not the service.
-const MIN_WINDOW: Nanos = 10 * MILLISECOND;
-
-/// After the limit moves by more than this factor, the calls in flight no longer show its effect.
-const LARGE_CHANGE: f64 = 1.2;
-
-/// Until the unloaded latency is known, a call that ends unanswered after this long has timed out.
-const FIRST_TIMEOUT: Nanos = 100 * MILLISECOND;
+#[derive(Clone, Copy)]
+pub(super) struct Bounds {
+    pub min: u64,
+    pub max: u64,
+}
 
 #[derive(Clone)]
-pub(super) struct Controller {
-    steering: Steering,
-    schedule: Schedule,
+pub(crate) struct Controller {
+    bounds: Bounds,
+    slots: u64,
     window: Window,
-    /// Whether the window is to be thrown away, because its calls began under another limit.
-    is_settling: bool,
     last_event: Nanos,
+    watch: Watch,
+    losses: Losses,
+    /// Whether the last window lost too many calls. One such window may be a hiccup.
+    was_losing: bool,
+    cap: Option<Cap>,
+    /// The last measure of the unloaded latency, or 0.
+    unloaded: Nanos,
+    /// `None` while it is watching.
+    enforcement: Option<Box<Enforcement>>,
 }
 
 impl Controller {
-    pub(super) fn new(limit: u64, now: Nanos) -> Self {
-        Self {
-            steering: Steering::new(limit),
-            schedule: Schedule::NEVER,
-            window: Window::starting_at(now),
-            // The first calls find the queue empty, however long it then grows.
-            is_settling: true,
-            last_event: now,
+    pub(super) fn new(bounds: Bounds, initial: Option<u64>, now: Nanos) -> Self {
+        let (watch, losses, was_losing, cap, unloaded, enforcement) = Default::default();
+        let (slots, window, last_event) = (bounds.max, Window::starting_at(now), now);
+        let mut new = Self {
+            bounds,
+            slots,
+            window,
+            last_event,
+            watch,
+            losses,
+            was_losing,
+            cap,
+            unloaded,
+            enforcement,
+        };
+        if let Some(initial) = initial {
+            let step = (State::Climbing { from: None }, initial as f64);
+            new.enforce(now, None, Steering::new(step, new.watch.baseline()), None);
         }
+        new
     }
 
-    pub(super) fn limit(&self) -> u64 {
-        self.steering.slots()
+    pub(super) fn slots(&self) -> u64 {
+        self.slots
     }
 
-    pub(super) fn unloaded_latency(&self) -> Option<Nanos> {
-        self.steering.baseline().map(|known| known.latency as Nanos)
+    pub(super) fn last_event(&self) -> Nanos {
+        self.last_event
+    }
+
+    pub(super) fn evidence(&self) -> Option<Evidence> {
+        self.enforcement.as_ref()?.evidence
+    }
+
+    pub(super) fn learnt(&self) -> Learnt {
+        let enforced_until = self.enforcement.as_ref().map_or(0, |own| own.demand.ends_at);
+        Learnt { slots: self.slots, latency: self.unloaded, enforced_until }
+    }
+
+    pub(super) fn set_bounds(&mut self, bounds: Bounds) {
+        self.bounds = bounds;
+        self.apply_limit();
     }
 
     /// Must be called before each change of the slots in use.
     pub(super) fn pass_time(&mut self, now: Nanos, in_flight: u64) {
-        if now > self.last_event {
-            self.window.slot_time += in_flight as f64 * (now - self.last_event) as f64;
-            self.last_event = now;
+        let time = now.saturating_sub(self.last_event);
+        self.window.slot_time += in_flight as f64 * time as f64;
+        self.last_event += time;
+        if in_flight == 0 && time > MILLISECOND {
+            self.watch.note_idle(now);
         }
     }
 
     pub(super) fn on_arrival(
         &mut self,
-        bounds: Bounds,
         now: Nanos,
+        date: impl FnOnce() -> Nanos,
         in_flight: u64,
         is_held_up: bool,
     ) {
         self.pass_time(now, in_flight);
-        self.window.arrivals += 1;
-        if is_held_up {
-            self.window.held_up += 1;
-            // Nothing yet speaks for the initial limit, so it does not refuse a chance peak.
-            if self.steering.is_untried()
-                && self.window.successes >= MIN_CALLS
-                && (self.window.held_up as f64) < PRESSURE_SHARE * self.window.arrivals as f64
-            {
-                self.steering.add_slot(bounds);
+        self.window.add_arrival(is_held_up);
+        let calls = in_flight as f64;
+        self.cap.iter_mut().for_each(|cap| cap.note_arrival(calls));
+        let Some(own) = &mut self.enforcement else {
+            if let Some(queue) = self.cap.as_mut().and_then(|cap| cap.reached(now, calls)) {
+                // Nothing has been cut, so latency should be about the remembered wait.
+                self.begin_trial(
+                    now,
+                    Evidence::Relapse { in_flight },
+                    &queue,
+                    calls,
+                    queue.wait,
+                    3.0 * queue.wait,
+                );
             }
+            return;
+        };
+        if own.add_arrival(now, date(), calls, is_held_up) {
+            self.steer(now, calls);
+        } else {
+            self.cap.iter_mut().for_each(|cap| cap.note_capacity(own.demand.capacity));
+            self.stop_enforcing(now, 0.0);
         }
-        self.follow_schedule(bounds, now);
-        self.settle(now, in_flight);
     }
 
     /// `in_flight` includes the call that has ended.
-    pub(super) fn on_completion(
-        &mut self,
-        bounds: Bounds,
-        now: Nanos,
-        in_flight: u64,
-        result: CallResult,
-    ) {
+    pub(super) fn on_completion(&mut self, now: Nanos, in_flight: u64, result: CallResult) {
         self.pass_time(now, in_flight);
-        let timeout = self.steering.baseline().map_or(FIRST_TIMEOUT as f64, |known| known.latency);
-        self.window.add(result, timeout);
-        self.follow_schedule(bounds, now);
-        self.settle(now, in_flight);
-        if let Some(reading) = self.finished_reading(now) {
-            let before = self.limit();
-            let is_new_estimate = self.steering.decide(bounds, &reading);
-            if is_new_estimate {
-                self.plan_probe(now);
+        let unloaded = self.enforcement.as_ref().and_then(|own| own.steering.unloaded);
+        let Some(sample) = Sample::of(result, unloaded) else { return };
+        let (calls, latency) = (in_flight as f64, result.latency as f64);
+        self.cap
+            .iter_mut()
+            .for_each(|cap| cap.note_completion(now, latency, self.enforcement.is_some()));
+        if let Some(own) = &mut self.enforcement {
+            own.add_call(&mut self.window, now, sample, result.latency);
+            return self.steer(now, calls);
+        }
+        self.window.add(sample, latency);
+        let mut queue = self.watch.add(now, sample, result.latency, calls);
+        if result.never_awaited {
+            queue = queue.or_else(|| self.watch.add_blocking(now, latency, calls));
+        }
+        match queue {
+            Some(queue) => self.act_on_queue(now, in_flight, &queue),
+            None => self.watch_for_losses(now, in_flight),
+        }
+    }
+
+    fn act_on_queue(&mut self, now: Nanos, in_flight: u64, queue: &Queue) {
+        let calls = in_flight as f64;
+        if let Some(share) = queue.loss_share {
+            return self.back_off(
+                now,
+                Evidence::Losses { share, in_flight },
+                queue.reading(calls),
+                queue.usual,
+            );
+        }
+        self.cap = Cap::after(queue, calls).or(self.cap);
+        let evidence = Evidence::Queue { from: queue.usual.latency, to: queue.latency, in_flight };
+        let wait = queue.wait.min(queue.tolerated_wait) / 2.0;
+        // A real queue shrinks in proportion. Much less than that will do, as other instances cut theirs later.
+        let max_latency = queue.wait * (wait / queue.wait).powf(0.3);
+        self.begin_trial(now, evidence, queue, calls, wait, max_latency);
+    }
+
+    /// Limits the queue to `wait`. The evidence is false if calls then take `max_latency`.
+    fn begin_trial(
+        &mut self,
+        now: Nanos,
+        evidence: Evidence,
+        queue: &Queue,
+        in_flight: f64,
+        wait: f64,
+        max_latency: f64,
+    ) {
+        let reading = queue.reading(in_flight);
+        let state =
+            State::Trial { max_latency, until: now.saturating_add((TRIAL_WAITS * wait) as Nanos) };
+        let limit =
+            reading.lingering + (queue.rate * wait).min(reading.active() * wait / queue.wait);
+        self.enforce(
+            now,
+            Some(evidence),
+            Steering::new((state, limit), queue.usual),
+            Some(reading),
+        );
+    }
+
+    fn watch_for_losses(&mut self, now: Nanos, in_flight: u64) {
+        if self.window.calls() < MIN_LOST_CALLS || self.window.elapsed(now) < PROMPT {
+            return;
+        }
+        let reading = self.window.read(now, 0.0);
+        if !Losses::are_known(&reading) {
+            return;
+        }
+        let mut counted = reading;
+        if reading.timeouts < MOST_REQUESTS * self.window.admitted.max(reading.calls()) {
+            (counted.successes, counted.timeouts) = (reading.successes + reading.timeouts, 0.0);
+        }
+        let is_losing = self.losses.are_excessive(&counted) && reading.in_flight >= MIN_IN_FLIGHT;
+        self.losses.forget_if_gone(now, &reading);
+        self.window = Window::starting_at(now);
+        if std::mem::replace(&mut self.was_losing, is_losing) && is_losing {
+            let evidence = Evidence::Losses { share: reading.loss_share(), in_flight };
+            let reading = Reading { slots: reading.in_flight, lingering: 0.0, ..reading };
+            self.back_off(now, evidence, reading, self.watch.baseline());
+        }
+    }
+
+    fn back_off(&mut self, now: Nanos, evidence: Evidence, reading: Reading, usual: Baseline) {
+        let step = (State::BackingOff { best: reading, resume_at: None }, reading.scaled(0.5));
+        self.enforce(now, Some(evidence), Steering::new(step, usual), Some(reading));
+    }
+
+    fn enforce(
+        &mut self,
+        now: Nanos,
+        evidence: Option<Evidence>,
+        steering: Steering,
+        latest: Option<Reading>,
+    ) {
+        self.enforcement = Some(Box::new(Enforcement::new(now, evidence, steering, latest)));
+        self.window = Window::starting_at(now);
+        self.apply_limit();
+    }
+
+    fn steer(&mut self, now: Nanos, in_flight: f64) {
+        let Some(own) = &mut self.enforcement else { return };
+        match own.steer(
+            &self.window,
+            now,
+            in_flight,
+            &mut self.losses,
+            self.slots <= self.bounds.min,
+        ) {
+            Outcome::Unchanged => {}
+            Outcome::Moved => {
+                self.window = Window::starting_at(now);
+                self.apply_limit();
             }
-            self.begin_window(now, before);
+            Outcome::Harmless(latency) => {
+                self.cap = None;
+                self.stop_enforcing(now, latency);
+            }
         }
     }
 
-    pub(super) fn keep_within(&mut self, bounds: Bounds) {
-        self.steering.keep_within(bounds);
+    /// `harmless` is a latency that a cut did not lower, or else 0.
+    fn stop_enforcing(&mut self, now: Nanos, harmless: f64) {
+        (self.enforcement, self.window, self.was_losing) = (None, Window::starting_at(now), false);
+        self.watch.restart(now, harmless);
+        self.apply_limit();
     }
 
-    /// Counts from `now`, after a step of the date.
-    pub(super) fn restart_clock(&mut self, now: Nanos) {
-        self.last_event = now;
-        self.window = Window::starting_at(now);
-        if self.steering.is_probing() {
-            self.schedule.next = now;
-        } else {
-            self.plan_probe(now);
+    fn apply_limit(&mut self) {
+        let Bounds { min, max } = self.bounds;
+        self.slots = max;
+        if let Some(Enforcement { steering, .. }) = self.enforcement.as_deref_mut() {
+            debug_assert!(
+                !steering.limit.is_nan(),
+                "readings are finite, and latencies are above 0"
+            );
+            steering.limit = steering.limit.min(steering.ceiling).clamp(min as f64, max as f64);
+            self.slots = steering.limit.round() as u64;
+            self.unloaded = steering.unloaded.map_or(self.unloaded, |latency| latency as Nanos);
         }
-    }
-
-    /// `before` is the limit that the last window had.
-    fn begin_window(&mut self, now: Nanos, before: u64) {
-        let (lower, higher) = (before.min(self.limit()), before.max(self.limit()));
-        self.is_settling = higher as f64 > LARGE_CHANGE * lower as f64;
-        self.window = Window::starting_at(now);
-    }
-
-    /// Waits for the calls above the limit to end, and then for each slot to turn over once.
-    fn settle(&mut self, now: Nanos, in_flight: u64) {
-        if !self.is_settling {
-            return;
-        }
-        if in_flight > self.limit() {
-            self.window = Window::starting_at(now);
-        } else if self.window.calls() >= in_flight.max(1) {
-            self.is_settling = false;
-            self.window = Window::starting_at(now);
-        }
-    }
-
-    /// Begins or ends a probe, if it is time to.
-    fn follow_schedule(&mut self, bounds: Bounds, now: Nanos) {
-        if now < self.schedule.next {
-            return;
-        }
-        let before = self.limit();
-        if self.steering.is_probing() {
-            let reading = (!self.is_settling).then(|| self.window.read(now, before));
-            self.steering.end_probe(bounds, reading);
-            self.plan_probe(now);
-            self.begin_window(now, before);
-        } else if let Some(end) = self.schedule.end_of_probe(now)
-            && self.steering.begin_probe(bounds)
-        {
-            self.schedule.next = end;
-            self.window = Window::starting_at(now);
-            // Other instances cut their limits too, so the queue drains even if ours has hardly moved.
-            self.is_settling = true;
-        } else {
-            self.steering.lift_ceiling();
-            self.plan_probe(now);
-        }
-    }
-
-    fn plan_probe(&mut self, now: Nanos) {
-        if let Some(known) = self.steering.baseline() {
-            self.schedule.plan(now, known.latency * (1.0 + known.spread), known.is_confirmed);
-        }
-    }
-
-    /// The window's reading, once it is precise enough to act on.
-    fn finished_reading(&self, now: Nanos) -> Option<Reading> {
-        if now.saturating_sub(self.window.start) < MIN_WINDOW
-            || self.window.calls() < MIN_CALLS
-            || self.is_settling
-            || self.steering.is_probing()
-        {
-            return None;
-        }
-        let reading = self.window.read(now, self.limit());
-        let turnovers = self.window.elapsed(now) / reading.turnover.max(1.0);
-        if turnovers >= 1.0 && self.steering.losses().are_urgent(&reading) {
-            return Some(reading);
-        }
-        let known_spread = self.steering.baseline().map_or(MIN_SPREAD, |known| known.spread);
-        let spread = known_spread.max(reading.spread);
-        let (precision, min_turnovers) =
-            if self.steering.is_climbing() { (CLIMBING_PRECISION, 1.0) } else { (PRECISION, 2.0) };
-        let mut calls = (spread / (precision * precision)).min(MAX_CALLS);
-        if self.steering.is_untried() && !reading.is_under_pressure() {
-            calls = calls.max(FIRST_IDLE_CALLS);
-        }
-        // Where latencies vary widely, the slow calls need longer to be counted in their true share.
-        (reading.successes >= calls && turnovers >= min_turnovers * (1.0 + spread))
-            .then_some(reading)
     }
 }

@@ -1,32 +1,43 @@
 //! The adaptive concurrency limit: slots whose number a [`Controller`] sets, from what it sees of
-//! the service behind them.
+//! the service behind them. `controller.rs` explains how.
 //!
-//! Invariant: a request is admitted only if the slots in use then stay within the controller's limit.
+//! Invariant: a request is admitted only if the slots in use then stay within the controller's limit,
+//! or it takes one of the [`SPARE_SLOTS`]. Neither passes `max`.
 
+mod band;
 mod baseline;
+mod cap;
 mod controller;
+mod demand;
+mod enforcement;
 mod losses;
+mod queue;
 mod schedule;
 mod steering;
 #[cfg(test)]
 mod tests;
+mod watch;
 mod window;
 
-use self::controller::Controller;
-use self::steering::Bounds;
+use self::controller::{Bounds, Controller};
 use super::interface::{
-    Algorithm, Booking, CallResult, Conversion, DateStep, HeldUntil, KeyState, Level, Moves,
-    Properties,
+    Algorithm, Booking, CallResult, Conversion, HeldUntil, KeyState, Level, Moves, Properties,
 };
+use super::learnt::{Evidence, Learnt};
 use crate::reason::Reason;
 use crate::time::{FOREVER, HOUR, Nanos, UNKNOWN_WAIT};
 
 /// What a key has learnt is kept for this long after its last request.
 const MEMORY: Nanos = HOUR;
 
+/// An LLM server's limit is a slot or two, and a second may pass before one is freed. These let a quiet
+/// tenant in meanwhile.
+const SPARE_SLOTS: u64 = 4;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct AdaptiveSlots {
-    pub initial: u64,
+    /// `None` if a key starts with no limit but `max`.
+    pub initial: Option<u64>,
     pub min: u64,
     pub max: u64,
 }
@@ -35,21 +46,15 @@ pub(crate) struct AdaptiveSlots {
 pub(crate) struct AdaptiveState {
     used: u64,
     /// Made at the key's first request.
-    learning: Option<Box<Learning>>,
-}
-
-#[derive(Clone)]
-pub(crate) struct Learning {
-    controller: Controller,
-    last_arrival: Nanos,
+    controller: Option<Box<Controller>>,
 }
 
 impl AdaptiveSlots {
+    pub(crate) const MAX: u64 = 1_000_000;
+
     pub(super) fn properties(&self) -> Properties {
         Properties {
-            held_until: Some(HeldUntil::EndWithResult),
-            // Instances that share a backend agree on when to probe it by the date alone.
-            follows_calendar: true,
+            held_until: Some(HeldUntil::FirstFrame),
             ..Properties::guard("adaptive-concurrency", Reason::Overloaded)
         }
     }
@@ -59,8 +64,7 @@ impl AdaptiveSlots {
     }
 
     fn limit(&self, state: &AdaptiveState) -> u64 {
-        let learnt = state.learning.as_ref().map(|learning| learning.controller.limit());
-        learnt.unwrap_or(self.initial).clamp(self.min, self.max)
+        state.controller.as_ref().map_or(self.initial.unwrap_or(self.max), |own| own.slots())
     }
 }
 
@@ -71,15 +75,22 @@ impl Algorithm for AdaptiveSlots {
         if state.used < self.limit(state) { now } else { now.saturating_add(UNKNOWN_WAIT) }
     }
 
-    fn note_arrival(&self, state: &mut AdaptiveState, now: Nanos, is_held_up: bool) -> bool {
+    fn has_spare_slot(&self, state: &AdaptiveState) -> bool {
+        state.evidence().is_some() && state.used < self.max.min(self.limit(state) + SPARE_SLOTS)
+    }
+
+    fn note_arrival(
+        &self,
+        state: &mut AdaptiveState,
+        now: Nanos,
+        date: impl FnOnce() -> Nanos,
+        is_held_up: bool,
+    ) -> bool {
         let before = self.limit(state);
-        let new = || {
-            Box::new(Learning { controller: Controller::new(self.initial, now), last_arrival: now })
-        };
-        let learning = state.learning.get_or_insert_with(new);
-        learning.last_arrival = now;
-        learning.controller.on_arrival(self.bounds(), now, state.used, is_held_up);
-        self.limit(state) != before
+        let new = || Box::new(Controller::new(self.bounds(), self.initial, now));
+        let controller = state.controller.get_or_insert_with(new);
+        controller.on_arrival(now, date, state.used, is_held_up);
+        controller.slots() != before
     }
 
     fn take(&self, state: &mut AdaptiveState, now: Nanos, turn: Nanos, cost: u64) -> Booking {
@@ -89,8 +100,8 @@ impl Algorithm for AdaptiveSlots {
     }
 
     fn record(&self, state: &mut AdaptiveState, now: Nanos, _booking: Booking, result: CallResult) {
-        if let Some(learning) = &mut state.learning {
-            learning.controller.on_completion(self.bounds(), now, state.used, result);
+        if let Some(controller) = &mut state.controller {
+            controller.on_completion(now, state.used, result);
         }
     }
 
@@ -109,25 +120,17 @@ impl Algorithm for AdaptiveSlots {
     }
 
     fn recovers_at(&self, state: &AdaptiveState) -> Nanos {
-        match &state.learning {
+        match &state.controller {
             _ if state.used > 0 => FOREVER,
-            Some(learning) => learning.last_arrival.saturating_add(MEMORY),
+            Some(controller) => controller.last_event().saturating_add(MEMORY),
             None => 0,
         }
     }
 
     /// New bounds keep what has been learnt.
     fn convert(&self, state: &mut AdaptiveState, to: &Self, _at: Conversion) -> Moves {
-        if let Some(learning) = &mut state.learning {
-            learning.controller.keep_within(to.bounds());
-        }
-        Moves::default()
-    }
-
-    fn follow_date(&self, state: &mut AdaptiveState, step: DateStep) -> Moves {
-        if let Some(learning) = &mut state.learning {
-            learning.last_arrival = step.shift(learning.last_arrival);
-            learning.controller.restart_clock(step.to);
+        if let Some(controller) = &mut state.controller {
+            controller.set_bounds(to.bounds());
         }
         Moves::default()
     }
@@ -140,25 +143,28 @@ impl Algorithm for AdaptiveSlots {
 impl AdaptiveState {
     /// Is called before each change of `used`.
     fn pass_time(&mut self, now: Nanos) {
-        if let Some(learning) = &mut self.learning {
-            learning.controller.pass_time(now, self.used);
+        if let Some(controller) = &mut self.controller {
+            controller.pass_time(now, self.used);
         }
     }
 }
 
 impl KeyState for AdaptiveState {
-    type Rest = Option<Box<Learning>>;
+    type Rest = Option<Box<Controller>>;
 
     fn split(self) -> (u64, Self::Rest) {
-        (self.used, self.learning)
+        (self.used, self.controller)
     }
 
-    fn join(used: u64, learning: Self::Rest) -> Self {
-        Self { used, learning }
+    fn join(used: u64, controller: Self::Rest) -> Self {
+        Self { used, controller }
     }
 
-    fn learnt(&self) -> (u64, Nanos) {
-        let Some(learning) = &self.learning else { return (0, 0) };
-        (learning.controller.limit(), learning.controller.unloaded_latency().unwrap_or(0))
+    fn learnt(&self) -> Learnt {
+        self.controller.as_ref().map_or_else(Learnt::default, |controller| controller.learnt())
+    }
+
+    fn evidence(&self) -> Option<Evidence> {
+        self.controller.as_ref()?.evidence()
     }
 }

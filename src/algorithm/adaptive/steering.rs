@@ -1,386 +1,328 @@
-//! The controller's states, and the limit that each makes of a reading.
-//!
-//! The limit is *under pressure* while it holds up more than one request in twenty. Without pressure
-//! it is never cut for latency, except for the length of an experiment.
+//! The states of a limit that is being enforced, and the limit that each makes of a reading.
+//! The essay in `controller.rs` says how they fit together.
 
 use super::baseline::Baseline;
 use super::losses::Losses;
-use super::window::{PRESSURE_SHARE, Reading};
+use super::window::Reading;
+use crate::time::Nanos;
 
-/// One reading moves the limit half way to its target, which averages out the noise.
-const TRACKING_GAIN: f64 = 0.5;
+/// The queue that is allowed, for `n` working slots, is `0.1·n + 0.7·√n`. The root covers the chance gaps
+/// between completions, and pulls instances that share a service towards equal limits. The share
+/// covers the error in the unloaded latency.
+const QUEUE_SHARE: f64 = 0.1;
+const QUEUE_ROOTS: f64 = 0.7;
 
-/// After this many readings in a row with room to spare, the capacity has grown. One or two are chance.
-const ROOMY_READINGS: u32 = 3;
+/// A fall to this share, of the calls in flight or of their latency or goodput, is no chance.
+const CLEAR_FALL: f64 = 0.7;
 
-/// Above this many times the unloaded latency, or below the next, the estimate is in doubt. The queue
-/// that is allowed accounts for up to 1.5 times.
-const SLOWER: f64 = 1.8;
-const FASTER: f64 = 0.7;
+/// Smaller limits slide by chance, or as they make room for another instance.
+const MIN_SLIDING_SLOTS: f64 = 12.0;
 
-/// The target must also be below this share of the limit. With one or two workers, the queue that is
-/// allowed nearly doubles the latency.
-const FAR_TOO_HIGH: f64 = 0.75;
+/// Calls that take this many times as long even without a queue are other work, of which the old
+/// evidence says nothing.
+const OTHER_WORK: f64 = 4.0;
 
-/// A first search that finds less than this many times the unloaded latency has found no queue.
-const NO_QUEUE: f64 = 1.3;
+/// Latencies within 2% of each other are more likely those of constant work than of a queue.
+const CONSTANT_SPREAD: f64 = 0.02 * 0.02;
 
-/// The estimate is also in doubt if tracking has taken the limit down to this share. Work that is only
-/// a third slower looks like a queue that no cut removes.
-const SLIDE: f64 = 0.65;
-
-/// Smaller limits move that far by chance, or as they make room for another instance.
-const MIN_SLIDING_LIMIT: f64 = 12.0;
-
-/// Each step of a search halves the limit, so that its effect stands far above the noise.
-const SEARCH_CUT: f64 = 0.5;
-
-/// Latency is in proportion to the limit (an exponent of 1) while calls queue, and does not depend on
-/// it (0) once they do not. Below this exponent, the step has passed the end of the queue.
-const QUEUEING_EXPONENT: f64 = 0.6;
-
-/// A search that comes within this share of the old estimate has found that it still holds.
-const SAME_LATENCY: f64 = 0.15;
-
-/// A search that raises the estimate by less than this factor may have seen other instances' queue.
-const NEIGHBOURS_QUEUE: f64 = 2.5;
-
-/// A probe takes away this share of the working slots: enough for a queue to be rare. It takes more
-/// while the estimate is not confirmed, since one that is too high overstates those slots.
-const PROBE_CUT: f64 = 0.3;
-const DEEP_PROBE_CUT: f64 = 0.5;
-
-/// A probe with fewer successes than this is ignored.
-const MIN_PROBE_CALLS: f64 = 5.0;
-
-/// The pressure is a mean of about the last three readings.
-const PRESSURE_GAIN: f64 = 0.3;
-
-/// Without pressure the limit is kept at this many times the slots in use, and this many more, so that
-/// chance peaks pass. It stops growing once calls take half as long again as they should.
-const IDLE_FACTOR: f64 = 3.0;
-const IDLE_SLOTS: f64 = 10.0;
-const IDLE_QUEUEING: f64 = 1.5;
-
-/// Timeouts mean a long queue, and halve the limit. Quick refusals cost the service little, and trim it.
-const TIMEOUT_CUT: f64 = 0.5;
+/// Rejections cost the service little, so the first cut for them is small.
 const REJECTION_CUT: f64 = 0.9;
 
-/// A service that refuses its excess shows no queue. So for this many readings after it has, the limit
-/// grows by only this share, or half a slot.
-const CAUTIOUS_READINGS: u32 = 20;
-const CAUTIOUS_GROWTH: f64 = 0.02;
-
-#[derive(Clone, Copy)]
-pub(super) struct Bounds {
-    pub min: u64,
-    pub max: u64,
-}
-
 #[derive(Clone, Copy, Debug)]
-enum State {
-    /// The usual state: the limit follows its target. `peak` is the reading from which it has fallen.
-    Tracking { roomy_readings: u32, peak: Option<Reading> },
-    /// The service has room, and the limit doubles until a queue shows.
-    Climbing,
-    /// The unloaded latency is unknown or in doubt, and the limit halves until latency stops falling.
-    Searching { first: Reading, last: Reading },
-    /// The limit is a little below the capacity for a moment, to measure the unloaded latency again.
-    Probing { resume_at: f64 },
-    /// Calls are being lost, and the limit falls. `best` has the highest goodput since that began.
-    BackingOff { resume_at: f64, best: Reading },
+pub(super) enum State {
+    /// The cut has not helped if calls still take `max_latency`. The limit stays as it is `until` then.
+    Trial { max_latency: f64, until: Nanos },
+    /// `from` is the last reading that had a queue. Until the queue `is_proven`, it may not exist at all.
+    Searching { from: Reading, is_proven: bool },
+    /// `from` is the reading before the last step, if there was one.
+    Climbing { from: Option<Reading> },
+    /// `peak` is the highest number of active slots since the state began.
+    Tracking { peak: f64 },
+    /// `best` has the highest goodput since the losses began. `resume_at` is the limit before, if there was one.
+    BackingOff { best: Reading, resume_at: Option<f64> },
 }
 
-const TRACKING: State = State::Tracking { roomy_readings: 0, peak: None };
+const TRACKING: State = State::Tracking { peak: 0.0 };
+
+/// The next state, and its limit.
+pub(super) type Step = (State, f64);
 
 #[derive(Clone)]
 pub(super) struct Steering {
-    state: State,
-    /// Steps smaller than a slot add up here. `slots` is this, rounded.
-    limit: f64,
-    slots: u64,
-    /// The limit stays below this until the next probe.
-    ceiling: f64,
-    baseline: Option<Baseline>,
-    losses: Losses,
-    latest: Option<Reading>,
-    /// A recent mean of the slots in use that were not queueing.
-    useful_slots: f64,
-    pressure: f64,
-    cautious_readings: u32,
+    pub state: State,
+    /// Steps smaller than a slot add up here.
+    pub limit: f64,
+    /// How long a call takes when nothing queues, once that has been measured.
+    pub unloaded: Option<f64>,
+    /// The best that calls have gone, before the overload or in it.
+    pub usual: Baseline,
+    /// Where the service began to reject calls. It shows no queue, so the limit passes this only slowly.
+    pub ceiling: f64,
+    /// Whether a higher limit is to be tried, once the search that the date called for is over.
+    is_climb_due: bool,
+}
+
+/// The factor on the active slots that would leave just the queue that is allowed.
+fn target_factor(reading: &Reading, unloaded: f64) -> f64 {
+    let working_share = unloaded / reading.latency;
+    working_share * (1.0 + QUEUE_SHARE)
+        + QUEUE_ROOTS * (working_share / reading.active_slots()).sqrt()
+}
+
+/// Searches halve the limit and climbs double it, so that the effect stands far above the noise.
+fn halved(reading: &Reading) -> f64 {
+    reading.scaled(0.5).min(reading.slots.round() - 1.0)
+}
+
+fn search_from(reading: &Reading) -> Step {
+    (State::Searching { from: *reading, is_proven: true }, halved(reading))
+}
+
+fn climb_from(reading: &Reading) -> Step {
+    // Slots that stay in use after their calls are timed grow with the goodput, so they get a share too.
+    let more = reading.active_slots().max(reading.slots / 3.0);
+    (State::Climbing { from: Some(*reading) }, reading.slots + more)
 }
 
 impl Steering {
-    pub(super) fn new(slots: u64) -> Self {
-        Self {
-            state: TRACKING,
-            limit: slots as f64,
-            slots,
-            ceiling: f64::INFINITY,
-            baseline: None,
-            losses: Losses::default(),
-            latest: None,
-            useful_slots: slots as f64,
-            pressure: 0.0,
-            cautious_readings: 0,
-        }
+    pub(super) fn new((state, limit): Step, usual: Baseline) -> Self {
+        Self { state, limit, unloaded: None, usual, ceiling: f64::INFINITY, is_climb_due: false }
     }
 
-    pub(super) fn slots(&self) -> u64 {
-        self.slots
+    /// The best guess at the unloaded latency. Infinite if there is none.
+    pub(super) fn unloaded_or_usual(&self) -> f64 {
+        self.unloaded.unwrap_or(self.usual.latency)
     }
 
-    pub(super) fn baseline(&self) -> Option<&Baseline> {
-        self.baseline.as_ref()
-    }
-
-    pub(super) fn losses(&self) -> &Losses {
-        &self.losses
-    }
-
-    /// Whether the limit still rests on no measurement.
-    pub(super) fn is_untried(&self) -> bool {
-        self.baseline.is_none() && matches!(self.state, State::Tracking { .. })
-    }
-
-    pub(super) fn is_climbing(&self) -> bool {
-        matches!(self.state, State::Climbing)
-    }
-
-    pub(super) fn is_probing(&self) -> bool {
-        matches!(self.state, State::Probing { .. })
-    }
-
-    pub(super) fn add_slot(&mut self, bounds: Bounds) {
-        self.set_limit(bounds, self.limit + 1.0);
-    }
-
-    pub(super) fn keep_within(&mut self, bounds: Bounds) {
-        self.set_limit(bounds, self.limit);
-    }
-
-    pub(super) fn lift_ceiling(&mut self) {
-        self.ceiling = f64::INFINITY;
-    }
-
-    fn set_limit(&mut self, bounds: Bounds, limit: f64) {
-        debug_assert!(limit.is_finite(), "readings are finite, and latencies are above 0");
-        self.limit = limit.clamp(bounds.min as f64, bounds.max as f64);
-        self.slots = self.limit.round() as u64;
-    }
-
-    fn is_slow(&self, reading: &Reading) -> bool {
-        self.baseline.is_some_and(|known| reading.latency > SLOWER * known.latency)
-    }
-
-    /// Sets the limit. Returns whether a first estimate was made, or a search has ended.
-    pub(super) fn decide(&mut self, bounds: Bounds, reading: &Reading) -> bool {
-        debug_assert!(!self.is_probing(), "a probe's window is read only at its end");
-        self.note_pressure(reading);
-        self.latest = Some(*reading);
-        let is_backing_off = matches!(self.state, State::BackingOff { .. });
-        if self.losses.are_excessive(reading) || is_backing_off && self.losses.persist(reading) {
-            let limit = self.back_off(bounds, reading);
-            self.set_limit(bounds, limit);
-            return false;
-        }
-        self.losses.forget_if_gone(reading);
-        self.cautious_readings = self.cautious_readings.saturating_sub(1);
-
-        let was_unsure = self.baseline.is_none() || matches!(self.state, State::Searching { .. });
-        let limit = match (self.state, self.baseline.map(|known| known.latency)) {
-            (State::Searching { first, last }, _) => self.search(reading, &first, &last),
-            (State::Climbing, Some(unloaded)) => self.climb(bounds, reading, unloaded),
-            (State::BackingOff { .. }, Some(unloaded)) if self.cautious_readings == 0 => {
-                self.climb(bounds, reading, unloaded)
+    /// Whether the reading is near the unloaded latency, where it must be precise to be of use.
+    pub(super) fn needs_precision(&self, reading: &Reading) -> bool {
+        match self.state {
+            State::Tracking { .. } => self.factor(reading) > 0.5,
+            State::Searching { .. } => {
+                reading.slots >= 6.0
+                    && self.unloaded.is_some_and(|unloaded| reading.latency < 1.2 * unloaded)
             }
-            _ if !reading.is_under_pressure() => self.idle(reading),
-            (_, Some(unloaded)) => self.track(reading, unloaded),
-            (_, None) => self.begin_search(reading, SEARCH_CUT),
-        };
-        self.set_limit(bounds, limit.min(self.ceiling));
-        if let Some(known) = self.baseline {
-            self.useful_slots +=
-                TRACKING_GAIN * (reading.useful_in_flight(known.latency) - self.useful_slots);
+            _ => false,
         }
-        was_unsure && !matches!(self.state, State::Searching { .. })
     }
 
-    fn note_pressure(&mut self, reading: &Reading) {
-        let mut pressure = reading.held_up_share;
-        // An instance that holds nobody up can still keep a queue standing, and must join the probes.
-        if self.is_slow(reading) && reading.in_flight > self.limit / IDLE_FACTOR {
-            pressure = pressure.max(2.0 * PRESSURE_SHARE);
-        }
-        self.pressure += PRESSURE_GAIN * (pressure - self.pressure);
+    /// The target factor, or 0 while the unloaded latency is unknown.
+    fn factor(&self, reading: &Reading) -> f64 {
+        self.unloaded.map_or(0.0, |unloaded| target_factor(reading, unloaded))
     }
 
-    fn idle(&mut self, reading: &Reading) -> f64 {
-        self.state = TRACKING;
-        let baseline = self.baseline.get_or_insert_with(|| Baseline::of(reading));
-        baseline.learn_while_idle(reading);
-        if reading.latency > IDLE_QUEUEING * baseline.latency
-            || self.pressure > PRESSURE_SHARE
-            || self.cautious_readings > 0
+    /// `None` if the evidence has proved false. `is_at_min` tells that the limit can fall no further.
+    pub(super) fn decide(
+        &mut self,
+        now: Nanos,
+        reading: &Reading,
+        losses: &mut Losses,
+        is_at_min: bool,
+    ) -> Option<Step> {
+        Some(match self.state {
+            State::BackingOff { best, .. } if !losses.persist(reading) => {
+                self.recover(reading, &best)
+            }
+            State::BackingOff { best, resume_at }
+                if self.are_losses_usual(reading, &best, is_at_min) =>
+            {
+                losses.accept(now, reading.loss_share().midpoint(best.loss_share()));
+                self.ceiling = f64::INFINITY;
+                (TRACKING, resume_at?)
+            }
+            State::BackingOff { best, resume_at } => {
+                let best = if reading.goodput < best.goodput { best } else { *reading };
+                (State::BackingOff { best, resume_at }, halved(reading))
+            }
+            _ if losses.are_excessive(reading) => self.back_off(reading),
+            State::Trial { max_latency, .. }
+                if reading.is_full && reading.latency > max_latency =>
+            {
+                return None;
+            }
+            State::Trial { until, .. } if now < until => {
+                (State::Trial { max_latency: f64::INFINITY, until }, self.limit)
+            }
+            State::Trial { .. } => {
+                (State::Searching { from: *reading, is_proven: false }, halved(reading))
+            }
+            State::Searching { from, is_proven } => {
+                self.search(reading, &from, is_proven, is_at_min)?
+            }
+            State::Climbing { from } => self.climb(reading, &from.unwrap_or(*reading)),
+            State::Tracking { peak } => self.track(reading, peak, is_at_min),
+        })
+    }
+
+    /// Measures the unloaded latency again, unless the limit is on the move already.
+    pub(super) fn search_again(&mut self, latest: &Reading) -> Option<Step> {
+        (self.ceiling, self.is_climb_due) = (f64::INFINITY, true);
+        matches!(self.state, State::Tracking { .. }).then(|| search_from(latest))
+    }
+
+    fn search(
+        &mut self,
+        reading: &Reading,
+        from: &Reading,
+        is_proven: bool,
+        is_at_min: bool,
+    ) -> Option<Step> {
+        let (cut, fall) = (reading.active() / from.active(), reading.latency / from.latency);
+        let is_no_lower = fall > 1.0 || reading.has_same_latency_as(from);
+        if !is_proven
+            && self.usual.is_slow(reading)
+            && cut < CLEAR_FALL
+            && is_no_lower
+            && reading.in_flight > 0.75 * reading.slots
         {
-            return self.limit;
+            return None;
         }
-        self.limit.max(IDLE_FACTOR * reading.useful_in_flight(baseline.latency) + IDLE_SLOTS)
-    }
-
-    fn track(&mut self, reading: &Reading, unloaded: f64) -> f64 {
-        let target = reading.target(unloaded);
-        if reading.latency < FASTER * unloaded {
-            return self.begin_search(reading, SEARCH_CUT);
-        }
-
-        if self.is_slow(reading) && target < FAR_TOO_HIGH * self.limit {
-            let useful_share = reading.useful_slots(unloaded) / reading.slots;
-            return self
-                .begin_search(reading, useful_share.clamp(SEARCH_CUT * SEARCH_CUT, SEARCH_CUT));
-        }
-        let (mut roomy_readings, peak) = match self.state {
-            State::Tracking { roomy_readings, peak } => (roomy_readings, peak),
-            _ => (0, None),
+        // Latency falls in proportion to the cut while calls queue, and not at all once they do not.
+        let has_fallen = cut < CLEAR_FALL && fall < cut.sqrt();
+        let looks_queued = self.usual.looks_queued(reading) && reading.spread > CONSTANT_SPREAD;
+        let is_slow = self.usual.is_slow(reading);
+        let (has_changed, needed_cut) = match looks_queued {
+            // Other instances may keep a queue standing, which a small cut of ours hardly shortens.
+            true => (!is_no_lower, if is_slow { 0.15 } else { 0.3 }),
+            false => (has_fallen || fall > 1.3, CLEAR_FALL),
         };
-        let is_roomy = reading.queued_slots(unloaded) < reading.allowed_queue(unloaded) / 2.0;
-        roomy_readings = if is_roomy { roomy_readings + 1 } else { 0 };
-        let peak = match peak {
-            Some(peak) if !is_roomy && peak.slots > reading.slots => peak,
-            _ => *reading,
-        };
-        if reading.slots < SLIDE * peak.slots && peak.slots >= MIN_SLIDING_LIMIT {
-            // The slide has been the search's first step.
-            self.state = State::Searching { first: peak, last: peak };
-            return self.limit;
+        let is_flat = !has_changed && cut < needed_cut && reading.is_full;
+        let is_known = self
+            .unloaded
+            .is_some_and(|unloaded| (0.85..1.25).contains(&(reading.latency / unloaded)));
+        // What the watch took for usual may include a queue, so the first search goes on while latency falls.
+        let is_usual = self.usual.looks_usual(reading) && (self.unloaded.is_some() || !has_fallen);
+        if !(is_flat || is_at_min || is_known && !looks_queued || is_usual) {
+            let from = if has_changed { *reading } else { *from };
+            return Some((
+                State::Searching { from, is_proven: is_proven || has_fallen },
+                halved(reading),
+            ));
         }
-        let limit = self.limit + TRACKING_GAIN * (target - self.limit);
-        if self.cautious_readings > 0 {
-            self.state = TRACKING;
-            return limit.min(self.limit + (CAUTIOUS_GROWTH * self.limit).max(0.5));
+        let is_other_work = self.unloaded.is_some_and(|old| reading.latency > OTHER_WORK * old);
+        if is_flat && !looks_queued && is_other_work {
+            return None;
         }
-        self.state = if roomy_readings < ROOMY_READINGS {
-            State::Tracking { roomy_readings, peak: Some(peak) }
-        } else {
-            State::Climbing
-        };
-        limit
+        if is_flat || !looks_queued {
+            self.learn_unloaded(reading, looks_queued);
+        }
+        let unloaded = *self.unloaded.get_or_insert(self.usual.latency.min(reading.latency));
+        let factor = target_factor(from, unloaded);
+        if from.latency < 1.03 * unloaded {
+            return Some(climb_from(from));
+        }
+        self.is_climb_due = true;
+        Some((TRACKING, from.scaled(factor).max(reading.slots)))
     }
 
-    fn climb(&mut self, bounds: Bounds, reading: &Reading, unloaded: f64) -> f64 {
-        self.state = TRACKING;
-        if !reading.is_under_pressure() {
-            return self.limit;
-        }
-        let target = reading.target(unloaded);
-        if target < reading.slots {
-            // The limit before the last doubling had no queue, so there is no need to go below it.
-            return target.clamp(self.limit / 2.0, self.limit);
-        }
-        // A climb skips the probes, so it must end where the limit can rise no further.
-        if 2.0 * self.limit < self.ceiling.min(bounds.max as f64) {
-            self.state = State::Climbing;
-        }
-        2.0 * self.limit
-    }
-
-    fn begin_search(&mut self, reading: &Reading, cut: f64) -> f64 {
-        self.state = State::Searching { first: *reading, last: *reading };
-        (cut * self.limit).floor()
-    }
-
-    fn search(&mut self, reading: &Reading, first: &Reading, last: &Reading) -> f64 {
-        let old = self.baseline.map(|known| known.latency);
-        let still_holds = old.filter(|old| (reading.latency / old).ln().abs() < SAME_LATENCY);
-        let cut = last.slots / reading.slots;
-        let has_fallen = cut > 1.0 && last.latency / reading.latency > cut.powf(QUEUEING_EXPONENT);
-        if has_fallen && still_holds.is_none() && reading.is_under_pressure() {
-            self.state = State::Searching { first: *first, last: *reading };
-            return (SEARCH_CUT * self.limit).floor();
-        }
-        if still_holds.is_none() {
-            self.baseline = Some(Baseline::of(reading));
-        }
-        let unloaded = still_holds.unwrap_or(reading.latency);
-        if old.is_some_and(|old| unloaded > old && unloaded < NEIGHBOURS_QUEUE * old) {
-            self.ceiling = first.slots;
-        }
-        self.useful_slots = last.useful_slots(unloaded).min(last.slots);
-        // If the initial limit had no queue, it may be far too low.
-        if old.is_none() && first.latency < NO_QUEUE * unloaded {
-            self.state = State::Climbing;
-            return last.target(unloaded).min(2.0 * first.slots);
-        }
-        self.state = TRACKING;
-        last.target(unloaded).min(first.slots)
-    }
-
-    fn back_off(&mut self, bounds: Bounds, reading: &Reading) -> f64 {
-        let (resume_at, best) = match self.state {
-            State::BackingOff { resume_at, best } if best.goodput > reading.goodput => {
-                (resume_at, best)
-            }
-            State::BackingOff { resume_at, .. } => (resume_at, *reading),
-            _ => (self.limit, *reading),
-        };
-        // If even the calls that succeed are slow, there is a queue, and it explains the losses.
-        if !self.is_slow(reading) && self.losses.learn(&best, reading, self.slots <= bounds.min) {
-            self.cautious_readings = 0;
-            self.state = TRACKING;
-            return resume_at;
-        }
-        self.state = State::BackingOff { resume_at, best };
-        // Cuts count from the slots in use, as a limit far above those holds nobody back.
-        if reading.rejections > reading.timeouts {
-            self.cautious_readings = CAUTIOUS_READINGS;
-            return REJECTION_CUT * reading.in_flight.clamp(self.limit / 2.0, self.limit);
-        }
-        self.cautious_readings = 0;
-        reading.in_flight.min(TIMEOUT_CUT * self.limit)
-    }
-
-    /// Returns false if there is no need for a probe, or the limit is already on the move.
-    pub(super) fn begin_probe(&mut self, bounds: Bounds) -> bool {
-        let (Some(known), Some(latest)) = (self.baseline, self.latest) else { return false };
-        let resume_at = match self.state {
-            _ if self.pressure <= PRESSURE_SHARE => return false,
-            State::Tracking { .. } => self.limit,
-            State::Searching { first, .. } => first.slots,
-            _ => return false,
-        };
-        self.state = State::Probing { resume_at };
-        self.lift_ceiling();
-        // Slots that stream bodies free up slowly. Taking a share of them all would admit nobody.
-        let base = self.useful_slots.min(2.0 * latest.working_slots(known.latency));
-        let cut = if known.is_confirmed { PROBE_CUT } else { DEEP_PROBE_CUT };
-        self.set_limit(bounds, self.limit.min(self.useful_slots - cut * base));
-        true
-    }
-
-    /// There is no reading if the calls from before the probe took all its time to end.
-    pub(super) fn end_probe(&mut self, bounds: Bounds, reading: Option<Reading>) {
-        let (State::Probing { resume_at }, Some(latest)) = (self.state, self.latest) else {
-            return;
-        };
-        self.state = TRACKING;
-        self.set_limit(bounds, resume_at);
-        let reading = reading.filter(|reading| {
-            reading.successes >= MIN_PROBE_CALLS && !self.losses.are_excessive(reading)
+    fn learn_unloaded(&mut self, reading: &Reading, looks_queued: bool) {
+        let is_near =
+            |old: &f64| (reading.latency / old).ln().abs() < 0.05 + 2.5 * reading.error(0.0);
+        let confirmed = self.unloaded.filter(|old| {
+            is_near(old) || !looks_queued && reading.latency < 1.25 * old && reading.latency > *old
         });
-        if let (Some(reading), Some(baseline)) = (reading, &mut self.baseline) {
-            let old = baseline.latency;
-            baseline.learn_from_probe(&reading);
-            let mut limit = self.limit * (baseline.latency / old).min(1.0);
-            if latest.latency > SLOWER * reading.latency {
-                // That was a queue, even if the limit was too high to feel any pressure.
-                limit = limit
-                    .min(Reading { slots: latest.in_flight, ..latest }.target(reading.latency));
+        let unloaded = confirmed.map_or(reading.latency, |old| {
+            old + (reading.latency - old) * if reading.latency > old { 0.3 } else { 0.5 }
+        });
+        self.unloaded = Some(unloaded);
+        if looks_queued && (confirmed.is_some() || !self.usual.is_slow(reading))
+            || self.usual.latency.is_infinite()
+        {
+            // This is how the service goes now, so later searches need not be as deep.
+            self.usual = Baseline { latency: unloaded, spread: reading.jitter };
+        }
+        self.usual.latency = self.usual.latency.min(unloaded);
+    }
+
+    fn climb(&mut self, reading: &Reading, from: &Reading) -> Step {
+        let (rise, looks_queued) =
+            (reading.active() / from.active(), self.usual.looks_queued(reading));
+        let has_queued = match looks_queued {
+            true => reading.latency > from.latency && !reading.has_same_latency_as(from),
+            false => {
+                reading.latency / from.latency > rise.max(1.5).powf(0.4)
+                    || self.factor(from) > 0.85 && self.factor(reading) < 0.85
             }
-            self.set_limit(bounds, limit);
-        } else if self.is_slow(&latest) {
-            // The probe was too short for calls this slow, and a search takes the time that it needs.
-            let limit = self.begin_search(&latest, SEARCH_CUT);
-            self.set_limit(bounds, limit);
+        };
+        if !has_queued && rise > 1.5 {
+            self.unloaded.get_or_insert(reading.latency.min(from.latency));
+        }
+        // If the last step went unused, demand is below the limit. Only the first reading follows no step.
+        let was_used = reading.is_full && (rise > 1.3 || reading.slots == from.slots);
+        match self.unloaded {
+            None if has_queued => search_from(reading),
+            Some(_) if has_queued && self.factor(from) < 1.1 => (TRACKING, from.slots),
+            Some(_) if has_queued => {
+                (TRACKING, reading.scaled(self.factor(reading).min(1.0)).max(from.slots))
+            }
+            // Beside other instances each step adds little latency, so that is counted from the start.
+            _ if was_used && looks_queued => {
+                climb_from(&Reading { latency: from.latency, ..*reading })
+            }
+            _ if was_used && self.limit < self.ceiling => climb_from(reading),
+            Some(_) => {
+                (TRACKING, self.limit.min(reading.scaled(self.factor(reading))).max(from.slots))
+            }
+            None => (State::Climbing { from: Some(*reading) }, self.limit),
+        }
+    }
+
+    fn track(&mut self, reading: &Reading, peak: f64, is_at_min: bool) -> Step {
+        self.ceiling += (0.02 * self.ceiling).max(0.5);
+        let (factor, slots) = (self.factor(reading), reading.active_slots());
+        let looks_queued = self.usual.looks_queued(reading);
+        if !reading.is_full && !looks_queued {
+            return (TRACKING, self.limit);
+        }
+        // Work that is only a third slower looks like a queue, which the limit slides down after.
+        let has_slid = slots < CLEAR_FALL * peak && peak > MIN_SLIDING_SLOTS;
+        let unloaded = self.unloaded_or_usual();
+        let is_quicker = reading.latency < CLEAR_FALL * unloaded;
+        if (factor < CLEAR_FALL || has_slid || is_quicker) && !is_at_min {
+            return search_from(&Reading {
+                slots: reading.slots.min(1.5 * reading.in_flight),
+                ..*reading
+            });
+        }
+        let has_room =
+            reading.latency < 1.03 * unloaded && !looks_queued && self.ceiling > 2.0 * self.limit;
+        if std::mem::take(&mut self.is_climb_due) || has_room {
+            return climb_from(reading);
+        }
+        // Going half way to the target averages out the noise.
+        (State::Tracking { peak: peak.max(slots) }, reading.scaled(factor.min(2.0).midpoint(1.0)))
+    }
+
+    fn back_off(&mut self, reading: &Reading) -> Step {
+        let state = State::BackingOff { best: *reading, resume_at: Some(self.limit) };
+        if reading.timeouts > reading.rejections {
+            return (state, halved(reading));
+        }
+        // Cuts count from the slots in use, as a limit far above those holds nobody back.
+        self.ceiling = REJECTION_CUT * reading.in_flight.clamp(self.limit / 2.0, self.limit);
+        (state, self.ceiling)
+    }
+
+    /// Whether the cuts since `best` have only cost goodput, or can go no further.
+    fn are_losses_usual(&self, reading: &Reading, best: &Reading, is_at_min: bool) -> bool {
+        let has_only_cost = reading.goodput < CLEAR_FALL * best.goodput
+            && reading.loss_share() < best.loss_share() + 0.2;
+        let is_queue = reading.timeouts > reading.rejections && self.usual.looks_queued(reading);
+        // With hardly a success the service is down, and no share is usual.
+        (has_only_cost || is_at_min) && reading.successes >= 5.0 && !is_queue
+    }
+
+    /// The losses have ended.
+    fn recover(&mut self, reading: &Reading, best: &Reading) -> Step {
+        if best.rejections > best.timeouts {
+            self.ceiling = self.ceiling.min(best.in_flight.clamp(self.limit, 2.0 * self.limit));
+            self.unloaded.get_or_insert(reading.latency);
+            (TRACKING, self.limit)
+        } else if self.usual.looks_usual(reading) {
+            self.unloaded = Some(reading.latency);
+            climb_from(reading)
+        } else {
+            search_from(reading)
         }
     }
 }

@@ -1,23 +1,47 @@
 //! What the controller measures: sums over a window of time, and the averages that they give.
 
 use crate::algorithm::interface::{CallResult, Completion};
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 
-/// The least [`Reading::spread`] that is believed. A few samples often look more alike than they are.
-pub(super) const MIN_SPREAD: f64 = 0.25;
+/// Nobody minds a wait of this long. So a shorter queue is never refused, and a call that ends
+/// unanswered sooner has not timed out.
+pub(super) const PROMPT: f64 = (250 * MILLISECOND) as f64;
+
+/// A shorter window would measure the scheduler, and not the service.
+pub(super) const MIN_WINDOW: f64 = (10 * MILLISECOND) as f64;
 
 /// Shorter latencies count as this many nanoseconds. They are scheduling noise, and may be 0.
-const MIN_LATENCY: Nanos = 1_000;
+const MIN_LATENCY: f64 = 1e3;
 
-/// A limit that holds up more than this share of arrivals is under pressure. It holds up a few by
-/// chance even if the service has room.
-pub(super) const PRESSURE_SHARE: f64 = 0.05;
+/// What the end of a call says of the load.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sample {
+    Success,
+    /// It ended without an answer, after a long wait.
+    Timeout,
+    /// The service turned it away at once.
+    Rejection,
+    /// Its client left a stream that had sent nothing. Browsers leave idle streams all the time, so this
+    /// is a loss only beside a rise in latency.
+    Leaver,
+}
 
-/// The queue that is allowed, for `n` working slots, is `0.1·n + 0.7·√n`. The root covers the chance gaps
-/// between completions, and pulls instances that share a service towards equal limits. The share
-/// covers the error in the unloaded latency.
-const QUEUE_SHARE: f64 = 0.1;
-const QUEUE_ROOTS: f64 = 0.7;
+impl Sample {
+    /// `unloaded` is how long a call takes when nothing queues, if that is known.
+    pub(super) fn of(result: CallResult, unloaded: Option<f64>) -> Option<Self> {
+        use Completion::*;
+        match result.completion {
+            Succeeded => Some(Self::Success),
+            LeftSilentStream => Some(Self::Leaver),
+            RefusedFurtherIn => None,
+            // A timeout shows as an error from an inner layer, and as a dropped call from an outer one.
+            _ if result.latency as f64 > PROMPT.max(unloaded.unwrap_or(0.0)) => Some(Self::Timeout),
+            Throttled | Unavailable | TimedOut => Some(Self::Rejection),
+            // A quick error, or a client that hangs up at once, says nothing of the load.
+            Failed | Abandoned => None,
+        }
+    }
+}
 
 /// Sums since `start`. Times are in nanoseconds.
 #[derive(Clone, Copy, Default)]
@@ -25,38 +49,43 @@ pub(super) struct Window {
     pub start: Nanos,
     /// The slots in use, integrated over time.
     pub slot_time: f64,
-    pub arrivals: u64,
-    pub held_up: u64,
-    pub successes: u64,
-    /// Calls that ended without an answer, after a long wait.
-    pub timeouts: u64,
-    /// Calls that the service turned away at once.
-    pub rejections: u64,
+    pub admitted: f64,
+    held_up: f64,
+    /// Successes that took far longer than the others, as long polls do. They are not measured.
+    pub outliers: f64,
+    successes: f64,
+    timeouts: f64,
+    rejections: f64,
     latency_sum: f64,
     latency_squares: f64,
+    timeout_sum: f64,
+    last_latency: Option<f64>,
+    /// Of the differences between one latency and the next.
+    step_squares: f64,
 }
 
-/// The averages of a finished window. Every number is finite.
-#[derive(Clone, Copy, Debug)]
+/// The averages of a window. Every number is finite.
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Reading {
-    /// The limit that was in force, or the mean of the slots in use if that was higher.
+    /// The limit that was in force.
     pub slots: f64,
+    /// The mean of the slots in use.
     pub in_flight: f64,
+    /// The part of that which the calls that ended do not account for: long polls and silent streams.
+    pub lingering: f64,
     pub successes: f64,
     pub timeouts: f64,
     pub rejections: f64,
     /// Successes a nanosecond.
     pub goodput: f64,
-    /// The mean latency of the successes. Above 0.
+    /// The mean latency of the successes, or of the timeouts if there were none. Above 0.
     pub latency: f64,
     /// The variance of that latency, over its mean squared.
     pub spread: f64,
-    /// The share of slot time that was spent awaiting those responses. The rest went to bodies,
-    /// and to calls that did not succeed.
-    pub awaiting_share: f64,
-    /// How long a slot takes to turn over.
-    pub turnover: f64,
-    pub held_up_share: f64,
+    /// The same from one call to the next, which leaves out a queue that grows or shrinks meanwhile.
+    pub jitter: f64,
+    /// Whether the limit held requests up, or was nearly always full.
+    pub is_full: bool,
 }
 
 impl Window {
@@ -64,29 +93,31 @@ impl Window {
         Self { start, ..Self::default() }
     }
 
-    /// Counts a call. One that went unanswered for longer than `timeout` has timed out.
-    pub(super) fn add(&mut self, result: CallResult, timeout: f64) {
-        let latency = result.latency.max(MIN_LATENCY) as f64;
-        match result.completion {
-            Completion::Succeeded => {
-                self.successes += 1;
+    pub(super) fn add_arrival(&mut self, is_held_up: bool) {
+        self.held_up += f64::from(is_held_up);
+        self.admitted += f64::from(!is_held_up);
+    }
+
+    pub(super) fn add(&mut self, sample: Sample, latency: f64) {
+        match sample {
+            Sample::Success => {
+                self.successes += 1.0;
                 self.latency_sum += latency;
                 self.latency_squares += latency * latency;
+                self.step_squares +=
+                    (latency - self.last_latency.replace(latency).unwrap_or(latency)).powi(2);
             }
-            Completion::RefusedFurtherIn => {}
-
-            // A timeout shows as an error from an inner layer, and as a dropped call from an outer one.
-            _ if latency > timeout => self.timeouts += 1,
-            Completion::Throttled | Completion::Unavailable | Completion::TimedOut => {
-                self.rejections += 1
+            Sample::Timeout => {
+                self.timeouts += 1.0;
+                self.timeout_sum += latency;
             }
-            // A quick error, or a client that hangs up at once, says nothing of the load.
-            Completion::Failed | Completion::Abandoned => {}
+            Sample::Rejection => self.rejections += 1.0,
+            Sample::Leaver => {}
         }
     }
 
     /// How many calls have said something of the load.
-    pub(super) fn calls(&self) -> u64 {
+    pub(super) fn calls(&self) -> f64 {
         self.successes + self.timeouts + self.rejections
     }
 
@@ -94,35 +125,30 @@ impl Window {
         now.saturating_sub(self.start).max(1) as f64
     }
 
-    pub(super) fn read(&self, now: Nanos, limit: u64) -> Reading {
-        let elapsed = self.elapsed(now);
-        let samples = self.successes.max(1) as f64;
-        let latency = (self.latency_sum / samples).max(MIN_LATENCY as f64);
-        let in_flight = self.slot_time / elapsed;
-        // Rejections hold a slot for almost no time, so they count only if no other call has ended.
-        let waited = self.successes + self.timeouts;
-        let turns = if waited > 0 { waited } else { self.rejections.max(1) };
+    pub(super) fn read(&self, now: Nanos, limit: f64) -> Reading {
+        let (elapsed, samples) = (self.elapsed(now), self.successes.max(1.0));
+        let mean = match self.successes {
+            0.0 => self.timeout_sum / self.timeouts.max(1.0),
+            _ => self.latency_sum / samples,
+        };
+        let (latency, in_flight) = (mean.max(MIN_LATENCY), self.slot_time / elapsed);
         Reading {
-            slots: in_flight.max(limit as f64),
+            slots: limit,
             in_flight,
-            successes: self.successes as f64,
-            timeouts: self.timeouts as f64,
-            rejections: self.rejections as f64,
-            goodput: self.successes as f64 / elapsed,
+            lingering: (in_flight - (self.latency_sum + self.timeout_sum) / elapsed).max(0.0),
+            successes: self.successes,
+            timeouts: self.timeouts,
+            rejections: self.rejections,
+            goodput: self.successes / elapsed,
             latency,
-            spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(MIN_SPREAD),
-            awaiting_share: (self.latency_sum.max(1.0) / self.slot_time.max(1.0)).min(1.0),
-            turnover: self.slot_time / turns as f64,
-            held_up_share: self.held_up as f64 / self.arrivals.max(1) as f64,
+            spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(0.0),
+            jitter: self.step_squares / (2.0 * (samples - 1.0).max(1.0) * latency * latency),
+            is_full: self.held_up > 0.0 || in_flight > 0.9 * limit,
         }
     }
 }
 
 impl Reading {
-    pub(super) fn is_under_pressure(&self) -> bool {
-        self.held_up_share > PRESSURE_SHARE
-    }
-
     pub(super) fn calls(&self) -> f64 {
         self.successes + self.timeouts + self.rejections
     }
@@ -131,40 +157,36 @@ impl Reading {
         (self.timeouts + self.rejections) / self.calls().max(1.0)
     }
 
-    /// The share of slot time spent in the service's queue, if a call takes `unloaded` without one.
-    /// It is negative if the calls were quicker than that.
-    fn queued_share(&self, unloaded: f64) -> f64 {
-        self.awaiting_share * (1.0 - unloaded / self.latency)
+    /// The relative standard error of the latency. A few samples often look more alike than they are, so
+    /// no spread below `min_spread` is believed.
+    pub(super) fn error(&self, min_spread: f64) -> f64 {
+        (self.spread.max(min_spread) / self.successes.max(1.0)).sqrt()
     }
 
-    /// This and the next three are shares of the limit, and not of the mean in flight. Requests that
-    /// come in bursts leave that mean low, and the limit would follow it down.
-    pub(super) fn queued_slots(&self, unloaded: f64) -> f64 {
-        self.slots * self.queued_share(unloaded)
+    /// Whether the two latencies differ by no more than chance, or a slow drift.
+    pub(super) fn has_same_latency_as(&self, other: &Self) -> bool {
+        (self.latency / other.latency).ln().abs()
+            < 0.04 + 2.0 * self.error(0.0).hypot(other.error(0.0))
     }
 
-    /// The slots that were doing anything but queueing.
-    pub(super) fn useful_slots(&self, unloaded: f64) -> f64 {
-        self.slots - self.queued_slots(unloaded)
+    /// The latency in which each call counts by its own length, so that quick routes do not hide a slow one.
+    pub(super) fn weighted_latency(&self) -> f64 {
+        self.latency * (1.0 + self.spread)
     }
 
-    /// The slots whose calls the service was working on.
-    pub(super) fn working_slots(&self, unloaded: f64) -> f64 {
-        self.slots * self.awaiting_share * unloaded / self.latency
+    /// The mean of the calls in flight that do not linger. Above 0.
+    pub(super) fn active(&self) -> f64 {
+        (self.in_flight - self.lingering).max(f64::EPSILON)
     }
 
-    pub(super) fn allowed_queue(&self, unloaded: f64) -> f64 {
-        let working = self.working_slots(unloaded);
-        QUEUE_SHARE * working + QUEUE_ROOTS * working.sqrt()
+    /// Their part of the limit. Requests that come in bursts leave the mean in flight low, and a limit
+    /// that was worked out from that mean would follow it down.
+    pub(super) fn active_slots(&self) -> f64 {
+        (self.slots - self.lingering).max(1.0)
     }
 
-    /// The limit that would leave just the queue that is allowed.
-    pub(super) fn target(&self, unloaded: f64) -> f64 {
-        self.useful_slots(unloaded) + self.allowed_queue(unloaded)
-    }
-
-    /// The mean of the slots in use that were not queueing.
-    pub(super) fn useful_in_flight(&self, unloaded: f64) -> f64 {
-        self.in_flight * (1.0 - self.queued_share(unloaded).max(0.0))
+    /// The limit that gives the active calls `factor` times their slots, and lingering ones what they have.
+    pub(super) fn scaled(&self, factor: f64) -> f64 {
+        self.lingering + factor * self.active_slots()
     }
 }

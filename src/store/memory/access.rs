@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::queue::{LockedKey, Queue};
 use super::table::{Fingerprint, Table};
 use crate::algorithm::{Algorithm, BlockSchedule};
+use crate::clock::Clock;
 use crate::config::PlanTable;
 use crate::reason::Reason;
 use crate::store::check::{
@@ -23,6 +24,7 @@ pub(super) struct Access<'a> {
     /// Whether the request's charge is a hold until it is ended.
     pub is_held: bool,
     pub block_for: Option<&'a BlockSchedule>,
+    pub clock: &'a Clock,
 }
 
 impl Access<'_> {
@@ -71,7 +73,7 @@ impl Access<'_> {
         id: u64,
     ) -> Decision {
         let mut wait = queue.wait_time(key, self.check);
-        if key.algorithm.note_arrival(key.state, key.now, wait > 0) {
+        if key.algorithm.note_arrival(key.state, key.now, || self.clock.calendar_now(), wait > 0) {
             queue.wake(key);
             wait = queue.wait_time(key, self.check);
         }

@@ -234,8 +234,10 @@ impl MemoryStore {
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
         self.with_lock(check, |keys, access| {
             match ending {
-                // Freeing a slot needs no time, unless its tenant is charged for that.
-                Ending::Release(None) if !self.plans.is_fair => {}
+                // Freeing a fixed slot needs no time, unless its tenant is charged for that.
+                Ending::Release(None)
+                    if !self.plans.is_fair
+                        && matches!(self.plans.own().params, Params::Slots(_)) => {}
                 _ => _ = self.read_clock(keys, access.table),
             }
             keys.end(access, receipt, ending);
@@ -318,7 +320,16 @@ impl MemoryStore {
         let is_held = self.settles && check.cost > 0;
         work(
             &mut *lock(&keys.0),
-            &Access { table, key, check, plans, max_queue, is_held, block_for },
+            &Access {
+                table,
+                key,
+                check,
+                plans,
+                max_queue,
+                is_held,
+                block_for,
+                clock: &self.shards.clock,
+            },
         )
     }
 }

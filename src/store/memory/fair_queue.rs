@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::flows::{FlowId, Flows};
 use super::queue::{LockedKey, Queue};
 use super::slot_queue::wait_for_slot;
-use crate::algorithm::{Algorithm, DateStep};
+use crate::algorithm::Algorithm;
 use crate::config::Share;
 use crate::store::check::{Check, Decision, Receipt, Signal};
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -55,6 +55,14 @@ impl FairQueue {
     fn flow_of(&self, Share { tenant, priority, .. }: Share) -> FlowId {
         let own = FlowId { priority, tenant: Some(tenant) };
         if self.flows.get(own).is_some() { own } else { FlowId { priority, tenant: None } }
+    }
+
+    /// Whether a known tenant has no waiter and at most one slot, and no waiter has a higher priority.
+    fn is_quiet(&self, Share { tenant, priority, .. }: Share) -> bool {
+        let own = self.flows.get(FlowId { priority, tenant: Some(tenant) });
+        let most = if self.waiters.is_empty() { 1 } else { 3 };
+        own.is_some_and(|flow| flow.waiting == 0 && flow.running <= most)
+            && self.flows.next_to_serve().is_none_or(|next| next.priority <= priority)
     }
 
     /// The oldest waiters of a backlog would get their slots just as their callers give up, so the
@@ -119,6 +127,9 @@ fn smoothed(usual: Nanos, latest: Nanos) -> Nanos {
 
 impl Queue for FairQueue {
     fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+        if key.algorithm.has_spare_slot(key.state) && self.is_quiet(check.plan.share()) {
+            return key.block.time_left(key.now);
+        }
         (key.turn(check.cost) - key.now).max(if self.waiters.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
@@ -208,15 +219,6 @@ impl Queue for FairQueue {
 
     fn interrupt(&mut self) {
         self.waiters.values_mut().for_each(|waiter| waiter.signal = None);
-    }
-
-    fn follow_date(&mut self, step: DateStep) {
-        self.flows.follow_date(step);
-        for request in self.requests.values_mut() {
-            if let Request::Running { since, .. } = request {
-                *since = step.shift(*since);
-            }
-        }
     }
 
     fn tenants(&self) -> usize {

@@ -6,7 +6,6 @@ use std::collections::BTreeSet;
 
 use foldhash::HashMap;
 
-use crate::algorithm::DateStep;
 use crate::time::Nanos;
 
 /// One tenant's requests of one priority.
@@ -66,10 +65,6 @@ impl Flows {
         if let Some((.., id)) = self.idle.pop_first() {
             self.all.remove(&id);
         }
-    }
-
-    pub(super) fn follow_date(&mut self, step: DateStep) {
-        self.all.values_mut().for_each(|flow| flow.backlogged_at = step.shift(flow.backlogged_at));
     }
 
     /// Changes a flow, which is made if it is new, and keeps the orders true.

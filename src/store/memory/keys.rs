@@ -256,6 +256,11 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
                 self.holds.remove(&fingerprint);
             }
         }
+        if before.learnt.enforced_until == 0
+            && let Some(evidence) = state.evidence()
+        {
+            self.stats.note_evidence(evidence, now);
+        }
         self.stats.note_change(before, Footprint::of(&state, queue.tenants()));
         let (word, rest) = state.split();
         self.rests[found.index] = rest;

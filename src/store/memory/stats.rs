@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use crate::algorithm::KeyState;
+use crate::algorithm::{Evidence, KeyState, Learnt};
 use crate::sync::{Once, Padded};
 use crate::time::Nanos;
 
@@ -28,6 +28,8 @@ pub(crate) struct TableStats {
     pub adaptive_slots: AtomicU64,
     /// The sum of the latencies that keys have learnt, and how many have.
     learnt_latencies: (AtomicU64, AtomicU64),
+    /// How many keys' adaptive limits are being enforced, and when the last of them would lapse.
+    enforced: (AtomicUsize, AtomicU64),
     tenants: AtomicUsize,
     heap_bytes: AtomicUsize,
     key_cap_warning: Once,
@@ -61,6 +63,11 @@ impl TableStats {
         self.learnt_latencies.0.load(Relaxed).checked_div(self.learnt_latencies.1.load(Relaxed))
     }
 
+    /// A key's state changes only with its requests, so the time tells when an idle one has lapsed.
+    pub(crate) fn is_enforced(&self, now: Nanos) -> bool {
+        self.enforced.0.load(Relaxed) > 0 && now < self.enforced.1.load(Relaxed)
+    }
+
     pub(super) fn has_many_tenants(&self) -> bool {
         self.tenants.load(Relaxed) >= MAX_TENANTS
     }
@@ -85,14 +92,35 @@ impl TableStats {
             self.tenants.fetch_add(after.tenants.wrapping_sub(before.tenants), Relaxed);
         }
         if before.learnt != after.learnt {
-            let ((old_slots, old_latency), (slots, latency)) = (before.learnt, after.learnt);
-            let (sum, count) = &self.learnt_latencies;
-            self.adaptive_slots.fetch_add(slots.wrapping_sub(old_slots), Relaxed);
-            sum.fetch_add(latency.wrapping_sub(old_latency), Relaxed);
-            count.fetch_add(latency.min(1).wrapping_sub(old_latency.min(1)), Relaxed);
+            self.note_learning(before.learnt, after.learnt);
         }
         if before.is_open_breaker != after.is_open_breaker {
             self.note_breaker(after.is_open_breaker);
+        }
+    }
+
+    fn note_learning(&self, before: Learnt, after: Learnt) {
+        let ((sum, count), (keys, until)) = (&self.learnt_latencies, &self.enforced);
+        self.adaptive_slots.fetch_add(after.slots.wrapping_sub(before.slots), Relaxed);
+        sum.fetch_add(after.latency.wrapping_sub(before.latency), Relaxed);
+        count.fetch_add(after.latency.min(1).wrapping_sub(before.latency.min(1)), Relaxed);
+        until.fetch_max(after.enforced_until, Relaxed);
+        if before.enforced_until == 0 && after.enforced_until > 0 {
+            keys.fetch_add(1, Relaxed);
+        } else if before.enforced_until > 0
+            && after.enforced_until == 0
+            && keys.fetch_sub(1, Relaxed) == 1
+        {
+            until.store(0, Relaxed);
+            tracing::info!(rule = self.rule, "the adaptive limit is no longer enforced");
+        }
+    }
+
+    /// Logs that a key's adaptive limit is now enforced, unless another key's is already.
+    #[cold]
+    pub(super) fn note_evidence(&self, evidence: Evidence, now: Nanos) {
+        if !self.is_enforced(now) {
+            tracing::warn!(rule = self.rule, "enforcing the adaptive limit: {evidence}");
         }
     }
 
@@ -112,7 +140,7 @@ impl TableStats {
 pub(super) struct Footprint {
     pub heap_bytes: usize,
     is_open_breaker: bool,
-    learnt: (u64, Nanos),
+    pub learnt: Learnt,
     tenants: usize,
 }
 

@@ -52,8 +52,8 @@ fn paused_limiter() -> Limiter {
     Limiter::builder(adaptive(Key::manual())).clock(Clock::tokio()).build().unwrap()
 }
 
-/// A hundred clients call for 20 s, and pause after a refusal. Returns the median of the limit over
-/// the second half, which leaves the probes out.
+/// Two hundred clients call for 20 s, and pause after a refusal. Returns the median of the limit over
+/// the second half, which leaves the searches out.
 async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapshot) -> u64 {
     let call = &call;
     let client = |number: usize| async move {
@@ -74,7 +74,7 @@ async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapsho
         limits.sort_unstable();
         limits[50]
     };
-    tokio::join!(timeout(ms(20_000), join_all((0..100).map(client))), watch).1
+    tokio::join!(timeout(ms(20_000), join_all((0..200).map(client))), watch).1
 }
 
 /// The limit that suits `workers`: those, and a queue of up to half as many.
@@ -95,13 +95,13 @@ async fn the_snapshot_shows_what_was_learnt() {
 #[tokio::test(start_paused = true)]
 async fn each_key_learns_its_own_limit_and_other_routes_are_left_alone() {
     let layer = layer_of(adaptive(Key::route()).route("/small").route("/large"));
-    let (small, large, other) = (Pool::of(4), Pool::of(30), Pool::of(1));
-    let call = async |client: usize| match client {
-        0..35 => small.serves(&layer, "/small").await,
-        35..95 => large.serves(&layer, "/large").await,
+    let (small, large, other) = (Pool::of(2), Pool::of(6), Pool::of(1));
+    let call = async |client: usize| match client % 20 {
+        0..6 => small.serves(&layer, "/small").await,
+        6..19 => large.serves(&layer, "/large").await,
         _ => other.serves(&layer, "/other").await || panic!("no rule covers this route"),
     };
-    assert_suits(flood(call, || layer.snapshot()).await, 34);
+    assert_suits(flood(call, || layer.snapshot()).await, 8);
 }
 
 #[tokio::test(start_paused = true)]
@@ -110,17 +110,70 @@ async fn waiters_are_served_and_their_wait_is_not_the_services_latency() {
     assert_suits(flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await, 8);
     let rule = &layer.snapshot().rules[0];
     // The workers can serve 3,200 requests in the time.
-    assert!(rule.rejected == 0 && rule.delayed > 2900, "{rule:?}");
+    assert!(
+        rule.rejected == 0 && rule.delayed > 2000 && rule.passed + rule.delayed > 2900,
+        "{rule:?}"
+    );
     assert!(rule.unloaded_latency.unwrap() < ms(55), "{rule:?}");
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_shadow_rule_learns_and_refuses_nobody() {
-    let (layer, pool) = (layer_of(adaptive(Key::global()).shadow(true)), Pool::of(100));
+async fn a_shadow_rule_counts_what_it_would_refuse_and_refuses_nobody() {
+    let (layer, pool) = (layer_of(adaptive(Key::global()).shadow(true)), Pool::of(8));
     let call = async |_| pool.serves(&layer, "/").await || panic!("a shadow rule refused");
-    let limit = flood(call, || layer.snapshot()).await;
-    let rule = &layer.snapshot().rules[0];
-    assert!(limit >= 100 && rule.rejected > 0, "{limit}, {rule:?}");
+    flood(call, || layer.snapshot()).await;
+    assert!(layer.snapshot().rules[0].rejected > 0);
+}
+
+#[test]
+fn the_snapshot_and_the_log_tell_when_the_limit_is_enforced_and_why() {
+    let log = logged(|| {
+        super::workloads::on_virtual_time(async |_| {
+            let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+            let state = || {
+                let rule = &layer.snapshot().rules[0];
+                (rule.adaptive_enforced, rule.adaptive_limit == Some(1_000_000))
+            };
+            assert!(pool.serves(&layer, "/").await);
+            assert_eq!(state(), (false, true));
+            flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await;
+            assert_eq!(state(), (true, false));
+            // No request is needed to tell that the overload is over.
+            sleep(ms(2000)).await;
+            assert!(!state().0);
+            assert!(pool.serves(&layer, "/").await);
+            assert_eq!(state(), (false, true));
+        })
+    });
+    let lines: Vec<_> = log.lines().filter(|line| !line.contains("DEBUG")).collect();
+    assert!(lines.len() == 2 && lines[1].contains("no longer enforced"), "{lines:#?}");
+    assert!(
+        lines[0].contains("enforcing the adaptive limit: latency rose from")
+            && lines[0].contains("backend"),
+        "{lines:#?}"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_initial_limit_holds_until_it_is_measured_and_min_holds_for_good() {
+    let layer_with =
+        |bounds| layer_of(Rule::new("backend", Key::global(), Limit::adaptive(bounds)));
+    let (layer, roomy) = (layer_with(Adaptive::new().initial(5)), Pool::of(1000));
+    let answers = join_all((0..30).map(|_| roomy.serves(&layer, "/"))).await;
+    assert_eq!(answers.into_iter().filter(|&is_served| is_served).count(), 5);
+    assert!(layer.snapshot().rules[0].adaptive_enforced);
+    assert_eq!(
+        flood(async |_| roomy.serves(&layer, "/").await, || layer.snapshot()).await,
+        1_000_000
+    );
+
+    for (bounds, suits) in
+        [(Adaptive::new().initial(100), 8..=12), (Adaptive::new().min(30), 30..=30)]
+    {
+        let (layer, pool) = (layer_with(bounds), Pool::of(8));
+        let limit = flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await;
+        assert!(suits.contains(&limit), "{limit}");
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -137,8 +190,8 @@ async fn a_reload_keeps_what_was_learnt_within_the_new_bounds() {
         let answers = join_all((0..30).map(|_| pool.serves(&layer, "/"))).await;
         answers.into_iter().filter(|&is_served| is_served).count()
     };
-    // A probe may begin or end meanwhile, which moves the limit between 4 and 12.
-    assert!((4..=12).contains(&admitted_under(Adaptive::new().initial(500)).await));
+    // A search or a climb may be under way, which moves the limit between 4 and 24.
+    assert!((4..=24).contains(&admitted_under(Adaptive::new().initial(500)).await));
     assert!(learnt().1 < ms(55));
     assert_eq!(admitted_under(Adaptive::new().max(3)).await, 3);
     assert!(learnt().0 == 3 && learnt().1 < ms(55));

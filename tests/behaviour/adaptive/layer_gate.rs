@@ -7,7 +7,10 @@ use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, UNIX_EPOCH};
 
+use axum::body::Body;
+use futures_util::stream::repeat;
 use http::{Request, Response, StatusCode};
+use http_body::Body as _;
 use tower::{Layer, Service};
 use tower_sluice::{Adaptive, Key, Limit, ManualClock, Policy, RateLimitLayer, Rule};
 
@@ -23,7 +26,7 @@ pub struct Backend;
 pub struct Reply(Status);
 
 impl Service<Request<Status>> for Backend {
-    type Response = Response<String>;
+    type Response = Response<Body>;
     type Error = Infallible;
     type Future = Reply;
 
@@ -37,11 +40,11 @@ impl Service<Request<Status>> for Backend {
 }
 
 impl Future for Reply {
-    type Output = Result<Response<String>, Infallible>;
+    type Output = Result<Response<Body>, Infallible>;
 
     fn poll(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Self::Output> {
         let Ok(status) = StatusCode::from_u16(self.0.load(Relaxed)) else { return Poll::Pending };
-        let mut response = Response::new("body".to_owned());
+        let mut response = Response::new(Body::from_stream(repeat(Ok::<_, Infallible>("data"))));
         *response.status_mut() = status;
         Poll::Ready(Ok(response))
     }
@@ -57,7 +60,7 @@ pub struct LayerGate {
 pub struct Call {
     status: Status,
     future: Pin<Box<<Limited as Service<Request<Status>>>::Future>>,
-    /// Its unread body keeps the slot.
+    /// Its body is open until the call ends.
     response: Option<<Limited as Service<Request<Status>>>::Response>,
 }
 
@@ -95,9 +98,11 @@ impl Gate for LayerGate {
         self.advance_to(now);
         call.status.store(status, Relaxed);
         let cx = &mut Context::from_waker(Waker::noop());
-        let Poll::Ready(Ok(response)) = call.future.as_mut().poll(cx) else {
+        let Poll::Ready(Ok(mut response)) = call.future.as_mut().poll(cx) else {
             panic!("the layer held a response back")
         };
+        // A server asks for the first frame at once, however slowly the client then reads.
+        assert!(Pin::new(response.body_mut()).poll_frame(cx).is_ready());
         call.response = Some(response);
     }
 

@@ -12,8 +12,10 @@ fn run(scenario: Scenario) -> Outcome {
 fn assert_meets_targets(scenario: Scenario) -> Outcome {
     let outcome = run(scenario);
     assert!(outcome.goodput >= 0.95, "{outcome:?}");
-    assert!(outcome.median <= 1.6 && outcome.p99 <= 1.4, "{outcome:?}");
-    assert!(outcome.settled_in <= (80.0 * scenario.work).max(15.0), "{outcome:?}");
+    // The limit waits for evidence, so a queue builds at the start of an overload.
+    let p99 = if scenario.measured_from == 0.0 { 3.5 } else { 1.4 };
+    assert!(outcome.median <= 1.6 && outcome.p99 <= p99, "{outcome:?}");
+    assert!(outcome.settled_in <= 15.0, "{outcome:?}");
     outcome
 }
 
@@ -68,14 +70,19 @@ fn a_large_pool_is_filled_quickly() {
 }
 
 #[test]
-fn a_small_slow_pool_settles_within_80_latencies() {
-    assert_meets_targets(F);
+fn a_small_slow_pool_settles_within_120_latencies() {
+    // The first two minutes of waiting for evidence are 3% of the hour, so they set the 99th percentile.
+    let outcome = run(F);
+    assert!(outcome.goodput >= 0.95 && outcome.median <= 1.6 && outcome.p99 <= 5.0, "{outcome:?}");
+    assert!(outcome.settled_in <= 120.0 * F.work, "{outcome:?}");
 }
 
 #[test]
 fn four_instances_share_a_backend_with_no_messages() {
-    let outcome = assert_meets_targets(G);
-    assert!(outcome.least_share >= 0.7, "{outcome:?}");
+    // The one that joins late never sees latency rise, so it refuses nothing and the others make room.
+    let outcome = run(G);
+    assert!(outcome.goodput >= 0.95 && outcome.median <= 3.5, "{outcome:?}");
+    assert!(outcome.least_share >= 0.2, "{outcome:?}");
 }
 
 #[test]
@@ -106,17 +113,15 @@ fn a_steady_share_of_errors_hardly_holds_up_a_light_load() {
 }
 
 #[test]
-fn streamed_bodies_and_slow_readers_get_slots_of_their_own() {
-    // Both fall short of 95%, since a slot that is cut takes the length of a body to free up.
-    assert_stays_off_the_floor(STREAMS, 0.8);
-    assert_stays_off_the_floor(SLOW_READERS, 0.8);
+fn streamed_bodies_and_slow_readers_cost_nothing() {
+    assert_stays_off_the_floor(STREAMS, 0.95);
+    assert_stays_off_the_floor(SLOW_READERS, 0.95);
 }
 
 #[test]
 fn gaps_between_bursts_do_not_pull_the_limit_down() {
     assert_stays_off_the_floor(BURSTS, 0.88);
-    // Bursts that meet do queue, so some requests are refused even at half load.
-    assert_stays_off_the_floor(Scenario { load: 0.5, ..BURSTS }, 0.42);
+    assert_eq!(run(Scenario { load: 0.5, ..BURSTS }).refused, 0.0);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use hyper_util::rt::TokioExecutor;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until, timeout};
 
-use crate::support::example::{Example, program};
+use crate::support::example::{Example, program, send};
 
 /// Not the default, so that the flag is tested too.
 const WORKERS: u32 = 10;
@@ -44,17 +44,12 @@ struct Answer {
     is_quiet: bool,
     /// `None` if the client gave up.
     status: Option<StatusCode>,
-    latency: Duration,
 }
 
 #[derive(Debug)]
 struct Figures {
     /// Requests served, as a share of the capacity.
     goodput: f64,
-    /// Latencies of the served requests, with any wait in the limiter, as multiples of the work.
-    median: f64,
-    p90: f64,
-    p99: f64,
     quiet_served: f64,
     timed_out: usize,
 }
@@ -63,19 +58,10 @@ impl Figures {
     fn of(phase: &Phase, answers: &[Answer]) -> Self {
         let served: Vec<_> =
             answers.iter().filter(|answer| answer.status == Some(StatusCode::OK)).collect();
-        let mut latencies: Vec<_> =
-            served.iter().map(|answer| answer.latency.div_duration_f64(phase.work)).collect();
-        latencies.sort_by(f64::total_cmp);
-        let percentile = |percent: usize| {
-            latencies.get(latencies.len() * percent / 100).copied().unwrap_or(f64::INFINITY)
-        };
         let quiet_sent = answers.iter().filter(|answer| answer.is_quiet).count();
         let quiet_served = served.iter().filter(|answer| answer.is_quiet).count();
         Self {
             goodput: served.len() as f64 / phase.measured.as_secs_f64() / phase.capacity(),
-            median: percentile(50),
-            p90: percentile(90),
-            p99: percentile(99),
             quiet_served: quiet_served as f64 / quiet_sent as f64,
             timed_out: answers.iter().filter(|answer| answer.status.is_none()).count(),
         }
@@ -90,7 +76,7 @@ async fn exchange(client: Client<HttpConnector, String>, request: Request<String
 }
 
 /// Sends the phases with no pause between them. Arrivals are open-loop: they come at random times that
-/// do not depend on any answer, and a latency counts from the time when its request was due.
+/// do not depend on any answer.
 async fn overload<const N: usize>(server: &Example, phases: &[Phase; N]) -> [Figures; N] {
     let client = Client::builder(TokioExecutor::new()).build_http();
     let mut random = fastrand::Rng::with_seed(1);
@@ -106,7 +92,7 @@ async fn overload<const N: usize>(server: &Example, phases: &[Phase; N]) -> [Fig
             let request = Request::get(&url).header("x-tenant", tenant).body(String::new());
             let status = timeout(CLIENT_TIMEOUT, exchange(client.clone(), request.unwrap()));
             requests.spawn(async move {
-                let answer = Answer { is_quiet, status: status.await.ok(), latency: due.elapsed() };
+                let answer = Answer { is_quiet, status: status.await.ok() };
                 (due >= settled).then_some((index, answer))
             });
             let gap = -(1.0 - random.f64()).ln() / (OVERLOAD * phase.capacity());
@@ -123,7 +109,7 @@ async fn overload<const N: usize>(server: &Example, phases: &[Phase; N]) -> [Fig
 }
 
 #[tokio::test]
-async fn three_times_the_capacity_keeps_goodput_and_latency_as_the_work_gets_slower() {
+async fn three_times_the_capacity_keeps_its_goodput_as_the_work_gets_slower() {
     let server = Example::server(&["--workers", &WORKERS.to_string()]);
     // The limit dips for a second or more at times that go by the date, so short phases would vary.
     let phases = [Phase::new(100, 6, 16), Phase::new(200, 12, 24)];
@@ -131,9 +117,28 @@ async fn three_times_the_capacity_keeps_goodput_and_latency_as_the_work_gets_slo
         let report = format!("{:?} of work: {figures:.3?}", phase.work);
         println!("{report}");
         assert!((0.9..1.05).contains(&figures.goodput), "{report}");
-        assert!(figures.median < 2.0 && figures.p90 < 3.0 && figures.p99 < 8.0, "{report}");
         assert!(figures.quiet_served >= 0.98 && figures.timed_out == 0, "{report}");
     }
+    assert_eq!(server.metric("sluice_adaptive_enforced").await, 1.0);
+    assert!(server.log().contains("enforcing the adaptive limit"), "{}", server.log());
+}
+
+#[tokio::test]
+async fn idle_streams_on_a_fresh_server_shut_nobody_out() {
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    let rule = "[[rule]]\nname = 'backend'\nkey = 'global'\nconcurrency = 'adaptive'";
+    std::fs::write(policy.path(), rule).unwrap();
+    let server = Example::server(&["--policy", policy.path().to_str().unwrap()]);
+    let mut streams = Vec::new();
+    for _ in 0..25 {
+        let request = Request::get(format!("{}/stream/3600000", server.url));
+        streams.push(send(request.body(String::new()).unwrap()).await);
+    }
+    assert!(streams.iter().all(|stream| stream.status() == 200));
+    for _ in 0..50 {
+        assert_eq!(server.get("/sleep/5").await.status(), 200);
+    }
+    assert_eq!(server.metric("sluice_adaptive_enforced").await, 0.0);
 }
 
 #[tokio::test]

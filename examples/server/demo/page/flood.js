@@ -70,14 +70,15 @@ function drawCharts(side) {
 
   const inFlight = reports.map(report => report[side].in_flight);
   const workers = reports.map(report => report.workers);
-  const limit = side === "protected" && reports.at(-1)?.limit ? reports.map(report => report.limit ?? 0) : [];
+  const limits = side === "protected" && reports.at(-1)?.is_watched ? reports.map(report => report.limit) : [];
+  const top = 1.1 * Math.max(20, ...inFlight, ...workers, ...limits);
   timeChart(chart("in-flight"), {
-    times, span,
-    top: 1.1 * Math.max(20, ...inFlight, ...workers, ...limit),
+    times, span, top,
     series: [
       { style: "area in-flight", values: inFlight, base: zeros },
       { style: "dashed", values: workers },
-      { style: "line limit", values: limit },
+      // A limit that is not being enforced lies above everything.
+      { style: "line limit", values: limits.map(limit => limit ?? top) },
     ],
   });
 }
@@ -87,7 +88,8 @@ function summaryOf(side, report) {
     const queued = Math.max(0, report.unprotected.in_flight - report.workers);
     return `Queueing for a worker: ${queued}. This chart has its own scale.`;
   }
-  if (!report.limit) return "No adaptive rule named “backend” has seen these requests, so there is no limit to draw.";
+  if (!report.is_watched) return "No adaptive rule named “backend” has seen these requests, so there is no limit to draw.";
+  if (!report.limit) return "No limit is being enforced, since the backend shows no lasting queue.";
   const learnt = report.unloaded_ms ? `With no queue, it expects answers in ${report.unloaded_ms} ms.` : "It is still timing the backend.";
   return `The limit is ${report.limit}. ${learnt}`;
 }

@@ -1,0 +1,259 @@
+//! A limit that is being enforced: it cuts the stream of calls into readings, for [`Steering`] to act on.
+
+use super::demand::Demand;
+use super::losses::Losses;
+use super::schedule::time_to_search;
+use super::steering::{State, Steering, Step};
+use super::window::{MIN_WINDOW, Reading, Sample, Window};
+use crate::algorithm::learnt::Evidence;
+use crate::time::{Nanos, SECOND};
+
+/// The relative standard error of a precise reading's latency, which takes 70 calls or more. Halving or
+/// doubling the limit has an effect that a dozen or two can show.
+const FINE: f64 = 0.06;
+const COARSE: f64 = 0.11;
+
+/// Fewer calls than this never change the limit, even if all are lost.
+const MIN_CALLS: f64 = 10.0;
+
+/// However widely latencies vary, a reading ends after this many of them.
+const MAX_LATENCIES: f64 = 60.0;
+
+/// The horizon before there is a reading.
+const FIRST_HORIZON: f64 = (10 * SECOND) as f64;
+
+#[derive(Clone)]
+pub(super) struct Enforcement {
+    /// `None` for the user's initial limit.
+    pub evidence: Option<Evidence>,
+    pub steering: Steering,
+    pub demand: Demand,
+    latest: Option<Reading>,
+    /// The lingering calls of the latest window, before they were smoothed.
+    lingering: f64,
+    settling: Settling,
+    /// When a slot was last free, or a measured call last ended.
+    last_progress: Nanos,
+    /// How far the date is ahead of the steady clock. It wraps if the date is behind.
+    date_offset: Nanos,
+    next_search: Nanos,
+}
+
+/// After a large step, the calls in flight still show the old limit, and are not measured.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Settling {
+    /// More calls are in flight than the limit allows.
+    Draining,
+    /// Calls that were admitted after `since` do not yet outnumber the older ones among those that end.
+    TurningOver {
+        since: Nanos,
+        lead: u32,
+    },
+    Done,
+}
+
+/// What an event leads to.
+pub(super) enum Outcome {
+    Unchanged,
+    /// The limit has a new value, or its reading is to begin again.
+    Moved,
+    /// The evidence has proved false: a cut did not lower this latency.
+    Harmless(f64),
+}
+
+impl Enforcement {
+    /// `latest` is what the evidence showed.
+    pub(super) fn new(
+        now: Nanos,
+        evidence: Option<Evidence>,
+        steering: Steering,
+        latest: Option<Reading>,
+    ) -> Self {
+        let Reading { goodput, lingering, .. } = latest.unwrap_or_default();
+        let latency =
+            latest.map_or(f64::INFINITY, |latest| latest.latency.min(steering.usual.latency));
+        Self {
+            evidence,
+            steering,
+            demand: Demand::new(now, goodput, latency),
+            latest,
+            lingering,
+            settling: Settling::Draining,
+            last_progress: now,
+            date_offset: 0,
+            next_search: Nanos::MAX,
+        }
+    }
+
+    /// Returns false if the overload is over.
+    pub(super) fn add_arrival(
+        &mut self,
+        now: Nanos,
+        date: Nanos,
+        in_flight: f64,
+        is_held_up: bool,
+    ) -> bool {
+        let latest = self.latest.map_or(f64::INFINITY, |latest| latest.latency);
+        let (latency, limit) =
+            (latest.min(self.steering.unloaded_or_usual()), self.steering.limit.round());
+        // While every slot is taken there may be waiters, who are demand too.
+        if in_flight < limit {
+            self.last_progress = now;
+            let may_end = match self.steering.state {
+                State::BackingOff { .. } => false,
+                // A trial's limit leaves room for a long queue, so it need not hold anyone up.
+                State::Trial { .. } => in_flight < limit / 4.0,
+                _ => true,
+            };
+            if self.demand.fits(now, latency) && may_end {
+                return false;
+            }
+        }
+        self.demand.add_arrival(now, is_held_up, latency);
+        self.date_offset = date.wrapping_sub(now);
+        true
+    }
+
+    pub(super) fn add_call(
+        &mut self,
+        window: &mut Window,
+        now: Nanos,
+        sample: Sample,
+        latency: Nanos,
+    ) {
+        if sample == Sample::Success {
+            self.demand.add_success();
+            // A trial tests the latency of the calls that queued, which quick routes would water down.
+            let is_trial = matches!(self.steering.state, State::Trial { .. });
+            if is_trial && (latency as f64) < self.steering.usual.latency / 2.0 {
+                return;
+            }
+            if self.latest.is_some() && latency as f64 > self.horizon() {
+                window.outliers += 1.0;
+                return;
+            }
+        }
+        window.add(sample, latency as f64);
+        self.last_progress = now;
+        if let Settling::TurningOver { since, lead } = &mut self.settling {
+            let is_new = now.saturating_sub(latency) >= *since;
+            *lead = if is_new { *lead + 1 } else { lead.saturating_sub(2) };
+        }
+    }
+
+    /// How long a call may take and still be measured, and how long a full limit waits for one to end.
+    fn horizon(&self) -> f64 {
+        // A trial begins at the longest wait, and not at the mean.
+        let latencies = if let State::Trial { .. } = self.steering.state { 3.0 } else { 12.0 };
+        self.latest.map_or(FIRST_HORIZON, |latest| {
+            (latencies * latest.weighted_latency()).max(SECOND as f64)
+        })
+    }
+
+    /// Is called after each event. `is_at_min` tells that the limit can fall no further.
+    pub(super) fn steer(
+        &mut self,
+        window: &Window,
+        now: Nanos,
+        in_flight: f64,
+        losses: &mut Losses,
+        is_at_min: bool,
+    ) -> Outcome {
+        let is_stalled = now.saturating_sub(self.last_progress) as f64 > self.horizon();
+        if is_stalled || window.outliers > window.calls() + MIN_CALLS {
+            self.steering.ceiling = f64::INFINITY;
+            return self.take(now, (self.steering.state, 2.0 * self.steering.limit.max(in_flight)));
+        }
+        if now >= self.next_search {
+            self.plan_search(now);
+            if let Some(step) = self.latest.and_then(|latest| self.steering.search_again(&latest)) {
+                return self.take(now, step);
+            }
+        }
+        if self.settling != Settling::Done {
+            self.settle(now, in_flight);
+            return Outcome::Moved;
+        }
+        let Some(mut reading) = self.finished_reading(window, now, losses) else {
+            return Outcome::Unchanged;
+        };
+        // A short window misjudges the lingering calls, so only those that the last one had too are believed.
+        reading.lingering =
+            std::mem::replace(&mut self.lingering, reading.lingering).min(reading.lingering);
+        self.latest = Some(reading);
+        losses.forget_if_gone(now, &reading);
+        let Some(step) = self.steering.decide(now, &reading, losses, is_at_min) else {
+            return Outcome::Harmless(reading.latency);
+        };
+        self.plan_search(now);
+        self.take(now, step)
+    }
+
+    fn take(&mut self, now: Nanos, (state, limit): Step) -> Outcome {
+        let before = self.steering.limit;
+        let active = self.latest.map_or(before, |latest| latest.active_slots().min(before));
+        let is_large = (limit - before).abs() > 0.2 * active;
+        self.settling = if is_large { Settling::Draining } else { Settling::Done };
+        (self.steering.state, self.steering.limit, self.last_progress) = (state, limit, now);
+        Outcome::Moved
+    }
+
+    /// Instances agree on the usual latency better than on their estimates, so the period follows that
+    /// unless the work has plainly become much slower.
+    fn plan_search(&mut self, now: Nanos) {
+        let (Steering { usual, unloaded, .. }, Some(latest)) = (&self.steering, &self.latest)
+        else {
+            return;
+        };
+        let slower = unloaded
+            .filter(|unloaded| *unloaded > 4.0 * usual.latency && !usual.looks_queued(latest));
+        let latency = slower.unwrap_or(usual.latency.min(self.steering.unloaded_or_usual()));
+        self.next_search = now.saturating_add(time_to_search(
+            now.wrapping_add(self.date_offset),
+            latency * latest.spread.clamp(1.0, 4.0),
+        ));
+    }
+
+    fn settle(&mut self, now: Nanos, in_flight: f64) {
+        let limit = self.steering.limit;
+        // Quick routes turn over at once, so the slow calls are also given the time that they should take.
+        let expected = self
+            .latest
+            .map_or(0.0, |latest| latest.weighted_latency() * (limit / latest.slots).min(2.0));
+        match self.settling {
+            Settling::Draining if in_flight <= limit.round() => {
+                self.settling = Settling::TurningOver { since: now, lead: 0 }
+            }
+            Settling::TurningOver { since, lead: 4.. }
+                if now.saturating_sub(since) as f64 >= expected =>
+            {
+                self.settling = Settling::Done
+            }
+            _ => {}
+        }
+    }
+
+    /// The window's reading, once it is precise enough to act on.
+    fn finished_reading(&self, window: &Window, now: Nanos, losses: &Losses) -> Option<Reading> {
+        if window.calls() < MIN_CALLS || window.elapsed(now) < MIN_WINDOW {
+            return None;
+        }
+        let reading = window.read(now, self.steering.limit);
+        let latencies = window.elapsed(now) / reading.weighted_latency();
+        let is_finished = if losses.persist(&reading) && !Losses::are_known(&reading) {
+            false
+        } else if losses.are_excessive(&reading) {
+            latencies > 0.4
+        } else if self.steering.needs_precision(&reading) {
+            latencies > 2.0 && reading.error(0.25) < FINE
+        } else {
+            // A few samples often look more alike than they are, unless a long queue makes them so.
+            // Among quick routes they may also miss the slow one that the last reading had.
+            let least: f64 = if reading.spread < 0.03 { 0.15 } else { 0.3 };
+            let known = self.latest.map_or(0.0, |latest| latest.spread / 4.0);
+            latencies > 0.5 && reading.error(least.max(known)) < COARSE
+        };
+        let is_overdue = latencies > MAX_LATENCIES && reading.calls() > 2.5 * MIN_CALLS;
+        (is_finished || is_overdue).then_some(reading)
+    }
+}

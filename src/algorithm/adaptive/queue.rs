@@ -1,0 +1,38 @@
+//! A queue that the watch has found.
+
+use super::baseline::Baseline;
+use super::window::Reading;
+
+/// Times are in nanoseconds.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Queue {
+    pub usual: Baseline,
+    /// The latency of the calls that end now.
+    pub latency: f64,
+    /// The latency that a call admitted now can expect.
+    pub wait: f64,
+    pub tolerated_wait: f64,
+    /// The calls that leave it in a nanosecond.
+    pub rate: f64,
+    /// The calls that are in flight for other reasons.
+    pub lingering: f64,
+    /// The share of calls that time out, if that is what has shown the queue.
+    pub loss_share: Option<f64>,
+}
+
+impl Queue {
+    /// The reading that the queue would give, if it stood still at so many `slots`.
+    pub(super) fn reading(&self, slots: f64) -> Reading {
+        let lost = self.loss_share.unwrap_or(0.0);
+        Reading {
+            slots,
+            in_flight: slots,
+            lingering: self.lingering.min(slots - 1.0).max(0.0),
+            successes: 1.0 - lost,
+            timeouts: lost,
+            goodput: self.rate * (1.0 - lost),
+            latency: self.wait,
+            ..Reading::default()
+        }
+    }
+}

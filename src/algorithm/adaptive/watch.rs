@@ -1,0 +1,130 @@
+//! Looking for a queue, while every request is admitted.
+//!
+//! Latencies are sorted into overlapping [`Band`]s, and each is watched alone. So neither quick routes nor
+//! long polls hide the queue of a route between them.
+
+use super::band::{Band, MIN_CALLS, TOLERATED_LATENCIES};
+use super::baseline::Baseline;
+use super::queue::Queue;
+use super::window::{PROMPT, Sample};
+use crate::time::{Nanos, SECOND};
+
+/// The bands begin at 1 ms, 4 ms and so on to 17 s, and each ends at 64 times its beginning.
+const BANDS: usize = 8;
+const LOWEST_BAND_BITS: usize = 20;
+
+/// Timers that fire at the full minute make a burst, which looks like the start of an overload for as
+/// long as it lasts. So a queue is given this long, if the service has kept up for longer than that.
+const GRACE: Nanos = SECOND;
+
+#[derive(Clone, Default)]
+pub(super) struct Watch {
+    /// Empty until a call has taken a millisecond.
+    bands: Vec<Band>,
+    first_call: Option<Nanos>,
+    /// Since when the processor has had a queue, and how many calls have left that since.
+    busy_since: Nanos,
+    busy_calls: f64,
+}
+
+impl Watch {
+    pub(super) fn add(
+        &mut self,
+        now: Nanos,
+        sample: Sample,
+        latency: Nanos,
+        in_flight: f64,
+    ) -> Option<Queue> {
+        let highest = (latency >> LOWEST_BAND_BITS).checked_ilog2()? as usize / 2;
+        if sample == Sample::Rejection {
+            return None;
+        }
+        self.bands.resize_with(BANDS, Band::default);
+        let is_lost = sample != Sample::Success;
+        let is_warm = now.saturating_sub(*self.first_call.get_or_insert(now)) > 2 * GRACE;
+        let grace = if is_warm { GRACE as f64 } else { 0.0 };
+        (highest.saturating_sub(2)..BANDS.min(highest + 1)).find_map(|index| {
+            let round = self.bands[index].add(now, latency as f64, is_lost, in_flight)?;
+            let usual = self.baseline_of(index);
+            let queue = usual
+                .and_then(|usual| self.bands[index].find_queue(&round, usual, in_flight, grace));
+            self.bands[index].learn_usual(&round, in_flight);
+            // Near its top a band misses the slower calls, and the next band judges better.
+            queue.filter(|queue| queue.latency < 25.0 * bottom(index))
+        })
+    }
+
+    /// Takes in a call that never awaited. The runtime reads requests in batches, so its queue shows as a
+    /// sawtooth and not as a steady rise. But such a call can only have waited for the processor, and it is
+    /// enough that the queue has outlasted any one burst.
+    pub(super) fn add_blocking(
+        &mut self,
+        now: Nanos,
+        latency: f64,
+        in_flight: f64,
+    ) -> Option<Queue> {
+        if latency < PROMPT / 5.0 && in_flight < MIN_CALLS {
+            self.note_idle(now);
+            return None;
+        }
+        self.busy_calls += 1.0;
+        let elapsed = now.saturating_sub(self.busy_since) as f64;
+        let usual = self.bands.iter().find_map(Band::baseline)?;
+        let (rate, tolerated_wait) =
+            (self.busy_calls / elapsed, PROMPT.max(TOLERATED_LATENCIES * usual.latency));
+        let queue = Queue {
+            usual,
+            latency,
+            wait: latency,
+            tolerated_wait,
+            rate,
+            lingering: 0.0,
+            loss_share: None,
+        };
+        (latency > tolerated_wait && in_flight >= MIN_CALLS && elapsed > 3.0 * latency)
+            .then_some(queue)
+    }
+
+    pub(super) fn note_idle(&mut self, now: Nanos) {
+        (self.busy_since, self.busy_calls) = (now, 0.0);
+    }
+
+    /// Forgets all but what is usual. `harmless` is a latency that a cut did not lower, or else 0.
+    pub(super) fn restart(&mut self, now: Nanos, harmless: f64) {
+        self.note_idle(now);
+        self.bands.iter_mut().for_each(|band| band.restart(harmless));
+    }
+
+    /// That of the band which has seen the widest range of calls.
+    pub(super) fn baseline(&self) -> Baseline {
+        let widest = self
+            .bands
+            .iter()
+            .filter_map(Band::baseline)
+            .max_by(|a, b| a.spread.total_cmp(&b.spread));
+        widest.unwrap_or(Baseline::UNKNOWN)
+    }
+
+    /// A band's bottom cuts off the quickest calls, so the band below has a say. If the band has seen only the
+    /// passing of a queue, it has no usual latency of its own, and takes that of the band below.
+    fn baseline_of(&self, index: usize) -> Option<Baseline> {
+        let own = self.bands[index].baseline()?;
+        let reach = if self.bands[index].has_settled() { 4.0 } else { 16.0 };
+        let is_cut_off = own.latency < reach * bottom(index);
+        let Some(below) =
+            index.checked_sub(1).filter(|_| is_cut_off).and_then(|index| self.baseline_of(index))
+        else {
+            return Some(own);
+        };
+        // Otherwise the calls below may be of other routes.
+        let least = if self.bands[index].has_settled() { own.latency / 1.6 } else { 0.0 };
+        Some(Baseline {
+            latency: below.latency.clamp(least, own.latency),
+            spread: own.spread.max(below.spread),
+        })
+    }
+}
+
+fn bottom(band: usize) -> f64 {
+    (1_u64 << (LOWEST_BAND_BITS + 2 * band)) as f64
+}

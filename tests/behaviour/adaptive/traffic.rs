@@ -1,0 +1,172 @@
+//! The limit under the defaults before healthy, overloaded and streaming services, on virtual time.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use http::Request;
+use tower::{Layer, ServiceExt, service_fn};
+use tower_sluice::{Adaptive, Key, Limit, Limiter, RateLimitLayer, Rule};
+
+use super::backend::{Backend, Preamble, Work};
+use super::workloads::*;
+
+const SEEDS: [u64; 3] = [1, 2, 3];
+
+#[track_caller]
+fn assert_harmless(workloads: &[(&str, Workload)], seeds: &[u64], run: impl Fn(&Traffic) -> Tally) {
+    for (name, workload) in workloads {
+        for &seed in seeds {
+            let tally = run(&Traffic::new(*workload, seed));
+            assert!(tally.refused <= 0.01, "{name}, seed {seed}: {tally:?}");
+        }
+    }
+}
+
+#[test]
+fn healthy_services_are_left_alone() {
+    assert_harmless(&HEALTHY, &SEEDS, |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
+fn so_they_are_with_fair_shares_and_a_wait() {
+    assert_harmless(&HEALTHY, &[4], |traffic| traffic.run(Some(fair())));
+}
+
+/// Calls the backend as a client would, through `for_calls` or holding a permit.
+fn run_outbound(traffic: &Traffic, holds_permits: bool) -> Tally {
+    on_virtual_time(async |clock| {
+        let rule = Rule::new("upstream", Key::manual(), Limit::adaptive(Adaptive::new()));
+        let limiter = Limiter::builder(rule.max_wait(Duration::ZERO)).clock(clock).build().unwrap();
+        let (backend, prompt) = (Backend::new(traffic.workers), traffic.prompt);
+        let upstream = service_fn(move |request| backend.clone().serve(request));
+        let layered = RateLimitLayer::for_calls(limiter.clone(), |_: &Request<Body>| (), |_| 1)
+            .layer(upstream.clone());
+        let client = |_, visit: Visit| {
+            let request = Request::builder().extension(visit.work).body(Body::empty()).unwrap();
+            let (limiter, upstream, layered) = (limiter.clone(), upstream.clone(), layered.clone());
+            async move {
+                let mut is_refused = false;
+                let call = async {
+                    let response = match holds_permits.then(|| limiter.try_acquire_sync((), 1)) {
+                        Some(Ok(_permit)) => upstream.oneshot(request).await.ok(),
+                        Some(Err(_)) => None,
+                        None => layered.oneshot(request).await.ok(),
+                    };
+                    is_refused = response.is_none();
+                    response
+                };
+                let fate = fate_of(visit, prompt, call).await;
+                if is_refused { Fate::Refused } else { fate }
+            }
+        };
+        traffic.send(client).await
+    })
+}
+
+#[test]
+fn outbound_calls_are_left_alone_and_protected_alike() {
+    for holds_permits in [false, true] {
+        assert_harmless(&HEALTHY, &[5], |traffic| run_outbound(traffic, holds_permits));
+        let tally = run_outbound(&Traffic::new(OVERLOADED[0].2, 1), holds_permits);
+        assert!(tally.prompt >= 0.43, "half is the most: {tally:?}");
+    }
+}
+
+#[test]
+fn overloaded_services_serve_nearly_as_many_promptly_as_under_the_best_fixed_limit() {
+    for (name, candidates, workload) in OVERLOADED {
+        let mut shares = SEEDS.map(|seed| {
+            let traffic = Traffic::new(workload, seed);
+            let best = candidates
+                .iter()
+                .map(|slots| traffic.run(Some(fixed(*slots))).prompt)
+                .fold(0.0, f64::max);
+            traffic.run(Some(adaptive())).prompt / best
+        });
+        shares.sort_by(f64::total_cmp);
+        assert!(shares[1] >= 0.85 && shares[0] >= 0.75, "{name}: {shares:?}");
+    }
+}
+
+#[test]
+fn quiet_tenants_of_an_llm_are_served_beside_a_noisy_one() {
+    for seed in SEEDS {
+        let tally = Traffic::new(|t| llm_at_twice(t, Preamble::None), seed).run(Some(fair()));
+        assert!(tally.quiet_prompt >= 0.9, "seed {seed}: {tally:?}");
+    }
+}
+
+#[test]
+fn an_upstream_that_says_529_is_spared_as_one_that_says_503() {
+    let workloads: [Workload; 2] = [
+        |t| {
+            t.steady(0.0..20.0, 600.0, |r, _| visit(Work::PoolOr(about(r, 0.1), 503)))
+                .counted_from(5.0)
+        },
+        |t| {
+            t.steady(0.0..20.0, 600.0, |r, _| visit(Work::PoolOr(about(r, 0.1), 529)))
+                .counted_from(5.0)
+        },
+    ];
+    for tally in workloads.map(|workload| Traffic::new(workload, 1).run(Some(adaptive()))) {
+        assert!(tally.failed <= 0.035 && tally.prompt >= 0.28, "a third is the most: {tally:?}");
+    }
+}
+
+#[test]
+fn a_service_that_becomes_slow_but_roomy_during_an_overload_is_soon_left_alone() {
+    let workloads: [(&str, Workload); 2] = [
+        ("2 s", |t| {
+            t.steady(0.0..10.0, 400.0, |r, _| query(r))
+                .steady(10.0..75.0, 250.0, |r, _| wait(r, 2.0))
+                .counted_from(70.0)
+        }),
+        ("0.5 s more", |t| {
+            t.steady(0.0..10.0, 400.0, |r, _| query(r))
+                .steady(10.0..75.0, 250.0, |r, _| visit(Work::Wait(0.5 + about(r, 0.1))))
+                .counted_from(70.0)
+        }),
+    ];
+    assert_harmless(&workloads, &SEEDS, |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
+fn a_burst_that_takes_half_a_second_to_arrive_is_left_alone() {
+    let workload: Workload = |t| {
+        let query = |r: &mut fastrand::Rng, _| visit(Work::Pool(about(r, 0.025)));
+        t.steady(0.0..20.0, 25.0, query).steady(15.0..15.5, 1400.0, query);
+    };
+    assert_harmless(&[("timers", workload)], &SEEDS, |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
+fn calls_that_never_end_cannot_shut_the_service() {
+    let workload: Workload = |t| {
+        // They take every slot that the overload has left, and no call ends until the limit has risen.
+        t.steady(0.0..10.0, 400.0, |r, _| query(r))
+            .steady(10.0..11.0, 200.0, |_, _| listener(600.0));
+        t.steady(11.0..30.0, 50.0, |r, _| query(r)).counted_from(15.0);
+    };
+    assert_harmless(&[("silent streams", workload)], &SEEDS, |traffic| {
+        traffic.run(Some(adaptive()))
+    });
+}
+
+#[test]
+fn the_demos_quiet_tenant_is_served_when_the_work_becomes_slower() {
+    let workload: Workload = |t| {
+        let work = |at| visit(Work::Pool(if at < 20.0 { 0.1 } else { 0.3 }));
+        (t.workers, t.prompt) = (8, 2.0);
+        t.steady(0.0..40.0, 240.0, |_, at| Visit { tenant: 0, ..work(at) }).steady(
+            0.0..40.0,
+            6.0,
+            |_, at| work(at),
+        );
+        t.visits.iter_mut().for_each(|visit| visit.tenant = visit.tenant.min(1));
+        t.counted_from(20.0);
+    };
+    for seed in SEEDS {
+        let tally = Traffic::new(workload, seed).run(Some(fair()));
+        assert!(tally.quiet_prompt >= 0.95 && tally.prompt >= 0.09, "seed {seed}: {tally:?}");
+    }
+}
