@@ -5,6 +5,9 @@
 
 #[path = "peers/adaptive.rs"]
 mod adaptive;
+#[path = "../tests/support/backend.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod backend;
 #[path = "peers/decisions.rs"]
 mod decisions;
 #[path = "peers/layers.rs"]
@@ -23,8 +26,15 @@ mod scale;
 #[path = "../tests/support/redis.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod server;
+#[path = "peers/services.rs"]
+mod services;
 #[path = "peers/shared.rs"]
 mod shared;
+#[path = "peers/sockets.rs"]
+mod sockets;
+#[path = "../tests/support/workloads.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod workloads;
 
 /// A section prints its details, and returns its headline rows.
 type Section = fn(bool) -> Vec<(&'static str, f64)>;
@@ -35,7 +45,7 @@ const HEADLINES: [(&str, Section); 4] = [
     ("layers", layers::headline),
     ("redis", shared::headline),
 ];
-const DETAILS: [(&str, fn()); 11] = [
+const DETAILS: [(&str, fn()); 13] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
     ("check", programs::check),
@@ -43,6 +53,8 @@ const DETAILS: [(&str, fn()); 11] = [
     ("waiters", scale::waiters_apart),
     ("requests", layers::details),
     ("adaptive", adaptive::simulations),
+    ("adaptive-services", services::on_virtual_time),
+    ("adaptive-sockets", sockets::run),
     ("adaptive-cost", adaptive::cost),
     ("round-trips", shared::details),
     ("replay", programs::replay),

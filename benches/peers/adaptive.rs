@@ -130,7 +130,7 @@ pub fn simulations() {
     for (name, scenario) in &SCENARIOS {
         println!("{name}");
         report("ours", scenario, LayerGate::new);
-        // All get our bounds. Two of them would otherwise stay between 20 and 200.
+        // All get bounds of 1 to 1,000. Two of them would otherwise stay between 20 and 200.
         let aimd = || Aimd::builder().min_limit(1).max_limit(1000).build();
         let gradient = || Gradient2::builder().min_limit(1).max_limit(1000).build();
         report("AIMD", scenario, |_| Peer::new(aimd()));
@@ -142,7 +142,7 @@ pub fn simulations() {
     println!("Drew docs/adaptive.svg.");
 }
 
-/// The limit and the latency in scenario B, whose spans are a second long.
+/// The limit and the latency in scenario B, whose spans are a second long. Both begin off the chart.
 fn picture(spans: &[Span]) -> String {
     let x = |second: usize| 50.0 + 3.8 * second as f64;
     let slots = |slots: f64| 220.0 - 3.0 * slots;
@@ -152,7 +152,7 @@ fn picture(spans: &[Span]) -> String {
          font-size='13' fill='#444'>\n<title>The adaptive limit follows a change in capacity</title>\n\
          <rect width='760' height='385' fill='#fff'/>\n\
          <text x='50' y='24'><tspan fill='#0b62c4' font-weight='bold'>The limit</tspan>, and the \
-         backend's workers (dashed). The brief dips are probes.</text>\n\
+         backend's workers (dashed). Its dips and spikes are experiments.</text>\n\
          <text x='50' y='250'><tspan fill='#b4500a' font-weight='bold'>Mean latency</tspan>, as a \
          multiple of the unloaded one</text>\n",
     );
@@ -172,8 +172,8 @@ fn picture(spans: &[Span]) -> String {
             .unwrap();
     };
     line("stroke='#555' stroke-dasharray='5 4'", &|span| slots(span.capacity));
-    line("stroke='#0b62c4'", &|span| slots(span.limit as f64));
-    line("stroke='#b4500a'", &|span| times(span.latency / span.calls));
+    line("stroke='#0b62c4'", &|span| slots(span.limit.min(60) as f64));
+    line("stroke='#b4500a'", &|span| times((span.latency / span.calls).min(3.0)));
     svg + "</svg>\n"
 }
 

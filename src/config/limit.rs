@@ -76,8 +76,9 @@ impl Limit {
         Self::of(Kind::Concurrency(slots))
     }
 
-    /// Slots, for each key, whose number follows what the service behind can take. It is kept in memory
-    /// and refuses with 503. The [guide](crate::guide::overload) says how it learns.
+    /// Slots, for each key, whose number follows what the service behind can take once that shows a
+    /// queue or loses calls. A slot is held until the response's first frame. It is kept in memory and
+    /// refuses with 503. The [guide](crate::guide::overload) says how it decides.
     pub fn adaptive(bounds: Adaptive) -> Self {
         Self::of(Kind::Adaptive(bounds))
     }

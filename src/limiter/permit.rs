@@ -123,7 +123,7 @@ impl Permit {
     }
 
     /// The same for a call that failed because the service is overloaded: it timed out, or was turned
-    /// away as by a 429 or 503. An adaptive limit then falls.
+    /// away as by a 429 or 503. An adaptive limit falls if many calls end so.
     pub fn overloaded(self) {
         self.report(Completion::Unavailable);
     }

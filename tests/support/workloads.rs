@@ -283,20 +283,20 @@ pub const HEALTHY: [(&str, Workload); 19] = [
     ("an LLM at 70%", |t| { t.workers = 32; t.steady(0.0..200.0, 5.0, |r, _| chat(r, 1.0, Preamble::None)); }),
 ];
 
-/// Services that are offered too much, each with the candidates for its best fixed limit. The pool
+/// Services that are offered too much, each with a fixed limit within a point of the best. The pool
 /// completes 200 requests a second, and the LLM about 7.
 #[rustfmt::skip]
-pub const OVERLOADED: [(&str, &[u64], Workload); 10] = [
-    ("a pool at 2×", &[24, 64], |t| t.steady(0.0..10.0, 100.0, |r, _| query(r)).steady(10.0..30.0, 400.0, |r, _| query(r)).counted_from(10.0)),
-    ("a pool at 3×, for 5 s in every 30", &[24, 64], |t| for start in [10.0, 40.0] { t.steady(start - 10.0..start, 50.0, |r, _| Visit { is_counted: false, ..query(r) }).steady(start..start + 5.0, 600.0, |r, _| query(r)); }),
-    ("a pool at 1.05×", &[24, 64], |t| _ = t.steady(0.0..200.0, 210.0, |r, _| query(r))),
-    ("a pool at 2×, beside quick routes", &[24, 64], |t| _ = t.steady(0.0..15.0, 400.0, |r, _| query(r)).steady(0.0..15.0, 400.0, |r, _| Visit { is_counted: false, ..wait(r, 0.002) })),
-    ("a pool at 2×, beside 200 event streams", &[230, 270], |t| _ = t.bursts(0.0..1.0, 1.0, 200, |_| listener(0.0)).steady(1.0..21.0, 400.0, |r, _| query(r))),
-    ("a pool at 2×, beside 200 streams that are silent", &[230, 270], |t| t.bursts(0.0..1.0, 1.0, 200, |_| listener(600.0)).steady(0.0..10.0, 100.0, |r, _| query(r)).steady(10.0..30.0, 400.0, |r, _| query(r)).counted_from(10.0)),
-    ("gRPC streams at 2×, with a deadline of 3 s", &[24, 64], |t| { t.prompt = 3.0; t.steady(0.0..60.0, 80.0, |_, _| Visit { patience: 3.0, ..visit(Work::Messages { count: 5, each: 0.099 }) }); }),
-    ("an LLM at 2×", &[36, 44], |t| llm_at_twice(t, Preamble::None)),
-    ("the same with a preamble, and `keep_slots`", &[36, 44], |t| llm_at_twice(t, Preamble::SentAndKept)),
-    ("an LLM at 6×, for 10 s in every 40", &[36, 44, 52], |t| { (t.workers, t.prompt) = (32, 3.0); for burst in 0..12 { let start = 40.0 * f64::from(burst); t.steady(start..start + 10.0, 42.0, |r, _| chat(r, 1.0, Preamble::None)); } }),
+pub const OVERLOADED: [(&str, u64, Workload); 10] = [
+    ("a pool at 2×", 128, |t| t.steady(0.0..10.0, 100.0, |r, _| query(r)).steady(10.0..30.0, 400.0, |r, _| query(r)).counted_from(10.0)),
+    ("a pool at 3×, for 5 s in every 30", 128, |t| for start in [10.0, 40.0] { t.steady(start - 10.0..start, 50.0, |r, _| Visit { is_counted: false, ..query(r) }).steady(start..start + 5.0, 600.0, |r, _| query(r)); }),
+    ("a pool at 1.05×", 128, |t| _ = t.steady(0.0..200.0, 210.0, |r, _| query(r))),
+    ("a pool at 2×, beside quick routes", 128, |t| _ = t.steady(0.0..15.0, 400.0, |r, _| query(r)).steady(0.0..15.0, 400.0, |r, _| Visit { is_counted: false, ..wait(r, 0.002) })),
+    ("a pool at 2×, beside 200 event streams", 330, |t| _ = t.bursts(0.0..1.0, 1.0, 200, |_| listener(0.0)).steady(1.0..21.0, 400.0, |r, _| query(r))),
+    ("a pool at 2×, beside 200 streams that are silent", 330, |t| t.bursts(0.0..1.0, 1.0, 200, |_| listener(600.0)).steady(0.0..10.0, 100.0, |r, _| query(r)).steady(10.0..30.0, 400.0, |r, _| query(r)).counted_from(10.0)),
+    ("gRPC streams at 2×, with a deadline of 3 s", 64, grpc_at_twice),
+    ("an LLM at 2×", 44, |t| llm_at_twice(t, Preamble::None)),
+    ("the same with a preamble, and `keep_slots`", 44, |t| llm_at_twice(t, Preamble::SentAndKept)),
+    ("an LLM at 6×, for 10 s in every 40", 44, |t| { (t.workers, t.prompt) = (32, 3.0); for burst in 0..12 { let start = 40.0 * f64::from(burst); t.steady(start..start + 10.0, 42.0, |r, _| chat(r, 1.0, Preamble::None)); } }),
 ];
 
 /// Four requests in five are the noisy tenant's.
@@ -306,4 +306,10 @@ pub fn llm_at_twice(traffic: &mut Traffic, preamble: Preamble) {
         tenant: u64::from(r.f64() < 0.2),
         ..chat(r, 1.0, preamble)
     });
+}
+
+pub fn grpc_at_twice(traffic: &mut Traffic) {
+    traffic.prompt = 3.0;
+    let stream = Visit { patience: 3.0, ..visit(Work::Messages { count: 5, each: 0.099 }) };
+    traffic.steady(0.0..60.0, 80.0, |_, _| stream);
 }
