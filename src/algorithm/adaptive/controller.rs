@@ -173,6 +173,11 @@ impl Controller {
             .iter_mut()
             .for_each(|cap| cap.note_completion(now, latency, self.enforcement.is_some()));
         if let Some(own) = &mut self.enforcement {
+            if own.steering.usual.latency.is_infinite() {
+                // Under an initial limit, the very first calls are the only ones that met no queue.
+                self.watch.add(now, sample, result.latency, calls);
+                own.steering.usual = self.watch.baseline();
+            }
             own.add_call(&mut self.window, now, sample, result.latency);
             return self.steer(now, calls);
         }

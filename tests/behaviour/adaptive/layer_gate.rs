@@ -66,7 +66,11 @@ pub struct Call {
 
 impl LayerGate {
     pub fn new(date: f64) -> Self {
-        let rule = Rule::new("backend", Key::global(), Limit::adaptive(Adaptive::new()));
+        Self::within(Adaptive::new(), date)
+    }
+
+    pub fn within(bounds: Adaptive, date: f64) -> Self {
+        let rule = Rule::new("backend", Key::global(), Limit::adaptive(bounds));
         let policy = Policy::builder().rule(rule).build().unwrap();
         let clock = ManualClock::starting_at(UNIX_EPOCH + Duration::from_secs_f64(date));
         let layer = RateLimitLayer::builder(policy).clock(clock.clone()).build().unwrap();

@@ -86,6 +86,19 @@ fn four_instances_share_a_backend_with_no_messages() {
 }
 
 #[test]
+fn initial_limits_that_add_up_to_a_queue_do_not_make_it_usual() {
+    let gate = |date| LayerGate::within(tower_sluice::Adaptive::new().initial(20), date);
+    // The fourth instance joins as this ends.
+    let outcome = Scenario { duration: 60.0, measured_from: 30.0, ..G }.run(1, gate);
+    assert!(
+        outcome.goodput >= 0.95 && outcome.median <= 2.0,
+        "{}, {}",
+        outcome.goodput,
+        outcome.median
+    );
+}
+
+#[test]
 fn an_hour_of_overload_does_not_become_normal() {
     assert_meets_targets(H);
 }
