@@ -18,6 +18,8 @@ pub(crate) struct Learnt {
 /// Why a limit is being enforced. Latencies are in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Evidence {
+    /// The user's `initial` limit has held a request up.
+    Initial,
     Queue {
         from: f64,
         to: f64,
@@ -37,6 +39,7 @@ impl fmt::Display for Evidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let time = |nanos: f64| Duration::from_nanos(nanos as u64);
         match *self {
+            Self::Initial => f.write_str("all of its `initial` slots are in use"),
             Self::Queue { from, to, in_flight } => {
                 let (from, to) = (time(from), time(to));
                 write!(

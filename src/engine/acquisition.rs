@@ -154,7 +154,7 @@ impl<R: RuleRef> Acquisition<R> {
 
     /// Times the call from now, since the wait for a rule is no part of the service's latency.
     pub(super) fn restart_timers(&mut self) {
-        for charge in self.charges.iter_mut().filter(|charge| charge.rule().awaits_result()) {
+        for charge in self.charges.iter_mut().filter(|charge| charge.rule().is_adaptive()) {
             let now = charge.rule().clock().now();
             charge.receipt.iter_mut().for_each(|receipt| receipt.booking.turn = now);
         }

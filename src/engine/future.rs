@@ -74,7 +74,7 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
     pub(crate) fn waiting(frontend: F, mut begun: Acquisition, inner: &mut S, request: R) -> Self {
         release_readiness(inner);
         let deciding = Box::pin(async move {
-            resume::finish(&mut begun).await;
+            resume::finish(&mut begun, true).await;
             begun
         });
         let (decided, service) = (Acquisition::new(), inner.clone());

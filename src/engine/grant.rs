@@ -54,10 +54,12 @@ impl Grant {
         let rule = charge.rule();
         open.has_holds |= rule.settings.settles;
         open.is_adaptive |= rule.is_adaptive();
-        if open.call.is_none()
+        if (open.call.is_none() || rule.is_adaptive())
             && let Some(receipt) = charge.receipt.filter(|_| rule.awaits_result())
         {
-            let (clock, timer) = (rule.clock().clone(), CallTimer::new(receipt.booking.turn));
+            // An adaptive limit also times the request's yield, and its wait for the service to be ready.
+            let start = if rule.is_adaptive() { receipt.booking.turn } else { rule.clock().now() };
+            let (clock, timer) = (rule.clock().clone(), CallTimer::new(start));
             open.call = Some(Call { clock, timer, completion: OnceLock::new() });
         }
         open.charges_mut().push(charge.to_owned());

@@ -22,12 +22,12 @@ pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
 }
 
 /// Goes on until the request has passed or is refused.
-pub(crate) async fn finish(acquisition: &mut Acquisition) {
+pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
     loop {
         let progress = reserve(acquisition).await;
         let (Progress::Waiting, Some(wait)) = (progress, &mut acquisition.wait) else {
             acquisition.restart_timers();
-            if progress == Progress::Yielding {
+            if may_yield && progress == Progress::Yielding {
                 tokio::task::yield_now().await;
             }
             return;

@@ -58,7 +58,9 @@ impl Reservation {
     }
 
     pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
-        resume::finish(&mut self.acquisition).await;
+        // `try_acquire` answers at its first poll.
+        let may_yield = self.acquisition.charges().iter().any(|charge| charge.check.max_wait > 0);
+        resume::finish(&mut self.acquisition, may_yield).await;
         self.commit()
     }
 

@@ -67,6 +67,8 @@ pub(super) struct Sums {
     /// Of the latencies' logarithms, and of their squares.
     logs: f64,
     squares: f64,
+    /// The part of `logs` that is of lost calls.
+    lost_logs: f64,
     /// The reciprocal of the lowest latency, so that 0 stands for none.
     top_speed: f64,
 }
@@ -90,6 +92,7 @@ impl Band {
             losses: is_lost.into(),
             logs: log,
             squares: log * log,
+            lost_logs: if is_lost { log } else { 0.0 },
             top_speed: 1.0 / latency,
             ..Sums::default()
         };
@@ -118,6 +121,10 @@ impl Band {
 
     pub(super) fn has_settled(&self) -> bool {
         self.usual.is_some_and(|usual| usual.rounds > SETTLING_ROUNDS)
+    }
+
+    pub(super) fn may_be_queue(&self, latency: f64) -> bool {
+        latency > 3.0 * self.harmless
     }
 
     pub(super) fn restart(&mut self, harmless: f64) {
@@ -168,7 +175,7 @@ impl Band {
         };
         if wait > tolerated_wait
             && wait.max(recent.elapsed) >= grace
-            && latency > 3.0 * self.harmless
+            && self.may_be_queue(latency)
             && recent.loss_share() < 0.25
             && self.has_risen_at_flat_rate(
                 round,
@@ -181,7 +188,11 @@ impl Band {
         // Where clients give up early, latency stops short of the tolerated wait, and calls are lost instead.
         let (lost, chance) = (round.loss_share(), 0.8 / round.calls.sqrt());
         let is_timing_out = usual.loss_share < 0.15 && lost > usual.loss_share + 0.1 + chance;
-        is_timing_out.then_some(Queue { loss_share: Some(lost), ..queue })
+        // Clients that merely hang up leave the other calls as quick as ever.
+        let successes = round.calls - round.losses;
+        let of_successes = ((round.logs - round.lost_logs) / successes).exp();
+        let are_slow = successes >= 4.0 && of_successes > 2.0 * baseline.latency;
+        (is_timing_out && are_slow).then_some(Queue { loss_share: Some(lost), ..queue })
     }
 
     /// Latency must have taken two steps, unless `one_step_will_do` and the calls plainly wait in a line.
@@ -256,6 +267,7 @@ impl Sums {
             losses: self.losses + other.losses,
             logs: self.logs + other.logs,
             squares: self.squares + other.squares,
+            lost_logs: self.lost_logs + other.lost_logs,
             top_speed: self.top_speed.max(other.top_speed),
         }
     }

@@ -15,14 +15,16 @@
 //! | Searching | halves at each reading | latency stops falling, which gives `b`, or `min` is reached (*Climbing*) |
 //! | Climbing | doubles at each reading | latency rises, or the slots go unused (*Tracking*) |
 //! | Tracking | follows `x·b` and a small queue | `b` is in doubt or the date calls for it (*Searching*), or no queue is left (*Climbing*) |
-//! | BackingOff | halves at each reading | the losses end, or prove not to come from load |
+//! | BackingOff | halves at each reading | the losses end (*Tracking*, by way of a search or a climb), or prove to be usual or an outage's (*Watching*) |
 //!
 //! Halving and doubling reach a bound in a few steps, and the date ends Tracking, so each state is left as
 //! long as calls end. Every search is followed by a climb, and so a higher limit is tried again and again.
 //! Three more ways out depend on no reading:
 //!
-//! - If a full limit sees no call end for a dozen latencies, it doubles. So stuck calls cannot shut a service.
+//! - If a full limit has seen no call end for a dozen latencies, the next request doubles it. So stuck calls
+//!   cannot shut a service.
 //! - Once the offered load is below the known capacity, or nobody is held up, the state is *Watching* again.
+//!   In *BackingOff* that takes a pause in the requests.
 //! - Too many losses lead from any state to *BackingOff*.
 //!
 //! This file is the Watching state, and what begins and ends the others. [`Enforcement`] has those.
@@ -37,14 +39,18 @@ use super::watch::Watch;
 use super::window::{PROMPT, Reading, Sample, Window};
 use crate::algorithm::interface::CallResult;
 use crate::algorithm::learnt::{Evidence, Learnt};
-use crate::time::{MILLISECOND, Nanos};
+use crate::time::{MINUTE, Nanos, SECOND};
 
 /// A trial lasts this many times the wait that it allows. A burst that ends by then keeps its queue.
 const TRIAL_WAITS: f64 = 7.0;
 
-/// Without a rise in latency, timeouts are evidence only if this share of requests ends so. Clients leave
-/// long polls and cancel searches all the time.
+/// Without a rise in latency, timeouts are evidence only if this share of requests ends so, and the goodput
+/// has halved. Clients leave long polls and cancel searches all the time.
 const MOST_REQUESTS: f64 = 0.6;
+
+/// To see whether it has halved, a window waits until this many successes were due, or for this long.
+const DUE_SUCCESSES: f64 = 30.0;
+const MAX_WAIT_FOR_SUCCESSES: f64 = (15 * SECOND) as f64;
 
 /// Fewer calls than this are no evidence, even if all are lost.
 const MIN_LOST_CALLS: f64 = 20.0;
@@ -68,6 +74,10 @@ pub(crate) struct Controller {
     losses: Losses,
     /// Whether the last window lost too many calls. One such window may be a hiccup.
     was_losing: bool,
+    /// The goodput of the last windows that lost few calls.
+    calm_goodput: Option<f64>,
+    /// When the last enforcement ended.
+    last_stop: Option<Nanos>,
     cap: Option<Cap>,
     /// The last measure of the unloaded latency, or 0.
     unloaded: Nanos,
@@ -77,7 +87,8 @@ pub(crate) struct Controller {
 
 impl Controller {
     pub(super) fn new(bounds: Bounds, initial: Option<u64>, now: Nanos) -> Self {
-        let (watch, losses, was_losing, cap, unloaded, enforcement) = Default::default();
+        let (watch, losses, was_losing, calm_goodput, last_stop, cap, unloaded, enforcement) =
+            Default::default();
         let (slots, window, last_event) = (bounds.max, Window::starting_at(now), now);
         let mut new = Self {
             bounds,
@@ -87,6 +98,8 @@ impl Controller {
             watch,
             losses,
             was_losing,
+            calm_goodput,
+            last_stop,
             cap,
             unloaded,
             enforcement,
@@ -110,8 +123,12 @@ impl Controller {
         self.enforcement.as_ref()?.evidence
     }
 
+    pub(super) fn is_measured(&self) -> bool {
+        self.enforcement.as_ref().is_some_and(|own| own.is_measured())
+    }
+
     pub(super) fn learnt(&self) -> Learnt {
-        let enforced_until = self.enforcement.as_ref().map_or(0, |own| own.demand.ends_at);
+        let enforced_until = self.enforcement.as_ref().map_or(0, |own| own.enforced_until());
         Learnt { slots: self.slots, latency: self.unloaded, enforced_until }
     }
 
@@ -125,9 +142,6 @@ impl Controller {
         let time = now.saturating_sub(self.last_event);
         self.window.slot_time += in_flight as f64 * time as f64;
         self.last_event += time;
-        if in_flight == 0 && time > MILLISECOND {
-            self.watch.note_idle(now);
-        }
     }
 
     pub(super) fn on_arrival(
@@ -184,9 +198,10 @@ impl Controller {
         self.window.add(sample, latency);
         let mut queue = self.watch.add(now, sample, result.latency, calls);
         if result.never_awaited {
-            queue = queue.or_else(|| self.watch.add_blocking(now, latency, calls));
+            queue = queue.or_else(|| self.watch.add_blocking(now, result.latency, calls));
         }
-        match queue {
+        // A band's share of losses cannot be compared with the usual one, which is of all calls.
+        match queue.filter(|queue| queue.loss_share.is_none() || !self.losses.are_usual()) {
             Some(queue) => self.act_on_queue(now, in_flight, &queue),
             None => self.watch_for_losses(now, in_flight),
         }
@@ -241,9 +256,20 @@ impl Controller {
         if !Losses::are_known(&reading) {
             return;
         }
+        let elapsed = self.window.elapsed(now);
+        let due = self.calm_goodput.map_or(f64::INFINITY, |calm| calm * elapsed);
+        let are_most =
+            reading.timeouts >= MOST_REQUESTS * self.window.admitted.max(reading.calls());
+        if are_most && due < DUE_SUCCESSES && elapsed < MAX_WAIT_FOR_SUCCESSES {
+            return;
+        }
         let mut counted = reading;
-        if reading.timeouts < MOST_REQUESTS * self.window.admitted.max(reading.calls()) {
+        if !are_most || reading.successes > due / 2.0 || self.window.are_timeouts_early() {
             (counted.successes, counted.timeouts) = (reading.successes + reading.timeouts, 0.0);
+        }
+        if !self.losses.persist(&reading) {
+            let calm = self.calm_goodput.unwrap_or(reading.goodput);
+            self.calm_goodput = Some(calm.midpoint(reading.goodput));
         }
         let is_losing = self.losses.are_excessive(&counted) && reading.in_flight >= MIN_IN_FLIGHT;
         self.losses.forget_if_gone(now, &reading);
@@ -264,9 +290,12 @@ impl Controller {
         &mut self,
         now: Nanos,
         evidence: Option<Evidence>,
-        steering: Steering,
+        mut steering: Steering,
         latest: Option<Reading>,
     ) {
+        // If losses come back so soon, they are more likely from a lack of capacity than from an outage.
+        let is_relapse = self.last_stop.is_some_and(|stop| now.saturating_sub(stop) < MINUTE);
+        steering.calm_goodput = self.calm_goodput.filter(|_| !is_relapse).unwrap_or(0.0);
         self.enforcement = Some(Box::new(Enforcement::new(now, evidence, steering, latest)));
         self.window = Window::starting_at(now);
         self.apply_limit();
@@ -296,7 +325,8 @@ impl Controller {
     /// `harmless` is a latency that a cut did not lower, or else 0.
     fn stop_enforcing(&mut self, now: Nanos, harmless: f64) {
         (self.enforcement, self.window, self.was_losing) = (None, Window::starting_at(now), false);
-        self.watch.restart(now, harmless);
+        self.last_stop = Some(now);
+        self.watch.restart(harmless);
         self.apply_limit();
     }
 

@@ -3,7 +3,7 @@
 use super::demand::Demand;
 use super::losses::Losses;
 use super::schedule::time_to_search;
-use super::steering::{State, Steering, Step};
+use super::steering::{MIN_SUCCESSES, State, Steering, Step};
 use super::window::{MIN_WINDOW, Reading, Sample, Window};
 use crate::algorithm::learnt::Evidence;
 use crate::time::{Nanos, SECOND};
@@ -24,7 +24,7 @@ const FIRST_HORIZON: f64 = (10 * SECOND) as f64;
 
 #[derive(Clone)]
 pub(super) struct Enforcement {
-    /// `None` for the user's initial limit.
+    /// `None` until the user's initial limit has held a request up.
     pub evidence: Option<Evidence>,
     pub steering: Steering,
     pub demand: Demand,
@@ -32,6 +32,9 @@ pub(super) struct Enforcement {
     /// The lingering calls of the latest window, before they were smoothed.
     lingering: f64,
     settling: Settling,
+    last_loss: Nanos,
+    /// The calls that have begun after that, and succeeded.
+    successes_since: u64,
     /// When a slot was last free, or a measured call last ended.
     last_progress: Nanos,
     /// How far the date is ahead of the steady clock. It wraps if the date is behind.
@@ -79,9 +82,25 @@ impl Enforcement {
             latest,
             lingering,
             settling: Settling::Draining,
+            last_loss: now,
+            successes_since: 0,
             last_progress: now,
             date_offset: 0,
             next_search: Nanos::MAX,
+        }
+    }
+
+    /// False while the limit is the user's initial one.
+    pub(super) fn is_measured(&self) -> bool {
+        self.latest.is_some()
+    }
+
+    /// When the limit lapses if no more requests come, or 0 if it has held none up.
+    pub(super) fn enforced_until(&self) -> Nanos {
+        match self.evidence {
+            None => 0,
+            Some(_) if self.is_measured() => self.demand.ends_at,
+            Some(_) => self.last_progress.saturating_add(FIRST_HORIZON as Nanos),
         }
     }
 
@@ -96,11 +115,13 @@ impl Enforcement {
         let latest = self.latest.map_or(f64::INFINITY, |latest| latest.latency);
         let (latency, limit) =
             (latest.min(self.steering.unloaded_or_usual()), self.steering.limit.round());
+        let is_backing_off = matches!(self.steering.state, State::BackingOff { .. });
         // While every slot is taken there may be waiters, who are demand too.
         if in_flight < limit {
             self.last_progress = now;
             let may_end = match self.steering.state {
-                State::BackingOff { .. } => false,
+                // Calls that fail at once hold nobody up, so only a pause in the requests ends this.
+                State::BackingOff { .. } => now > self.demand.ends_at,
                 // A trial's limit leaves room for a long queue, so it need not hold anyone up.
                 State::Trial { .. } => in_flight < limit / 4.0,
                 _ => true,
@@ -109,7 +130,8 @@ impl Enforcement {
                 return false;
             }
         }
-        self.demand.add_arrival(now, is_held_up, latency);
+        self.demand.add_arrival(now, is_held_up || is_backing_off, latency);
+        self.evidence = self.evidence.or(is_held_up.then_some(Evidence::Initial));
         self.date_offset = date.wrapping_sub(now);
         true
     }
@@ -121,6 +143,11 @@ impl Enforcement {
         sample: Sample,
         latency: Nanos,
     ) {
+        if sample != Sample::Success {
+            (self.last_loss, self.successes_since) = (now, 0);
+        } else if now.saturating_sub(latency) >= self.last_loss {
+            self.successes_since += 1;
+        }
         if sample == Sample::Success {
             self.demand.add_success();
             // A trial tests the latency of the calls that queued, which quick routes would water down.
@@ -159,6 +186,14 @@ impl Enforcement {
         losses: &mut Losses,
         is_at_min: bool,
     ) -> Outcome {
+        // At the lowest limit a whole reading takes 25 latencies, which is too long to wait after an outage.
+        if self.successes_since >= 3
+            && let Some(latest) = &self.latest
+            && (self.steering.was_down || latest.rejections > latest.timeouts)
+            && self.steering.is_outage(latest.offered)
+        {
+            return Outcome::Harmless(0.0);
+        }
         let is_stalled = now.saturating_sub(self.last_progress) as f64 > self.horizon();
         if is_stalled || window.outliers > window.calls() + MIN_CALLS {
             self.steering.ceiling = f64::INFINITY;
@@ -174,7 +209,7 @@ impl Enforcement {
             self.settle(now, in_flight);
             return Outcome::Moved;
         }
-        let Some(mut reading) = self.finished_reading(window, now, losses) else {
+        let Some(mut reading) = self.finished_reading(window, now, losses, is_at_min) else {
             return Outcome::Unchanged;
         };
         // A short window misjudges the lingering calls, so only those that the last one had too are believed.
@@ -234,12 +269,23 @@ impl Enforcement {
     }
 
     /// The window's reading, once it is precise enough to act on.
-    fn finished_reading(&self, window: &Window, now: Nanos, losses: &Losses) -> Option<Reading> {
+    fn finished_reading(
+        &self,
+        window: &Window,
+        now: Nanos,
+        losses: &Losses,
+        is_at_min: bool,
+    ) -> Option<Reading> {
         if window.calls() < MIN_CALLS || window.elapsed(now) < MIN_WINDOW {
             return None;
         }
         let reading = window.read(now, self.steering.limit);
         let latencies = window.elapsed(now) / reading.weighted_latency();
+        // A few successes among many losses leave it open whether the service is down.
+        let is_open = is_at_min && (1.0..MIN_SUCCESSES).contains(&reading.successes);
+        if is_open && reading.calls() < 20.0 * MIN_CALLS {
+            return None;
+        }
         let is_finished = if losses.persist(&reading) && !Losses::are_known(&reading) {
             false
         } else if losses.are_excessive(&reading) {

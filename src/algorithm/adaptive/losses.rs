@@ -33,6 +33,11 @@ impl Losses {
             || reading.timeouts > 3.0 * (reading.calls() - reading.timeouts)
     }
 
+    /// Whether an experiment has shown some losses not to come from load.
+    pub(super) fn are_usual(&self) -> bool {
+        self.usual_share > 0.0
+    }
+
     fn allowed_share(&self) -> f64 {
         self.usual_share + MARGIN * (1.0 - self.usual_share)
     }

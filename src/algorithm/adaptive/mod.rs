@@ -12,6 +12,7 @@ mod demand;
 mod enforcement;
 mod losses;
 mod queue;
+mod runtime_queue;
 mod schedule;
 mod steering;
 #[cfg(test)]
@@ -76,7 +77,8 @@ impl Algorithm for AdaptiveSlots {
     }
 
     fn has_spare_slot(&self, state: &AdaptiveState) -> bool {
-        state.evidence().is_some() && state.used < self.max.min(self.limit(state) + SPARE_SLOTS)
+        state.controller.as_ref().is_some_and(|controller| controller.is_measured())
+            && state.used < self.max.min(self.limit(state) + SPARE_SLOTS)
     }
 
     fn note_arrival(

@@ -25,6 +25,9 @@ const OTHER_WORK: f64 = 4.0;
 /// Latencies within 2% of each other are more likely those of constant work than of a queue.
 const CONSTANT_SPREAD: f64 = 0.02 * 0.02;
 
+/// A reading with fewer successes than this shows no usual share of losses.
+pub(super) const MIN_SUCCESSES: f64 = 5.0;
+
 /// Rejections cost the service little, so the first cut for them is small.
 const REJECTION_CUT: f64 = 0.9;
 
@@ -60,6 +63,10 @@ pub(super) struct Steering {
     pub ceiling: f64,
     /// Whether a higher limit is to be tried, once the search that the date called for is over.
     is_climb_due: bool,
+    /// Whether a cut for losses has left no success at all.
+    pub was_down: bool,
+    /// The goodput before the limit was enforced, or 0.
+    pub calm_goodput: f64,
 }
 
 /// The factor on the active slots that would leave just the queue that is allowed.
@@ -86,7 +93,16 @@ fn climb_from(reading: &Reading) -> Step {
 
 impl Steering {
     pub(super) fn new((state, limit): Step, usual: Baseline) -> Self {
-        Self { state, limit, unloaded: None, usual, ceiling: f64::INFINITY, is_climb_due: false }
+        Self {
+            state,
+            limit,
+            unloaded: None,
+            usual,
+            ceiling: f64::INFINITY,
+            is_climb_due: false,
+            was_down: false,
+            calm_goodput: 0.0,
+        }
     }
 
     /// The best guess at the unloaded latency. Infinite if there is none.
@@ -121,7 +137,7 @@ impl Steering {
     ) -> Option<Step> {
         Some(match self.state {
             State::BackingOff { best, .. } if !losses.persist(reading) => {
-                self.recover(reading, &best)
+                self.recover(reading, &best)?
             }
             State::BackingOff { best, resume_at }
                 if self.are_losses_usual(reading, &best, is_at_min) =>
@@ -131,6 +147,7 @@ impl Steering {
                 (TRACKING, resume_at?)
             }
             State::BackingOff { best, resume_at } => {
+                self.was_down |= reading.successes == 0.0;
                 let best = if reading.goodput < best.goodput { best } else { *reading };
                 (State::BackingOff { best, resume_at }, halved(reading))
             }
@@ -309,12 +326,23 @@ impl Steering {
             && reading.loss_share() < best.loss_share() + 0.2;
         let is_queue = reading.timeouts > reading.rejections && self.usual.looks_queued(reading);
         // With hardly a success the service is down, and no share is usual.
-        (has_only_cost || is_at_min) && reading.successes >= 5.0 && !is_queue
+        (has_only_cost || is_at_min) && reading.successes >= MIN_SUCCESSES && !is_queue
     }
 
-    /// The losses have ended.
-    fn recover(&mut self, reading: &Reading, best: &Reading) -> Step {
-        if best.rejections > best.timeouts {
+    /// Whether the losses that it is backing off from are no overload's. The service has coped with this
+    /// `offered` load before, or no cut has helped. Timeouts also go on while a backlog drains, though.
+    pub(super) fn is_outage(&self, offered: f64) -> bool {
+        let State::BackingOff { best, .. } = self.state else { return false };
+        offered < 1.5 * self.calm_goodput || self.was_down && best.rejections > best.timeouts
+    }
+
+    /// The losses have ended. `None` if they were an outage's, and no overload's.
+    fn recover(&mut self, reading: &Reading, best: &Reading) -> Option<Step> {
+        if self.is_outage(reading.offered) {
+            return None;
+        }
+        self.was_down = false;
+        Some(if best.rejections > best.timeouts {
             self.ceiling = self.ceiling.min(best.in_flight.clamp(self.limit, 2.0 * self.limit));
             self.unloaded.get_or_insert(reading.latency);
             (TRACKING, self.limit)
@@ -323,6 +351,6 @@ impl Steering {
             climb_from(reading)
         } else {
             search_from(reading)
-        }
+        })
     }
 }

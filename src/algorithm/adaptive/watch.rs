@@ -3,10 +3,11 @@
 //! Latencies are sorted into overlapping [`Band`]s, and each is watched alone. So neither quick routes nor
 //! long polls hide the queue of a route between them.
 
-use super::band::{Band, MIN_CALLS, TOLERATED_LATENCIES};
+use super::band::Band;
 use super::baseline::Baseline;
 use super::queue::Queue;
-use super::window::{PROMPT, Sample};
+use super::runtime_queue::RuntimeQueue;
+use super::window::Sample;
 use crate::time::{Nanos, SECOND};
 
 /// The bands begin at 1 ms, 4 ms and so on to 17 s, and each ends at 64 times its beginning.
@@ -22,9 +23,9 @@ pub(super) struct Watch {
     /// Empty until a call has taken a millisecond.
     bands: Vec<Band>,
     first_call: Option<Nanos>,
-    /// Since when the processor has had a queue, and how many calls have left that since.
-    busy_since: Nanos,
-    busy_calls: f64,
+    /// How many calls were alone in flight before there were bands.
+    lone_calls: u8,
+    runtime_queue: RuntimeQueue,
 }
 
 impl Watch {
@@ -37,6 +38,11 @@ impl Watch {
     ) -> Option<Queue> {
         let highest = (latency >> LOWEST_BAND_BITS).checked_ilog2()? as usize / 2;
         if sample == Sample::Rejection {
+            return None;
+        }
+        // The bands take over 2 KB, which a key that is seldom used does not need.
+        if self.bands.is_empty() && in_flight <= 1.0 && self.lone_calls < 4 {
+            self.lone_calls += 1;
             return None;
         }
         self.bands.resize_with(BANDS, Band::default);
@@ -54,44 +60,21 @@ impl Watch {
         })
     }
 
-    /// Takes in a call that never awaited. The runtime reads requests in batches, so its queue shows as a
-    /// sawtooth and not as a steady rise. But such a call can only have waited for the processor, and it is
-    /// enough that the queue has outlasted any one burst.
+    /// Takes in a call that never awaited, after [`Self::add`].
     pub(super) fn add_blocking(
         &mut self,
         now: Nanos,
-        latency: f64,
+        latency: Nanos,
         in_flight: f64,
     ) -> Option<Queue> {
-        if latency < PROMPT / 5.0 && in_flight < MIN_CALLS {
-            self.note_idle(now);
-            return None;
-        }
-        self.busy_calls += 1.0;
-        let elapsed = now.saturating_sub(self.busy_since) as f64;
-        let usual = self.bands.iter().find_map(Band::baseline)?;
-        let (rate, tolerated_wait) =
-            (self.busy_calls / elapsed, PROMPT.max(TOLERATED_LATENCIES * usual.latency));
-        let queue = Queue {
-            usual,
-            latency,
-            wait: latency,
-            tolerated_wait,
-            rate,
-            lingering: 0.0,
-            loss_share: None,
-        };
-        (latency > tolerated_wait && in_flight >= MIN_CALLS && elapsed > 3.0 * latency)
-            .then_some(queue)
-    }
-
-    pub(super) fn note_idle(&mut self, now: Nanos) {
-        (self.busy_since, self.busy_calls) = (now, 0.0);
+        self.runtime_queue.add(now, latency, in_flight);
+        let queue = self.runtime_queue.find_queue(|| self.bands.iter().find_map(Band::baseline))?;
+        self.bands.iter().all(|band| band.may_be_queue(queue.latency)).then_some(queue)
     }
 
     /// Forgets all but what is usual. `harmless` is a latency that a cut did not lower, or else 0.
-    pub(super) fn restart(&mut self, now: Nanos, harmless: f64) {
-        self.note_idle(now);
+    pub(super) fn restart(&mut self, harmless: f64) {
+        self.runtime_queue = RuntimeQueue::default();
         self.bands.iter_mut().for_each(|band| band.restart(harmless));
     }
 

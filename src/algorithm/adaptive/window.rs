@@ -76,6 +76,8 @@ pub(super) struct Reading {
     pub successes: f64,
     pub timeouts: f64,
     pub rejections: f64,
+    /// Requests a nanosecond, whether or not they were admitted.
+    pub offered: f64,
     /// Successes a nanosecond.
     pub goodput: f64,
     /// The mean latency of the successes, or of the timeouts if there were none. Above 0.
@@ -121,6 +123,11 @@ impl Window {
         self.successes + self.timeouts + self.rejections
     }
 
+    /// Whether the calls that timed out were left sooner than the others succeed, as cancelled searches are.
+    pub(super) fn are_timeouts_early(&self) -> bool {
+        self.timeout_sum * self.successes < self.latency_sum * self.timeouts
+    }
+
     pub(super) fn elapsed(&self, now: Nanos) -> f64 {
         now.saturating_sub(self.start).max(1) as f64
     }
@@ -139,6 +146,7 @@ impl Window {
             successes: self.successes,
             timeouts: self.timeouts,
             rejections: self.rejections,
+            offered: (self.admitted + self.held_up) / elapsed,
             goodput: self.successes / elapsed,
             latency,
             spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(0.0),

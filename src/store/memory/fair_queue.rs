@@ -57,7 +57,8 @@ impl FairQueue {
         if self.flows.get(own).is_some() { own } else { FlowId { priority, tenant: None } }
     }
 
-    /// Whether a known tenant has no waiter and at most one slot, and no waiter has a higher priority.
+    /// Whether a known tenant has no waiter and few slots, and no waiter has a higher priority. With
+    /// no waiter at all it may be the only tenant, and fewer count as few.
     fn is_quiet(&self, Share { tenant, priority, .. }: Share) -> bool {
         let own = self.flows.get(FlowId { priority, tenant: Some(tenant) });
         let most = if self.waiters.is_empty() { 1 } else { 3 };

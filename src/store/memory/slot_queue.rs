@@ -29,7 +29,9 @@ pub(super) fn wait_for_slot<A: Algorithm>(
     // No request frees a slot when a block ends, so the waiter itself must look then.
     let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
     let until = Until::Signalled { signal, ask_again };
-    (grant, Decision::Wait(Receipt::new(Booking::default(), id), Level::default(), until))
+    // A shadow rule's request goes ahead at once, and its call is timed from this turn.
+    let booking = Booking { turn: key.now, ..Booking::default() };
+    (grant, Decision::Wait(Receipt::new(booking, id), Level::default(), until))
 }
 
 impl Queue for SlotQueue {

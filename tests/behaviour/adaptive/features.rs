@@ -9,7 +9,7 @@ use http::{Request, Response};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_sluice::{Adaptive, Clock, Key, Limit, Limiter, RateLimitLayer, Rule, Snapshot};
+use tower_sluice::{Adaptive, Breaker, Clock, Key, Limit, Limiter, RateLimitLayer, Rule, Snapshot};
 
 use crate::harness::*;
 
@@ -243,4 +243,43 @@ async fn an_outer_timeout_lowers_the_limit_where_nothing_finishes_in_time() {
     let patience = Duration::from_millis(300);
     let call = async |_| timeout(patience, pool.serves(&layer, "/")).await.unwrap_or(false);
     assert_eq!(flood(call, || layer.snapshot()).await, 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_a_shadow_rule_would_delay_is_timed_from_its_admission() {
+    let slots = Limit::adaptive(Adaptive::new().max(2));
+    let shadow = Rule::new("shadow", Key::global(), slots).shadow(true).max_wait(ms(200));
+    let breaker =
+        Rule::new("breaker", Key::global(), Limit::breaker(Breaker::new().slow_call(ms(5000))));
+    let layer = RateLimitLayer::builder(policy([shadow, breaker]).build().unwrap())
+        .clock(Clock::tokio())
+        .build()
+        .unwrap();
+    sleep(ms(60_000)).await;
+    let pool = Pool::of(100);
+    for _ in 0..3 {
+        assert_eq!(join_all((0..50).map(|_| pool.serves(&layer, "/"))).await, [true; 50]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn try_acquire_answers_at_once_after_a_long_call() {
+    let limiter = paused_limiter();
+    let permit = limiter.try_acquire_sync((), 1).unwrap();
+    sleep(ms(100)).await;
+    permit.succeed();
+    assert!(now(limiter.try_acquire((), 1)).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_holds_up() {
+    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(1)));
+    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    let is_enforced = || limiter.snapshot().rules[0].adaptive_enforced;
+    let permit = limiter.try_acquire_sync((), 1).unwrap();
+    assert!(!is_enforced());
+    assert!(limiter.try_acquire_sync((), 1).is_err() && is_enforced());
+    permit.succeed();
+    sleep(ms(60_000)).await;
+    assert!(!is_enforced());
 }

@@ -176,3 +176,25 @@ async fn a_handler_that_never_awaits_is_protected_and_not_harmed() {
     let (prompt, _) = offer_to_blocking_handler(2_500).await;
     assert!(prompt >= 0.4, "half is the most: {prompt}");
 }
+
+#[test]
+fn one_call_that_blocks_beside_many_that_await_is_no_queue() {
+    let clock = ManualClock::new();
+    let layer = super::workloads::layer(Some(super::workloads::adaptive()), clock.clone().into());
+    // A request blocks for the time that it names, or else awaits for ever.
+    let service = layer.layer(service_fn(async |request: Request<Option<u64>>| {
+        match *request.body() {
+            Some(time) => clock.advance(ms(time)),
+            None => std::future::pending().await,
+        }
+        Ok::<_, Infallible>(Response::new(String::new()))
+    }));
+    let call = |time| service.clone().oneshot(Request::new(time));
+    let mut polls: Vec<_> = (0..20).map(|_| Box::pin(call(None))).collect();
+    assert!(polls.iter_mut().all(|call| poll(call).is_none()));
+    for time in [2; 100].into_iter().chain([300; 30]) {
+        clock.advance(ms(20));
+        assert_eq!(now(call(Some(time))).unwrap().status(), 200);
+        assert!(!layer.snapshot().rules[0].adaptive_enforced);
+    }
+}

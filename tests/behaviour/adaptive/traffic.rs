@@ -86,8 +86,11 @@ fn overloaded_services_serve_nearly_as_many_promptly_as_under_the_best_fixed_lim
 
 #[test]
 fn quiet_tenants_of_an_llm_are_served_beside_a_noisy_one() {
-    for seed in SEEDS {
-        let tally = Traffic::new(|t| llm_at_twice(t, Preamble::None), seed).run(Some(fair()));
+    let from_20 = Rule::new("backend", Key::global(), Limit::adaptive(Adaptive::new().initial(20)))
+        .fair_by(Key::extension::<u64>())
+        .max_wait(Duration::from_millis(500));
+    for (seed, rule) in [(1, fair()), (2, fair()), (3, fair()), (4, from_20)] {
+        let tally = Traffic::new(|t| llm_at_twice(t, Preamble::None), seed).run(Some(rule));
         assert!(tally.quiet_prompt >= 0.9, "seed {seed}: {tally:?}");
     }
 }
@@ -133,6 +136,59 @@ fn a_burst_that_takes_half_a_second_to_arrive_is_left_alone() {
         t.steady(0.0..20.0, 25.0, query).steady(15.0..15.5, 1400.0, query);
     };
     assert_harmless(&[("timers", workload)], &SEEDS, |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
+fn clients_that_leave_get_nobody_else_refused() {
+    fn beside(traffic: &mut Traffic, rate: f64, patience: f64, work: Work) {
+        let leaver = Visit { patience, is_counted: false, ..visit(work) };
+        traffic
+            .steady(0.0..90.0, 20.0, |r, _| wait(r, 0.05))
+            .steady(30.0..90.0, rate, |_, _| leaver);
+    }
+    let workloads: [(&str, Workload); 3] = [
+        ("half of all", |t| beside(t, 20.0, 1.0, Work::Wait(10.0))),
+        ("nine in ten", |t| beside(t, 180.0, 0.3, Work::Wait(10.0))),
+        ("gRPC watches", |t| beside(t, 60.0, 5.0, Work::Messages { count: 1000, each: 0.01 })),
+    ];
+    assert_harmless(&workloads, &SEEDS, |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
+fn an_overload_is_found_though_its_clients_leave_early() {
+    let workload: Workload = |t| {
+        let query = |r: &mut fastrand::Rng, _| Visit { patience: 0.5, ..query(r) };
+        t.steady(0.0..10.0, 180.0, query).steady(10.0..30.0, 600.0, query).counted_from(10.0);
+    };
+    for seed in SEEDS {
+        let tally = Traffic::new(workload, seed).run(Some(adaptive()));
+        assert!(tally.prompt >= 0.29, "a third is the most: seed {seed}, {tally:?}");
+    }
+}
+
+#[test]
+fn the_limit_ends_within_a_few_latencies_of_an_outage() {
+    fn outage(traffic: &mut Traffic, end: f64, failure: Work) {
+        let call =
+            |r: &mut _, at| if (30.0..end).contains(&at) { visit(failure) } else { wait(r, 1.0) };
+        traffic.steady(0.0..120.0, 30.0, call).counted_from(end + 12.0);
+    }
+    let workloads: [(&str, Workload); 5] = [
+        ("503s among calls of 5 s", |t| {
+            let call = |r: &mut _, at| {
+                if (60.0..66.0).contains(&at) { visit(Work::Fail(0.1, 503)) } else { wait(r, 5.0) }
+            };
+            t.steady(0.0..150.0, 20.0, call).counted_from(100.0);
+        }),
+        ("503s", |t| outage(t, 60.0, Work::Fail(0.05, 503))),
+        ("a moment of 503s", |t| outage(t, 34.0, Work::Fail(0.05, 503))),
+        ("timeouts", |t| outage(t, 60.0, Work::Fail(3.0, 504))),
+        ("pages, after a pause", |t| {
+            t.steady(0.0..10.0, 100.0, |_, _| visit(Work::Fail(0.05, 503)));
+            t.bursts(600.0..660.0, 10.0, 30, |r| wait(r, 0.1)).counted_from(600.0);
+        }),
+    ];
+    assert_harmless(&workloads, &SEEDS, |traffic| traffic.run(Some(adaptive())));
 }
 
 #[test]
