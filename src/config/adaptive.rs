@@ -40,7 +40,7 @@ impl Adaptive {
         require((1..=AdaptiveSlots::MAX).contains(&max), "max", max, "1 to 1000000")?;
         require((1..=max).contains(&min), "min", min, format_args!("1 to `max`, which is {max}"))?;
         if let Some(initial) = self.initial {
-            let range = format_args!("from `min` to `max`, which are {min} and {max}");
+            let range = format!("from `min` to `max`, which are {min} and {max}");
             require((min..=max).contains(&initial), "initial", initial, range)?;
         }
         Ok(AdaptiveSlots { initial: self.initial, min, max })
