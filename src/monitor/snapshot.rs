@@ -52,8 +52,8 @@ pub struct RuleSnapshot {
     pub cancelled: u64,
     /// Of the refused requests, those that were waiting when a full queue gave their place to another.
     pub queue_drops: u64,
-    /// An adaptive rule's slots now, summed over the keys that it has seen. A key whose limit is not
-    /// being enforced has the rule's [`max`](crate::Adaptive::max).
+    /// An adaptive rule's slots, summed over its keys, each as of its latest request. A key with no
+    /// limit has the rule's [`max`](crate::Adaptive::max), so read this beside `adaptive_enforced`.
     pub adaptive_limit: Option<u64>,
     /// Whether an adaptive limit is being enforced now, for any of the rule's keys.
     pub adaptive_enforced: bool,

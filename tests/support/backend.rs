@@ -23,7 +23,9 @@ pub enum Work {
     Wait(f64),
     /// Needs a worker for this long.
     Pool(f64),
-    /// The same, but is answered with this status if no worker is free.
+    /// The same, in a task of its own, which goes on when the client leaves.
+    Detached(f64),
+    /// As `Pool`, but is answered with this status if no worker is free.
     PoolOr(f64, u16),
     /// Is answered with this status after this long.
     Fail(f64, u16),
@@ -70,6 +72,9 @@ impl Backend {
                 *response.status_mut() = StatusCode::from_u16(status).unwrap();
             }
             Work::Pool(time) | Work::PoolOr(time, _) => self.use_worker(time).await,
+            Work::Detached(time) => {
+                tokio::spawn(async move { self.use_worker(time).await }).await.unwrap();
+            }
             Work::Fail(time, status) => {
                 pause(time).await;
                 *response.status_mut() = StatusCode::from_u16(status).unwrap();

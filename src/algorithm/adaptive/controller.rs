@@ -29,7 +29,6 @@
 //!
 //! This file is the Watching state, and what begins and ends the others. [`Enforcement`] has those.
 
-use super::baseline::Baseline;
 use super::cap::Cap;
 use super::enforcement::{Enforcement, Outcome};
 use super::losses::Losses;
@@ -43,6 +42,9 @@ use crate::time::{MINUTE, Nanos, SECOND};
 
 /// A trial lasts this many times the wait that it allows. A burst that ends by then keeps its queue.
 const TRIAL_WAITS: f64 = 7.0;
+
+/// A service may go on with calls whose clients have left. That backlog is given this many waits to drain.
+const BACKLOG_WAITS: f64 = 20.0;
 
 /// Without a rise in latency, timeouts are evidence only if this share of requests ends so, and the goodput
 /// has halved. Clients leave long polls and cancel searches all the time.
@@ -74,7 +76,7 @@ pub(crate) struct Controller {
     losses: Losses,
     /// Whether the last window lost too many calls. One such window may be a hiccup.
     was_losing: bool,
-    /// The goodput of the last windows that lost few calls.
+    /// The goodput of the last windows whose losses were no evidence.
     calm_goodput: Option<f64>,
     /// When the last enforcement ended.
     last_stop: Option<Nanos>,
@@ -210,12 +212,8 @@ impl Controller {
     fn act_on_queue(&mut self, now: Nanos, in_flight: u64, queue: &Queue) {
         let calls = in_flight as f64;
         if let Some(share) = queue.loss_share {
-            return self.back_off(
-                now,
-                Evidence::Losses { share, in_flight },
-                queue.reading(calls),
-                queue.usual,
-            );
+            let evidence = Evidence::Losses { share, in_flight };
+            return self.back_off(now, evidence, queue.reading(calls), Some(queue));
         }
         self.cap = Cap::after(queue, calls).or(self.cap);
         let evidence = Evidence::Queue { from: queue.usual.latency, to: queue.latency, in_flight };
@@ -257,19 +255,25 @@ impl Controller {
             return;
         }
         let elapsed = self.window.elapsed(now);
-        let due = self.calm_goodput.map_or(f64::INFINITY, |calm| calm * elapsed);
         let are_most =
             reading.timeouts >= MOST_REQUESTS * self.window.admitted.max(reading.calls());
-        if are_most && due < DUE_SUCCESSES && elapsed < MAX_WAIT_FOR_SUCCESSES {
+        let (due, is_enough) = match self.calm_goodput {
+            Some(calm) => (calm * elapsed, calm * elapsed >= DUE_SUCCESSES),
+            // With nothing to compare, one success shows that the service works.
+            None => (0.0, reading.calls() >= 2.0 * DUE_SUCCESSES),
+        };
+        if are_most && !is_enough && elapsed < MAX_WAIT_FOR_SUCCESSES {
             return;
         }
         let mut counted = reading;
         if !are_most || reading.successes > due / 2.0 || self.window.are_timeouts_early() {
             (counted.successes, counted.timeouts) = (reading.successes + reading.timeouts, 0.0);
         }
-        if !self.losses.persist(&reading) {
+        if !self.losses.persist(&counted) && reading.successes > 0.0 {
             let calm = self.calm_goodput.unwrap_or(reading.goodput);
-            self.calm_goodput = Some(calm.midpoint(reading.goodput));
+            // A window with many losses has few successes, and may be the start of a collapse.
+            let gain = if self.losses.persist(&reading) { 0.05 } else { 0.5 };
+            self.calm_goodput = Some(calm + gain * (reading.goodput - calm));
         }
         let is_losing = self.losses.are_excessive(&counted) && reading.in_flight >= MIN_IN_FLIGHT;
         self.losses.forget_if_gone(now, &reading);
@@ -277,25 +281,48 @@ impl Controller {
         if std::mem::replace(&mut self.was_losing, is_losing) && is_losing {
             let evidence = Evidence::Losses { share: reading.loss_share(), in_flight };
             let reading = Reading { slots: reading.in_flight, lingering: 0.0, ..reading };
-            self.back_off(now, evidence, reading, self.watch.baseline());
+            self.back_off(now, evidence, reading, None);
         }
     }
 
-    fn back_off(&mut self, now: Nanos, evidence: Evidence, reading: Reading, usual: Baseline) {
+    /// `queue` is the one that came with the losses, if latency had risen.
+    fn back_off(
+        &mut self,
+        now: Nanos,
+        evidence: Evidence,
+        reading: Reading,
+        queue: Option<&Queue>,
+    ) {
         let step = (State::BackingOff { best: reading, resume_at: None }, reading.scaled(0.5));
-        self.enforce(now, Some(evidence), Steering::new(step, usual), Some(reading));
+        let mut steering =
+            Steering::new(step, queue.map_or(self.watch.baseline(), |queue| queue.usual));
+        let calm_load = 1.5 * self.calm_goodput.unwrap_or(0.0);
+        let (coped_with, time_to_recur) = match queue {
+            // It may take minutes to reach the clients' timeout again.
+            Some(queue) => {
+                steering.drained_at = now.saturating_add((BACKLOG_WAITS * queue.latency) as Nanos);
+                (calm_load, 10 * MINUTE)
+            }
+            // Calls that time out with no queue before are not victims of any load.
+            None if reading.timeouts > reading.rejections => {
+                (f64::INFINITY, MINUTE.max((BACKLOG_WAITS * reading.latency) as Nanos))
+            }
+            None => (calm_load, MINUTE),
+        };
+        // Losses that come back so soon are more likely from a lack of capacity than from an outage.
+        if self.last_stop.is_none_or(|stop| now.saturating_sub(stop) > time_to_recur) {
+            steering.coped_with = coped_with;
+        }
+        self.enforce(now, Some(evidence), steering, Some(reading));
     }
 
     fn enforce(
         &mut self,
         now: Nanos,
         evidence: Option<Evidence>,
-        mut steering: Steering,
+        steering: Steering,
         latest: Option<Reading>,
     ) {
-        // If losses come back so soon, they are more likely from a lack of capacity than from an outage.
-        let is_relapse = self.last_stop.is_some_and(|stop| now.saturating_sub(stop) < MINUTE);
-        steering.calm_goodput = self.calm_goodput.filter(|_| !is_relapse).unwrap_or(0.0);
         self.enforcement = Some(Box::new(Enforcement::new(now, evidence, steering, latest)));
         self.window = Window::starting_at(now);
         self.apply_limit();

@@ -3,7 +3,7 @@
 use super::demand::Demand;
 use super::losses::Losses;
 use super::schedule::time_to_search;
-use super::steering::{MIN_SUCCESSES, State, Steering, Step};
+use super::steering::{State, Steering, Step};
 use super::window::{MIN_WINDOW, Reading, Sample, Window};
 use crate::algorithm::learnt::Evidence;
 use crate::time::{Nanos, SECOND};
@@ -209,7 +209,7 @@ impl Enforcement {
             self.settle(now, in_flight);
             return Outcome::Moved;
         }
-        let Some(mut reading) = self.finished_reading(window, now, losses, is_at_min) else {
+        let Some(mut reading) = self.finished_reading(window, now, losses) else {
             return Outcome::Unchanged;
         };
         // A short window misjudges the lingering calls, so only those that the last one had too are believed.
@@ -269,21 +269,13 @@ impl Enforcement {
     }
 
     /// The window's reading, once it is precise enough to act on.
-    fn finished_reading(
-        &self,
-        window: &Window,
-        now: Nanos,
-        losses: &Losses,
-        is_at_min: bool,
-    ) -> Option<Reading> {
+    fn finished_reading(&self, window: &Window, now: Nanos, losses: &Losses) -> Option<Reading> {
         if window.calls() < MIN_CALLS || window.elapsed(now) < MIN_WINDOW {
             return None;
         }
         let reading = window.read(now, self.steering.limit);
         let latencies = window.elapsed(now) / reading.weighted_latency();
-        // A few successes among many losses leave it open whether the service is down.
-        let is_open = is_at_min && (1.0..MIN_SUCCESSES).contains(&reading.successes);
-        if is_open && reading.calls() < 20.0 * MIN_CALLS {
+        if self.steering.needs_more_successes(now, &reading) {
             return None;
         }
         let is_finished = if losses.persist(&reading) && !Losses::are_known(&reading) {

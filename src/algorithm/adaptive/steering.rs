@@ -26,7 +26,7 @@ const OTHER_WORK: f64 = 4.0;
 const CONSTANT_SPREAD: f64 = 0.02 * 0.02;
 
 /// A reading with fewer successes than this shows no usual share of losses.
-pub(super) const MIN_SUCCESSES: f64 = 5.0;
+const MIN_SUCCESSES: f64 = 5.0;
 
 /// Rejections cost the service little, so the first cut for them is small.
 const REJECTION_CUT: f64 = 0.9;
@@ -65,8 +65,10 @@ pub(super) struct Steering {
     is_climb_due: bool,
     /// Whether a cut for losses has left no success at all.
     pub was_down: bool,
-    /// The goodput before the limit was enforced, or 0.
-    pub calm_goodput: f64,
+    /// The offered load below which losses are taken for an outage's.
+    pub coped_with: f64,
+    /// Until then calls may time out behind an old backlog, whatever the limit.
+    pub drained_at: Nanos,
 }
 
 /// The factor on the active slots that would leave just the queue that is allowed.
@@ -101,7 +103,8 @@ impl Steering {
             ceiling: f64::INFINITY,
             is_climb_due: false,
             was_down: false,
-            calm_goodput: 0.0,
+            coped_with: 0.0,
+            drained_at: 0,
         }
     }
 
@@ -122,6 +125,20 @@ impl Steering {
         }
     }
 
+    /// Whether the reading leaves it open if the service is down, or only loses most of its calls.
+    pub(super) fn needs_more_successes(&self, now: Nanos, reading: &Reading) -> bool {
+        let State::BackingOff { resume_at, .. } = self.state else { return false };
+        let enough_calls = match reading.successes {
+            // A service that was not overloaded gets the benefit of the doubt, once.
+            0.0 if resume_at.is_none() && !self.was_down => 30.0,
+            0.0 => 0.0,
+            _ => 200.0,
+        };
+        now >= self.drained_at
+            && reading.successes < MIN_SUCCESSES
+            && reading.calls() < enough_calls
+    }
+
     /// The target factor, or 0 while the unloaded latency is unknown.
     fn factor(&self, reading: &Reading) -> f64 {
         self.unloaded.map_or(0.0, |unloaded| target_factor(reading, unloaded))
@@ -140,7 +157,7 @@ impl Steering {
                 self.recover(reading, &best)?
             }
             State::BackingOff { best, resume_at }
-                if self.are_losses_usual(reading, &best, is_at_min) =>
+                if now >= self.drained_at && self.are_losses_usual(reading, &best, is_at_min) =>
             {
                 losses.accept(now, reading.loss_share().midpoint(best.loss_share()));
                 self.ceiling = f64::INFINITY;
@@ -256,6 +273,7 @@ impl Steering {
             (reading.active() / from.active(), self.usual.looks_queued(reading));
         let has_queued = match looks_queued {
             true => reading.latency > from.latency && !reading.has_same_latency_as(from),
+            false if self.usual.looks_usual(reading) => false,
             false => {
                 reading.latency / from.latency > rise.max(1.5).powf(0.4)
                     || self.factor(from) > 0.85 && self.factor(reading) < 0.85
@@ -324,7 +342,9 @@ impl Steering {
     fn are_losses_usual(&self, reading: &Reading, best: &Reading, is_at_min: bool) -> bool {
         let has_only_cost = reading.goodput < CLEAR_FALL * best.goodput
             && reading.loss_share() < best.loss_share() + 0.2;
-        let is_queue = reading.timeouts > reading.rejections && self.usual.looks_queued(reading);
+        let is_queue = reading.timeouts > reading.rejections
+            && self.usual.looks_queued(reading)
+            && self.usual.is_slow(reading);
         // With hardly a success the service is down, and no share is usual.
         (has_only_cost || is_at_min) && reading.successes >= MIN_SUCCESSES && !is_queue
     }
@@ -333,7 +353,7 @@ impl Steering {
     /// `offered` load before, or no cut has helped. Timeouts also go on while a backlog drains, though.
     pub(super) fn is_outage(&self, offered: f64) -> bool {
         let State::BackingOff { best, .. } = self.state else { return false };
-        offered < 1.5 * self.calm_goodput || self.was_down && best.rejections > best.timeouts
+        offered < self.coped_with || self.was_down && best.rejections > best.timeouts
     }
 
     /// The losses have ended. `None` if they were an outage's, and no overload's.

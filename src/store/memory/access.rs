@@ -73,7 +73,15 @@ impl Access<'_> {
         id: u64,
     ) -> Decision {
         let mut wait = queue.wait_time(key, self.check);
-        if key.algorithm.note_arrival(key.state, key.now, || self.clock.calendar_now(), wait > 0) {
+        let is_blocked = wait > 0 && key.block.time_left(key.now) > 0;
+        if !is_blocked
+            && key.algorithm.note_arrival(
+                key.state,
+                key.now,
+                || self.clock.calendar_now(),
+                wait > 0,
+            )
+        {
             queue.wake(key);
             wait = queue.wait_time(key, self.check);
         }

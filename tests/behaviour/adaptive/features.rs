@@ -283,3 +283,12 @@ async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_ho
     sleep(ms(60_000)).await;
     assert!(!is_enforced());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_block_is_not_taken_for_a_full_initial_limit() {
+    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
+    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    limiter.block((), ms(5000)).await.unwrap();
+    assert!(limiter.try_acquire_sync((), 1).is_err());
+    assert!(!limiter.snapshot().rules[0].adaptive_enforced);
+}

@@ -146,7 +146,11 @@ fn clients_that_leave_get_nobody_else_refused() {
             .steady(0.0..90.0, 20.0, |r, _| wait(r, 0.05))
             .steady(30.0..90.0, rate, |_, _| leaver);
     }
-    let workloads: [(&str, Workload); 3] = [
+    let workloads: [(&str, Workload); 4] = [
+        ("from the start", |t| {
+            let leaver = Visit { patience: 1.0, is_counted: false, ..visit(Work::Wait(10.0)) };
+            t.steady(0.0..60.0, 20.0, |r, _| wait(r, 0.05)).steady(0.0..60.0, 60.0, |_, _| leaver);
+        }),
         ("half of all", |t| beside(t, 20.0, 1.0, Work::Wait(10.0))),
         ("nine in ten", |t| beside(t, 180.0, 0.3, Work::Wait(10.0))),
         ("gRPC watches", |t| beside(t, 60.0, 5.0, Work::Messages { count: 1000, each: 0.01 })),
@@ -164,6 +168,32 @@ fn an_overload_is_found_though_its_clients_leave_early() {
         let tally = Traffic::new(workload, seed).run(Some(adaptive()));
         assert!(tally.prompt >= 0.29, "a third is the most: seed {seed}, {tally:?}");
     }
+}
+
+#[test]
+fn so_it_is_beside_quick_routes_when_the_work_outlives_its_clients() {
+    let workload: Workload = |t| {
+        let query = |r: &mut fastrand::Rng, _| Visit {
+            patience: 0.5,
+            ..visit(Work::Detached(about(r, 0.1)))
+        };
+        t.steady(0.0..50.0, 150.0, |r, _| Visit { is_counted: false, ..wait(r, 0.002) });
+        t.steady(0.0..10.0, 120.0, query).steady(10.0..50.0, 400.0, query).counted_from(10.0);
+    };
+    for seed in SEEDS {
+        let tally = Traffic::new(workload, seed).run(Some(adaptive()));
+        assert!(tally.prompt >= 0.4, "half is the most: seed {seed}, {tally:?}");
+    }
+}
+
+#[test]
+fn a_flood_that_the_handler_turns_away_costs_the_others_only_one_experiment() {
+    let workload: Workload = |t| {
+        let flooder = Visit { is_counted: false, ..visit(Work::Fail(0.001, 429)) };
+        t.steady(10.0..50.0, 1000.0, |_, _| flooder);
+        t.steady(0.0..50.0, 20.0, |r, _| wait(r, 0.1)).counted_from(20.0);
+    };
+    assert_harmless(&[("429s", workload)], &SEEDS, |traffic| traffic.run(Some(adaptive())));
 }
 
 #[test]
