@@ -52,7 +52,7 @@ pub struct RuleSnapshot {
     pub cancelled: u64,
     /// Of the refused requests, those that were waiting when a full queue gave their place to another.
     pub queue_drops: u64,
-    /// An adaptive rule's slots, summed over its keys, each as of its latest request. A key with no
+    /// An adaptive rule's slots, summed over its keys. An idle key keeps its last limit, and a key with no
     /// limit has the rule's [`max`](crate::Adaptive::max), so read this beside `adaptive_enforced`.
     pub adaptive_limit: Option<u64>,
     /// Whether an adaptive limit is being enforced now, for any of the rule's keys.

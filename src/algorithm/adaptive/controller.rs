@@ -43,11 +43,15 @@ use crate::time::{MINUTE, Nanos, SECOND};
 /// A trial lasts this many times the wait that it allows. A burst that ends by then keeps its queue.
 const TRIAL_WAITS: f64 = 7.0;
 
-/// A service may go on with calls whose clients have left. That backlog is given this many waits to drain.
-const BACKLOG_WAITS: f64 = 20.0;
+/// A service may go on with calls whose clients have left. That backlog takes up to this many latencies to
+/// drain, or to build.
+const BACKLOG_LATENCIES: f64 = 20.0;
+
+/// A slight overload may take this long to queue up to the clients' timeout again.
+const TIME_TO_QUEUE: Nanos = 10 * MINUTE;
 
 /// Without a rise in latency, timeouts are evidence only if this share of requests ends so, and the goodput
-/// has halved. Clients leave long polls and cancel searches all the time.
+/// has halved, or was never above 0. Clients leave long polls and cancel searches all the time.
 const MOST_REQUESTS: f64 = 0.6;
 
 /// To see whether it has halved, a window waits until this many successes were due, or for this long.
@@ -78,8 +82,8 @@ pub(crate) struct Controller {
     was_losing: bool,
     /// The goodput of the last windows whose losses were no evidence.
     calm_goodput: Option<f64>,
-    /// When the last enforcement ended.
-    last_stop: Option<Nanos>,
+    /// When the limit was last lifted while it was backing off.
+    last_outage: Option<Nanos>,
     cap: Option<Cap>,
     /// The last measure of the unloaded latency, or 0.
     unloaded: Nanos,
@@ -89,7 +93,7 @@ pub(crate) struct Controller {
 
 impl Controller {
     pub(super) fn new(bounds: Bounds, initial: Option<u64>, now: Nanos) -> Self {
-        let (watch, losses, was_losing, calm_goodput, last_stop, cap, unloaded, enforcement) =
+        let (watch, losses, was_losing, calm_goodput, last_outage, cap, unloaded, enforcement) =
             Default::default();
         let (slots, window, last_event) = (bounds.max, Window::starting_at(now), now);
         let mut new = Self {
@@ -101,7 +105,7 @@ impl Controller {
             losses,
             was_losing,
             calm_goodput,
-            last_stop,
+            last_outage,
             cap,
             unloaded,
             enforcement,
@@ -238,12 +242,8 @@ impl Controller {
             State::Trial { max_latency, until: now.saturating_add((TRIAL_WAITS * wait) as Nanos) };
         let limit =
             reading.lingering + (queue.rate * wait).min(reading.active() * wait / queue.wait);
-        self.enforce(
-            now,
-            Some(evidence),
-            Steering::new((state, limit), queue.usual),
-            Some(reading),
-        );
+        let steering = Steering::new((state, limit), queue.usual);
+        self.enforce(now, Some(evidence), steering, Some(reading));
     }
 
     fn watch_for_losses(&mut self, now: Nanos, in_flight: u64) {
@@ -298,19 +298,19 @@ impl Controller {
             Steering::new(step, queue.map_or(self.watch.baseline(), |queue| queue.usual));
         let calm_load = 1.5 * self.calm_goodput.unwrap_or(0.0);
         let (coped_with, time_to_recur) = match queue {
-            // It may take minutes to reach the clients' timeout again.
             Some(queue) => {
-                steering.drained_at = now.saturating_add((BACKLOG_WAITS * queue.latency) as Nanos);
-                (calm_load, 10 * MINUTE)
+                let time_to_drain = BACKLOG_LATENCIES * queue.latency;
+                steering.drained_at = now.saturating_add(time_to_drain as Nanos);
+                (calm_load, TIME_TO_QUEUE)
             }
-            // Calls that time out with no queue before are not victims of any load.
+            // Timeouts with no queue before them are taken for an outage's, whatever the load.
             None if reading.timeouts > reading.rejections => {
-                (f64::INFINITY, MINUTE.max((BACKLOG_WAITS * reading.latency) as Nanos))
+                (f64::INFINITY, MINUTE.max((BACKLOG_LATENCIES * reading.patience) as Nanos))
             }
             None => (calm_load, MINUTE),
         };
-        // Losses that come back so soon are more likely from a lack of capacity than from an outage.
-        if self.last_stop.is_none_or(|stop| now.saturating_sub(stop) > time_to_recur) {
+        // Losses that come back so soon are more likely from a lack of capacity than from another outage.
+        if self.last_outage.is_none_or(|end| now.saturating_sub(end) > time_to_recur) {
             steering.coped_with = coped_with;
         }
         self.enforce(now, Some(evidence), steering, Some(reading));
@@ -351,8 +351,11 @@ impl Controller {
 
     /// `harmless` is a latency that a cut did not lower, or else 0.
     fn stop_enforcing(&mut self, now: Nanos, harmless: f64) {
-        (self.enforcement, self.window, self.was_losing) = (None, Window::starting_at(now), false);
-        self.last_stop = Some(now);
+        let state = self.enforcement.take().map(|own| own.steering.state);
+        if let Some(State::BackingOff { .. }) = state {
+            self.last_outage = Some(now);
+        }
+        (self.window, self.was_losing) = (Window::starting_at(now), false);
         self.watch.restart(harmless);
         self.apply_limit();
     }

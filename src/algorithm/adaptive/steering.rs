@@ -67,7 +67,7 @@ pub(super) struct Steering {
     pub was_down: bool,
     /// The offered load below which losses are taken for an outage's.
     pub coped_with: f64,
-    /// Until then calls may time out behind an old backlog, whatever the limit.
+    /// Until then the service may still be working off the calls whose clients have left.
     pub drained_at: Nanos,
 }
 
@@ -129,12 +129,12 @@ impl Steering {
     pub(super) fn needs_more_successes(&self, now: Nanos, reading: &Reading) -> bool {
         let State::BackingOff { resume_at, .. } = self.state else { return false };
         let enough_calls = match reading.successes {
-            // A service that was not overloaded gets the benefit of the doubt, once.
+            // The first cuts of a service that had no limit need more proof.
             0.0 if resume_at.is_none() && !self.was_down => 30.0,
             0.0 => 0.0,
             _ => 200.0,
         };
-        now >= self.drained_at
+        !self.may_be_draining(now, reading)
             && reading.successes < MIN_SUCCESSES
             && reading.calls() < enough_calls
     }
@@ -157,7 +157,8 @@ impl Steering {
                 self.recover(reading, &best)?
             }
             State::BackingOff { best, resume_at }
-                if now >= self.drained_at && self.are_losses_usual(reading, &best, is_at_min) =>
+                if !self.may_be_draining(now, reading)
+                    && self.are_losses_usual(reading, &best, is_at_min) =>
             {
                 losses.accept(now, reading.loss_share().midpoint(best.loss_share()));
                 self.ceiling = f64::INFINITY;
@@ -338,19 +339,32 @@ impl Steering {
         (state, self.ceiling)
     }
 
+    /// Whether calls succeed slowly, and just before they would time out. Behind a backlog none does.
+    fn is_near_timeout(&self, reading: &Reading) -> bool {
+        self.usual.is_slow(reading) && reading.latency < reading.patience
+    }
+
+    fn may_be_draining(&self, now: Nanos, reading: &Reading) -> bool {
+        now < self.drained_at && !self.is_near_timeout(reading)
+    }
+
     /// Whether the cuts since `best` have only cost goodput, or can go no further.
     fn are_losses_usual(&self, reading: &Reading, best: &Reading, is_at_min: bool) -> bool {
         let has_only_cost = reading.goodput < CLEAR_FALL * best.goodput
             && reading.loss_share() < best.loss_share() + 0.2;
+        // Other instances may keep a queue at the clients' timeout. But that timeout also makes the latencies
+        // of merely slower work look alike, so the look of a queue justifies only two cuts.
         let is_queue = reading.timeouts > reading.rejections
             && self.usual.looks_queued(reading)
             && self.usual.is_slow(reading);
+        let is_slower_work = self.is_near_timeout(reading) && reading.goodput < best.goodput / 2.5;
         // With hardly a success the service is down, and no share is usual.
-        (has_only_cost || is_at_min) && reading.successes >= MIN_SUCCESSES && !is_queue
+        (has_only_cost && !is_queue || is_slower_work || is_at_min)
+            && reading.successes >= MIN_SUCCESSES
     }
 
-    /// Whether the losses that it is backing off from are no overload's. The service has coped with this
-    /// `offered` load before, or no cut has helped. Timeouts also go on while a backlog drains, though.
+    /// Whether the losses that it is backing off from are no overload's. The `offered` load is too low
+    /// to explain them, or no cut has helped. Timeouts also go on while a backlog drains, though.
     pub(super) fn is_outage(&self, offered: f64) -> bool {
         let State::BackingOff { best, .. } = self.state else { return false };
         offered < self.coped_with || self.was_down && best.rejections > best.timeouts

@@ -82,7 +82,9 @@ pub(super) struct Reading {
     pub goodput: f64,
     /// The mean latency of the successes, or of the timeouts if there were none. Above 0.
     pub latency: f64,
-    /// The variance of that latency, over its mean squared.
+    /// The mean latency of the timeouts, or 0.
+    pub patience: f64,
+    /// The variance of the successes' latency, over its mean squared.
     pub spread: f64,
     /// The same from one call to the next, which leaves out a queue that grows or shrinks meanwhile.
     pub jitter: f64,
@@ -134,10 +136,8 @@ impl Window {
 
     pub(super) fn read(&self, now: Nanos, limit: f64) -> Reading {
         let (elapsed, samples) = (self.elapsed(now), self.successes.max(1.0));
-        let mean = match self.successes {
-            0.0 => self.timeout_sum / self.timeouts.max(1.0),
-            _ => self.latency_sum / samples,
-        };
+        let patience = self.timeout_sum / self.timeouts.max(1.0);
+        let mean = if self.successes == 0.0 { patience } else { self.latency_sum / samples };
         let (latency, in_flight) = (mean.max(MIN_LATENCY), self.slot_time / elapsed);
         Reading {
             slots: limit,
@@ -149,6 +149,7 @@ impl Window {
             offered: (self.admitted + self.held_up) / elapsed,
             goodput: self.successes / elapsed,
             latency,
+            patience,
             spread: (self.latency_squares / samples / (latency * latency) - 1.0).max(0.0),
             jitter: self.step_squares / (2.0 * (samples - 1.0).max(1.0) * latency * latency),
             is_full: self.held_up > 0.0 || in_flight > 0.9 * limit,

@@ -73,14 +73,9 @@ impl Access<'_> {
         id: u64,
     ) -> Decision {
         let mut wait = queue.wait_time(key, self.check);
-        let is_blocked = wait > 0 && key.block.time_left(key.now) > 0;
-        if !is_blocked
-            && key.algorithm.note_arrival(
-                key.state,
-                key.now,
-                || self.clock.calendar_now(),
-                wait > 0,
-            )
+        // A block says nothing of the limit's size.
+        let is_held_up = wait > 0 && key.block.time_left(key.now) == 0;
+        if key.algorithm.note_arrival(key.state, key.now, || self.clock.calendar_now(), is_held_up)
         {
             queue.wake(key);
             wait = queue.wait_time(key, self.check);

@@ -292,3 +292,18 @@ async fn a_block_is_not_taken_for_a_full_initial_limit() {
     assert!(limiter.try_acquire_sync((), 1).is_err());
     assert!(!limiter.snapshot().rules[0].adaptive_enforced);
 }
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_out_a_block_raise_an_initial_limit() {
+    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
+    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    limiter.block((), ms(1000)).await.unwrap();
+    let start = tokio::time::Instant::now();
+    join_all((0..500).map(async |_| {
+        let _permit = limiter.acquire((), 1).await.unwrap();
+        sleep(ms(100)).await;
+    }))
+    .await;
+    // Five at a time would take 11 s.
+    assert!(start.elapsed() < ms(5000), "{:?}", start.elapsed());
+}

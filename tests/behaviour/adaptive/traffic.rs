@@ -159,6 +159,18 @@ fn clients_that_leave_get_nobody_else_refused() {
 }
 
 #[test]
+fn a_service_that_becomes_too_slow_for_some_clients_is_left_alone_within_a_minute() {
+    fn slows(traffic: &mut Traffic, from: f64, patience: f64) {
+        let call =
+            |r: &mut _, at| Visit { patience, ..wait(r, if at < 30.0 { from } else { 2.0 }) };
+        traffic.steady(0.0..150.0, 30.0, call).counted_from(90.0);
+    }
+    let workloads: [(&str, Workload); 2] =
+        [("a quarter leave", |t| slows(t, 0.5, 2.5)), ("half leave", |t| slows(t, 0.1, 1.8))];
+    assert_harmless(&workloads, &[1, 2, 3, 4, 5, 6], |traffic| traffic.run(Some(adaptive())));
+}
+
+#[test]
 fn an_overload_is_found_though_its_clients_leave_early() {
     let workload: Workload = |t| {
         let query = |r: &mut fastrand::Rng, _| Visit { patience: 0.5, ..query(r) };
@@ -171,7 +183,7 @@ fn an_overload_is_found_though_its_clients_leave_early() {
 }
 
 #[test]
-fn so_it_is_beside_quick_routes_when_the_work_outlives_its_clients() {
+fn an_overload_is_found_beside_quick_routes_when_the_work_outlives_its_clients() {
     let workload: Workload = |t| {
         let query = |r: &mut fastrand::Rng, _| Visit {
             patience: 0.5,
