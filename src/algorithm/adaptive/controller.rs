@@ -93,22 +93,19 @@ pub(crate) struct Controller {
 
 impl Controller {
     pub(super) fn new(bounds: Bounds, initial: Option<u64>, now: Nanos) -> Self {
-        let (watch, losses, was_losing, calm_goodput, last_outage, cap, unloaded, enforcement) =
-            Default::default();
-        let (slots, window, last_event) = (bounds.max, Window::starting_at(now), now);
         let mut new = Self {
             bounds,
-            slots,
-            window,
-            last_event,
-            watch,
-            losses,
-            was_losing,
-            calm_goodput,
-            last_outage,
-            cap,
-            unloaded,
-            enforcement,
+            slots: bounds.max,
+            window: Window::starting_at(now),
+            last_event: now,
+            watch: Watch::default(),
+            losses: Losses::default(),
+            was_losing: false,
+            calm_goodput: None,
+            last_outage: None,
+            cap: None,
+            unloaded: 0,
+            enforcement: None,
         };
         if let Some(initial) = initial {
             let step = (State::Climbing { from: None }, initial as f64);
@@ -265,8 +262,11 @@ impl Controller {
         if are_most && !is_enough && elapsed < MAX_WAIT_FOR_SUCCESSES {
             return;
         }
+        // Calls that are left sooner than the others succeed are cancellations, as of a search.
+        let are_early = reading.patience < reading.latency;
+        // Timeouts that are no evidence count as successes.
         let mut counted = reading;
-        if !are_most || reading.successes > due / 2.0 || self.window.are_timeouts_early() {
+        if !are_most || reading.successes > due / 2.0 || are_early {
             (counted.successes, counted.timeouts) = (reading.successes + reading.timeouts, 0.0);
         }
         if !self.losses.persist(&counted) && reading.successes > 0.0 {
@@ -367,6 +367,10 @@ impl Controller {
             debug_assert!(
                 !steering.limit.is_nan(),
                 "readings are finite, and latencies are above 0"
+            );
+            debug_assert!(
+                steering.unloaded.is_none_or(|latency| latency >= 1.0),
+                "0 means unknown"
             );
             steering.limit = steering.limit.min(steering.ceiling).clamp(min as f64, max as f64);
             self.slots = steering.limit.round() as u64;

@@ -55,6 +55,7 @@ impl Losses {
     }
 
     pub(super) fn accept(&mut self, now: Nanos, share: f64) {
+        debug_assert!((0.0..1.0).contains(&share), "some calls succeeded");
         (self.usual_share, self.seen_at) = (share, now);
     }
 

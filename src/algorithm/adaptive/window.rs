@@ -46,7 +46,7 @@ impl Sample {
 /// Sums since `start`. Times are in nanoseconds.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Window {
-    pub start: Nanos,
+    start: Nanos,
     /// The slots in use, integrated over time.
     pub slot_time: f64,
     pub admitted: f64,
@@ -123,11 +123,6 @@ impl Window {
     /// How many calls have said something of the load.
     pub(super) fn calls(&self) -> f64 {
         self.successes + self.timeouts + self.rejections
-    }
-
-    /// Whether the calls that timed out were left sooner than the others succeed, as cancelled searches are.
-    pub(super) fn are_timeouts_early(&self) -> bool {
-        self.timeout_sum * self.successes < self.latency_sum * self.timeouts
     }
 
     pub(super) fn elapsed(&self, now: Nanos) -> f64 {

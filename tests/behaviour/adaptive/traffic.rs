@@ -22,13 +22,21 @@ fn assert_harmless(workloads: &[(&str, Workload)], seeds: &[u64], run: impl Fn(&
     }
 }
 
+#[track_caller]
+fn assert_served_promptly(workload: Workload, least_share: f64) {
+    for seed in SEEDS {
+        let tally = Traffic::new(workload, seed).run(Some(adaptive()));
+        assert!(tally.prompt >= least_share, "seed {seed}: {tally:?}");
+    }
+}
+
 #[test]
 fn healthy_services_are_left_alone() {
     assert_harmless(&HEALTHY, &SEEDS, |traffic| traffic.run(Some(adaptive())));
 }
 
 #[test]
-fn so_they_are_with_fair_shares_and_a_wait() {
+fn healthy_services_are_left_alone_with_fair_shares_and_a_wait() {
     assert_harmless(&HEALTHY, &[4], |traffic| traffic.run(Some(fair())));
 }
 
@@ -176,10 +184,8 @@ fn an_overload_is_found_though_its_clients_leave_early() {
         let query = |r: &mut fastrand::Rng, _| Visit { patience: 0.5, ..query(r) };
         t.steady(0.0..10.0, 180.0, query).steady(10.0..30.0, 600.0, query).counted_from(10.0);
     };
-    for seed in SEEDS {
-        let tally = Traffic::new(workload, seed).run(Some(adaptive()));
-        assert!(tally.prompt >= 0.29, "a third is the most: seed {seed}, {tally:?}");
-    }
+    // The pool can serve a third at most.
+    assert_served_promptly(workload, 0.29);
 }
 
 #[test]
@@ -192,10 +198,8 @@ fn an_overload_is_found_beside_quick_routes_when_the_work_outlives_its_clients()
         t.steady(0.0..50.0, 150.0, |r, _| Visit { is_counted: false, ..wait(r, 0.002) });
         t.steady(0.0..10.0, 120.0, query).steady(10.0..50.0, 400.0, query).counted_from(10.0);
     };
-    for seed in SEEDS {
-        let tally = Traffic::new(workload, seed).run(Some(adaptive()));
-        assert!(tally.prompt >= 0.4, "half is the most: seed {seed}, {tally:?}");
-    }
+    // The pool can serve half at most.
+    assert_served_promptly(workload, 0.4);
 }
 
 #[test]
