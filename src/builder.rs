@@ -133,7 +133,7 @@ impl Builder<Policy> {
     /// Fails if the store cannot honour the policy. It does not connect to Redis.
     pub fn build(self) -> Result<RateLimitLayer, Error> {
         self.check_options()?;
-        self.options.store.check(self.limits.settings())?;
+        self.options.store.check(&self.limits.0.rules)?;
         let layer = self.assemble();
         layer.mode.0.engine.start()?;
         Ok(layer)
@@ -156,14 +156,15 @@ impl Builder<Rule> {
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
         let mut rule = self.limits.checked()?;
-        rule.settings.ipv6_prefix = checked_ipv6_prefix(self.ipv6_prefix)?;
-        if !rule.settings.is_manual() {
+        rule.ipv6_prefix = checked_ipv6_prefix(self.ipv6_prefix)?;
+        if !rule.is_manual() {
             let expected = "Key::manual(): a limiter is given its key at each call";
-            return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.settings.name));
+            return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.name));
         }
-        self.options.store.check([&rule.settings])?;
+        let rules = [Arc::new(rule)];
+        self.options.store.check(&rules)?;
         let engine = Engine::new(self.options);
-        let rule = engine.install([&rule.settings], |mut rules| rules.remove(0));
+        let rule = engine.install(&rules, |mut rules| rules.remove(0));
         engine.start()?;
         Ok(Limiter::own(engine, rule))
     }

@@ -65,14 +65,13 @@ impl CheckedLimit {
         }
     }
 
-    /// One of `instances` equal parts of this limit, rounded up.
+    /// One of `instances` equal parts of this limit's or a plan's numbers, rounded up.
     #[cfg(feature = "redis")]
-    pub(crate) fn share(&self, instances: u64) -> Self {
+    pub(crate) fn share_of(&self, whole: Numbers, instances: u64) -> Numbers {
         // The request that pays later comes on top of the burst, and is not divided.
-        let on_top = u64::from(self.takes_any_cost).min(self.capacity);
-        let capacity = (self.capacity - on_top).div_ceil(instances) + on_top;
-        let count = self.count.div_ceil(instances);
-        self.with_numbers(Numbers { count, capacity, ..self.numbers() })
+        let on_top = u64::from(self.takes_any_cost).min(whole.capacity);
+        let capacity = (whole.capacity - on_top).div_ceil(instances) + on_top;
+        Numbers { count: whole.count.div_ceil(instances), capacity, ..whole }
     }
 }
 

@@ -311,6 +311,16 @@ impl Properties {
         self.period > 0
     }
 
+    /// Whether requests hold concurrency slots, fixed or adaptive.
+    pub(crate) fn has_slots(&self) -> bool {
+        matches!(self.held_until, Some(HeldUntil::End | HeldUntil::FirstFrame))
+    }
+
+    #[inline]
+    pub(crate) fn is_adaptive(&self) -> bool {
+        self.held_until == Some(HeldUntil::FirstFrame)
+    }
+
     pub(crate) fn numbers(&self) -> Numbers {
         Numbers {
             count: self.count,
@@ -318,10 +328,5 @@ impl Properties {
             capacity: self.capacity,
             anchor: self.anchor,
         }
-    }
-
-    /// Whether `cost` can ever pass, under a plan of this `capacity`.
-    pub(crate) fn fits(&self, cost: u64, capacity: u64) -> bool {
-        capacity > 0 && (cost <= capacity || self.takes_any_cost)
     }
 }

@@ -13,11 +13,11 @@ use crate::config::cost::CostKind;
 use crate::config::key::KeyKind;
 use crate::config::policy::Policy;
 use crate::config::route::Route;
-use crate::config::rule_check::CheckedRule;
-use crate::config::settings::{MAX_WAITERS_PER_KEY, RuleSettings};
+use crate::config::rule_check::MAX_WAITERS_PER_KEY;
 use crate::config::toml::draft::{Draft, read_draft};
 use crate::config::toml::file::text_of;
 use crate::config::toml::rule::kind_and_name;
+use crate::config::{CheckedPlan, CheckedRule};
 use crate::error::Error;
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
@@ -26,7 +26,7 @@ pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
     let policy = draft.build()?;
     let rules = &policy.0.rules;
     for rule in rules {
-        writeln!(out, "{}: {}", rule.settings.name, printable(&describe::rule(rule, &draft)))?;
+        writeln!(out, "{}: {}", rule.name, printable(&describe::rule(rule, &draft)))?;
     }
     let warnings = warnings(&policy, &draft);
     for warning in &warnings {
@@ -68,7 +68,7 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
     }
     let mut by_address = Coverage::default();
     for rule in &policy.0.rules {
-        let name = rule.settings.name.as_str();
+        let name = rule.name.as_str();
         for (setting, warning) in rule_warnings(rule, &by_address, draft) {
             warnings.push(format!(
                 "{}: rule {name:?}: {warning}",
@@ -78,7 +78,7 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
         let leaves = rule.key.leaves();
         let is_by_address = leaves.iter().any(|leaf| matches!(leaf, KeyKind::Ip))
             && leaves.iter().all(|leaf| matches!(leaf, KeyKind::Ip | KeyKind::Route));
-        if is_by_address && !rule.settings.shadow && rule.hosts.is_empty() {
+        if is_by_address && !rule.shadow && rule.hosts.is_empty() {
             by_address.add(rule);
         }
     }
@@ -129,8 +129,8 @@ fn rule_warnings(
     const OVERWRITE: &str = "Make sure that a proxy overwrites it.";
     const METHODS: [&str; 10] =
         ["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "CONNECT", "TRACE", "QUERY"];
-    let RuleSettings { max_wait, max_queue, .. } = rule.settings;
-    let limit = rule.settings.plans.own();
+    let CheckedRule { max_wait, max_queue, .. } = *rule;
+    let limit = rule.limit;
     let mut warnings = Vec::new();
     let is_chosen = |leaf: &&KeyKind| {
         matches!(
@@ -148,12 +148,10 @@ fn rule_warnings(
     {
         warnings.push(("key", format!("clients choose their own `{}`, and get a fresh limit with each new one. Put a rule by `ip` before it.", rule.key)));
     }
-    if let Some(tenant) =
-        rule.settings.fair_by.as_ref().filter(|key| key.leaves().iter().any(is_chosen))
-    {
+    if let Some(tenant) = rule.fair_by.as_ref().filter(|key| key.leaves().iter().any(is_chosen)) {
         warnings.push(("fair_by", format!("clients choose their own `{tenant}`, and get another share with each new one. Share by what your auth layer has verified.")));
     }
-    if let Some(header) = rule.plan.as_ref().and_then(|plan| plan.header_name()) {
+    if let Some(header) = rule.plan_source.as_ref().and_then(|plan| plan.header_name()) {
         warnings.push((
             "plan",
             format!(
@@ -172,7 +170,9 @@ fn rule_warnings(
         }
         CostKind::Header(_) if rule.default_cost == 1 => warnings
             .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
-        CostKind::Fixed(cost) if limit.capacity > 0 && !limit.fits(*cost, limit.capacity) => {
+        CostKind::Fixed(cost)
+            if limit.capacity > 0 && !rule.fits(*cost, &CheckedPlan::own(&limit)) =>
+        {
             warnings.push((
                 "cost",
                 format!("a cost of {cost} never fits this limit, so every request is refused."),
@@ -182,7 +182,7 @@ fn rule_warnings(
     }
     if rule.cost.fixed().is_none()
         && limit.capacity > 0
-        && !limit.fits(rule.default_cost, limit.capacity)
+        && !rule.fits(rule.default_cost, &CheckedPlan::own(&limit))
     {
         warnings.push(("default_cost", "`default_cost` never fits, so requests that state no cost are refused, those without a body too.".to_owned()));
     }
@@ -190,7 +190,7 @@ fn rule_warnings(
         && max_wait.is_some()
         && max_queue == MAX_WAITERS_PER_KEY
         && !rule.key.is_shared()
-        && rule.settings.fair_by.is_none()
+        && rule.fair_by.is_none()
     {
         warnings.push((
             "max_wait",
@@ -210,11 +210,7 @@ fn rule_warnings(
         ));
     }
     for (setting, how) in [("when", "leave out"), ("unless", "send")] {
-        if draft
-            .written(&rule.settings.name, setting)
-            .iter()
-            .any(|text| kind_and_name(text).0 == "header")
-        {
+        if draft.written(&rule.name, setting).iter().any(|text| kind_and_name(text).0 == "header") {
             warnings.push((
                 setting,
                 format!("the rule depends on a header, which clients can {how}. {OVERWRITE}"),

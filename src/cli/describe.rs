@@ -4,24 +4,23 @@ use crate::algorithm::checked::Params;
 use crate::algorithm::slots::Slots;
 use crate::algorithm::window::Shape;
 use crate::algorithm::{AdaptiveSlots, BlockSchedule};
-use crate::config::PlanChoice;
+use crate::config::OnStoreError;
+use crate::config::checked_rule::CheckedRule;
 use crate::config::key::{Key, KeyKind, OnMissingKey};
-use crate::config::rule_check::CheckedRule;
-use crate::config::settings::{MAX_WAITERS_PER_KEY, OnStoreError};
+use crate::config::rule_check::MAX_WAITERS_PER_KEY;
 use crate::config::toml::draft::Draft;
 use crate::config::units::Span;
 use crate::time::{DAY, FOREVER, YEAR};
 
 pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
-    let settings = &rule.settings;
     let joined = |setting, joint| {
-        Some(draft.written(&settings.name, setting).join(joint)).filter(|text| !text.is_empty())
+        Some(draft.written(&rule.name, setting).join(joint)).filter(|text| !text.is_empty())
     };
     let written = |setting| joined(setting, "");
     let mut sentences =
         vec![format!("{} {}{}", limit(rule), who(&rule.key), routes(rule)), waiting(rule)];
     sentences.extend(
-        settings.fair_by.as_ref().map(|tenant| format!("Each {} gets a fair share", noun(tenant))),
+        rule.fair_by.as_ref().map(|tenant| format!("Each {} gets a fair share", noun(tenant))),
     );
     sentences.extend(written("anchor").map(|anchor| format!("Windows are counted from {anchor}")));
     sentences
@@ -34,7 +33,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         joined("unless", " or ")
             .map(|condition| format!("It does not apply when {condition} holds")),
     );
-    sentences.extend(settings.block_for.as_ref().map(blocking));
+    sentences.extend(rule.block_for.as_ref().map(blocking));
     sentences.extend(match (rule.cost.fixed(), written("cost")) {
         (None, Some(source)) => {
             Some(format!("The cost comes from {source}, or else is {}", rule.default_cost))
@@ -44,15 +43,13 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         }
     });
     sentences.extend(
-        (settings.max_cost != u64::MAX)
-            .then(|| format!("A cost above {} never fits", settings.max_cost)),
+        (rule.max_cost != u64::MAX).then(|| format!("A cost above {} never fits", rule.max_cost)),
     );
     sentences.extend(
-        settings
-            .is_settled_by_caller
+        rule.is_settled_by_caller
             .then(|| "The cost is held until the handler settles the true one".to_owned()),
     );
-    sentences.extend(rule.settings.count_statuses.as_ref().map(|counted| {
+    sentences.extend(rule.count_statuses.as_ref().map(|counted| {
         let is_whole_class = |status: u16| {
             counted.range(status / 100 * 100..status / 100 * 100 + 100).count() == 100
         };
@@ -70,42 +67,40 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         format!("Only responses with status {} count", names.join(" or "))
     }));
     sentences.extend(written("plan").map(|source| format!("The plan comes from {source}")));
-    for name in &rule.plan_names {
-        let choice = settings.plans.named(name.as_bytes(), || ());
-        if let Some(PlanChoice::Shared(share)) = choice {
+    for (name, limit) in rule.plans.names.iter().zip(&rule.plans.limits[1..]) {
+        let plan = rule.plans.named(name.as_bytes()).copied().flatten();
+        if let (Some(share), Some(_)) = (plan, &rule.fair_by) {
             sentences.push(format!(
                 "Plan {name} has weight {} and priority {}",
                 share.weight, share.priority
             ));
             continue;
         }
-        sentences.push(
-            match (choice.map(|choice| settings.plans.numbers(choice)), settings.limit.rate()) {
-                (None, _) => format!("Plan {name} is unlimited"),
-                (Some(plan), Some(rate)) => {
-                    let is_own = plan.anchor != settings.plans.own().anchor;
-                    let anchor = if is_own { ", from its own anchor" } else { "" };
-                    let rate = rate.with_count(plan.count, plan.period);
-                    let burst = match settings.plans.get(PlanChoice::Custom(plan)).params {
-                        Params::Bucket(bucket)
-                            if !bucket.is_leaky() && bucket.burst != plan.count.max(1) =>
-                        {
-                            format!(" with a burst of {}", bucket.burst)
-                        }
-                        _ => String::new(),
-                    };
-                    format!("Plan {name} gets {rate}{burst}{anchor}")
-                }
-                (Some(plan), None) => format!("Plan {name} gets {} at once", plan.count),
-            },
-        );
+        sentences.push(match (plan.map(|plan| plan.numbers), rule.limit_as_written.rate()) {
+            (None, _) => format!("Plan {name} is unlimited"),
+            (Some(plan), Some(rate)) => {
+                let is_own = plan.anchor != rule.limit.anchor;
+                let anchor = if is_own { ", from its own anchor" } else { "" };
+                let rate = rate.with_count(plan.count, plan.period);
+                let burst = match limit.params {
+                    Params::Bucket(bucket)
+                        if !bucket.is_leaky() && bucket.burst != plan.count.max(1) =>
+                    {
+                        format!(" with a burst of {}", bucket.burst)
+                    }
+                    _ => String::new(),
+                };
+                format!("Plan {name} gets {rate}{burst}{anchor}")
+            }
+            (Some(plan), None) => format!("Plan {name} gets {} at once", plan.count),
+        });
     }
     sentences.extend(
-        (settings.prefetch > 0)
-            .then(|| format!("Each instance takes up to {} tokens ahead", settings.prefetch)),
+        (rule.prefetch > 0)
+            .then(|| format!("Each instance takes up to {} tokens ahead", rule.prefetch)),
     );
     sentences.extend(
-        (settings.shards > 1).then(|| format!("Each key is split into {} shards", settings.shards)),
+        (rule.shards > 1).then(|| format!("Each key is split into {} shards", rule.shards)),
     );
     let remarks = [
         (
@@ -113,13 +108,10 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
             "Requests without the key are not limited",
         ),
         (rule.on_missing_key == Some(OnMissingKey::Reject), "Requests without the key get a 400"),
-        (settings.local && settings.plans.own().has_quota, "Each instance counts by itself"),
-        (settings.on_store_error == OnStoreError::Allow, "While Redis is down, everything passes"),
-        (
-            settings.on_store_error == OnStoreError::Deny,
-            "While Redis is down, everything gets a 503",
-        ),
-        (settings.shadow, "It is a shadow rule: it only reports what it would do"),
+        (rule.local && rule.limit.has_quota, "Each instance counts by itself"),
+        (rule.on_store_error == OnStoreError::Allow, "While Redis is down, everything passes"),
+        (rule.on_store_error == OnStoreError::Deny, "While Redis is down, everything gets a 503"),
+        (rule.shadow, "It is a shadow rule: it only reports what it would do"),
     ];
     sentences.extend(
         remarks.into_iter().filter(|(applies, _)| *applies).map(|(_, remark)| remark.to_owned()),
@@ -137,8 +129,8 @@ fn blocking(schedule: &BlockSchedule) -> String {
 }
 
 fn limit(rule: &CheckedRule) -> String {
-    let rate = rule.settings.limit.rate().map(|rate| rate.to_string()).unwrap_or_default();
-    let own = rule.settings.plans.own();
+    let rate = rule.limit_as_written.rate().map(|rate| rate.to_string()).unwrap_or_default();
+    let own = rule.limit;
     match own.params {
         _ if own.capacity == 0 => "Nothing is allowed".to_owned(),
         Params::Bucket(bucket) if bucket.is_leaky() => {
@@ -188,7 +180,7 @@ fn limit(rule: &CheckedRule) -> String {
             "An adaptive limit admits up to {max} requests at once, and as few as {min} while the service is overloaded"
         ),
         Params::Shedding(ramp) => {
-            let gauge = rule.settings.limit.gauge().map(|gauge| gauge.name()).unwrap_or_default();
+            let gauge = rule.limit_as_written.gauge().map(|gauge| gauge.name()).unwrap_or_default();
             format!(
                 "As the gauge {gauge} rises from {} to {}, the share admitted falls from all to none",
                 ramp.from, ramp.to
@@ -243,12 +235,12 @@ fn routes(rule: &CheckedRule) -> String {
 }
 
 fn waiting(rule: &CheckedRule) -> String {
-    let Some(max_wait) = rule.settings.max_wait else {
+    let Some(max_wait) = rule.max_wait else {
         return "The rest is refused at once".to_owned();
     };
     let time =
         if max_wait == FOREVER { String::new() } else { format!(" up to {}", Span(max_wait)) };
-    let queue = Some(rule.settings.max_queue).filter(|queue| *queue != MAX_WAITERS_PER_KEY);
+    let queue = Some(rule.max_queue).filter(|queue| *queue != MAX_WAITERS_PER_KEY);
     format!(
         "The rest may wait{time}{}",
         queue.map(|queue| format!(" in a queue of {queue}")).unwrap_or_default()

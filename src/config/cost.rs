@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use super::plan::Plan;
-use super::plan_table::PlanChoice;
-use super::request::{Callback, Found, HeaderSetting, RequestHead};
-use super::settings::{IgnoredPlan, RuleSettings};
+use super::request::{Callback, HeaderSetting, RequestHead};
 use crate::error::Error;
 
 /// What a request costs. A plain number converts into one.
@@ -77,10 +75,10 @@ pub(crate) fn whole_number(text: &[u8]) -> Option<u64> {
 
 /// Where a request's [`Plan`] comes from.
 #[derive(Clone, Debug)]
-pub struct PlanSource(Source);
+pub struct PlanSource(pub(super) PlanOrigin);
 
 #[derive(Clone, Debug)]
-enum Source {
+pub(super) enum PlanOrigin {
     Extension,
     Header(HeaderSetting),
     Custom(Callback<Option<Plan>>),
@@ -89,40 +87,23 @@ enum Source {
 impl PlanSource {
     /// The [`Plan`] that an auth layer has put in the request's extensions.
     pub fn extension() -> Self {
-        Self(Source::Extension)
+        Self(PlanOrigin::Extension)
     }
 
     /// The plan named in this header. Clients can send any header, so use it only behind a proxy that
     /// overwrites this one.
     pub fn header(name: &str) -> Self {
-        Self(Source::Header(HeaderSetting::new(name)))
+        Self(PlanOrigin::Header(HeaderSetting::new(name)))
     }
 
     /// Whatever `plan` finds.
     pub fn from_fn(
         plan: impl Fn(&RequestHead<'_>) -> Option<Plan> + Send + Sync + 'static,
     ) -> Self {
-        Self(Source::Custom(Callback(Arc::new(plan))))
+        Self(PlanOrigin::Custom(Callback(Arc::new(plan))))
     }
 
     pub(crate) fn header_name(&self) -> Option<&HeaderSetting> {
-        if let Source::Header(header) = &self.0 { Some(header) } else { None }
-    }
-
-    /// The numbers that `rule` judges this request by. `None` if its plan is unlimited.
-    pub(crate) fn choose(
-        &self,
-        head: &RequestHead<'_>,
-        rule: &RuleSettings,
-        on_ignored: impl Fn(IgnoredPlan<'_>),
-    ) -> Option<PlanChoice> {
-        match &self.0 {
-            Source::Extension => rule.choose(head.extensions.get(), on_ignored),
-            Source::Custom(plan) => rule.choose(plan.0(head).as_ref(), on_ignored),
-            Source::Header(header) => match Found::among(header.values(head)) {
-                Found::One(name) => rule.named_plan(name, on_ignored),
-                _ => Some(PlanChoice::OWN),
-            },
-        }
+        if let PlanOrigin::Header(header) = &self.0 { Some(header) } else { None }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::limit::Family;
 use super::plan::{Plan, PlanKind};
-use super::plan_table::{PlanChoice, Share};
+use super::plan_table::CheckedPlan;
 use super::rule::Rule;
-use crate::algorithm::{HeldUntil, Properties};
+use crate::algorithm::Properties;
 use crate::error::{Error, ensure, require};
 
 const MAX_WEIGHT: u32 = 1_000_000;
@@ -19,35 +19,22 @@ impl Rule {
         ensure(!self.key.is_manual(), "fair_by", why)?;
         let why = "is manual, so a call brings only the tenant: the rule's key must be global";
         ensure(!tenant.is_manual() || self.key.is_global(), "fair_by", why)?;
-        ensure(
-            self.block_for.is_none(),
-            "block_for",
-            "does not go with `fair_by`: it would block all tenants",
-        )?;
-        let waits = self.max_wait.is_some() || self.max_queue.is_some();
-        if matches!(limit.held_until, Some(HeldUntil::End | HeldUntil::FirstFrame)) {
+        let why = "does not go with `fair_by`: it would block all tenants";
+        ensure(self.block_for.is_none(), "block_for", why)?;
+        if limit.has_slots() {
             let why =
                 "shares slots by the order of their queue, so it needs `max_wait` or `max_queue`";
-            return ensure(waits, "fair_by", why);
+            return ensure(self.waits(), "fair_by", why);
         }
         let is_plain_bucket = self.limit.is(Family::TokenBucket) && !limit.takes_any_cost;
         ensure(is_plain_bucket, "fair_by", "needs `concurrency`, or a plain token bucket")?;
-        ensure(!waits, "fair_by", "on a token bucket does not go with `max_wait` or `max_queue`")?;
-        let is_exact = !self.settle
-            && self.count_statuses.is_none()
-            && self.prefetch.is_none()
-            && self.shards.is_none();
-        ensure(
-            is_exact,
-            "fair_by",
-            "does not go with `settle`, `count_statuses`, `prefetch` or `shards`",
-        )?;
-        let has_priority = self.plans.iter().any(|(_, plan)| plan.priority.is_some());
-        ensure(
-            !has_priority,
-            "plans",
-            "has a `priority`, which needs slots: a token bucket takes only weights",
-        )
+        let why = "on a token bucket does not go with `max_wait` or `max_queue`";
+        ensure(!self.waits(), "fair_by", why)?;
+        let is_exact = !self.has_holds() && self.prefetch.is_none() && self.shards.is_none();
+        let why = "does not go with `settle`, `count_statuses`, `prefetch` or `shards`";
+        ensure(is_exact, "fair_by", why)?;
+        let why = "has a `priority`, which needs slots: a token bucket takes only weights";
+        ensure(self.plans.iter().all(|(_, plan)| plan.priority.is_none()), "plans", why)
     }
 }
 
@@ -60,18 +47,14 @@ impl Plan {
     pub(super) fn check_is_share(&self) -> Result<(), Error> {
         let has_numbers = matches!(self.kind, PlanKind::Rate(_) | PlanKind::Concurrency(_))
             || self.burst.is_some();
-        ensure(
-            !has_numbers,
-            "fair_by",
-            "takes plans with a `weight` or a `priority`, and no numbers",
-        )
+        let why = "takes plans with a `weight` or a `priority`, and no numbers";
+        ensure(!has_numbers, "fair_by", why)
     }
 
     /// `base` with this plan's weight and priority, where it has them.
-    pub(super) fn share_over(&self, base: PlanChoice) -> Result<PlanChoice, Error> {
-        let Share { tenant, weight, priority } = base.share();
-        let (weight, priority) = (self.weight.unwrap_or(weight), self.priority.unwrap_or(priority));
+    pub(super) fn share_over(&self, base: CheckedPlan) -> Result<CheckedPlan, Error> {
+        let weight = self.weight.unwrap_or(base.weight);
         require((1..=MAX_WEIGHT).contains(&weight), "weight", weight, "1 to 1000000")?;
-        Ok(PlanChoice::Shared(Share { tenant, weight, priority }))
+        Ok(CheckedPlan { weight, priority: self.priority.unwrap_or(base.priority), ..base })
     }
 }

@@ -5,10 +5,10 @@ use std::collections::HashSet;
 
 use ipnet::IpNet;
 
+use super::checked_rule::CheckedRule;
 use super::client_ip::ClientIp;
 use super::policy::Policy;
 use super::route::{Route, Segment};
-use super::rule_check::CheckedRule;
 use super::units::Span;
 use crate::error::Error;
 
@@ -22,7 +22,7 @@ impl Policy {
         warnings.extend(self.0.exempt.iter().filter_map(|route| foreign_param("exempt", route)));
         let exempt = self.0.exempt.iter().map(Route::to_string).collect();
         for rule in &self.0.rules {
-            let in_rule = |warning: Error| warning.in_rule(&rule.settings.name);
+            let in_rule = |warning: Error| warning.in_rule(&rule.name);
             warnings.extend(rule_warnings(rule, &exempt).into_iter().map(in_rule));
         }
         warnings
@@ -65,15 +65,14 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
             warnings.push(Error::about("route", message));
         }
     }
-    let settings = &rule.settings;
-    if rule.plan.as_ref().is_some_and(|plan| plan.header_name().is_some())
-        && settings.plans.is_empty()
+    if rule.plan_source.as_ref().is_some_and(|plan| plan.header_name().is_some())
+        && rule.plans.names.is_empty()
     {
         let message =
             "the header can only name a plan, and the rule has none. List them in `plans`.";
         warnings.push(Error::about("plan", message));
     }
-    if settings.max_queue == 0 && settings.max_wait.is_some_and(|wait| wait > 0) {
+    if rule.max_queue == 0 && rule.max_wait.is_some_and(|wait| wait > 0) {
         let message = "`max_queue` is 0, so no request waits. Raise it, or leave it out.";
         warnings.push(Error::about("max_queue", message));
     }
@@ -83,8 +82,8 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
 
 /// A block that ends before the limit would let the key in again anyway.
 fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
-    let longest = *rule.settings.block_for.as_ref()?.times.iter().max()?;
-    let limit = rule.settings.plans.own();
+    let longest = *rule.block_for.as_ref()?.times.iter().max()?;
+    let limit = rule.limit;
     let (what, lasts) = if limit.refills {
         ("wait for one token", limit.period / limit.count.max(1))
     } else {

@@ -3,6 +3,7 @@
 pub(crate) mod adaptive;
 mod anchor;
 pub(crate) mod breaker;
+pub(crate) mod checked_rule;
 pub(crate) mod client_ip;
 pub(crate) mod cost;
 mod fair;
@@ -15,6 +16,7 @@ pub(crate) mod limit;
 pub(crate) mod limit_check;
 mod lint;
 pub(crate) mod plan;
+mod plan_choice;
 pub(crate) mod plan_table;
 pub(crate) mod policy;
 pub(crate) mod policy_builder;
@@ -23,13 +25,13 @@ pub(crate) mod request;
 pub(crate) mod route;
 pub(crate) mod rule;
 pub(crate) mod rule_check;
-pub(crate) mod settings;
 #[cfg(feature = "toml")]
 pub(crate) mod toml;
 pub(crate) mod units;
 
 pub use self::adaptive::Adaptive;
 pub use self::breaker::Breaker;
+pub(crate) use self::checked_rule::CheckedRule;
 pub(crate) use self::client_ip::ClientIp;
 pub(crate) use self::cost::whole_number;
 pub use self::cost::{Cost, PlanSource};
@@ -42,18 +44,16 @@ pub use self::key_writer::{Alternative, AsKey, KeyWriter};
 pub(crate) use self::key_writer::{KeyId, address_bits};
 pub use self::limit::Limit;
 pub use self::plan::Plan;
+pub(crate) use self::plan_choice::IgnoredPlan;
 #[cfg(feature = "redis")]
 pub(crate) use self::plan_table::AnchorSource;
-pub(crate) use self::plan_table::{PlanChoice, PlanTable, Share};
+pub(crate) use self::plan_table::{CheckedPlan, PlanTable};
 pub use self::policy::{Headers, Policy};
 pub use self::policy_builder::PolicyBuilder;
 pub use self::rate::Rate;
 pub(crate) use self::request::Found;
 pub use self::request::RequestHead;
 pub(crate) use self::route::{Affixes, Route, Segment};
-pub use self::rule::Rule;
-pub(crate) use self::rule_check::CheckedRule;
-pub use self::settings::OnStoreError;
-pub(crate) use self::settings::{IgnoredPlan, RuleSettings};
+pub use self::rule::{OnStoreError, Rule};
 #[cfg(feature = "toml")]
 pub use self::toml::reader::PolicyReader;

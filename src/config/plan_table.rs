@@ -1,31 +1,28 @@
-//! The numbers that a rule can judge a request by: its own, and those of its named plans.
+//! The plans that a rule lists: its own numbers, and those of its named plans.
 
 use foldhash::HashMap;
 
-use super::key_writer::KeyId;
 use crate::algorithm::{CheckedLimit, Numbers};
 
-#[derive(Debug, PartialEq)]
-pub(crate) struct PlanTable {
-    /// The rule's own numbers, then those of each named plan that is not unlimited.
-    pub limits: Vec<CheckedLimit>,
-    /// The name that goes with each of `limits`. The first is empty, and is never looked up.
-    names: Vec<String>,
-    /// What each name stands for, or `None` if that plan is unlimited.
-    choices: HashMap<Box<[u8]>, Option<PlanChoice>>,
-    /// Whether the rule has `fair_by`. Its plans are then shares, and have no numbers.
-    pub is_fair: bool,
+/// A [`Plan`](crate::Plan) as it applies to one rule.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct CheckedPlan {
+    pub numbers: Numbers,
+    /// The tenant's weight and priority. Only a rule with `fair_by` reads them.
+    pub weight: u32,
+    pub priority: i8,
+    /// Where the rule listed these numbers, or `None` if they came with the request. A plan can outlive
+    /// its policy, so this is only a hint: [`PlanTable::index_of`] verifies it.
+    pub listed_at: Option<u16>,
 }
 
-/// The numbers that one request is judged by.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum PlanChoice {
-    /// An index into the rule's [`PlanTable`].
-    Listed(usize),
-    /// Numbers that came with the request.
-    Custom(Numbers),
-    /// The rule's own numbers, which the request's tenant shares with others.
-    Shared(Share),
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PlanTable {
+    /// The rule's own limit, and then one for each of `names`. An unlimited plan repeats the first.
+    pub limits: Vec<CheckedLimit>,
+    pub names: Vec<String>,
+    /// `None` for an unlimited plan.
+    by_name: HashMap<Box<[u8]>, Option<CheckedPlan>>,
 }
 
 /// Where an anchor was set. A request that brings none falls back to one that is earlier in this list.
@@ -37,59 +34,54 @@ pub(crate) enum AnchorSource {
     Request,
 }
 
-/// A tenant's standing under a rule with `fair_by`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Share {
-    pub tenant: u64,
-    pub weight: u32,
-    pub priority: i8,
-}
-
-impl PlanChoice {
-    pub(crate) const OWN: Self = Self::Listed(0);
-
-    pub(crate) fn share(self) -> Share {
-        if let Self::Shared(share) = self {
-            share
-        } else {
-            Share { tenant: 0, weight: 1, priority: 0 }
-        }
+impl CheckedPlan {
+    /// The plan of a request that has none: the rule's own `limit`.
+    #[inline]
+    pub(crate) fn own(limit: &CheckedLimit) -> Self {
+        Self { listed_at: Some(0), ..Self::unlisted(limit.numbers()) }
     }
 
-    /// For a rule with `fair_by`. Its only custom plan is the one that allows nothing.
-    pub(crate) fn for_tenant(self, tenant: KeyId) -> Self {
-        match self {
-            Self::Custom(_) => self,
-            _ => Self::Shared(Share { tenant: tenant as u64, ..self.share() }),
-        }
+    #[inline]
+    pub(crate) fn unlisted(numbers: Numbers) -> Self {
+        Self { numbers, weight: 1, priority: 0, listed_at: None }
     }
 }
 
 impl PlanTable {
-    pub(super) fn new(own: CheckedLimit, is_fair: bool) -> Self {
-        Self { limits: vec![own], names: vec![String::new()], choices: HashMap::default(), is_fair }
+    pub(super) fn new(own: CheckedLimit) -> Self {
+        Self { limits: vec![own], names: Vec::new(), by_name: HashMap::default() }
     }
 
-    /// Keeps a named plan's numbers.
-    pub(super) fn list(&mut self, name: &str, limit: CheckedLimit) -> PlanChoice {
-        self.limits.push(limit);
+    /// The plan for the `limit` that is to be added next.
+    pub(super) fn next_plan(&self, limit: &CheckedLimit) -> CheckedPlan {
+        let listed_at = self.limits.len().try_into().ok();
+        CheckedPlan { listed_at, ..CheckedPlan::unlisted(limit.numbers()) }
+    }
+
+    /// Adds a named plan, which is `None` if it is unlimited. False if the name is taken.
+    pub(super) fn add(&mut self, name: &str, plan: Option<(CheckedPlan, CheckedLimit)>) -> bool {
+        self.limits.push(plan.map_or(self.limits[0], |(_, limit)| limit));
         self.names.push(name.to_owned());
-        PlanChoice::Listed(self.limits.len() - 1)
+        self.by_name.insert(name.as_bytes().into(), plan.map(|(plan, _)| plan)).is_none()
     }
 
-    /// `choice` is `None` for an unlimited plan. False if the name is taken.
-    pub(super) fn name(&mut self, name: &str, choice: Option<PlanChoice>) -> bool {
-        self.choices.insert(name.as_bytes().into(), choice).is_none()
-    }
-
-    /// Whether the rule has no named plans.
-    pub(super) fn is_empty(&self) -> bool {
-        self.choices.is_empty()
-    }
-
+    /// `None` if the name is unknown, and `Some(None)` if its plan is unlimited.
     #[inline]
-    pub(crate) fn own(&self) -> &CheckedLimit {
-        &self.limits[0]
+    pub(crate) fn named(&self, name: &[u8]) -> Option<&Option<CheckedPlan>> {
+        self.by_name.get(name)
+    }
+
+    /// Where `limits` has the plan. A plan from before a reload is found only if its numbers have
+    /// stayed in their place, except that the rule's own numbers always mean the current ones.
+    #[inline]
+    pub(crate) fn index_of(&self, plan: &CheckedPlan) -> Option<usize> {
+        let index = usize::from(plan.listed_at?);
+        (index == 0 || self.limits.get(index)?.numbers() == plan.numbers).then_some(index)
+    }
+
+    pub(crate) fn limit_under(&self, plan: &CheckedPlan) -> CheckedLimit {
+        let unlisted = || self.limits[0].with_numbers(plan.numbers);
+        self.index_of(plan).map_or_else(unlisted, |index| self.limits[index])
     }
 
     pub(crate) fn source_of_anchor(&self, limit: &CheckedLimit) -> AnchorSource {
@@ -100,50 +92,11 @@ impl PlanTable {
         }
     }
 
-    #[inline]
-    pub(crate) fn numbers(&self, plan: PlanChoice) -> Numbers {
-        match plan {
-            PlanChoice::Listed(index) => self.limits[index].numbers(),
-            PlanChoice::Custom(numbers) => numbers,
-            PlanChoice::Shared(_) => self.own().numbers(),
-        }
-    }
-
-    pub(crate) fn get(&self, plan: PlanChoice) -> CheckedLimit {
-        match plan {
-            PlanChoice::Listed(index) => self.limits[index],
-            PlanChoice::Custom(numbers) => self.own().with_numbers(numbers),
-            PlanChoice::Shared(_) => *self.own(),
-        }
-    }
-
-    /// `None` if that plan is unlimited. An unknown name gets the rule's own numbers.
-    #[inline]
-    pub(crate) fn named(&self, name: &[u8], on_unknown: impl FnOnce()) -> Option<PlanChoice> {
-        let Some(choice) = self.choices.get(name) else {
-            on_unknown();
-            return Some(PlanChoice::OWN);
-        };
-        *choice
-    }
-
-    /// The plan here that has the name of the one at `index` in `old`, if it has numbers.
-    pub(crate) fn namesake_of(&self, old: &Self, index: usize) -> Option<PlanChoice> {
-        if index == 0 {
-            return Some(PlanChoice::OWN);
-        }
-        *self.choices.get(old.names[index].as_bytes())?
-    }
-
-    /// The same plans, each with a share of its numbers.
-    #[cfg(feature = "redis")]
-    pub(crate) fn share(&self, instances: u64) -> Self {
-        let limits = self.limits.iter().map(|limit| limit.share(instances)).collect();
-        Self {
-            limits,
-            names: self.names.clone(),
-            choices: self.choices.clone(),
-            is_fair: self.is_fair,
+    /// The plan here with the name that `index` had in the `old` table, unless it is gone or unlimited.
+    pub(crate) fn successor(&self, old: &Self, index: usize) -> Option<CheckedPlan> {
+        match index.checked_sub(1) {
+            Some(named) => *self.named(old.names.get(named)?.as_bytes())?,
+            None => Some(CheckedPlan::own(&self.limits[0])),
         }
     }
 }

@@ -1,10 +1,9 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::checked_rule::CheckedRule;
 use super::client_ip::ClientIp;
 use super::route::Route;
-use super::rule_check::CheckedRule;
-use super::settings::RuleSettings;
 
 /// Rules, exemptions, how to find the client's address, and which headers to send.
 ///
@@ -21,15 +20,9 @@ pub(crate) struct CheckedPolicy {
     pub headers: Headers,
 }
 
-impl Policy {
-    pub(crate) fn settings(&self) -> impl Iterator<Item = &RuleSettings> {
-        self.0.rules.iter().map(|rule| &rule.settings)
-    }
-}
-
 impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let rules: Vec<_> = self.settings().map(|rule| rule.name).collect();
+        let rules: Vec<_> = self.0.rules.iter().map(|rule| rule.name).collect();
         f.debug_struct("Policy").field("rules", &rules).finish_non_exhaustive()
     }
 }

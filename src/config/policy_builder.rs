@@ -88,9 +88,9 @@ impl PolicyBuilder {
         }
         let mut rules = self.rules.into_iter().map(Rule::checked).collect::<Result<Vec<_>, _>>()?;
         let mut names = HashSet::new();
-        if let Some(second) = rules.iter().find(|rule| !names.insert(rule.settings.name.as_str())) {
+        if let Some(second) = rules.iter().find(|rule| !names.insert(rule.name.as_str())) {
             let message = "an earlier rule has this name, expected each name once";
-            return Err(Error::about("name", message).in_rule(&second.settings.name));
+            return Err(Error::about("name", message).in_rule(&second.name));
         }
         rules.sort_by_key(|rule| rule.key.is_shared());
 
@@ -98,7 +98,7 @@ impl PolicyBuilder {
         let exempt = exempt.collect::<Result<_, _>>()?;
         let client_ip = ClientIp::new(&self.client_ip)?;
         for rule in &mut rules {
-            rule.settings.ipv6_prefix = client_ip.ipv6_prefix;
+            rule.ipv6_prefix = client_ip.ipv6_prefix;
         }
         let rules = rules.into_iter().map(Arc::new).collect();
         Ok(Policy(Arc::new(CheckedPolicy { rules, exempt, client_ip, headers: self.headers })))

@@ -6,7 +6,19 @@ use super::key::{Key, OnMissingKey};
 use super::limit::Limit;
 use super::plan::Plan;
 use super::request::{Callback, RequestHead};
-use super::settings::OnStoreError;
+
+/// What a rule does while Redis is out of reach.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum OnStoreError {
+    /// Counts in memory, against this instance's share of the limit.
+    #[default]
+    Local,
+    /// Passes everything.
+    Allow,
+    /// Refuses everything with 503. A ceiling that must never be passed needs this.
+    Deny,
+}
 
 /// A name, which requests it covers, a key, one limit, a cost, and how long a request may wait.
 ///
@@ -20,8 +32,8 @@ pub struct Rule {
     pub(crate) routes: Vec<String>,
     pub(crate) except: Vec<String>,
     pub(crate) hosts: Vec<String>,
-    pub(crate) when: Vec<Callback<bool>>,
-    pub(crate) unless: Vec<Callback<bool>>,
+    /// The closures of `when` and `unless`, each with the result that lets the rule apply.
+    pub(crate) conditions: Vec<(Callback<bool>, bool)>,
     pub(crate) cost: Cost,
     pub(crate) default_cost: Option<u64>,
     pub(crate) max_cost: Option<u64>,
@@ -53,8 +65,7 @@ impl Rule {
             routes: Vec::new(),
             except: Vec::new(),
             hosts: Vec::new(),
-            when: Vec::new(),
-            unless: Vec::new(),
+            conditions: Vec::new(),
             cost: Cost::from(1),
             default_cost: None,
             max_cost: None,
@@ -105,7 +116,7 @@ impl Rule {
         mut self,
         condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.when.push(Callback(Arc::new(condition)));
+        self.conditions.push((Callback(Arc::new(condition)), true));
         self
     }
 
@@ -114,7 +125,7 @@ impl Rule {
         mut self,
         condition: impl Fn(&RequestHead<'_>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        self.unless.push(Callback(Arc::new(condition)));
+        self.conditions.push((Callback(Arc::new(condition)), false));
         self
     }
 
@@ -162,11 +173,6 @@ impl Rule {
     pub fn fair_by(mut self, tenant: Key) -> Self {
         self.fair_by = Some(tenant);
         self
-    }
-
-    /// Whether a limiter's caller brings the key or the tenant.
-    pub(super) fn is_manual(&self) -> bool {
-        self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
     }
 
     /// Treats the cost as an estimate, which is [held](crate::Usage::held) until the handler settles it
@@ -256,5 +262,18 @@ impl Rule {
     pub fn on_store_error(mut self, action: OnStoreError) -> Self {
         self.on_store_error = Some(action);
         self
+    }
+
+    /// Whether a limiter's caller brings the key or the tenant.
+    pub(super) fn is_manual(&self) -> bool {
+        self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
+    }
+
+    pub(super) fn waits(&self) -> bool {
+        self.max_wait.is_some() || self.max_queue.is_some()
+    }
+
+    pub(super) fn has_holds(&self) -> bool {
+        self.settle || self.count_statuses.is_some()
     }
 }

@@ -3,42 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::cost::{Cost, PlanSource};
+use super::checked_rule::CheckedRule;
+use super::cost::PlanSource;
 use super::host::HostPattern;
-use super::key::{Key, OnMissingKey};
 use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan::Plan;
-use super::plan_table::{PlanChoice, PlanTable};
+use super::plan_table::{CheckedPlan, PlanTable};
 use super::rate::MAX_PERIOD;
-use super::request::Callback;
 use super::route::Route;
 use super::rule::Rule;
-use super::settings::{DEFAULT_MAX_KEYS, MAX_WAITERS_PER_KEY, RuleSettings};
 use crate::algorithm::{BlockSchedule, CheckedLimit, Properties};
 use crate::error::{Error, ensure, require};
 use crate::rule_name::RuleName;
 use crate::time::{DAY, FOREVER, nanos};
 
+/// Bounds a key's queue where the rule sets no `max_queue`.
+pub(crate) const MAX_WAITERS_PER_KEY: usize = 100_000;
+const DEFAULT_MAX_KEYS: usize = 1_000_000;
 const MAX_KEYS: usize = 1_000_000_000;
 const MAX_BLOCK_TIMES: usize = 16;
 const MAX_SHARDS: u64 = 64;
-
-/// A rule without mistakes.
-pub(crate) struct CheckedRule {
-    pub settings: RuleSettings,
-    pub key: Key,
-    pub routes: Box<[Route]>,
-    pub except: Box<[Route]>,
-    pub hosts: Box<[HostPattern]>,
-    /// Those of `when` and `unless`, each with what it must say for the rule to apply.
-    pub conditions: Box<[(Callback<bool>, bool)]>,
-    pub cost: Cost,
-    pub default_cost: u64,
-    pub plan: Option<PlanSource>,
-    #[cfg(feature = "cli")]
-    pub plan_names: Vec<String>,
-    pub on_missing_key: Option<OnMissingKey>,
-}
 
 impl Rule {
     pub(crate) fn checked(self) -> Result<CheckedRule, Error> {
@@ -56,70 +40,42 @@ impl Rule {
         };
         let routes = parse("route", &self.routes)?;
         self.key.check("key", &routes)?;
-        if let Some(tenant) = &self.fair_by {
-            tenant.check("fair_by", &routes)?;
-        }
+        self.fair_by.iter().try_for_each(|tenant| tenant.check("fair_by", &routes))?;
         self.check_fairness(&limit)?;
         self.check_manual()?;
         self.check_cost(&limit)?;
         self.check_algorithm_suits(&limit)?;
         self.check_sharing(&limit)?;
-        let when = self.when.iter().map(|condition| (condition.clone(), true));
-        let unless = self.unless.iter().map(|condition| (condition.clone(), false));
-        Ok(CheckedRule {
-            settings: self.settings(name, limit)?,
-            key: self.key.clone(),
-            routes,
-            except: parse("except", &self.except)?,
-            hosts: self
-                .hosts
-                .iter()
-                .map(|text| HostPattern::parse(text))
-                .collect::<Result<_, _>>()?,
-            conditions: when.chain(unless).collect(),
-            cost: self.cost.clone(),
-            default_cost: self.default_cost.unwrap_or(1),
-            plan: self.plan.clone(),
-            #[cfg(feature = "cli")]
-            plan_names: self.plans.iter().map(|(name, _)| name.clone()).collect(),
-            on_missing_key: self.on_missing_key,
-        })
-    }
-
-    fn settings(&self, name: RuleName, limit: CheckedLimit) -> Result<RuleSettings, Error> {
         let default_max_keys = if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS };
         let max_keys = self.max_keys.unwrap_or(default_max_keys);
-        require(
-            (1..=MAX_KEYS).contains(&max_keys),
-            "max_keys",
-            max_keys,
-            format_args!("1 to {MAX_KEYS}"),
-        )?;
-        if let Some(header) = self.plan.as_ref().and_then(PlanSource::header_name) {
-            header.check("plan")?;
-        }
-        let why = "needs `plan`, which says where a request's plan comes from";
-        ensure(self.plans.is_empty() || self.plan.is_some() || self.is_manual(), "plans", why)?;
-        let mut plans = PlanTable::new(limit, self.fair_by.is_some());
-        for (name, plan) in &self.plans {
-            let choice =
-                self.add_plan(&mut plans, name, plan).map_err(|error| error.in_plan(name))?;
-            ensure(plans.name(name, choice), "plans", &format!("has {name:?} twice"))?;
-        }
-        Ok(RuleSettings {
+        require((1..=MAX_KEYS).contains(&max_keys), "max_keys", max_keys, "1 to 1000000000")?;
+        // A token bucket with `fair_by` does not wait, even for a limiter's caller who would.
+        let is_fair_bucket = self.fair_by.is_some() && limit.has_rate();
+        let default_max_queue = if is_fair_bucket { 0 } else { MAX_WAITERS_PER_KEY };
+        let hosts = self.hosts.iter().map(|text| HostPattern::parse(text));
+        Ok(CheckedRule {
             name,
             key: self.key.clone(),
             fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
-            limit: Arc::new(self.limit.clone()),
-            plans: Arc::new(plans),
-            count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),
-            max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),
-            max_queue: self.max_queue.unwrap_or(MAX_WAITERS_PER_KEY),
+            routes,
+            except: parse("except", &self.except)?,
+            hosts: hosts.collect::<Result<_, _>>()?,
+            conditions: self.conditions.clone().into(),
+            on_missing_key: self.on_missing_key,
+            limit,
+            limit_as_written: self.limit.clone(),
+            plan_source: self.plan.clone(),
+            plans: Arc::new(self.plan_table(limit)?),
+            cost: self.cost.clone(),
+            default_cost: self.default_cost.unwrap_or(1),
             max_cost: self.max_cost.unwrap_or(u64::MAX),
+            max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),
+            max_queue: self.max_queue.unwrap_or(default_max_queue),
             max_keys,
-            settles: self.settle || self.count_statuses.is_some(),
+            has_holds: self.has_holds(),
             is_settled_by_caller: self.settle,
+            count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),
             block_for: self.block_schedule(&limit)?,
             shadow: self.shadow,
             local: self.stays_in_memory(&limit),
@@ -129,26 +85,37 @@ impl Rule {
         })
     }
 
-    /// `None` if the plan is unlimited.
-    fn add_plan(
-        &self,
-        table: &mut PlanTable,
-        name: &str,
-        plan: &Plan,
-    ) -> Result<Option<PlanChoice>, Error> {
-        if !table.is_fair {
-            ensure(
-                !plan.has_share(),
-                "fair_by",
-                "is missing, and a `weight` or `priority` needs it",
-            )?;
-            return Ok(self.limit.under_named(plan)?.map(|limit| table.list(name, limit)));
+    fn plan_table(&self, own: CheckedLimit) -> Result<PlanTable, Error> {
+        if let Some(header) = self.plan.as_ref().and_then(PlanSource::header_name) {
+            header.check("plan")?;
         }
-        plan.check_is_share()?;
-        self.limit.under_named(plan)?.map(|_| plan.share_over(PlanChoice::OWN)).transpose()
+        let why = "needs `plan`, which says where a request's plan comes from";
+        ensure(self.plans.is_empty() || self.plan.is_some() || self.is_manual(), "plans", why)?;
+        let mut table = PlanTable::new(own);
+        for (name, plan) in &self.plans {
+            let checked = self.check_plan(plan, &table).map_err(|error| error.in_plan(name))?;
+            ensure(table.add(name, checked), "plans", &format!("has {name:?} twice"))?;
+        }
+        Ok(table)
     }
 
-    /// Redis shares neither what guards one instance, nor the order of a queue.
+    /// Checks the named plan that `table` gets next. `None` if it is unlimited.
+    fn check_plan(
+        &self,
+        plan: &Plan,
+        table: &PlanTable,
+    ) -> Result<Option<(CheckedPlan, CheckedLimit)>, Error> {
+        if self.fair_by.is_none() {
+            let why = "is missing, and a `weight` or `priority` needs it";
+            ensure(!plan.has_share(), "fair_by", why)?;
+            return Ok(self.limit.under_named(plan)?.map(|limit| (table.next_plan(&limit), limit)));
+        }
+        plan.check_is_share()?;
+        let Some(limit) = self.limit.under_named(plan)? else { return Ok(None) };
+        Ok(Some((plan.share_over(CheckedPlan::own(&limit))?, limit)))
+    }
+
+    /// Redis keeps neither the limits that guard one instance, nor the queue of slots with `fair_by`.
     fn stays_in_memory(&self, limit: &Properties) -> bool {
         self.local || !limit.has_quota || (self.fair_by.is_some() && !limit.has_rate())
     }
@@ -183,8 +150,8 @@ impl Rule {
             ("route", !self.routes.is_empty()),
             ("except", !self.except.is_empty()),
             ("host", !self.hosts.is_empty()),
-            ("when", !self.when.is_empty()),
-            ("unless", !self.unless.is_empty()),
+            ("when", self.conditions.iter().any(|(_, must_hold)| *must_hold)),
+            ("unless", !self.conditions.is_empty()),
             ("cost", self.cost.fixed() != Some(1)),
             ("count_statuses", self.count_statuses.is_some()),
             ("plan", self.plan.is_some()),
@@ -204,12 +171,8 @@ impl Rule {
         ensure(self.default_cost != Some(0), "default_cost", "is 0, expected at least 1")?;
         let usual = fixed.or(self.default_cost).unwrap_or(1).max(1);
         if let Some(max_cost) = self.max_cost {
-            return require(
-                max_cost >= usual,
-                "max_cost",
-                max_cost,
-                format_args!("at least the usual cost, which is {usual}"),
-            );
+            let expected = format!("at least the usual cost, which is {usual}");
+            return require(max_cost >= usual, "max_cost", max_cost, expected);
         }
         let why = "is read from the request and this algorithm takes any cost, \
                    so one request could lock its key for years: set `max_cost`";
@@ -241,30 +204,22 @@ impl Rule {
         ];
         let why = "concerns Redis, and this rule is always kept in memory";
         forbid(self.stays_in_memory(limit), &for_redis, why)?;
-        let waits = self.max_wait.is_some() || self.max_queue.is_some();
-        let settles = self.settle || self.count_statuses.is_some();
+        let is_plain = limit.refills && !limit.takes_any_cost && !self.waits() && !self.has_holds();
         let why = "needs a plain token bucket that neither waits nor settles";
-        forbid(!limit.refills || limit.takes_any_cost || waits || settles, &for_redis[..2], why)?;
+        forbid(!is_plain, &for_redis[..2], why)?;
         let burst = limit.capacity.max(1);
         if let Some(tokens) = self.prefetch {
             ensure(self.shards.is_none(), "shards", "does not go with `prefetch`")?;
-            require(
-                (1..=burst).contains(&tokens),
-                "prefetch",
-                tokens,
-                format_args!("1 to the burst, which is {burst}"),
-            )?;
+            let expected = format!("1 to the burst, which is {burst}");
+            require((1..=burst).contains(&tokens), "prefetch", tokens, expected)?;
         }
-        let shards = u64::from(self.shards.unwrap_or(1));
-        require(
-            (1..=burst.min(MAX_SHARDS)).contains(&shards),
-            "shards",
-            shards,
-            format_args!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}"),
-        )
+        let Some(shards) = self.shards.map(u64::from) else { return Ok(()) };
+        let expected = format!("1 to {MAX_SHARDS}, and at most the burst, which is {burst}");
+        require((1..=burst.min(MAX_SHARDS)).contains(&shards), "shards", shards, expected)
     }
 }
 
+/// Fails with `why` for the first of the `settings` that is set, if the prohibition `applies`.
 fn forbid(applies: bool, settings: &[(&'static str, bool)], why: &str) -> Result<(), Error> {
     settings.iter().try_for_each(|(setting, is_set)| ensure(!(applies && *is_set), setting, why))
 }

@@ -86,7 +86,7 @@ impl<R: RuleRef> Acquisition<R> {
     /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
     #[inline]
     pub(crate) fn push(&mut self, rule: R, check: Check, refusal: Option<Reason>) {
-        let fits = rule.borrow().settings.fits(check.cost, check.plan);
+        let fits = rule.borrow().fits(check.cost, &check.plan);
         self.charges.push(Charge::new(rule, check));
         if refusal.is_some() || !fits {
             self.refuse_last(refusal.unwrap_or(Reason::NeverFits));
@@ -146,7 +146,8 @@ impl<R: RuleRef> Acquisition<R> {
     #[inline]
     fn must_yield(&self, now: &mut CachedTime) -> bool {
         let is_blocking = |rule: &Arc<ActiveRule>| {
-            rule.is_adaptive() && now.get(rule.clock()) < rule.counters.yields_until.load(Relaxed)
+            rule.limit.is_adaptive()
+                && now.get(rule.clock()) < rule.counters.yields_until.load(Relaxed)
         };
         self.charges.iter().map(Charge::rule).any(is_blocking)
             && tokio::runtime::Handle::try_current().is_ok()
@@ -154,7 +155,7 @@ impl<R: RuleRef> Acquisition<R> {
 
     /// Times the call from now, since the wait for a rule is no part of the service's latency.
     pub(super) fn restart_timers(&mut self) {
-        for charge in self.charges.iter_mut().filter(|charge| charge.rule().is_adaptive()) {
+        for charge in self.charges.iter_mut().filter(|charge| charge.rule().limit.is_adaptive()) {
             let now = charge.rule().clock().now();
             charge.receipt.iter_mut().for_each(|receipt| receipt.booking.turn = now);
         }
@@ -196,7 +197,7 @@ impl<R: RuleRef> Acquisition<R> {
         if charge.is_shadow() {
             charge.waited = Some(turn.unwrap_or(0));
             // The request will not be there to be woken, and no grant would end its place in the queue.
-            if turn.is_none() && !charge.rule().outlasts_admission {
+            if turn.is_none() && !charge.rule().outlasts_admission() {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
@@ -261,7 +262,7 @@ impl<R: RuleRef> Acquisition<R> {
         let mut grant = Grant::EMPTY;
         for charge in &mut self.charges {
             charge.count(&label);
-            if self.usage_read_at != UsageReadAt::Admission || charge.rule().outlasts_admission {
+            if self.usage_read_at != UsageReadAt::Admission || charge.rule().outlasts_admission() {
                 grant.add(charge);
             }
         }

@@ -7,6 +7,7 @@ use super::quota::{Quota, QuotaReport, Usage};
 use super::rule::ActiveRule;
 use crate::algorithm::{Level, Numbers};
 use crate::clock::CachedTime;
+use crate::config::CheckedRule;
 use crate::reason::Reason;
 use crate::store::{Check, Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, scale_up};
@@ -61,11 +62,11 @@ impl<R: RuleRef> Charge<R> {
 
     /// The rule's numbers, or those of the request's plan.
     pub(super) fn numbers(&self) -> Numbers {
-        self.rule().settings.plans.numbers(self.check.plan)
+        self.check.plan.numbers
     }
 
     pub(super) fn is_shadow(&self) -> bool {
-        self.rule().settings.shadow
+        self.rule().shadow
     }
 
     /// Asks the rule's store. A pass is recorded here, and any other decision is returned.
@@ -105,7 +106,7 @@ impl<R: RuleRef> Charge<R> {
 
     /// Replaces the cost by the true one. False if that has been done, or the limit has no rate.
     pub(crate) fn settle(&mut self, cost: u64) -> bool {
-        self.rule().properties.has_rate() && self.end(Ending::Settle(cost))
+        self.rule().limit.has_rate() && self.end(Ending::Settle(cost))
     }
 
     /// Refunds a hold, but lets the true cost be settled later all the same.
@@ -118,7 +119,7 @@ impl<R: RuleRef> Charge<R> {
 
     /// Lets the charge of a rate stand as it is. A hold stops being one.
     pub(crate) fn make_final(&mut self) {
-        if self.rule().settings.settles && self.check.cost > 0 {
+        if self.rule().has_holds && self.check.cost > 0 {
             self.end(Ending::Settle(self.check.cost));
         }
         self.receipt = None;
@@ -131,7 +132,7 @@ impl<R: RuleRef> Charge<R> {
         let held = self.level.held.saturating_sub(estimate);
         let mut level =
             Level { used, held, remaining: capacity.saturating_sub(used), ..self.level };
-        if self.rule().properties.refills {
+        if self.rule().limit.refills {
             let time = |cost| scale_up(cost, period, count);
             level.whole_in =
                 level.whole_in.saturating_add(time(actual)).saturating_sub(time(estimate));
@@ -151,7 +152,7 @@ impl<R: RuleRef> Charge<R> {
     #[inline]
     fn is_reported(&self) -> bool {
         let is_counted = self.receipt.map_or(self.status.is_some(), |receipt| receipt.is_counted());
-        is_counted && !self.is_shadow() && self.rule().properties.has_quota
+        is_counted && !self.is_shadow() && self.rule().limit.has_quota
     }
 
     /// Counts what the rule did with the request. `label` gives the readable key.
@@ -176,7 +177,7 @@ impl<R: RuleRef> Charge<R> {
     /// For an admitted request, unless its client is not told of this rule.
     pub(crate) fn usage(&self) -> Option<(&str, Usage)> {
         let quota = self.quota().filter(|_| self.is_reported())?;
-        Some((&self.rule().settings.name, quota.usage()))
+        Some((&self.rule().name, quota.usage()))
     }
 
     /// What to tell the client of a request that was admitted.
@@ -184,10 +185,10 @@ impl<R: RuleRef> Charge<R> {
     pub(crate) fn quota_report(&self) -> QuotaReport<'_> {
         let Numbers { count, period, .. } = self.numbers();
         let Level { remaining, grows_in, .. } = self.latest_level();
-        let ActiveRule { settings, properties, .. } = &**self.rule();
+        let CheckedRule { name, limit, .. } = &***self.rule();
         let time_to_earn = || scale_up(remaining.max(1), period, count);
-        let reset = if properties.refills { time_to_earn() } else { grows_in };
-        QuotaReport { rule: settings.name.as_bytes(), count, period, remaining, reset }
+        let reset = if limit.refills { time_to_earn() } else { grows_in };
+        QuotaReport { rule: name.as_bytes(), count, period, remaining, reset }
     }
 
     #[inline]

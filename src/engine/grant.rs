@@ -52,13 +52,14 @@ impl Grant {
         let holder = self.0.get_or_insert_with(|| Holder::Sole(Box::default()));
         let Holder::Sole(open) = holder else { unreachable!("it is shared only once it is whole") };
         let rule = charge.rule();
-        open.has_holds |= rule.settings.settles;
-        open.is_adaptive |= rule.is_adaptive();
-        if (open.call.is_none() || rule.is_adaptive())
+        open.has_holds |= rule.has_holds;
+        open.is_adaptive |= rule.limit.is_adaptive();
+        if (open.call.is_none() || rule.limit.is_adaptive())
             && let Some(receipt) = charge.receipt.filter(|_| rule.awaits_result())
         {
             // An adaptive limit also times the request's yield, and its wait for the service to be ready.
-            let start = if rule.is_adaptive() { receipt.booking.turn } else { rule.clock().now() };
+            let start =
+                if rule.limit.is_adaptive() { receipt.booking.turn } else { rule.clock().now() };
             let (clock, timer) = (rule.clock().clone(), CallTimer::new(start));
             open.call = Some(Call { clock, timer, completion: OnceLock::new() });
         }
@@ -108,7 +109,7 @@ impl OpenCharges {
         if self.has_holds {
             lock(&self.charges)
                 .iter_mut()
-                .filter(|charge| charge.rule().settings.settles)
+                .filter(|charge| charge.rule().has_holds)
                 .for_each(settle);
         }
     }
@@ -174,7 +175,7 @@ impl OpenCharges {
     pub(crate) fn release_adaptive_slots(&self) {
         let mut charges = lock(&self.charges);
         release(
-            charges.iter_mut().filter(|charge| charge.rule().is_adaptive()),
+            charges.iter_mut().filter(|charge| charge.rule().limit.is_adaptive()),
             self.call.as_ref(),
         );
     }
@@ -182,9 +183,8 @@ impl OpenCharges {
     /// Only the first report counts. A breaker hears of it now, and an adaptive limit with the release.
     fn report(&self, completion: Completion) {
         if self.call.as_ref().is_some_and(|call| call.completion.set(completion).is_ok()) {
-            let is_breaker = |charge: &&mut Charge| {
-                charge.rule().properties.held_until == Some(HeldUntil::Result)
-            };
+            let is_breaker =
+                |charge: &&mut Charge| charge.rule().limit.held_until == Some(HeldUntil::Result);
             release(lock(&self.charges).iter_mut().filter(is_breaker), self.call.as_ref());
         }
     }
@@ -213,7 +213,7 @@ fn release<'a>(charges: impl IntoIterator<Item = &'a mut Charge>, call: Option<&
     let completion = |call: &Call, unreported| call.completion.get().copied().unwrap_or(unreported);
     for charge in charges.into_iter().filter(|charge| charge.receipt.is_some()) {
         let rule = charge.rule();
-        let result = match (rule.properties.held_until, call) {
+        let result = match (rule.limit.held_until, call) {
             (None, _) => continue,
             (Some(HeldUntil::Result), Some(call)) => {
                 Some(call.timer.breaker_result(rule, completion(call, Completion::Abandoned)))

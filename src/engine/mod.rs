@@ -35,7 +35,7 @@ pub(crate) use self::options::Options;
 pub(crate) use self::quota::{QuotaReport, Usage};
 pub(crate) use self::refusal::{Refusal, Wording};
 pub(crate) use self::rule::ActiveRule;
-use crate::config::RuleSettings;
+use crate::config::CheckedRule;
 use crate::error::Error;
 use crate::monitor::counters::CallCounters;
 #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
@@ -81,18 +81,18 @@ impl Engine {
 
     /// Puts rules in force, each with the counts of the old rule of its name. `publish` gets them
     /// before another reload can begin.
-    pub(crate) fn install<'a, R>(
+    pub(crate) fn install<R>(
         &self,
-        rules: impl IntoIterator<Item = &'a RuleSettings>,
+        rules: &[Arc<CheckedRule>],
         publish: impl FnOnce(Vec<Arc<ActiveRule>>) -> R,
     ) -> R {
         let _one_at_a_time = lock(&self.installing);
         let (old, mut active) = (self.rules.load_full(), Vec::new());
-        for (index, settings) in rules.into_iter().enumerate() {
-            let previous = old.get(settings.name.as_str()).map(Arc::as_ref);
-            active.push(Arc::new(ActiveRule::new(index, settings, &self.environment, previous)));
+        for (index, rule) in rules.iter().cloned().enumerate() {
+            let previous = old.get(rule.name.as_str()).map(Arc::as_ref);
+            active.push(Arc::new(ActiveRule::new(index, rule, &self.environment, previous)));
         }
-        let by_name = active.iter().map(|rule| (rule.settings.name.to_string(), Arc::clone(rule)));
+        let by_name = active.iter().map(|rule| (rule.name.to_string(), Arc::clone(rule)));
         self.rules.store(Arc::new(by_name.collect()));
         lock(&self.missed_rules).clear();
         publish(active)

@@ -8,7 +8,7 @@ use super::charge::{Charge, RuleRef};
 use super::quota::{Quota, QuotaReport, Usage};
 use super::refusal_mark;
 use super::rule::ActiveRule;
-use crate::config::PlanChoice;
+use crate::config::CheckedPlan;
 use crate::reason::Reason;
 use crate::rule_name::{RuleName, ShortName};
 use crate::store::Status;
@@ -58,11 +58,11 @@ struct OtherRule {
 
 impl Refusal {
     #[inline(always)]
-    pub(crate) fn new(rule: &ActiveRule, plan: PlanChoice, status: Status) -> Self {
+    pub(crate) fn new(rule: &ActiveRule, plan: CheckedPlan, status: Status) -> Self {
         refusal_mark::mark();
         let reason = status.refusal.unwrap_or(Reason::OverLimit);
         let quota = if reason.is_about_quota() { rule.quota(plan, status.level) } else { None };
-        let (name, wait) = (&rule.settings.name, status.wait);
+        let (name, wait) = (&rule.name, status.wait);
         let short_name = ShortName::of(name);
         let details = short_name.as_bytes().is_none().then(|| Details::with_long_name(name));
         Self { reason, rule: short_name, wait, quota, details }
@@ -79,7 +79,7 @@ impl Refusal {
                 details.slowest = Some(details.other_rules.len());
             }
         }
-        let name = other.rule().settings.name;
+        let name = other.rule().name;
         details.other_rules.push(OtherRule { name, quota, is_violated: reason.is_some() });
     }
 

@@ -1,5 +1,6 @@
 //! A rule in force, and the counting of what it decides.
 
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -9,10 +10,10 @@ use tracing::level_filters::LevelFilter;
 use super::names::{self, NameInUse};
 use super::options::{Environment, Options};
 use super::quota::Quota;
-use crate::algorithm::{HeldUntil, Level, Numbers, Properties};
+use crate::algorithm::{HeldUntil, Level, Numbers};
 use crate::clock::Clock;
 use crate::config::rate::MAX_PERIOD;
-use crate::config::{AsKey, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan, PlanChoice, RuleSettings};
+use crate::config::{AsKey, CheckedPlan, CheckedRule, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan};
 use crate::error::Error;
 use crate::monitor::counters::RuleCounters;
 use crate::monitor::event::{Event, Outcome};
@@ -22,71 +23,69 @@ use crate::reason::Reason;
 use crate::store::{Check, RuleStore, Status};
 use crate::time::Nanos;
 
-/// A rule in force: its settings, its keys' state, and its counters.
+/// A rule in force: the [`CheckedRule`] that it derefs to, with its keys' state and its counters.
+///
+/// The alignment keeps its reference count, which requests with slots write, off the cache lines
+/// that every request reads.
+#[repr(align(128))]
 pub(crate) struct ActiveRule {
     /// Its place in the order that requests pass the rules.
     pub index: usize,
-    pub settings: RuleSettings,
-    /// Of the rule's own limit. Its plans differ only in their numbers.
-    pub properties: Properties,
+    checked: Arc<CheckedRule>,
     pub store: RuleStore,
     pub counters: Arc<RuleCounters>,
     pub(super) environment: Arc<Environment>,
-    /// Whether an admitted request has something left to do here: to settle, report or release.
-    pub outlasts_admission: bool,
-    /// Whether all requests share one count, so that a key given to its limiter cannot be the rule's.
-    pub is_global: bool,
     _name: NameInUse,
+}
+
+impl Deref for ActiveRule {
+    type Target = CheckedRule;
+
+    #[inline]
+    fn deref(&self) -> &CheckedRule {
+        &self.checked
+    }
 }
 
 impl ActiveRule {
     /// `previous` is the rule of the same name before a reload.
     pub(super) fn new(
         index: usize,
-        settings: &RuleSettings,
+        mut checked: Arc<CheckedRule>,
         environment: &Arc<Environment>,
         previous: Option<&Self>,
     ) -> Self {
         let Options { store, clock, most_rejected, max_waiters, .. } = &environment.options;
-        let mut settings = settings.clone();
-        if settings.plans.is_fair {
-            // Its own queue must be full before the engine's places are, which know nothing of tenants.
-            settings.max_queue = settings.max_queue.min(max_waiters.div_ceil(2));
+        if checked.fair_by.is_some() {
+            // The rule's queue must fill up before the waiting room does, which knows nothing of tenants.
+            Arc::make_mut(&mut checked).max_queue = checked.max_queue.min(max_waiters.div_ceil(2));
         }
-        let same_counts = previous.filter(|old| old.settings.counts_the_same_as(&settings));
+        let same_counts = previous.filter(|old| old.counts_the_same_as(&checked));
         // What a shadow rule would have refused must not show as refused once it is enforced.
         let counters = match previous {
-            Some(old) if old.settings.shadow == settings.shadow => Arc::clone(&old.counters),
+            Some(old) if old.shadow == checked.shadow => Arc::clone(&old.counters),
             _ => Arc::new(RuleCounters::new(*most_rejected)),
         };
         Self {
             index,
-            properties: **settings.plans.own(),
-            store: store.open(&settings, clock, same_counts.map(|old| &old.store)),
+            store: store.open(&checked, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
-            is_global: settings.key.is_global(),
-            _name: NameInUse::new(&settings.name),
-            outlasts_admission: settings.settles || settings.plans.own().held_until.is_some(),
-            settings,
+            _name: NameInUse::new(&checked.name),
+            checked,
         }
-    }
-
-    #[inline]
-    pub(crate) fn is_adaptive(&self) -> bool {
-        self.properties.held_until == Some(HeldUntil::FirstFrame)
     }
 
     /// Whether its algorithm is told how each call went.
     #[inline]
     pub(crate) fn awaits_result(&self) -> bool {
-        matches!(self.properties.held_until, Some(HeldUntil::Result | HeldUntil::FirstFrame))
+        matches!(self.limit.held_until, Some(HeldUntil::Result | HeldUntil::FirstFrame))
     }
 
     /// A writer whose result is the number that the rule's store knows a key by.
     #[inline]
     pub(crate) fn key_writer(&self) -> KeyWriter {
-        self.store.key_writer(self.settings.ipv6_prefix)
+        self.store.key_writer(self.ipv6_prefix)
     }
 
     #[inline(always)]
@@ -102,20 +101,22 @@ impl ActiveRule {
         &self,
         key: &impl AsKey,
         cost: u64,
-        plan: PlanChoice,
+        plan: CheckedPlan,
         max_wait: Nanos,
     ) -> Check {
-        let key = self.key_id(key);
-        if self.is_global && self.settings.plans.is_fair {
-            return Check { key: self.key_id(&()), cost, plan: plan.for_tenant(key), max_wait };
-        }
-        Check { key, cost, plan, max_wait }
+        let (key, tenant) = match (self.key_id(key), &self.fair_by) {
+            (tenant, Some(_)) if self.key.is_global() => (self.key_id(&()), Some(tenant as u64)),
+            // The call brings the rule's own key, so its tenant is unknown.
+            (key, Some(_)) => (key, Some(0)),
+            (key, None) => (key, None),
+        };
+        Check { key, tenant, cost, plan, max_wait }
     }
 
     /// Whether a request can have this key. A global rule has room for only one, and any other would evict it.
     #[inline]
     pub(crate) fn has_key(&self, key: KeyId) -> bool {
-        !self.is_global || key == self.key_id(&())
+        !self.key.is_global() || key == self.key_id(&())
     }
 
     /// Why a limiter's call is refused before the store is asked, if it is.
@@ -124,20 +125,19 @@ impl ActiveRule {
             return None;
         }
         if self.counters.needless_key_error.is_first() {
-            tracing::error!(rule = self.settings.name.as_str(), "{}", Reason::NeedlessKey);
+            tracing::error!(rule = self.name.as_str(), "{}", Reason::NeedlessKey);
         }
         Some(Reason::NeedlessKey)
     }
 
     /// Whether both are the same rule of one layer or limiter, perhaps before and after a reload.
     pub(crate) fn is_same_as(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.environment, &other.environment)
-            && self.settings.name == other.settings.name
+        Arc::ptr_eq(&self.environment, &other.environment) && self.name == other.name
     }
 
     /// The key that `write` writes, for people to read.
     pub(crate) fn label(&self, write: impl FnOnce(&mut KeyWriter)) -> String {
-        KeyWriter::label(self.settings.ipv6_prefix, write)
+        KeyWriter::label(self.ipv6_prefix, write)
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -155,14 +155,14 @@ impl ActiveRule {
     /// The refusal of a cost that can never pass, with what the key has left if that is known here.
     #[cold]
     pub(crate) fn never_fits(&self, check: Check) -> Status {
-        let has_counts = self.settings.plans.numbers(check.plan).capacity > 0;
+        let has_counts = check.plan.numbers.capacity > 0;
         let status = if has_counts { self.store.peek(&check) } else { None };
         Status { refusal: Some(Reason::NeverFits), ..status.unwrap_or_default() }
     }
 
     /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
-    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<PlanChoice> {
-        self.settings.choose(plan, |cause| self.count_ignored_plan(cause))
+    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<CheckedPlan> {
+        self.checked.choose(plan, &|cause| self.count_ignored_plan(cause))
     }
 
     /// Each cause is logged once, so that a name which is left out on purpose hides no mistake.
@@ -173,7 +173,7 @@ impl ActiveRule {
             return;
         }
         self.counters.count_ignored_plan();
-        let rule = || self.settings.name.as_str();
+        let rule = || self.name.as_str();
         match cause {
             IgnoredPlan::Unknown(name) if self.counters.unknown_plan_warning.is_first() => {
                 // A client may have written the name.
@@ -195,21 +195,21 @@ impl ActiveRule {
     pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
         let result = self.store.block(check, time.min(MAX_PERIOD)).await;
         self.counters.last_blocked_before.fetch_max(self.clock().now() + 1, Relaxed);
-        result.map_err(|error| error.in_rule(&self.settings.name))
+        result.map_err(|error| error.in_rule(&self.name))
     }
 
     /// Whether this process may have blocked one of the rule's keys in the last `time`.
     pub(super) fn may_have_blocked_within(&self, time: Nanos) -> bool {
         let since = self.clock().now().saturating_sub(time);
-        self.settings.block_for.is_some() || self.counters.last_blocked_before.load(Relaxed) > since
+        self.block_for.is_some() || self.counters.last_blocked_before.load(Relaxed) > since
     }
 
     /// `None` for a limit that gives clients no allowance.
     #[inline]
-    pub(super) fn quota(&self, plan: PlanChoice, level: Level) -> Option<Quota> {
-        let Numbers { count, period, capacity, .. } = self.settings.plans.numbers(plan);
-        let refills = self.properties.refills;
-        self.properties.has_quota.then_some(Quota { count, period, capacity, refills, level })
+    pub(super) fn quota(&self, plan: CheckedPlan, level: Level) -> Option<Quota> {
+        let Numbers { count, period, capacity, .. } = plan.numbers;
+        let refills = self.limit.refills;
+        self.limit.has_quota.then_some(Quota { count, period, capacity, refills, level })
     }
 
     #[inline]
@@ -240,7 +240,7 @@ impl ActiveRule {
 
     #[cold]
     fn emit_event(&self, key: KeyId, label: String, reason: Option<Reason>, wait: Nanos) {
-        let RuleSettings { name, shadow, .. } = self.settings;
+        let CheckedRule { name, shadow, .. } = *self.checked;
         let event = Event { rule: name, key: label, shadow, reason, wait };
         if let Some(reason) = reason {
             self.counters.count_refused_key(key, &event.key);
@@ -256,15 +256,15 @@ impl ActiveRule {
         let (counters, stats) = (&self.counters, self.store.table_stats());
         let read = |of: &Gauge| GaugeSnapshot { name: of.name().to_owned(), value: of.value() };
         RuleSnapshot {
-            name: self.settings.name.to_string(),
-            shadow: self.settings.shadow,
+            name: self.name.to_string(),
+            shadow: self.shadow,
             passed: counters.total(Outcome::Pass),
             delayed: counters.total(Outcome::Delay),
             rejected: counters.total(Outcome::Reject),
             cancelled: counters.cancelled.load(Relaxed),
             queue_drops: counters.queue_drops.load(Relaxed),
             adaptive_limit: stats
-                .filter(|_| self.is_adaptive())
+                .filter(|_| self.limit.is_adaptive())
                 .map(|stats| stats.adaptive_slots.load(Relaxed)),
             adaptive_enforced: stats.is_some_and(|stats| stats.is_enforced(self.clock().now())),
             unloaded_latency: stats
@@ -275,7 +275,7 @@ impl ActiveRule {
             keys: stats.map_or(0, |stats| stats.keys.0.load(Relaxed)),
             keys_forgotten: stats.map_or(0, |stats| stats.forgotten.load(Relaxed)),
             open_breakers: stats.map_or(0, |stats| stats.open_breakers.load(Relaxed)),
-            gauge: self.settings.limit.gauge().map(read),
+            gauge: self.limit_as_written.gauge().map(read),
             shed_share: self.store.share_shed(),
             store_fallbacks: counters.store_fallbacks.load(Relaxed),
             plans_ignored: counters.plans_ignored(),

@@ -54,7 +54,7 @@ impl Wait {
         needs_place: bool,
     ) -> Result<Self, Reason> {
         let Environment { waiting_room, options } = &*rule.environment;
-        let max_own = matches!(until, Until::Retry(_)).then_some(rule.settings.max_queue);
+        let max_own = matches!(until, Until::Retry(_)).then_some(rule.max_queue);
         let enter = || waiting_room.enter((rule.index, check.key), max_own, options.max_waiters);
         let place = needs_place.then(enter).transpose()?;
         rule.counters.waiting.fetch_add(1, Relaxed);
@@ -62,7 +62,7 @@ impl Wait {
             Until::Turn(wait) | Until::Retry(wait) => wait,
             Until::Signalled { ask_again, .. } => ask_again.unwrap_or(FOREVER).min(check.max_wait),
         };
-        let Numbers { count, period, .. } = rule.settings.plans.numbers(check.plan);
+        let Numbers { count, period, .. } = check.plan.numbers;
         let lateness = (period / count.max(1) / LATENESS_PER_INTERVAL).max(TIMER_LATENESS);
         Ok(Self {
             rule: Arc::clone(rule),
@@ -71,7 +71,7 @@ impl Wait {
             since: rule.clock().now(),
             alarm: rule.clock().after(alarm),
             check: *check,
-            max_lateness: if rule.properties.is_paced { lateness } else { FOREVER },
+            max_lateness: if rule.limit.is_paced { lateness } else { FOREVER },
         })
     }
 
@@ -103,7 +103,7 @@ impl Wait {
             {
                 return Poll::Ready(Some(match signal {
                     Ok(Signal::Go) => Wakeup::Granted,
-                    Ok(Signal::Displaced) => Wakeup::Displaced(self.rule.properties.reason),
+                    Ok(Signal::Displaced) => Wakeup::Displaced(self.rule.limit.reason),
                     Err(_) => Wakeup::AskAgain,
                 }));
             }
@@ -134,7 +134,7 @@ impl Wait {
             .map(|time| time.saturating_add(late))
             .filter(|slept| *slept < self.check.max_wait)
         else {
-            return Some(Wakeup::Refused(self.rule.properties.reason));
+            return Some(Wakeup::Refused(self.rule.limit.reason));
         };
         // The reason to wait may have been renewed meanwhile, and then the waiter keeps its place.
         let Some(more) = self.rule.store.keeps_waiter_for(&self.check) else {

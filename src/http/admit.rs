@@ -129,10 +129,10 @@ fn settle_by_status<B>(hold: &mut Charge, response: &Response<B>) {
     let (status, headers) = (response.status().as_u16(), response.headers());
     // The response decides this, since a client could call any request gRPC.
     let is_grpc = grpc::is_grpc(headers);
-    match &hold.rule().settings.count_statuses {
+    match &hold.rule().count_statuses {
         Some(counted) if !is_grpc && !counted.contains(&status) => _ = hold.settle(0),
         // The estimate is the true cost, unless the handler has yet to tell it.
-        Some(_) if !hold.rule().settings.is_settled_by_caller => _ = hold.settle(hold.check.cost),
+        Some(_) if !hold.rule().is_settled_by_caller => _ = hold.settle(hold.check.cost),
         None if status >= 400 || (is_grpc && grpc::is_error(headers)) => {
             hold.refund_unless_settled()
         }
@@ -148,11 +148,9 @@ fn check_upgrade(open: &OpenCharges) {
     }
     let charges = open.charges();
     for rule in charges.iter().map(Charge::rule) {
-        if rule.properties.held_until == Some(HeldUntil::End)
-            && rule.counters.upgrade_error.is_first()
-        {
+        if rule.limit.held_until == Some(HeldUntil::End) && rule.counters.upgrade_error.is_first() {
             tracing::error!(
-                rule = rule.settings.name.as_str(),
+                rule = rule.name.as_str(),
                 "an upgraded connection, such as a WebSocket, frees its slot at once and so is not limited: \
                  build the layer with `tickets(true)` and keep `Ticket::keep_slots()` while the socket is open, \
                  or put the route in the rule's `except`"

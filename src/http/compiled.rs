@@ -14,7 +14,7 @@ use super::matcher::RuleMatcher;
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
 use crate::config::host::Host;
-use crate::config::{CheckedRule, Found, Headers, Key, KeyId, OnMissingKey, PlanChoice, Policy};
+use crate::config::{CheckedRule, Found, Headers, Key, KeyId, OnMissingKey, Policy};
 use crate::engine::{
     Acquisition, ActiveRule, Charge, Engine, OpenCharges, RuleRef, UsageReadAt, tightest,
 };
@@ -129,10 +129,9 @@ impl CompiledPolicy {
         }
         let charge = tightest(charges)?;
         let report = charge.quota_report();
-        let policy = match charge.check.plan {
-            PlanChoice::Listed(plan) => self.rules[charge.rule().index].policy_fields[plan].clone(),
-            PlanChoice::Shared(_) => self.rules[charge.rule().index].policy_fields[0].clone(),
-            PlanChoice::Custom(plan) => policy_field(report.rule, plan.count, plan.period),
+        let policy = match charge.check.plan.listed_at {
+            Some(plan) => self.rules[charge.rule().index].policy_fields[usize::from(plan)].clone(),
+            None => policy_field(report.rule, report.count, report.period),
         };
         Some(QuotaHeaders::new(self.style.headers, &report, policy))
     }
@@ -174,14 +173,13 @@ impl CompiledPolicy {
 impl CompiledRule {
     fn new(config: Arc<CheckedRule>, active: Arc<ActiveRule>) -> Self {
         let mut policy_fields = Vec::new();
-        for limit in &config.settings.plans.limits {
-            let field = policy_field(config.settings.name.as_bytes(), limit.count, limit.period);
+        for limit in &config.plans.limits {
+            let field = policy_field(config.name.as_bytes(), limit.count, limit.period);
             // The first clone of a header value allocates, so it is made here and not by a request.
             policy_fields.push(field.clone());
         }
         let (key_source, key_warning, peer_warning, tenant_warning) = Default::default();
-        let usage_read_at =
-            UsageReadAt::needed(config.settings.is_settled_by_caller, config.settings.settles);
+        let usage_read_at = UsageReadAt::needed(config.is_settled_by_caller, config.has_holds);
         let is_conditional = !config.hosts.is_empty() || !config.conditions.is_empty();
         Self {
             config,
@@ -209,18 +207,12 @@ impl CompiledRule {
         if self.is_conditional && !self.applies_to(request) {
             return;
         }
-        let plan = match &config.plan {
-            Some(source) => {
-                source.choose(head, &config.settings, |cause| self.active.count_ignored_plan(cause))
-            }
-            None => Some(PlanChoice::OWN),
+        let Some(plan) = config.plan_of(head, &|cause| self.active.count_ignored_plan(cause))
+        else {
+            return;
         };
-        let Some(plan) = plan else { return };
         let reader = self.key_reader(request, route);
-        let plan = match &config.settings.fair_by {
-            Some(tenant) => plan.for_tenant(self.tenant(&reader, tenant)),
-            None => plan,
-        };
+        let tenant = config.fair_by.as_ref().map(|tenant| self.tenant(&reader, tenant) as u64);
         let (key, refusal) = match self.key(&reader, keys) {
             Ok(key) => (key, None),
             Err(missing) => match self.on_missing_key(missing) {
@@ -228,12 +220,12 @@ impl CompiledRule {
                 action => (self.missing_key(&reader, missing), action.err()),
             },
         };
-        let max_wait = match config.settings.max_wait {
+        let max_wait = match config.max_wait {
             Some(max_wait) => max_wait.min(grpc::timeout(head.headers).unwrap_or(FOREVER)),
             None => 0,
         };
         let cost = config.cost.of(head, config.default_cost);
-        acquisition.push(&self.active, Check { key, cost, plan, max_wait }, refusal);
+        acquisition.push(&self.active, Check { key, tenant, cost, plan, max_wait }, refusal);
     }
 
     /// Any of the hosts that a request names brings it under the rule.
@@ -265,7 +257,7 @@ impl CompiledRule {
             return writer.finish();
         }
         if self.tenant_warning.is_first() {
-            let rule = self.config.settings.name.as_str();
+            let rule = self.config.name.as_str();
             tracing::warn!(rule, fair_by = ?tenant, "requests without a tenant share as one");
         }
         0
@@ -286,7 +278,7 @@ impl CompiledRule {
         };
         let is_unforeseen = missing == Missing::Absent && self.config.on_missing_key.is_none();
         if is_unforeseen && self.key_warning.is_first() {
-            tracing::warn!(rule = self.config.settings.name.as_str(), ?key, "{warning}");
+            tracing::warn!(rule = self.config.name.as_str(), ?key, "{warning}");
         }
         writer.finish()
     }
@@ -294,7 +286,7 @@ impl CompiledRule {
     /// What to do with a request that lacks the key, or why it is refused.
     #[cold]
     fn on_missing_key(&self, missing: Missing) -> Result<OnMissingKey, Reason> {
-        let rule = self.config.settings.name.as_str();
+        let rule = self.config.name.as_str();
         match (missing, self.config.on_missing_key) {
             (Missing::GivenTwice, _) => Ok(OnMissingKey::Share),
             (_, Some(OnMissingKey::Reject)) => Err(Reason::MissingKey),

@@ -80,9 +80,7 @@ impl RuleMatcher {
         for route in &policy.0.exempt {
             insert(route, Hit { rule: 0, kind: HitKind::Exempt });
         }
-        for (rule, config) in
-            (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.settings.is_manual())
-        {
+        for (rule, config) in (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.is_manual()) {
             if config.routes.is_empty() {
                 everywhere.push(Hit { rule, kind: HitKind::NoRoute });
             }

@@ -21,17 +21,17 @@ impl LayerState {
     pub(crate) fn new(engine: Arc<Engine>, policy: &Policy, options: HttpOptions) -> Self {
         log_new_warnings(policy, None);
         let compile = |rules| CompiledPolicy::new(policy, &engine, rules, &options);
-        let compiled = engine.install(policy.settings(), compile);
+        let compiled = engine.install(&policy.0.rules, compile);
         Self { engine, policy: ArcSwap::from_pointee(compiled), options }
     }
 
     /// Takes a failure to read the policy too, so that all failed reloads are logged and counted alike.
     pub(crate) fn reload(&self, policy: Result<Policy, Error>) -> Result<(), Error> {
         let engine = &self.engine;
-        let check = |policy: Policy| engine.store().check(policy.settings()).map(|()| policy);
+        let check = |policy: Policy| engine.store().check(&policy.0.rules).map(|()| policy);
         let policy = policy.and_then(check).inspect_err(|error| engine.reload_failed(error))?;
         log_new_warnings(&policy, Some(&self.policy.load().policy));
-        engine.install(policy.settings(), |rules| {
+        engine.install(&policy.0.rules, |rules| {
             self.policy.store(Arc::new(CompiledPolicy::new(&policy, engine, rules, &self.options)));
         });
         tracing::info!(rules = policy.0.rules.len(), "a new policy is in force");

@@ -35,15 +35,14 @@ impl Ticket {
     /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
     /// or has been settled.
     pub fn settle(&self, rule: &str, cost: u64) -> bool {
-        let is_chosen =
-            |active: &ActiveRule| active.settings.settles && *active.settings.name == *rule;
+        let is_chosen = |active: &ActiveRule| active.has_holds && *active.name == *rule;
         self.layers.iter().rev().any(|open| open.settle(is_chosen, cost))
     }
 
     /// How the key stood under `rule` when this request was admitted, with the true cost in place of
     /// the estimate once that is settled. `None` if the rule did not apply, as under an unlimited plan.
     pub fn usage(&self, rule: &str) -> Option<Usage> {
-        let is_named = |charge: &&Charge| *charge.rule().settings.name == *rule;
+        let is_named = |charge: &&Charge| *charge.rule().name == *rule;
         let usage =
             |open: &Arc<OpenCharges>| Some(open.charges().iter().find(is_named)?.usage()?.1);
         self.layers.iter().rev().find_map(usage)

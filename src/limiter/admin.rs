@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::handle::Limiter;
-use crate::config::{AsKey, ParsedKey, PlanChoice};
+use crate::config::{AsKey, ParsedKey};
 use crate::engine::{ActiveRule, Usage};
 use crate::error::Error;
 use crate::reason::Reason;
@@ -22,12 +22,12 @@ impl Limiter {
         async move {
             let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
             expect_key(&rule, &check)?;
-            let capacity = rule.settings.plans.numbers(check.plan).capacity;
+            let capacity = check.plan.numbers.capacity;
             let status = match capacity {
                 0 => Status::refused(Reason::NeverFits, FOREVER),
                 _ => rule.store.look_up(&check).await?,
             };
-            Ok(Usage::new(&rule.properties, capacity, status))
+            Ok(Usage::new(&rule.limit, capacity, status))
         }
     }
 
@@ -78,13 +78,13 @@ impl Limiter {
     /// | custom or `manual` | `alice`; a number or an address needs its type: `number:42`, `text:42`, `ip:192.0.2.1` |
     pub fn parse_key(&self, text: &str) -> Result<ParsedKey, Error> {
         let rule = self.rule()?;
-        ParsedKey::new(&rule.settings.key, text).map_err(|error| error.in_rule(&rule.settings.name))
+        ParsedKey::new(&rule.key, text).map_err(|error| error.in_rule(&rule.name))
     }
 
     /// Blocks and resets concern the rule's own key, whatever the plan, and never one tenant of it.
     fn whole_key(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
         let rule = self.rule()?;
-        let check = Check { key: rule.key_id(key), cost: 1, plan: PlanChoice::OWN, max_wait: 0 };
+        let check = Check::plain(&rule, rule.key_id(key), 1);
         expect_key(&rule, &check)?;
         Ok((rule, check))
     }
@@ -94,5 +94,5 @@ fn expect_key(rule: &ActiveRule, check: &Check) -> Result<(), Error> {
     if rule.has_key(check.key) {
         return Ok(());
     }
-    Err(Error::new(Reason::NeedlessKey.text()).in_rule(&rule.settings.name))
+    Err(Error::new(Reason::NeedlessKey.text()).in_rule(&rule.name))
 }

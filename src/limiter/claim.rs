@@ -41,7 +41,7 @@ impl Limiter {
         }
         // A rule that a reload has removed may have been a rate.
         let lacks_a_rate =
-            checked.is_none() && self.rule().map_or(true, |rule| rule.properties.has_rate());
+            checked.is_none() && self.rule().map_or(true, |rule| rule.limit.has_rate());
         Claim { checks: checked.into_iter().collect(), caller, lacks_a_rate }
     }
 }
@@ -54,7 +54,9 @@ impl Claim {
             let is_same = |(known, own): &&mut (_, Check)| {
                 Arc::ptr_eq(known, &rule)
                     && own.key == check.key
-                    && own.plan.share() == check.plan.share()
+                    && own.tenant == check.tenant
+                    && (own.plan.weight, own.plan.priority)
+                        == (check.plan.weight, check.plan.priority)
             };
             match self.checks.iter_mut().find(is_same) {
                 Some((_, own)) => own.cost = own.cost.saturating_add(check.cost),

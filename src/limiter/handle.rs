@@ -3,11 +3,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::permit::{Permit, RuleLink, has_slots};
+use super::permit::{Permit, RuleLink};
 use super::reservation::{Caller, Reservation};
 use super::rule_id::Registration;
 use crate::clock::CachedTime;
-use crate::config::{AsKey, Plan, PlanChoice};
+use crate::config::{AsKey, CheckedPlan, Plan};
 use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, Refusal, Wording};
 use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
@@ -55,7 +55,7 @@ impl RateLimitLayer {
         let engine = Arc::clone(&state.engine);
         if engine.rule(rule).is_none() {
             let policy = &state.policy.load().policy;
-            let names: Vec<_> = policy.settings().map(|rule| rule.name).collect();
+            let names: Vec<_> = policy.0.rules.iter().map(|rule| rule.name).collect();
             let message = format!("the policy has no rule {rule:?}, expected one of {names:?}");
             return Err(Error::new(message));
         }
@@ -120,9 +120,8 @@ impl Limiter {
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         match (&self.rule, &self.plan) {
-            (RuleSource::Own(rule, registration), None) if !rule.is_global => {
-                let check =
-                    Check { key: rule.key_id(&key), cost, plan: PlanChoice::OWN, max_wait: 0 };
+            (RuleSource::Own(rule, registration), None) if !rule.key.is_global() => {
+                let check = Check::plain(rule, rule.key_id(&key), cost);
                 Self::decide_now(rule, key, check, || RuleLink::Registered(registration.0))
             }
             _ => self.look_up_and_decide_now(key, cost),
@@ -153,7 +152,7 @@ impl Limiter {
         check: Check,
         link: impl FnOnce() -> RuleLink,
     ) -> Admission {
-        if !rule.settings.fits(check.cost, check.plan) {
+        if !rule.fits(check.cost, &check.plan) {
             return refuse(rule, &key, check, rule.never_fits(check));
         }
         rule.store.acquire(
@@ -163,13 +162,13 @@ impl Limiter {
             |decision| match decision {
                 Decision::Pass(receipt, level) => {
                     rule.count_pass();
-                    if !rule.outlasts_admission {
+                    if !rule.outlasts_admission() {
                         return Ok(Permit::paid(link(), check, receipt, level));
                     }
                     let (mut charge, mut grant) = (Charge::new(rule, check), Grant::EMPTY);
                     (charge.receipt, charge.level) = (Some(receipt), level);
                     grant.add(&charge);
-                    Ok(Permit::open(grant, has_slots(rule).then_some(rule)))
+                    Ok(Permit::open(grant, rule.limit.has_slots().then_some(rule)))
                 }
                 Decision::Refuse(status) => refuse(rule, &key, check, status),
                 Decision::NeedsRedis => {
@@ -228,7 +227,7 @@ impl Limiter {
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
-    pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, PlanChoice)> {
+    pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, CheckedPlan)> {
         let rule = match &self.rule {
             RuleSource::Own(rule, _) => Cow::Borrowed(rule),
             RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
@@ -244,7 +243,7 @@ impl Limiter {
         max_wait: Nanos,
     ) -> Option<(Arc<ActiveRule>, Check)> {
         let (rule, plan) = self.look_up()?;
-        let max_wait = max_wait.min(rule.settings.max_wait.unwrap_or(FOREVER));
+        let max_wait = max_wait.min(rule.max_wait.unwrap_or(FOREVER));
         let check = rule.check_for(key, cost, plan, max_wait);
         Some((rule.into_owned(), check))
     }
@@ -260,7 +259,7 @@ fn refuse(rule: &ActiveRule, key: &impl AsKey, check: Check, status: Status) -> 
     let reason = status.refusal.unwrap_or(Reason::OverLimit);
     let label = |rule: &ActiveRule| rule.label(|writer| key.write_key(writer));
     rule.count_event(check.key, Some(reason), status.wait, label);
-    if rule.settings.shadow {
+    if rule.shadow {
         return Ok(Permit::EMPTY);
     }
     Err(Refusal::new(rule, check.plan, status))
@@ -269,7 +268,7 @@ fn refuse(rule: &ActiveRule, key: &impl AsKey, check: Check, status: Status) -> 
 impl fmt::Debug for Limiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rule: &str = match &self.rule {
-            RuleSource::Own(rule, _) => &rule.settings.name,
+            RuleSource::Own(rule, _) => &rule.name,
             RuleSource::Layer(name, _) => name,
         };
         let mut limiter = f.debug_struct("Limiter");

@@ -65,14 +65,11 @@ impl Limiter {
     /// The size is worked out anew for each piece, since a reload may have changed the numbers.
     fn piece_size(&self) -> u64 {
         let Some((rule, plan)) = self.look_up() else { return u64::MAX };
-        let limit = rule.settings.plans.numbers(plan);
+        let limit = plan.numbers;
         let even = scale_down(limit.count, PIECE_TIME, limit.period);
-        let size = if rule.properties.takes_any_cost {
-            even
-        } else {
-            even.max(MIN_PIECE).min(limit.capacity)
-        };
-        size.min(rule.settings.max_cost).max(1)
+        let size =
+            if rule.limit.takes_any_cost { even } else { even.max(MIN_PIECE).min(limit.capacity) };
+        size.min(rule.max_cost).max(1)
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::rule_id::RuleId;
-use crate::algorithm::{Completion, HeldUntil, Level};
+use crate::algorithm::{Completion, Level};
 use crate::clock::Stopwatch;
 use crate::engine::{ActiveRule, Charge, Grant, Usage};
 use crate::monitor::counters::RuleCounters;
@@ -83,7 +83,7 @@ impl Permit {
         let is_one_of_several = self.lacks_a_rate
             || matches!(&self.kind, Kind::Open(grant, _)
                 if grant.open_charges().is_some_and(|open| has_several_rates(&open.charges())));
-        self.settle_where(|rule| !is_one_of_several || rule.settings.settles, cost)
+        self.settle_where(|rule| !is_one_of_several || rule.has_holds, cost)
     }
 
     pub(super) fn settle_where(&self, chosen: impl Fn(&ActiveRule) -> bool, cost: u64) -> bool {
@@ -142,25 +142,20 @@ impl Permit {
 /// Whether one number cannot be the cost of them all, as for requests and tokens. That is logged if
 /// no rule says that it is meant.
 fn has_several_rates(charges: &[Charge]) -> bool {
-    let mut rates = charges.iter().map(Charge::rule).filter(|rule| rule.properties.has_rate());
+    let mut rates = charges.iter().map(Charge::rule).filter(|rule| rule.limit.has_rate());
     let Some(first) = rates.next() else { return false };
     let has_several = rates.any(|rule| !rule.is_same_as(first));
     if has_several
-        && !charges.iter().any(|charge| charge.rule().settings.settles)
+        && !charges.iter().any(|charge| charge.rule().has_holds)
         && first.counters.ambiguous_settle_warning.is_first()
     {
         let fix = "name the limiter with `Permit::settle_for`";
         tracing::warn!(
-            rule = first.settings.name.as_str(),
+            rule = first.name.as_str(),
             "`settle` cannot tell which rate of a claim is meant: {fix}"
         );
     }
     has_several
-}
-
-/// Whether a permit keeps slots under this rule.
-pub(super) fn has_slots(rule: &ActiveRule) -> bool {
-    matches!(rule.properties.held_until, Some(HeldUntil::End | HeldUntil::FirstFrame))
 }
 
 impl Paid {
@@ -181,7 +176,7 @@ impl DropTimer {
     #[cold]
     fn start(rule: &Arc<ActiveRule>) -> Box<Self> {
         Box::new(Self {
-            rule: rule.settings.name,
+            rule: rule.name,
             counters: Arc::clone(&rule.counters),
             stopwatch: Stopwatch::start(rule.clock(), AT_ONCE),
         })

@@ -3,7 +3,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::permit::{Permit, RuleLink, has_slots};
+use super::permit::{Permit, RuleLink};
 use crate::config::AsKey;
 use crate::engine::{
     Acquisition, ActiveRule, Charge, Grant, Progress, Refusal, RuleRef, UsageReadAt, Wording,
@@ -68,7 +68,7 @@ impl Reservation {
     fn commit(&mut self) -> Result<Permit, Refusal> {
         let Self { acquisition, caller } = self;
         if let [only] = acquisition.charges()
-            && !only.rule().outlasts_admission
+            && !only.rule().outlasts_admission()
             && let Some(receipt) = only.receipt
         {
             let (rule, check, level) =
@@ -76,8 +76,12 @@ impl Reservation {
             caller.commit(acquisition)?;
             return Ok(Permit::paid(rule, check, receipt, level));
         }
-        let slots =
-            acquisition.charges().iter().map(Charge::rule).find(|rule| has_slots(rule)).cloned();
+        let slots = acquisition
+            .charges()
+            .iter()
+            .map(Charge::rule)
+            .find(|rule| rule.limit.has_slots())
+            .cloned();
         acquisition.usage_read_at = UsageReadAt::AnyTime;
         caller.commit(acquisition).map(|grant| Permit::open(grant, slots.as_ref()))
     }

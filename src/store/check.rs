@@ -3,7 +3,7 @@
 use tokio::sync::oneshot;
 
 use crate::algorithm::{Booking, CallResult, Level};
-use crate::config::{KeyId, PlanChoice};
+use crate::config::{CheckedPlan, CheckedRule, KeyId};
 use crate::reason::Reason;
 use crate::time::{MINUTE, Nanos, UNKNOWN_WAIT};
 
@@ -11,10 +11,20 @@ use crate::time::{MINUTE, Nanos, UNKNOWN_WAIT};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Check {
     pub key: KeyId,
+    /// Who shares the key's limit with others, if the rule has `fair_by`.
+    pub tenant: Option<u64>,
     pub cost: u64,
-    pub plan: PlanChoice,
-    /// The longest it may wait.
+    pub plan: CheckedPlan,
+    /// The longest that the request may wait.
     pub max_wait: Nanos,
+}
+
+impl Check {
+    /// A check under the rule's own numbers, with no tenant and no waiting.
+    #[inline]
+    pub(crate) fn plain(rule: &CheckedRule, key: KeyId, cost: u64) -> Self {
+        Self { key, tenant: None, cost, plan: CheckedPlan::own(&rule.limit), max_wait: 0 }
+    }
 }
 
 /// A store's answer to a [`Check`]. The level is what the key has left after the request.

@@ -46,31 +46,32 @@ use std::sync::Arc;
 
 use super::check::{Check, Decision, Ending, Receipt, Until};
 use crate::clock::CachedTime;
-use crate::config::plan_table::PlanChoice;
-use crate::config::settings::RuleSettings;
+use crate::config::{CheckedPlan, CheckedRule};
 use crate::time::{FOREVER, SECOND};
 use crate::{Key, Limit, ManualClock, Plan, Rate, Rule};
 use counts::MemoryStore;
 
-fn settings(limit: Limit, max_keys: usize) -> RuleSettings {
-    Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().settings
+fn settings(limit: Limit, max_keys: usize) -> Arc<CheckedRule> {
+    Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().into()
 }
 
 fn bucket(per_second: u64, burst: u64) -> Limit {
     Limit::token_bucket(Rate::per_second(per_second)).burst(burst)
 }
 
-fn memory(settings: &RuleSettings) -> Arc<MemoryStore> {
+fn memory(rule: &Arc<CheckedRule>) -> Arc<MemoryStore> {
     Arc::new(MemoryStore::new(
-        settings,
+        Arc::clone(rule),
         ManualClock::starting_at(std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_000))
             .into(),
     ))
 }
 
-/// All keys belong in the first slot, so each lies behind those before it.
+/// All keys belong in the first slot, so each lies behind those before it. The store finds the rule's
+/// own plan by its place, whatever numbers it names.
 fn ask(key: u128, cost: u64, max_wait: u64) -> Check {
-    Check { key: key << 16, cost, plan: PlanChoice::OWN, max_wait }
+    let plan = CheckedPlan::own(&bucket(1, 1).checked().unwrap());
+    Check { key: key << 16, tenant: None, cost, plan, max_wait }
 }
 
 fn acquire(memory: &MemoryStore, check: Check) -> Decision {
@@ -151,10 +152,11 @@ fn a_change_of_plan_loses_no_take() {
     check(|| {
         let plan = Plan::rate(Rate::per_second(700_000_001)).burst(3);
         let rule = Rule::new("model", Key::manual(), bucket(3, 3)).plans([("fast", plan)]);
-        let memory = memory(&rule.max_keys(2).checked().unwrap().settings);
+        let rule = Arc::new(rule.max_keys(2).checked().unwrap());
+        let memory = memory(&rule);
         assert!(passes(&memory, 1, 1));
         let racer = spawn(&memory, |memory| passes(memory, 1, 1));
-        let fast = Check { plan: PlanChoice::Listed(1), ..ask(1, 1, 0) };
+        let fast = Check { plan: rule.plans.named(b"fast").unwrap().unwrap(), ..ask(1, 1, 0) };
         assert!(matches!(acquire(&memory, fast), Decision::Pass(..)));
         assert!(racer.join().unwrap() && !passes(&memory, 1, 1));
     });
@@ -167,7 +169,7 @@ fn a_reload_loses_no_take() {
         let memory = memory(&old);
         assert!(passes(&memory, 1, 1));
         let racer = spawn(&memory, |memory| passes(memory, 1, 1));
-        let reloaded = memory.carry_over(&new);
+        let reloaded = memory.carry_over(new);
         assert!(passes(&reloaded, 1, 1) && racer.join().unwrap() && !passes(&reloaded, 1, 1));
     });
 }

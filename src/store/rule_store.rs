@@ -10,7 +10,7 @@ use super::redis::{rule::RedisRule, store::RedisStore};
 use super::shedder::Shedder;
 use crate::algorithm::{FromLimit, Shedding};
 use crate::clock::{CachedTime, Clock};
-use crate::config::{KeyWriter, RuleSettings};
+use crate::config::{CheckedRule, KeyWriter};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 use crate::time::{FOREVER, Nanos};
@@ -32,14 +32,11 @@ impl Store {
 
     /// Refuses settings that this store cannot honour.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables, reason = "memory honours all"))]
-    pub(crate) fn check<'a>(
-        &self,
-        rules: impl IntoIterator<Item = &'a RuleSettings>,
-    ) -> Result<(), Error> {
+    pub(crate) fn check(&self, rules: &[Arc<CheckedRule>]) -> Result<(), Error> {
         #[cfg(feature = "redis")]
         if let Some(redis) = &self.redis {
             redis.check()?;
-            for rule in rules.into_iter().filter(|rule| rule.is_shareable()) {
+            for rule in rules.iter().filter(|rule| !rule.local) {
                 RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))?;
             }
         }
@@ -64,26 +61,26 @@ impl Store {
     /// One rule's counts. `previous` are those from before a reload, if they count the same things.
     pub(crate) fn open(
         &self,
-        settings: &RuleSettings,
+        rule: &Arc<CheckedRule>,
         clock: &Clock,
         previous: Option<&RuleStore>,
     ) -> RuleStore {
-        if let Some(gauge) = settings.limit.gauge() {
-            let shedding = *Shedding::from_limit(settings.plans.own());
-            let shedder = Shedder::new(shedding, gauge, settings.max_queue, clock.clone());
+        if let Some(gauge) = rule.limit_as_written.gauge() {
+            let shedding = *Shedding::from_limit(&rule.limit);
+            let shedder = Shedder::new(shedding, gauge, rule.max_queue, clock.clone());
             if let Some(RuleStore::Shed(old)) = previous {
                 shedder.continue_from(old);
             }
             return RuleStore::Shed(shedder);
         }
         #[cfg(feature = "redis")]
-        if let Some(store) = self.redis.as_ref().filter(|_| settings.is_shareable()) {
+        if let Some(store) = self.redis.as_ref().filter(|_| !rule.local) {
             let previous = previous.and_then(RuleStore::as_redis).map(Arc::as_ref);
-            return RuleStore::Redis(RedisRule::new(store, settings, clock, previous));
+            return RuleStore::Redis(RedisRule::new(store, rule, clock, previous));
         }
         RuleStore::Memory(match previous {
-            Some(RuleStore::Memory(memory)) => memory.carry_over(settings),
-            _ => MemoryStore::new(settings, clock.clone()),
+            Some(RuleStore::Memory(memory)) => memory.carry_over(Arc::clone(rule)),
+            _ => MemoryStore::new(Arc::clone(rule), clock.clone()),
         })
     }
 }

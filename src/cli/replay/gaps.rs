@@ -6,9 +6,9 @@ use serde::Serialize;
 
 use super::traffic::{Traffic, Wanted};
 use crate::algorithm::checked::Params;
+use crate::config::checked_rule::CheckedRule;
 use crate::config::key::{Key, KeyKind};
 use crate::config::policy::Policy;
-use crate::config::rule_check::CheckedRule;
 use crate::config::toml::draft::Draft;
 use crate::config::toml::rule::kind_and_name;
 
@@ -28,7 +28,7 @@ impl Gap {
         let reason =
             "an adaptive limit learns from a running service, and a log has none".to_owned();
         Self {
-            rule: rule.settings.name.to_string(),
+            rule: rule.name.to_string(),
             lacks: "a service to measure".to_owned(),
             reason,
             is_left_out: true,
@@ -48,13 +48,13 @@ impl Gap {
                 )
             }
         };
-        Self { rule: rule.settings.name.to_string(), lacks, reason, is_left_out }
+        Self { rule: rule.name.to_string(), lacks, reason, is_left_out }
     }
 }
 
 pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
     let rules = &policy.0.rules;
-    let tenants = || rules.iter().filter_map(|rule| rule.settings.fair_by.as_ref());
+    let tenants = || rules.iter().filter_map(|rule| rule.fair_by.as_ref());
     let leaves = || rules.iter().map(|rule| &rule.key).chain(tenants()).flat_map(Key::leaves);
     let mut columns = vec![
         policy.0.client_ip.header.to_string(),
@@ -76,7 +76,7 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
         path: query || has_routes || leaves().any(|leaf| matches!(leaf, KeyKind::Route)),
         query,
         // An error refunds a hold, but a rule that settles can be replayed without statuses.
-        status: rules.iter().any(|rule| needs_status(rule) || rule.settings.settles),
+        status: rules.iter().any(|rule| needs_status(rule) || rule.has_holds),
         duration: rules.iter().any(|rule| reads_duration(rule)),
         columns,
         costs: rules.iter().flat_map(|rule| columns_read_by("cost", rule, draft)).collect(),
@@ -84,16 +84,15 @@ pub(super) fn wanted(policy: &Policy, draft: &Draft<'_>) -> Wanted {
 }
 
 fn needs_status(rule: &CheckedRule) -> bool {
-    rule.settings.count_statuses.is_some()
-        || matches!(rule.settings.plans.own().params, Params::CircuitBreaker(_))
+    rule.count_statuses.is_some() || matches!(rule.limit.params, Params::CircuitBreaker(_))
 }
 
 fn reads_duration(rule: &CheckedRule) -> bool {
-    match rule.settings.plans.own().params {
+    match rule.limit.params {
         Params::Slots(_) => true,
         Params::CircuitBreaker(breaker) => breaker.slow_call.is_some(),
         // A charge is held for as long as its request lasts.
-        _ => rule.settings.settles,
+        _ => rule.has_holds,
     }
 }
 
@@ -117,32 +116,31 @@ fn columns_read_by(setting: &'static str, rule: &CheckedRule, draft: &Draft<'_>)
         (_, Some(header)) => header.split('=').next().unwrap_or_default().trim().to_owned(),
         (header, None) => header,
     };
-    let mut columns: Vec<_> =
-        draft.written(&rule.settings.name, setting).iter().map(column).collect();
+    let mut columns: Vec<_> = draft.written(&rule.name, setting).iter().map(column).collect();
     columns.dedup();
     columns
 }
 
 fn gauge_column(rule: &CheckedRule) -> Option<String> {
-    rule.settings.limit.gauge().map(|gauge| format!("custom:{}", gauge.name()))
+    rule.limit_as_written.gauge().map(|gauge| format!("custom:{}", gauge.name()))
 }
 
 pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec<Gap> {
     let mut gaps = Vec::new();
     for rule in &policy.0.rules {
-        if let Params::AdaptiveSlots(_) = rule.settings.plans.own().params {
+        if let Params::AdaptiveSlots(_) = rule.limit.params {
             gaps.push(Gap::adaptive(rule));
             continue;
         }
         let mut note = |lacks, is_left_out| gaps.push(Gap::in_log(rule, lacks, is_left_out));
         let mut lacking = Vec::new();
-        let keys = std::iter::once(&rule.key).chain(&rule.settings.fair_by);
+        let keys = std::iter::once(&rule.key).chain(&rule.fair_by);
         let keys_lacking =
             keys.filter(|key| !has_key(key, rule, policy, traffic, &mut lacking)).count();
         for lacks in lacking {
             note(lacks, keys_lacking > 0);
         }
-        let algorithm = rule.settings.plans.own().params;
+        let algorithm = rule.limit.params;
         let own =
             |is_needed: bool, column: &str| Vec::from_iter(is_needed.then(|| column.to_owned()));
         let needs = [
@@ -162,7 +160,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
                 note(column, is_essential);
             }
         }
-        if rule.settings.is_settled_by_caller {
+        if rule.is_settled_by_caller {
             note("the true cost that the handler settles".to_owned(), false);
         }
     }

@@ -53,9 +53,8 @@ impl Timeline {
             .find(fits)
             .unwrap_or(((last - first) / MAX_BINS).next_multiple_of(DAY).max(DAY));
         let shadows: Vec<_> =
-            policy.settings().filter(|rule| rule.shadow).map(|rule| Some(rule.name)).collect();
-        let enforced =
-            (shadows.is_empty() || shadows.len() < policy.settings().count()).then_some(None);
+            policy.0.rules.iter().filter(|rule| rule.shadow).map(|rule| Some(rule.name)).collect();
+        let enforced = (shadows.is_empty() || shadows.len() < policy.0.rules.len()).then_some(None);
         let panels = enforced
             .into_iter()
             .chain(shadows)

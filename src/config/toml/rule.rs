@@ -14,8 +14,7 @@ use crate::config::limit::Limit;
 use crate::config::plan::Plan;
 use crate::config::rate::Rate;
 use crate::config::request::{Callback, HeaderSetting};
-use crate::config::rule::Rule;
-use crate::config::settings::OnStoreError;
+use crate::config::rule::{OnStoreError, Rule};
 use crate::error::Error;
 
 const WORDS: &[&str] = &[
@@ -106,11 +105,8 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
     for host in table.at_least_one("host")? {
         rule = rule.host(host.text()?);
     }
-    for item in table.items("when") {
-        rule.when.push(Callback(condition(item, names)?));
-    }
-    for item in table.items("unless") {
-        rule.unless.push(Callback(condition(item, names)?));
+    for item in table.items("when").into_iter().chain(table.items("unless")) {
+        rule.conditions.push((Callback(condition(item, names)?), item.word == "when"));
     }
     rule = table.apply(rule, "cost", |item| cost(item, names), Rule::cost)?;
     rule = table.apply(rule, "default_cost", Item::number, Rule::default_cost)?;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::queue::{LockedKey, Queue};
 use super::table::{Fingerprint, Table};
-use crate::algorithm::{Algorithm, BlockSchedule};
+use crate::algorithm::Algorithm;
 use crate::clock::Clock;
-use crate::config::PlanTable;
+use crate::config::{CheckedRule, PlanTable};
 use crate::reason::Reason;
 use crate::store::check::{
     Check, Decision, Ending, MAX_DELAY_BY_HOLDS, Receipt, Status, Until, retry_time,
@@ -18,12 +18,8 @@ pub(super) struct Access<'a> {
     pub table: &'a Table,
     pub key: Fingerprint,
     pub check: &'a Check,
-    /// The table that the check's plan refers to.
-    pub plans: &'a Arc<PlanTable>,
-    pub max_queue: usize,
-    /// Whether the request's charge is a hold until it is ended.
-    pub is_held: bool,
-    pub block_for: Option<&'a BlockSchedule>,
+    /// The rule as it was when the request arrived. A reload may have replaced it since.
+    pub rule: &'a CheckedRule,
     pub clock: &'a Clock,
 }
 
@@ -38,7 +34,7 @@ impl Access<'_> {
         let blocked_for = key.block.time_left(key.now);
         let may_wait = key.limit.can_wait
             && blocked_for <= max_wait
-            && queue.admits(key.now, wait, self.check, self.max_queue);
+            && queue.admits(key.now, wait, self.check, self.rule.max_queue);
         let reason = if blocked_for > 0 { Reason::Blocked } else { key.limit.reason };
         let wait = retry_time(wait, self.certain_wait(key, queue, wait));
         Status::of(wait, may_wait, reason, key.level(key.now))
@@ -82,7 +78,7 @@ impl Access<'_> {
         }
         if wait == 0 {
             let mut receipt = queue.pass(key, self.check, id);
-            if self.is_held {
+            if self.rule.is_hold(self.check.cost) {
                 receipt.id = id;
                 key.holds.add(id, receipt.booking, self.check.cost);
             }
@@ -101,7 +97,7 @@ impl Access<'_> {
         wait: Nanos,
     ) -> Decision {
         let mut status = self.status(key, queue);
-        match (status.refusal, self.block_for) {
+        match (status.refusal, &self.rule.block_for) {
             (None, _) => return self.begin_wait(key, queue, id, wait),
             (Some(Reason::OverLimit), Some(schedule)) if !self.is_refused_by_holds(key, wait) => {
                 key.block.strike(key.now, schedule);
@@ -125,8 +121,8 @@ impl Access<'_> {
             let until = Until::Retry(retry_time(wait, certain_wait));
             return Decision::Wait(Receipt::UNCOUNTED, key.level(key.now), until);
         }
-        let mut decision = queue.join(key, self.check, id, self.max_queue);
-        if self.is_held
+        let mut decision = queue.join(key, self.check, id, self.rule.max_queue);
+        if self.rule.is_hold(self.check.cost)
             && let Decision::Wait(receipt, level, _) = &mut decision
         {
             key.holds.add(id, receipt.booking, self.check.cost);
@@ -145,7 +141,7 @@ impl Access<'_> {
         ending: Ending,
     ) {
         let (cost, mut refundable) = (self.check.cost, self.check.cost);
-        if self.is_held {
+        if self.rule.is_hold(self.check.cost) {
             // If the hold is gone, so is its charge, and a refund would come out of those of others.
             (receipt.booking, refundable) =
                 key.holds.remove(receipt.id, cost).unwrap_or((receipt.booking, 0));

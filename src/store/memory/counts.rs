@@ -11,15 +11,15 @@ use super::plan_tags::FIRST_CUSTOM_TAG;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
-use super::table::{Fingerprint, PlanTag, Table};
+use super::table::{Fingerprint, Table};
 use super::tenant_uses::TenantUses;
 use super::turn_queue::TurnQueue;
 use crate::algorithm::{
-    AdaptiveSlots, Algorithm, BlockSchedule, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt,
-    Level, Numbers, Params, Slots, WarmUp, Window,
+    AdaptiveSlots, Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level, Params,
+    Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
-use crate::config::{PlanChoice, PlanTable, RuleSettings};
+use crate::config::{CheckedRule, PlanTable};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::sync::Padded;
@@ -31,14 +31,11 @@ const SWEEP_INTERVAL: Nanos = SECOND;
 /// A rule's keys, with the settings of one policy. A reload makes another over the same keys.
 pub(crate) struct MemoryStore {
     shards: Arc<Shards>,
-    plans: Arc<PlanTable>,
+    rule: Arc<CheckedRule>,
     /// The plans that have a tag of their own, by that tag, if the rule is a bucket that does not settle.
     buckets: Box<[Bucket]>,
     /// Words can be read in terms of `plans` only while the shards are of this generation.
     generation: usize,
-    max_queue: usize,
-    settles: bool,
-    block_for: Option<BlockSchedule>,
 }
 
 struct Shards {
@@ -66,14 +63,14 @@ struct Shard<K: ?Sized = dyn AnyKeys> {
 }
 
 /// Pairs each algorithm with the queue that its waiters use.
-fn new_shard(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Box<Shard> {
+fn new_shard(plans: Arc<PlanTable>, is_fair: bool, stats: Arc<TableStats>) -> Box<Shard> {
     fn of(keys: impl AnyKeys + 'static) -> Box<Shard> {
         Box::new(Shard { table: Table::new(), keys: Padded(Mutex::new(keys)) })
     }
-    match plans.own().params {
-        Params::Bucket(_) if plans.is_fair => of(Keys::<Bucket, TenantUses>::new(plans, stats)),
-        Params::Slots(_) if plans.is_fair => of(Keys::<Slots, FairQueue>::new(plans, stats)),
-        Params::AdaptiveSlots(_) if plans.is_fair => {
+    match plans.limits[0].params {
+        Params::Bucket(_) if is_fair => of(Keys::<Bucket, TenantUses>::new(plans, stats)),
+        Params::Slots(_) if is_fair => of(Keys::<Slots, FairQueue>::new(plans, stats)),
+        Params::AdaptiveSlots(_) if is_fair => {
             of(Keys::<AdaptiveSlots, FairQueue>::new(plans, stats))
         }
         Params::AdaptiveSlots(_) => of(Keys::<AdaptiveSlots, SlotQueue>::new(plans, stats)),
@@ -87,8 +84,8 @@ fn new_shard(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Box<Shard> {
 }
 
 impl MemoryStore {
-    pub(crate) fn new(settings: &RuleSettings, clock: Clock) -> Self {
-        let RuleSettings { name, max_keys, .. } = *settings;
+    pub(crate) fn new(rule: Arc<CheckedRule>, clock: Clock) -> Self {
+        let CheckedRule { name, max_keys, .. } = *rule;
         // Enough keys in each shard that all fill alike, and few enough that one grows in under 1 ms.
         let count = (max_keys / 1024).min(64).max(max_keys / 16_384).clamp(1, 4096);
         let now = clock.now();
@@ -96,49 +93,47 @@ impl MemoryStore {
             list: OnceLock::new(),
             count: count.next_power_of_two(),
             generation: AtomicUsize::new(0),
-            newest_plans: Mutex::new(Arc::clone(&settings.plans)),
+            newest_plans: Mutex::new(Arc::clone(&rule.plans)),
             next_sweep_at: now.saturating_add(LINGER).into(),
             next_to_sweep: 0.into(),
             follows_calendar: false.into(),
             stats: Arc::new(TableStats::new(&name, now, max_keys)),
             clock,
         };
-        Self::over(Arc::new(shards), Arc::clone(&settings.plans), settings)
+        Self::over(Arc::new(shards), rule)
     }
 
-    fn over(shards: Arc<Shards>, plans: Arc<PlanTable>, settings: &RuleSettings) -> Self {
-        let generation = shards.generation.load(Acquire);
-        if plans.limits.iter().any(|limit| limit.follows_calendar) {
+    fn over(shards: Arc<Shards>, rule: Arc<CheckedRule>) -> Self {
+        let (generation, limits) = (shards.generation.load(Acquire), &rule.plans.limits);
+        if limits.iter().any(|limit| limit.follows_calendar) {
             shards.follows_calendar.store(true, Relaxed);
         }
         let bucket = |limit: &CheckedLimit| {
             if let Params::Bucket(bucket) = limit.params { Some(bucket) } else { None }
         };
-        let RuleSettings { max_queue, settles, .. } = *settings;
-        // A hold is listed under the lock.
-        let lock_free_plans = if settles { 0 } else { FIRST_CUSTOM_TAG };
-        let buckets = plans.limits.iter().take(lock_free_plans).filter_map(bucket).collect();
-        let block_for = settings.block_for.clone();
-        Self { shards, plans, buckets, generation, max_queue, settles, block_for }
+        // Holds and tenants are recorded under the lock.
+        let needs_lock = rule.has_holds || rule.fair_by.is_some();
+        let lock_free_plans = if needs_lock { 0 } else { FIRST_CUSTOM_TAG };
+        let buckets = limits.iter().take(lock_free_plans).filter_map(bucket).collect();
+        Self { shards, rule, buckets, generation }
     }
 
-    /// The same keys under new settings. Requests that still hold `self` count against the new numbers.
-    pub(crate) fn carry_over(&self, settings: &RuleSettings) -> Self {
+    /// The same keys under a reloaded rule. Requests that still hold `self` count against the new numbers.
+    pub(crate) fn carry_over(&self, rule: Arc<CheckedRule>) -> Self {
         let shards = Arc::clone(&self.shards);
-        shards.stats.max_keys.store(settings.max_keys, Relaxed);
-        if self.plans == settings.plans {
-            return Self::over(shards, Arc::clone(&self.plans), settings);
+        shards.stats.max_keys.store(rule.max_keys, Relaxed);
+        if self.rule.plans == rule.plans {
+            return Self::over(shards, rule);
         }
         // Raise the generation before any word is converted. A request that loads a converted word
         // then sees that its own numbers are out of date, and takes the lock.
         shards.generation.fetch_add(1, AcqRel);
         // A shard is made under this lock, so it either starts with the new numbers or is seen below.
-        *lock(&shards.newest_plans) = Arc::clone(&settings.plans);
-        let store = Self::over(shards, Arc::clone(&settings.plans), settings);
+        *lock(&shards.newest_plans) = Arc::clone(&rule.plans);
+        let store = Self::over(shards, rule);
         for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
-            store
-                .read_clock(&mut *lock(&shard.keys.0), &shard.table)
-                .convert(&shard.table, &store.plans);
+            let Shard { table, keys } = &**shard;
+            store.read_clock(&mut *lock(&keys.0), table).convert(table, &store.rule.plans);
         }
         store
     }
@@ -173,12 +168,12 @@ impl MemoryStore {
         check: &Check,
         now: &mut CachedTime,
     ) -> Option<Result<(Booking, Level), (Nanos, Level)>> {
-        let PlanChoice::Listed(tag) = check.plan else { return None };
-        let bucket = self.buckets.get(tag)?;
+        let tag = check.plan.listed_at?;
+        let bucket = self.buckets.get(usize::from(tag))?;
         let table = &shard_for(self.shards.list.get()?, check).get()?.table;
         let clock = &self.shards.clock;
         let departures = table.departures();
-        let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag as PlanTag)?;
+        let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag)?;
         // To refuse, the clock must have been read after the word. Otherwise another thread could
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
@@ -200,7 +195,7 @@ impl MemoryStore {
                 is_time_fresh = false;
             } else if !is_time_fresh {
                 (time, is_time_fresh) = (now.refresh(clock), true);
-            } else if wait > check.max_wait && self.block_for.is_none() {
+            } else if wait > check.max_wait && self.rule.block_for.is_none() {
                 return Some(Err((wait, bucket.level(&state, time))));
             } else {
                 break;
@@ -236,8 +231,8 @@ impl MemoryStore {
             match ending {
                 // Freeing a fixed slot needs no time, unless its tenant is charged for that.
                 Ending::Release(None)
-                    if !self.plans.is_fair
-                        && matches!(self.plans.own().params, Params::Slots(_)) => {}
+                    if check.tenant.is_none()
+                        && matches!(self.rule.limit.params, Params::Slots(_)) => {}
                 _ => _ = self.read_clock(keys, access.table),
             }
             keys.end(access, receipt, ending);
@@ -308,29 +303,14 @@ impl MemoryStore {
         let cell = shard_for(self.shards.list.get_or_init(new_list), check);
         let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
             let plans = lock(&self.shards.newest_plans);
-            cell.get_or_init(|| new_shard(Arc::clone(&plans), Arc::clone(&self.shards.stats)))
+            let (is_fair, stats) = (self.rule.fair_by.is_some(), Arc::clone(&self.shards.stats));
+            cell.get_or_init(|| new_shard(Arc::clone(&plans), is_fair, stats))
         });
-        let (key, plans) = (Fingerprint::new(check.key as u64), &self.plans);
-        if let PlanChoice::Custom(Numbers { anchor: Some(_), .. }) = check.plan
-            && !self.shards.follows_calendar.load(Relaxed)
-        {
+        if check.plan.numbers.anchor.is_some() && !self.shards.follows_calendar.load(Relaxed) {
             self.shards.follows_calendar.store(true, Relaxed);
         }
-        let (max_queue, block_for) = (self.max_queue, self.block_for.as_ref());
-        let is_held = self.settles && check.cost > 0;
-        work(
-            &mut *lock(&keys.0),
-            &Access {
-                table,
-                key,
-                check,
-                plans,
-                max_queue,
-                is_held,
-                block_for,
-                clock: &self.shards.clock,
-            },
-        )
+        let (key, clock) = (Fingerprint::new(check.key as u64), &self.shards.clock);
+        work(&mut *lock(&keys.0), &Access { table, key, check, rule: &self.rule, clock })
     }
 }
 

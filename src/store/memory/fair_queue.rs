@@ -17,7 +17,6 @@ use super::flows::{FlowId, Flows};
 use super::queue::{LockedKey, Queue};
 use super::slot_queue::wait_for_slot;
 use crate::algorithm::Algorithm;
-use crate::config::Share;
 use crate::store::check::{Check, Decision, Receipt, Signal};
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
@@ -37,6 +36,19 @@ pub(super) struct FairQueue {
     clocks: HashMap<i8, u128>,
     /// Of all tenants' requests. It stands in for that of a new tenant.
     usual_time: Nanos,
+}
+
+#[derive(Clone, Copy)]
+struct Share {
+    tenant: u64,
+    weight: u32,
+    priority: i8,
+}
+
+impl Share {
+    fn of(Check { tenant, plan, .. }: &Check) -> Self {
+        Self { tenant: tenant.unwrap_or(0), weight: plan.weight, priority: plan.priority }
+    }
 }
 
 struct Waiter {
@@ -128,14 +140,14 @@ fn smoothed(usual: Nanos, latest: Nanos) -> Nanos {
 
 impl Queue for FairQueue {
     fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
-        if key.algorithm.has_spare_slot(key.state) && self.is_quiet(check.plan.share()) {
+        if key.algorithm.has_spare_slot(key.state) && self.is_quiet(Share::of(check)) {
             return key.block.time_left(key.now);
         }
         (key.turn(check.cost) - key.now).max(if self.waiters.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
     fn pass<A: Algorithm>(&mut self, key: &mut LockedKey<A>, check: &Check, id: u64) -> Receipt {
-        let share = check.plan.share();
+        let share = Share::of(check);
         self.start(key, self.flow_of(share), share, check.cost, id)
     }
 
@@ -145,7 +157,7 @@ impl Queue for FairQueue {
             return check.max_wait > 0;
         }
         let Some((loser, length)) = self.flows.next_to_drop_from() else { return false };
-        let own = self.flow_of(check.plan.share());
+        let own = self.flow_of(Share::of(check));
         let own_length = self.flows.get(own).map_or(0, |flow| flow.waiting) + 1;
         match own.priority.cmp(&loser.priority) {
             _ if own == loser => self.is_newest_first(own, now),
@@ -168,7 +180,7 @@ impl Queue for FairQueue {
         {
             _ = signal.send(Signal::Displaced);
         }
-        let (share, (signal, decision)) = (check.plan.share(), wait_for_slot(key, id));
+        let (share, (signal, decision)) = (Share::of(check), wait_for_slot(key, id));
         let flow = self.flow_of(share);
         let clock = self.clocks.get(&flow.priority).copied().unwrap_or(0);
         self.flows.change(flow, |flow| {

@@ -84,7 +84,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
 
     /// Adds no key, and leaves a key under the plan that it has.
     fn peek(&mut self, access: &Access<'_>) -> Status {
-        let limit = &access.plans.get(access.check.plan);
+        let limit = &access.rule.plans.limit_under(&access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
         let Some(found) = access.table.find(access.key) else {
             let state = &mut algorithm.new_state(self.stats.made_at);
@@ -93,7 +93,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
             return access.status(&key, &mut Q::default());
         };
         let old = *self.tags.get(found.slot.tag());
-        let needs_conversion = old != *limit && !only_lacks_anchor(&old, limit, access.plans);
+        let needs_conversion = old != *limit && !only_lacks_anchor(&old, limit, &access.rule.plans);
         self.update(access.table, found, |key, queue| {
             let mut converted = None;
             if needs_conversion {
@@ -280,13 +280,13 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
     #[inline]
     fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
-        let (old, new) = (found.slot.tag(), self.tags.retain(access.plans, access.check.plan)?);
+        let (old, new) = (found.slot.tag(), self.tags.retain(&access.check.plan)?);
         if old == new {
             self.tags.release(old);
             return Some(found);
         }
         let (from, to) = (self.tags.get(old), self.tags.get(new));
-        let needs_conversion = !only_lacks_anchor(from, to, access.plans);
+        let needs_conversion = !only_lacks_anchor(from, to, &access.rule.plans);
         self.retag(access.table, found, new, needs_conversion.then_some(*from));
         self.tags.release(old);
         access.table.get(found.index)
@@ -322,7 +322,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     fn add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
-        let tag = self.tags.retain(access.plans, access.check.plan)?;
+        let tag = self.tags.retain(&access.check.plan)?;
         if !self.make_room(access) {
             self.tags.release(tag);
             return None;

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::table::PlanTag;
 use crate::algorithm::{CheckedLimit, Numbers};
-use crate::config::{PlanChoice, PlanTable};
+use crate::config::{CheckedPlan, PlanTable};
 
 /// A lower tag is an index into the rule's [`PlanTable`], and means the same in every shard. A tag
 /// from here up stands for numbers that came with a request, and lasts while a key of this shard has it.
@@ -36,17 +36,12 @@ impl PlanTags {
         }
     }
 
-    /// The tag for one more key that follows `plan` of the table `plans`. `None` if all are taken.
-    ///
-    /// A request that began before a reload brings the old table. The rule's own numbers then mean
-    /// the new ones, and any other plan counts as custom.
+    /// The tag for one more key that follows `plan`. `None` if all tags are taken.
     #[inline]
-    pub(super) fn retain(&mut self, plans: &Arc<PlanTable>, plan: PlanChoice) -> Option<PlanTag> {
-        let is_current = Arc::ptr_eq(plans, &self.configured);
-        match plan {
-            PlanChoice::Listed(0) | PlanChoice::Shared(_) => Some(0),
-            PlanChoice::Listed(index @ ..FIRST_CUSTOM_TAG) if is_current => Some(index as PlanTag),
-            _ => self.retain_custom(plans.numbers(plan)),
+    pub(super) fn retain(&mut self, plan: &CheckedPlan) -> Option<PlanTag> {
+        match self.configured.index_of(plan) {
+            Some(index @ ..FIRST_CUSTOM_TAG) => Some(index as PlanTag),
+            _ => self.retain_custom(plan.numbers),
         }
     }
 
@@ -57,7 +52,7 @@ impl PlanTags {
     }
 
     fn add_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
-        let plan = CustomPlan { limit: self.configured.own().with_numbers(numbers), keys: 0 };
+        let plan = CustomPlan { limit: self.configured.limits[0].with_numbers(numbers), keys: 0 };
         let next = PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len());
         let tag = self.unused.pop().or(next.ok())?;
         match self.custom.get_mut(usize::from(tag) - FIRST_CUSTOM_TAG) {
@@ -84,12 +79,8 @@ impl PlanTags {
     /// After a reload, the tag for a key that had `tag` in `old`. A named plan follows its name. If
     /// that is gone, or the plan had none, the key keeps its numbers until its next request.
     pub(super) fn successor(&mut self, old: &Self, tag: PlanTag) -> PlanTag {
-        let configured = Arc::clone(&self.configured);
-        let namesake = match usize::from(tag) {
-            index @ ..FIRST_CUSTOM_TAG => configured.namesake_of(&old.configured, index),
-            _ => None,
-        };
-        let plan = namesake.unwrap_or(PlanChoice::Custom(old.get(tag).numbers()));
-        self.retain(&configured, plan).unwrap_or(0)
+        let listed = Some(usize::from(tag)).filter(|index| *index < FIRST_CUSTOM_TAG);
+        let named = listed.and_then(|index| self.configured.successor(&old.configured, index));
+        self.retain(&named.unwrap_or(CheckedPlan::unlisted(old.get(tag).numbers()))).unwrap_or(0)
     }
 }

@@ -29,16 +29,16 @@ impl TenantUses {
 
 impl Queue for TenantUses {
     fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
-        let (bucket, share) = (FairBucket::of(key.limit), check.plan.share());
-        let recent = self.known(&bucket, share.tenant, key.now).unwrap_or(self.strangers);
+        let (bucket, tenant) = (FairBucket::of(key.limit), check.tenant.unwrap_or(0));
+        let recent = self.known(&bucket, tenant, key.now).unwrap_or(self.strangers);
         let full_in = key.algorithm.level(key.state, key.now).whole_in;
         bucket
-            .wait(recent, share.weight, check.cost, key.now, full_in)
+            .wait(recent, check.plan.weight, check.cost, key.now, full_in)
             .max(key.turn(check.cost) - key.now)
     }
 
     fn pass<A: Algorithm>(&mut self, key: &mut LockedKey<A>, check: &Check, _id: u64) -> Receipt {
-        let (bucket, tenant, now) = (FairBucket::of(key.limit), check.plan.share().tenant, key.now);
+        let (bucket, tenant, now) = (FairBucket::of(key.limit), check.tenant.unwrap_or(0), key.now);
         let known = self.known(&bucket, tenant, now);
         let full_in = key.algorithm.level(key.state, now).whole_in;
         if known.is_none() {

@@ -8,7 +8,6 @@ use super::context::StoreContext;
 use super::key_name::KeyName;
 use super::script::Parts;
 use super::wire::{Action, Order, Terms, write_step};
-use crate::config::PlanChoice;
 use crate::store::check::{Receipt, Source};
 use crate::time::Nanos;
 
@@ -133,13 +132,13 @@ impl<'a> Layout<'a> {
                 if matches!(action, Action::Take(terms) if terms.room > 0 || terms.prefetch > 0) {
                     may_join.push((number, rule));
                 }
-                let share = match (action, check.plan) {
-                    (Action::Take(_) | Action::Peek(_), PlanChoice::Shared(share)) => {
+                let share = match (action, check.tenant) {
+                    (Action::Take(_) | Action::Peek(_), Some(tenant)) => {
                         let index_of = |tenant| {
                             let next = self.keys.len() + tenant_keys.len();
                             *tenant_keys.entry((*key, tenant)).or_insert(next)
                         };
-                        Some((share.weight, [Some(share.tenant), None].map(index_of)))
+                        Some((check.plan.weight, [Some(tenant), None].map(index_of)))
                     }
                     _ => None,
                 };
@@ -159,11 +158,11 @@ impl<'a> Layout<'a> {
                             keyspace.limit_of_shard(check.plan, *shard),
                             now.saturating_sub(keyspace.since),
                         );
-                        let (cost, block_for) = (check.cost, keyspace.settings.block_for.as_ref());
+                        let (cost, block_for) = (check.cost, keyspace.rule.block_for.as_ref());
                         // A reload may have dropped `settle` while holds are open.
-                        let has_holds = keyspace.settings.settles
+                        let has_holds = keyspace.rule.has_holds
                             || matches!(first.operation, Operation::RenewHolds);
-                        let anchor_source = keyspace.settings.plans.source_of_anchor(&limit);
+                        let anchor_source = keyspace.rule.plans.source_of_anchor(&limit);
                         let order = Order {
                             action,
                             ends_row,
@@ -262,7 +261,7 @@ fn turn_and_entry(receipt: Receipt) -> (u64, u32) {
 
 /// The number of the request's lease, for its slots or for its hold. 0 if it has neither.
 fn holder(Target { keyspace, id, hold_lease, .. }: &Target) -> u64 {
-    match (keyspace.is_leased, keyspace.settings.settles) {
+    match (keyspace.is_leased, keyspace.rule.has_holds) {
         (true, _) => *id,
         (false, true) => keyspace.context.holder(*hold_lease),
         (false, false) => 0,
@@ -271,7 +270,7 @@ fn holder(Target { keyspace, id, hold_lease, .. }: &Target) -> u64 {
 
 fn terms(target: &Target, now: Nanos) -> Terms {
     let Target { keyspace, check, .. } = target;
-    let settings = &keyspace.settings;
+    let settings = &keyspace.rule;
     let mut terms = Terms { max_wait: check.max_wait, holder: holder(target), ..Terms::default() };
     if check.max_wait > 0 || settings.prefetch > 0 {
         keyspace.local.with(check.key, |key| {

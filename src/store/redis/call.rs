@@ -12,7 +12,7 @@ use super::ledger::Debt;
 use super::local::keys::PendingTake;
 use super::local::leases::LeaseRef;
 use super::refusals::Statuses;
-use crate::config::{KeyId, PlanChoice};
+use crate::config::KeyId;
 use crate::error::Error;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source};
 use crate::time::{HOUR, Nanos};
@@ -109,7 +109,7 @@ impl Target {
     }
 
     pub(super) fn key_name(&self) -> KeyName<'_> {
-        let shard = (self.keyspace.settings.shards > 1).then_some(self.shard);
+        let shard = (self.keyspace.rule.shards > 1).then_some(self.shard);
         KeyName { digest: self.check.key, stem: &self.keyspace.stem, shard }
     }
 }
@@ -153,7 +153,7 @@ impl Call {
         key: KeyId,
         hold_lease: u16,
     ) -> Box<Self> {
-        let check = Check { key, cost: 0, plan: PlanChoice::OWN, max_wait: 0 };
+        let check = Check::plain(&keyspace.rule, key, 0);
         Self::new(
             Operation::RenewHolds,
             Target { hold_lease, ..Target::new(keyspace, &check, 0, 0) },
@@ -238,7 +238,7 @@ impl Call {
     pub(super) fn row_hash(&self) -> u64 {
         let mut hasher = self.row[0].keyspace.context.hasher.build_hasher();
         for Target { keyspace, check, shard, .. } in &self.row {
-            let plan = keyspace.settings.plans.numbers(check.plan);
+            let plan = check.plan.numbers;
             (&keyspace.stem, keyspace.since, check.key, shard, check.cost, check.max_wait, plan)
                 .hash(&mut hasher);
         }

@@ -8,7 +8,7 @@ use super::local::keys::Prefetched;
 use super::refusals::Statuses;
 use super::wire::{Record, Verdict};
 use crate::algorithm::interface::Level;
-use crate::config::settings::OnStoreError;
+use crate::config::OnStoreError;
 use crate::error::Error;
 use crate::reason::Reason;
 use crate::store::check::{Decision, Receipt, Signal, Source, Status, Until, retry_time};
@@ -57,7 +57,7 @@ fn read_row(reply: &mut &[u8], call: &Call) -> Option<SmallVec<[Record; 3]>> {
     let mut records = SmallVec::<[Record; 3]>::new();
     let tells_holds = matches!(call.operation, Operation::Take | Operation::Peek);
     for target in &call.row {
-        let record = Record::read(reply, tells_holds && target.keyspace.settings.settles)?;
+        let record = Record::read(reply, tells_holds && target.keyspace.rule.has_holds)?;
         records.push(record);
         if record.verdict == Verdict::Queued {
             break;
@@ -71,14 +71,14 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
     if !keyspace.is_leased {
         let Level { remaining, used, held, .. } = record.level;
         let without_holds = if held > 0 {
-            keyspace.settings.plans.numbers(check.plan).capacity.saturating_sub(used - held)
+            check.plan.numbers.capacity.saturating_sub(used - held)
         } else if record.verdict == Verdict::Queued {
             // A queued request's level is that at its turn, and until then the key has nothing.
             0
         } else {
             remaining.saturating_mul(keyspace.shards(check.plan).into())
         };
-        if keyspace.settings.settles {
+        if keyspace.rule.has_holds {
             keyspace.fallback.follow_with_holds(check, without_holds, held);
         } else {
             keyspace.fallback.follow(check, without_holds);
@@ -113,7 +113,7 @@ fn grant(mut call: Box<Call>, records: &[Record], behind: usize, follow_ups: &mu
 /// its tokens stay spent, and a hold becomes final when its lease lapses.
 fn undo_late(call: &Call, follow_ups: &mut Calls) {
     let was_denied =
-        call.row.iter().any(|target| target.keyspace.settings.on_store_error == OnStoreError::Deny);
+        call.row.iter().any(|target| target.keyspace.rule.on_store_error == OnStoreError::Deny);
     for (Target { keyspace, check, .. }, decision) in call.row.iter().zip(&call.decisions) {
         match decision {
             Decision::Pass(receipt, _) if !was_denied && !keyspace.is_leased => {
@@ -224,10 +224,10 @@ fn answer_with_statuses(
         // the call is sent again.
         has_room_after_all = wait < check.max_wait
             && records[rule].verdict != Verdict::Struck
-            && keyspace.local.with(check.key, |key| key.room(keyspace.settings.max_queue, now)) > 0;
+            && keyspace.local.with(check.key, |key| key.room(keyspace.rule.max_queue, now)) > 0;
         // Slots and settled tokens come back at any moment, and another tenant gets another answer.
         let is_steady = |Target { keyspace, .. }: &Target| {
-            !keyspace.is_leased && !keyspace.settings.settles && !keyspace.settings.plans.is_fair
+            !keyspace.is_leased && !keyspace.rule.has_holds && keyspace.rule.fair_by.is_none()
         };
         // The next request is refused for another reason after a strike, and once a block has ended.
         if wait > check.max_wait

@@ -8,10 +8,10 @@ use std::sync::Arc;
 
 use foldhash::quality::RandomState;
 
-use crate::algorithm::interface::Level;
+use crate::algorithm::{CheckedLimit, Level};
 use crate::clock::{CachedTime, Clock};
-use crate::config::plan_table::{PlanChoice, PlanTable};
-use crate::config::settings::{OnStoreError, RuleSettings};
+use crate::config::plan_table::{CheckedPlan, PlanTable};
+use crate::config::{CheckedRule, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::store::memory::counts::MemoryStore;
@@ -21,7 +21,8 @@ use crate::time::{Nanos, UNKNOWN_WAIT};
 pub(crate) struct Fallback {
     counts: MemoryStore,
     mode: OnStoreError,
-    whole: Arc<PlanTable>,
+    /// The rule's own limit, before it is divided.
+    whole: CheckedLimit,
     instances: u64,
     /// Anyone can compute a digest, so the table gets a seeded hash of it.
     hasher: RandomState,
@@ -29,24 +30,22 @@ pub(crate) struct Fallback {
 
 impl Fallback {
     pub(super) fn new(
-        settings: &RuleSettings,
+        rule: &CheckedRule,
         instances: u64,
         clock: &Clock,
         previous: Option<&Self>,
     ) -> Self {
-        let share =
-            RuleSettings { plans: Arc::new(settings.plans.share(instances)), ..settings.clone() };
+        let mut plans = PlanTable::clone(&rule.plans);
+        plans.limits.iter_mut().for_each(|limit| {
+            *limit = limit.with_numbers(limit.share_of(limit.numbers(), instances))
+        });
+        let (limit, plans) = (plans.limits[0], Arc::new(plans));
+        let share = Arc::new(CheckedRule { limit, plans, ..CheckedRule::clone(rule) });
         let (counts, hasher) = match previous {
-            Some(old) => (old.counts.carry_over(&share), old.hasher.clone()),
-            None => (MemoryStore::new(&share, clock.clone()), RandomState::default()),
+            Some(old) => (old.counts.carry_over(share), old.hasher.clone()),
+            None => (MemoryStore::new(share, clock.clone()), RandomState::default()),
         };
-        Self {
-            counts,
-            mode: settings.on_store_error,
-            whole: Arc::clone(&settings.plans),
-            instances,
-            hasher,
-        }
+        Self { counts, mode: rule.on_store_error, whole: rule.limit, instances, hasher }
     }
 
     pub(crate) fn stats(&self) -> &TableStats {
@@ -75,16 +74,11 @@ impl Fallback {
     /// How the key stood when Redis last told, for the answer to a request that another rule refuses.
     pub(crate) fn estimate(&self, check: &Check) -> Status {
         let Status { refusal, wait, level } = self.counts.peek(&self.share_of(check));
-        let remaining = level
-            .remaining
-            .saturating_mul(self.instances)
-            .min(self.whole.numbers(check.plan).capacity);
+        let remaining =
+            level.remaining.saturating_mul(self.instances).min(check.plan.numbers.capacity);
         // A share refills more slowly than the whole, but a block ends at the same time.
-        let wait = if self.whole.own().refills {
-            (wait / self.instances).max(level.grows_in)
-        } else {
-            wait
-        };
+        let wait =
+            if self.whole.refills { (wait / self.instances).max(level.grows_in) } else { wait };
         let [used, held] = [level.used, level.held].map(|part| part.saturating_mul(self.instances));
         Status { refusal, wait, level: Level { remaining, used, held, ..level } }
     }
@@ -151,10 +145,8 @@ impl Fallback {
     }
 
     fn share_of(&self, check: &Check) -> Check {
-        let mut plan = check.plan;
-        if let PlanChoice::Custom(numbers) = &mut plan {
-            *numbers = self.whole.get(check.plan).share(self.instances).numbers();
-        }
+        let numbers = self.whole.share_of(check.plan.numbers, self.instances);
+        let plan = CheckedPlan { numbers, ..check.plan };
         Check { key: self.hasher.hash_one(check.key).into(), plan, ..*check }
     }
 }

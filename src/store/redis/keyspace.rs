@@ -15,8 +15,8 @@ use crate::algorithm::checked::{CheckedLimit, Params};
 use crate::algorithm::window::{Shape, Window};
 use crate::algorithm::{Level, Numbers};
 use crate::clock::Clock;
-use crate::config::plan_table::PlanChoice;
-use crate::config::settings::RuleSettings;
+use crate::config::checked_rule::CheckedRule;
+use crate::config::plan_table::CheckedPlan;
 use crate::store::check::{Check, Receipt, Source};
 use crate::time::{Nanos, scale_down};
 
@@ -28,7 +28,7 @@ const LEASES_PER_DECISION: u64 = 4;
 
 pub(super) struct Keyspace {
     pub context: Arc<StoreContext>,
-    pub settings: RuleSettings,
+    pub rule: Arc<CheckedRule>,
     /// Its keys' names, up to the digest.
     pub stem: Box<str>,
     /// When its numbers came in force.
@@ -49,39 +49,39 @@ pub(super) struct Keyspace {
 impl Keyspace {
     pub(super) fn new(
         context: Arc<StoreContext>,
-        settings: &RuleSettings,
+        rule: &Arc<CheckedRule>,
         clock: &Clock,
         previous: Option<&Self>,
     ) -> Self {
-        let (config, own) = (&context.config, settings.plans.own());
+        let (config, own) = (&context.config, rule.limit);
         let is_long_log = |limit: &CheckedLimit| matches!(limit.params, Params::Window(Window { shape: Shape::Log, count, .. }) if count > SHORT_LOG);
         let keyspace = Self {
-            stem: format!("{}{}:{}:", config.prefix, settings.name, own.name).into(),
+            stem: format!("{}{}:{}:", config.prefix, rule.name, own.name).into(),
             since: context.clock.now(),
             local: previous.map(|old| Arc::clone(&old.local)).unwrap_or_default(),
             needs_upkeep: Arc::default(),
             refusals: Refusals::default(),
             fallback: Fallback::new(
-                settings,
+                rule,
                 config.instances,
                 clock,
                 previous.map(|old| &old.fallback),
             ),
             is_leased: own.held_until.is_some(),
-            has_long_logs: settings.plans.limits.iter().any(is_long_log),
+            has_long_logs: rule.plans.limits.iter().any(is_long_log),
             list_work: 0.into(),
             next_shard: Default::default(),
-            settings: settings.clone(),
+            rule: Arc::clone(rule),
             context,
         };
         // Until Redis has told otherwise, every list counts as full.
-        keyspace.note_level(PlanChoice::OWN, 0);
+        keyspace.note_level(CheckedPlan::own(&rule.limit), 0);
         keyspace
     }
 
     /// The shards' bursts add up to the whole, and so do their rates.
-    pub(super) fn limit_of_shard(&self, plan: PlanChoice, shard: u8) -> CheckedLimit {
-        let whole = self.settings.plans.get(plan);
+    pub(super) fn limit_of_shard(&self, plan: CheckedPlan, shard: u8) -> CheckedLimit {
+        let whole = self.rule.plans.limit_under(&plan);
         match (whole.params, self.shards(plan)) {
             (Params::Bucket(Bucket { count, period, burst, .. }), shards @ 2..) => {
                 let shards = u64::from(shards);
@@ -93,8 +93,8 @@ impl Keyspace {
     }
 
     /// A small plan uses fewer, so that each holds a token.
-    pub(super) fn shards(&self, plan: PlanChoice) -> u8 {
-        self.settings.plans.numbers(plan).capacity.clamp(1, self.settings.shards.into()) as u8
+    pub(super) fn shards(&self, plan: CheckedPlan) -> u8 {
+        plan.numbers.capacity.clamp(1, self.rule.shards.into()) as u8
     }
 
     /// The shard whose turn it is. Only a take moves the turn on.
@@ -108,13 +108,13 @@ impl Keyspace {
 
     /// A key's level from that of one of its shards, with `unspent` tokens given back: those that
     /// are prefetched, or were taken for later requests in the same update.
-    pub(super) fn whole_level(&self, plan: PlanChoice, shard: Level, unspent: u64) -> Level {
+    pub(super) fn whole_level(&self, plan: CheckedPlan, shard: Level, unspent: u64) -> Level {
         let (shards, mut level) = (u64::from(self.shards(plan)), shard);
         level.remaining = shard.remaining.saturating_add(unspent).saturating_mul(shards);
         level.used = shard.used.saturating_sub(unspent).saturating_mul(shards);
         level.held = shard.held.saturating_sub(unspent);
-        if unspent > 0 && self.settings.plans.own().refills {
-            let Numbers { count, period, .. } = self.settings.plans.numbers(plan);
+        if unspent > 0 && self.rule.limit.refills {
+            let Numbers { count, period, .. } = plan.numbers;
             level.whole_in = shard.whole_in.saturating_sub(scale_down(
                 unspent.saturating_mul(shards),
                 period,
@@ -126,7 +126,7 @@ impl Keyspace {
 
     /// Whether what the request takes is a hold.
     pub(super) fn is_hold(&self, check: &Check) -> bool {
-        self.settings.settles && check.cost > 0
+        self.rule.is_hold(check.cost)
     }
 
     /// Stops renewing a grant's hold, which has cost `actual`. False if it is no hold.
@@ -145,9 +145,9 @@ impl Keyspace {
     }
 
     /// A key's list has at most an entry for each token or slot that is in use.
-    pub(super) fn note_level(&self, plan: PlanChoice, remaining: u64) {
+    pub(super) fn note_level(&self, plan: CheckedPlan, remaining: u64) {
         if self.is_leased || self.has_long_logs {
-            let entries = self.settings.plans.numbers(plan).capacity.saturating_sub(remaining);
+            let entries = plan.numbers.capacity.saturating_sub(remaining);
             let work = entries
                 / if self.is_leased { LEASES_PER_DECISION } else { LOG_ENTRIES_PER_DECISION };
             self.list_work

@@ -18,9 +18,8 @@ use crate::algorithm::checked::Params;
 use crate::algorithm::interface::Level;
 use crate::algorithm::window::{Shape, Window};
 use crate::clock::Clock;
+use crate::config::checked_rule::CheckedRule;
 use crate::config::key_writer::KeyId;
-use crate::config::plan_table::PlanChoice;
-use crate::config::settings::RuleSettings;
 use crate::error::Error;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status};
 use crate::time::{Nanos, scale_up};
@@ -38,8 +37,8 @@ pub(crate) struct RedisRule {
 
 impl RedisRule {
     /// Refuses settings that only memory can honour.
-    pub(crate) fn check(settings: &RuleSettings) -> Result<(), Error> {
-        for limit in &settings.plans.limits {
+    pub(crate) fn check(rule: &CheckedRule) -> Result<(), Error> {
+        for limit in &rule.plans.limits {
             match limit.params {
                 Params::Bucket(bucket) if bucket.initial < bucket.burst => {
                     let problem =
@@ -61,14 +60,14 @@ impl RedisRule {
 
     pub(crate) fn new(
         store: &RedisStore,
-        settings: &RuleSettings,
+        rule: &Arc<CheckedRule>,
         clock: &Clock,
         previous: Option<&Self>,
     ) -> Arc<Self> {
         let link = Arc::clone(store.link());
         let keyspace = Keyspace::new(
             Arc::clone(&link.context),
-            settings,
+            rule,
             clock,
             previous.map(|old| &*old.keyspace),
         );
@@ -83,7 +82,7 @@ impl RedisRule {
     pub(crate) fn travels_with(&self, first: &Self) -> bool {
         Arc::ptr_eq(&self.link, &first.link)
             && !self.link.context.has_one_key_per_script.load(Relaxed)
-            && self.keyspace.settings.prefetch == 0
+            && self.keyspace.rule.prefetch == 0
     }
 
     /// Takes a request through consecutive rules, this one first, in one atomic call.
@@ -95,7 +94,7 @@ impl RedisRule {
         for (rule, check) in row {
             let keyspace = &rule.keyspace;
             let target = Target::new(keyspace, check, keyspace.pick_shard(check, true), 0);
-            if target.can_stay() || keyspace.settings.prefetch > 0 || keyspace.settings.settles {
+            if target.can_stay() || keyspace.rule.prefetch > 0 || keyspace.rule.has_holds {
                 let start = || {
                     background::spawn(keep_up(
                         Arc::downgrade(rule),
@@ -135,7 +134,7 @@ impl RedisRule {
     }
 
     pub(crate) fn take_prefetched(&self, check: &Check) -> Option<Decision> {
-        if self.keyspace.settings.prefetch == 0 {
+        if self.keyspace.rule.prefetch == 0 {
             return None;
         }
         let remaining = self.keyspace.local.with(check.key, |key| {
@@ -144,7 +143,7 @@ impl RedisRule {
             Some(key.prefetched.tokens.saturating_add(key.prefetched.remaining_in_redis))
         })?;
         let source = Source::Redis { shard: 0, hold_entry: 0, hold_lease: 0, previous_turn: 0 };
-        let limit = self.keyspace.settings.plans.numbers(check.plan);
+        let limit = check.plan.numbers;
         let used = limit.capacity.saturating_sub(remaining);
         let level = Level {
             remaining,
@@ -180,12 +179,8 @@ impl RedisRule {
 
     fn return_tokens(&self, unspent: Vec<(KeyId, u64)>) {
         for (key, cost) in unspent {
-            let target = Target::new(
-                &self.keyspace,
-                &Check { key, cost, plan: PlanChoice::OWN, max_wait: 0 },
-                0,
-                0,
-            );
+            let target =
+                Target::new(&self.keyspace, &Check::plain(&self.keyspace.rule, key, cost), 0, 0);
             self.link.send(Call::new(Operation::Settle(Receipt::default(), 0), target));
         }
     }
@@ -212,16 +207,14 @@ impl RedisRule {
     /// False if there was nothing to forget.
     pub(crate) async fn reset(&self, check: &Check) -> Result<bool, Error> {
         self.keyspace.fallback.reset(check);
-        let replies =
-            self.ask_shards(self.keyspace.settings.shards, Operation::Reset, check).await?;
+        let replies = self.ask_shards(self.keyspace.rule.shards, Operation::Reset, check).await?;
         Ok(replies.iter().any(|reply| matches!(reply, Reply::Done(true))))
     }
 
     /// The fallback has the block even if Redis cannot be reached.
     pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
         self.keyspace.fallback.block(check, time, true);
-        let blocking =
-            self.ask_shards(self.keyspace.settings.shards, Operation::Block(time), check);
+        let blocking = self.ask_shards(self.keyspace.rule.shards, Operation::Block(time), check);
         let result = blocking.await.map(drop);
         let tokens =
             self.keyspace.local.with(check.key, |key| std::mem::take(&mut key.prefetched.tokens));
@@ -267,8 +260,7 @@ async fn keep_up(rule: Weak<RedisRule>, needs_upkeep: Arc<Notify>) {
         let Some(rule) = rule.upgrade() else { return };
         let mut has_keys_left = true;
         // Every lease and hold keeps its rule alive. If nothing does, the keys left are a later policy's.
-        while has_keys_left && (Arc::strong_count(&rule) > 1 || rule.keyspace.settings.prefetch > 0)
-        {
+        while has_keys_left && (Arc::strong_count(&rule) > 1 || rule.keyspace.rule.prefetch > 0) {
             tokio::time::sleep(UPKEEP_INTERVAL).await;
             let (keyspace, context) = (&rule.keyspace, &rule.link.context);
             let upkeep = keyspace.local.upkeep(context.clock.now(), context.next_renewal());

@@ -1,0 +1,95 @@
+//! A rule without mistakes, in the form that the engine, the stores and the command all share.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::cost::{Cost, PlanSource};
+use super::host::HostPattern;
+use super::key::{Key, OnMissingKey};
+use super::limit::Limit;
+use super::plan_table::{CheckedPlan, PlanTable};
+use super::request::Callback;
+use super::route::Route;
+use super::rule::OnStoreError;
+use crate::algorithm::{BlockSchedule, CheckedLimit};
+use crate::rule_name::RuleName;
+use crate::time::Nanos;
+
+/// A [`Rule`](crate::Rule) with its text parsed and its defaults filled in. It holds no counts.
+#[derive(Clone)]
+#[cfg_attr(
+    not(any(feature = "redis", feature = "cli")),
+    expect(dead_code, reason = "policies name Redis settings with or without it")
+)]
+pub(crate) struct CheckedRule {
+    pub name: RuleName,
+    pub key: Key,
+    pub fair_by: Option<Key>,
+    /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
+    pub ipv6_prefix: u8,
+    pub routes: Box<[Route]>,
+    pub except: Box<[Route]>,
+    pub hosts: Box<[HostPattern]>,
+    /// The closures of `when` and `unless`, each with the result that lets the rule apply.
+    pub conditions: Box<[(Callback<bool>, bool)]>,
+    pub on_missing_key: Option<OnMissingKey>,
+    /// The rule's own limit. Its plans differ from it only in their numbers.
+    pub limit: CheckedLimit,
+    /// Kept to check the plans that come with requests.
+    pub limit_as_written: Limit,
+    pub plan_source: Option<PlanSource>,
+    pub plans: Arc<PlanTable>,
+    pub cost: Cost,
+    pub default_cost: u64,
+    pub max_cost: u64,
+    /// `None` if the rule does not wait.
+    pub max_wait: Option<Nanos>,
+    pub max_queue: usize,
+    pub max_keys: usize,
+    /// Whether a charge is a hold until its true cost is known: under `settle` or `count_statuses`.
+    pub has_holds: bool,
+    /// Whether the rule has `settle`, and not only `count_statuses`.
+    pub is_settled_by_caller: bool,
+    /// If present, a response with any other status is settled at 0.
+    pub count_statuses: Option<BTreeSet<u16>>,
+    pub block_for: Option<BlockSchedule>,
+    pub shadow: bool,
+    /// Whether the counts stay in memory even if the store is Redis.
+    pub local: bool,
+    pub prefetch: u64,
+    pub shards: u8,
+    pub on_store_error: OnStoreError,
+}
+
+impl CheckedRule {
+    /// Whether a reload from this rule to `new` keeps the counts.
+    pub(crate) fn counts_the_same_as(&self, new: &Self) -> bool {
+        self.key.to_string() == new.key.to_string()
+            && self.fair_by.is_some() == new.fair_by.is_some()
+            && self.limit.name == new.limit.name
+    }
+
+    /// Whether a limiter's caller brings the key or the tenant. Such a rule sees no requests.
+    pub(crate) fn is_manual(&self) -> bool {
+        self.fair_by.as_ref().unwrap_or(&self.key).is_manual()
+    }
+
+    /// Whether an admitted request has something left to do here: to settle, report or release.
+    #[inline]
+    pub(crate) fn outlasts_admission(&self) -> bool {
+        self.has_holds || self.limit.held_until.is_some()
+    }
+
+    /// Whether a charge of this `cost` is a hold.
+    #[inline]
+    pub(crate) fn is_hold(&self, cost: u64) -> bool {
+        self.has_holds && cost > 0
+    }
+
+    /// Whether `cost` can ever pass under `plan`.
+    #[inline]
+    pub(crate) fn fits(&self, cost: u64, plan: &CheckedPlan) -> bool {
+        let capacity = plan.numbers.capacity;
+        cost <= self.max_cost && capacity > 0 && (cost <= capacity || self.limit.takes_any_cost)
+    }
+}
