@@ -13,7 +13,7 @@ use super::window::Window;
 
 /// Gets an algorithm's own numbers out of a [`CheckedLimit`] that is known to be of its kind.
 pub(crate) trait FromLimit {
-    fn from_limit(limit: &CheckedLimit) -> &Self;
+    fn from_limit(limit: &CheckedLimit) -> Self;
 }
 
 macro_rules! algorithms {
@@ -32,8 +32,8 @@ macro_rules! algorithms {
             }
 
             impl FromLimit for $name {
-                fn from_limit(limit: &CheckedLimit) -> &Self {
-                    match &limit.params {
+                fn from_limit(limit: &CheckedLimit) -> Self {
+                    match limit.params {
                         Params::$name(params) => params,
                         _ => unreachable!("a rule's plans and reloads keep its algorithm"),
                     }

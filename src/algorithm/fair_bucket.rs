@@ -12,7 +12,11 @@
 //! A tenant that finds the bucket full is *alone* until another takes from it. While it is alone it may
 //! take one burst, and stops only when less than a twentieth is left for a newcomer.
 
-use super::interface::Properties;
+use foldhash::HashMap;
+
+use super::bucket::{Bucket, FullAt};
+use super::checked::{CheckedLimit, FromLimit};
+use super::interface::{Algorithm, Booking, Conversion, KeyState, Level, Moves, Tenant};
 use crate::time::Nanos;
 
 /// The time constant, in refills of the whole bucket. A shorter one would let a single burst count as heavy use.
@@ -30,16 +34,36 @@ const TIME_CONSTANTS_KEPT: f64 = 8.0;
 /// Finds a retry time to a millionth of the time that the bucket needs to fill.
 const SEARCH_STEPS: u32 = 20;
 
-/// The numbers of a token bucket, as sharing needs them.
 #[derive(Clone, Copy)]
 pub(crate) struct FairBucket {
+    bucket: Bucket,
     burst: f64,
-    /// In nanoseconds.
+    /// The nanoseconds in which the bucket gains one token.
     interval: f64,
+    /// Without one it acts as the plain bucket, as for a settlement.
+    tenant: Option<Tenant>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct FairState {
+    full_at: FullAt,
+    uses: Option<Box<Uses>>,
+}
+
+/// Each tenant's recent use. Tenants are forgotten a generation at a time: one that passes moves to
+/// the young generation, and when that has lasted long enough it becomes the old one.
+#[derive(Clone, Default)]
+pub(crate) struct Uses {
+    young: HashMap<u64, RecentUse>,
+    old: HashMap<u64, RecentUse>,
+    young_since: Nanos,
+    /// The first requests of all unknown tenants count as one tenant's. Otherwise each key of a
+    /// flood would count as a light user.
+    unknown: RecentUse,
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct RecentUse {
+struct RecentUse {
     tokens: f64,
     as_of: Nanos,
     /// What was left of the tenant's one burst at `as_of`, if it was alone.
@@ -48,32 +72,107 @@ pub(crate) struct RecentUse {
     full_at: Nanos,
 }
 
-impl RecentUse {
-    /// As the use of many tenants together, who are never alone.
-    pub(crate) fn shared(self) -> Self {
-        Self { burst_left: 0.0, ..self }
+impl FromLimit for FairBucket {
+    fn from_limit(limit: &CheckedLimit) -> Self {
+        let interval = limit.period as f64 / limit.count.max(1) as f64;
+        let (bucket, burst) = (Bucket::from_limit(limit), limit.capacity as f64);
+        Self { bucket, burst, interval, tenant: None }
+    }
+}
+
+impl Algorithm for FairBucket {
+    type State = FairState;
+
+    fn new_state(&self, made_at: Nanos) -> FairState {
+        FairState { full_at: self.bucket.new_state(made_at), uses: None }
+    }
+
+    fn for_tenant(&self, tenant: Tenant) -> Self {
+        Self { tenant: Some(tenant), ..*self }
+    }
+
+    fn turn(&self, state: &FairState, now: Nanos, cost: u64) -> Nanos {
+        let turn = self.bucket.turn(&state.full_at, now, cost);
+        let Some(tenant) = self.tenant else { return turn };
+        let recent = |uses: &Uses| self.known(uses, tenant.id, now).unwrap_or(uses.unknown);
+        let recent = state.uses.as_deref().map(recent).unwrap_or_default();
+        let wait = self.wait(recent, tenant.weight, cost, now, self.level(state, now).whole_in);
+        turn.max(now.saturating_add(wait))
+    }
+
+    fn take(&self, state: &mut FairState, now: Nanos, turn: Nanos, cost: u64) -> Booking {
+        if let Some(Tenant { id, is_crowded, .. }) = self.tenant {
+            let full_in = self.level(state, now).whole_in;
+            let uses = &mut **state.uses.get_or_insert_default();
+            let known = self.known(uses, id, now);
+            if known.is_none() {
+                // Many tenants together are never alone.
+                let together = self.after_taking(uses.unknown, now, cost, full_in);
+                uses.unknown = RecentUse { burst_left: 0.0, ..together };
+            }
+            // Near the cap, generations turn as soon as the young one has caught up with the old.
+            let has_caught_up = is_crowded && uses.young.len() >= uses.old.len();
+            if has_caught_up || now.saturating_sub(uses.young_since) >= self.memory() {
+                (uses.old, uses.young_since) = (std::mem::take(&mut uses.young), now);
+            }
+            uses.old.remove(&id);
+            uses.young.insert(id, self.after_taking(known.unwrap_or_default(), now, cost, full_in));
+        }
+        self.bucket.take(&mut state.full_at, now, turn, cost)
+    }
+
+    fn refund(&self, state: &mut FairState, now: Nanos, booking: Booking, amount: u64) {
+        self.bucket.refund(&mut state.full_at, now, booking, amount);
+    }
+
+    fn level(&self, state: &FairState, at: Nanos) -> Level {
+        self.bucket.level(&state.full_at, at)
+    }
+
+    fn recovers_at(&self, state: &FairState) -> Nanos {
+        self.bucket.recovers_at(&state.full_at)
+    }
+
+    fn convert(&self, state: &mut FairState, to: &Self, at: Conversion) -> Moves {
+        self.bucket.convert(&mut state.full_at, &to.bucket, at)
+    }
+
+    /// The tenants' recent uses stay, as they do in Redis.
+    fn reset(&self, state: &mut FairState) {
+        state.full_at = FullAt::default();
+    }
+}
+
+impl KeyState for FairState {
+    type Rest = Option<Box<Uses>>;
+
+    fn split(self) -> (u64, Self::Rest) {
+        (self.full_at.0, self.uses)
+    }
+
+    fn join(word: u64, uses: Self::Rest) -> Self {
+        Self { full_at: FullAt(word), uses }
+    }
+
+    fn tenants(&self) -> usize {
+        self.uses.as_ref().map_or(0, |uses| uses.young.len() + uses.old.len())
     }
 }
 
 impl FairBucket {
-    pub(crate) fn of(bucket: &Properties) -> Self {
-        Self {
-            burst: bucket.capacity as f64,
-            interval: bucket.period as f64 / bucket.count.max(1) as f64,
-        }
-    }
-
     fn time_constant(&self) -> f64 {
         FADE_REFILLS * self.burst * self.interval
     }
 
     /// How long a tenant's use is worth keeping.
-    pub(crate) fn memory(&self) -> Nanos {
+    fn memory(&self) -> Nanos {
         (TIME_CONSTANTS_KEPT * self.time_constant()) as Nanos
     }
 
-    pub(crate) fn remembers(&self, recent: RecentUse, now: Nanos) -> bool {
-        now.saturating_sub(recent.as_of) < self.memory()
+    /// The tenant's recent use, unless that has been forgotten.
+    fn known(&self, uses: &Uses, tenant: u64, now: Nanos) -> Option<RecentUse> {
+        let recent = uses.young.get(&tenant).or_else(|| uses.old.get(&tenant));
+        recent.copied().filter(|recent| now.saturating_sub(recent.as_of) < self.memory())
     }
 
     fn tokens_at(&self, recent: RecentUse, time: Nanos) -> f64 {
@@ -93,13 +192,7 @@ impl FairBucket {
     }
 
     /// `full_in` is from before the take.
-    pub(crate) fn after_taking(
-        &self,
-        recent: RecentUse,
-        now: Nanos,
-        cost: u64,
-        full_in: Nanos,
-    ) -> RecentUse {
+    fn after_taking(&self, recent: RecentUse, now: Nanos, cost: u64, full_in: Nanos) -> RecentUse {
         RecentUse {
             tokens: self.tokens_at(recent, now) + cost as f64,
             as_of: now,
@@ -112,14 +205,7 @@ impl FairBucket {
 
     /// How long until a tenant may take `cost` from a bucket that will be full in `full_in`. A full
     /// bucket refuses nobody, so any cost that fits the burst passes in the end.
-    pub(crate) fn wait(
-        &self,
-        recent: RecentUse,
-        weight: u32,
-        cost: u64,
-        now: Nanos,
-        full_in: Nanos,
-    ) -> Nanos {
+    fn wait(&self, recent: RecentUse, weight: u32, cost: u64, now: Nanos, full_in: Nanos) -> Nanos {
         let cost = cost as f64;
         let is_alone = self.burst_left(recent, now, full_in) >= cost;
         let above_reserve = cost.min((MAX_SHARE_ABOVE_RESERVE * self.burst).max(1.0));

@@ -86,6 +86,16 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
         Some(used.saturating_add((remaining == 0).into()))
     }
 
+    /// Forgets what the key has used.
+    fn reset(&self, state: &mut Self::State) {
+        *state = Self::State::default();
+    }
+
+    /// The same limit, as one of the tenants that share it meets it.
+    fn for_tenant(&self, _tenant: Tenant) -> Self {
+        *self
+    }
+
     /// Numbers that admit no more than these, and keep less state. Used while memory is short.
     fn coarser(&self) -> Self {
         *self
@@ -104,6 +114,11 @@ pub(crate) trait KeyState: Clone + Default {
         0
     }
 
+    /// How many tenants it remembers.
+    fn tenants(&self) -> usize {
+        0
+    }
+
     fn is_open_breaker(&self) -> bool {
         false
     }
@@ -116,6 +131,15 @@ pub(crate) trait KeyState: Clone + Default {
     fn evidence(&self) -> Option<Evidence> {
         None
     }
+}
+
+/// Who asks, under a rule with `fair_by`.
+#[derive(Clone, Copy)]
+pub(crate) struct Tenant {
+    pub id: u64,
+    pub weight: u32,
+    /// Whether the rule remembers as many tenants as it may.
+    pub is_crowded: bool,
 }
 
 /// Where a cost was booked, so that a refund finds it.
@@ -309,6 +333,11 @@ impl Properties {
 
     pub(crate) fn has_rate(&self) -> bool {
         self.period > 0
+    }
+
+    /// The count and the period.
+    pub(crate) fn rate(&self) -> (u64, Nanos) {
+        (self.count, self.period)
     }
 
     /// Whether requests hold concurrency slots, fixed or adaptive.

@@ -21,9 +21,10 @@ pub(crate) use self::block::{Block, BlockSchedule};
 pub(crate) use self::breaker::CircuitBreaker;
 pub(crate) use self::bucket::{Bucket, FullAt};
 pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
+pub(crate) use self::fair_bucket::FairBucket;
 pub(crate) use self::interface::{
     Algorithm, Booking, CallResult, Completion, Conversion, DateStep, HeldUntil, KeyState, Level,
-    Moves, Numbers, Properties,
+    Moves, Numbers, Properties, Tenant,
 };
 pub(crate) use self::learnt::{Evidence, Learnt};
 pub(crate) use self::shed::{Credit, Shedding};

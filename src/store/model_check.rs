@@ -10,8 +10,6 @@ mod blocks;
 mod counts;
 #[path = "memory/eviction.rs"]
 mod eviction;
-#[path = "memory/fair_queue.rs"]
-mod fair_queue;
 #[path = "memory/flows.rs"]
 mod flows;
 #[path = "memory/holds.rs"]
@@ -28,8 +26,6 @@ mod slot_queue;
 mod stats;
 #[path = "memory/table.rs"]
 mod table;
-#[path = "memory/tenant_uses.rs"]
-mod tenant_uses;
 #[path = "memory/turn_queue.rs"]
 mod turn_queue;
 

@@ -66,7 +66,7 @@ impl Store {
         previous: Option<&RuleStore>,
     ) -> RuleStore {
         if let Some(gauge) = rule.limit_as_written.gauge() {
-            let shedding = *Shedding::from_limit(&rule.limit);
+            let shedding = Shedding::from_limit(&rule.limit);
             let shedder = Shedder::new(shedding, gauge, rule.max_queue, clock.clone());
             if let Some(RuleStore::Shed(old)) = previous {
                 shedder.continue_from(old);

@@ -3,20 +3,18 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use super::access::{Access, AnyKeys};
+use super::access::Access;
 use super::eviction::LINGER;
-use super::fair_queue::FairQueue;
-use super::keys::Keys;
+use super::keys::{AnyKeys, Keys};
 use super::plan_tags::FIRST_CUSTOM_TAG;
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, Table};
-use super::tenant_uses::TenantUses;
 use super::turn_queue::TurnQueue;
 use crate::algorithm::{
-    AdaptiveSlots, Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FullAt, Level, Params,
-    Slots, WarmUp, Window,
+    AdaptiveSlots, Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FairBucket, FullAt,
+    Level, Params, Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
 use crate::config::{CheckedRule, PlanTable};
@@ -68,11 +66,7 @@ fn new_shard(plans: Arc<PlanTable>, is_fair: bool, stats: Arc<TableStats>) -> Bo
         Box::new(Shard { table: Table::new(), keys: Padded(Mutex::new(keys)) })
     }
     match plans.limits[0].params {
-        Params::Bucket(_) if is_fair => of(Keys::<Bucket, TenantUses>::new(plans, stats)),
-        Params::Slots(_) if is_fair => of(Keys::<Slots, FairQueue>::new(plans, stats)),
-        Params::AdaptiveSlots(_) if is_fair => {
-            of(Keys::<AdaptiveSlots, FairQueue>::new(plans, stats))
-        }
+        Params::Bucket(_) if is_fair => of(Keys::<FairBucket, TurnQueue>::new(plans, stats)),
         Params::AdaptiveSlots(_) => of(Keys::<AdaptiveSlots, SlotQueue>::new(plans, stats)),
         Params::Bucket(_) => of(Keys::<Bucket, TurnQueue>::new(plans, stats)),
         Params::WarmUp(_) => of(Keys::<WarmUp, TurnQueue>::new(plans, stats)),
@@ -222,19 +216,17 @@ impl MemoryStore {
         })
     }
 
+    /// How the request stands, with nothing taken.
     pub(crate) fn peek(&self, check: &Check) -> Status {
-        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).peek(access))
+        self.with_time(check, |keys, access| keys.peek(access))
     }
 
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
+        // Freeing a fixed slot needs no time, unless a tenant is charged for how long it was held.
+        let is_timeless = matches!(ending, Ending::Release(None))
+            && matches!((&self.rule.limit.params, check.tenant), (Params::Slots(_), None));
         self.with_lock(check, |keys, access| {
-            match ending {
-                // Freeing a fixed slot needs no time, unless its tenant is charged for that.
-                Ending::Release(None)
-                    if check.tenant.is_none()
-                        && matches!(self.rule.limit.params, Params::Slots(_)) => {}
-                _ => _ = self.read_clock(keys, access.table),
-            }
+            let keys = if is_timeless { keys } else { self.read_clock(keys, access.table) };
             keys.end(access, receipt, ending);
         });
     }
@@ -243,28 +235,22 @@ impl MemoryStore {
     /// what was held for them before. They are settled with the default receipt.
     #[cfg(feature = "redis")]
     pub(crate) fn replace_hold(&self, check: &Check, amount: u64) {
-        self.with_lock(check, |keys, access| {
-            self.read_clock(keys, access.table).replace_hold(access, amount)
-        });
+        self.with_time(check, |keys, access| keys.replace_hold(access, amount));
     }
 
-    /// False if there was nothing to forget.
+    /// Forgets what the key has used, and lifts its block. False if there was neither.
     pub(crate) fn reset(&self, check: &Check) -> bool {
-        self.with_lock(check, |keys, access| self.read_clock(keys, access.table).reset(access))
+        self.with_time(check, |keys, access| keys.reset(access))
     }
 
-    /// False if there is no room for the key.
+    /// False if the key is new and there is no room for it.
     pub(crate) fn block(&self, check: &Check, time: Nanos, is_ban: bool) -> bool {
-        self.with_lock(check, |keys, access| {
-            self.read_clock(keys, access.table).block(access, time, is_ban)
-        })
+        self.with_time(check, |keys, access| keys.block(access, time, is_ban))
     }
 
     /// Hands free slots to the key's waiters if its block has ended. Returns what is left of the block.
     pub(crate) fn wake_unless_blocked(&self, check: &Check) -> Nanos {
-        self.with_lock(check, |keys, access| {
-            self.read_clock(keys, access.table).wake_unless_blocked(access)
-        })
+        self.with_time(check, |keys, access| keys.wake_unless_blocked(access))
     }
 
     #[inline]
@@ -295,6 +281,11 @@ impl MemoryStore {
             keys.advance_to(clock.now());
         }
         keys
+    }
+
+    /// Runs `work` on the key's shard, locked and brought up to the present.
+    fn with_time<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
+        self.with_lock(check, |keys, access| work(self.read_clock(keys, access.table), access))
     }
 
     #[inline(always)]

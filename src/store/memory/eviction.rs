@@ -52,8 +52,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         }
         if removed > 0 && self.len * 8 < table.slots() {
             self.resize(table, self.len * 2);
-            self.queues.shrink_to_fit();
-            self.holds.shrink_to_fit();
+            self.lists.shrink_to_fit();
             self.blocks.shrink_to_fit();
         }
         removed * 8 > kept
@@ -62,7 +61,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     fn is_idle(&mut self, found: SlotRef<'_>) -> bool {
         let long_ago = self.latest.saturating_sub(LINGER);
         self.candidate(found).is_some_and(|key| key.recovers_at < long_ago)
-            && !self.holds.contains_key(&found.slot.fingerprint())
+            && self.lists.get(&found.slot.fingerprint()).is_none_or(|(_, holds)| holds.is_empty())
     }
 
     /// Makes room for `key`, whose request has this `cost`. While the rule is above its cap it evicts
@@ -140,7 +139,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// `None` for a key with waiters or slots. A blocked key recovers when its block is forgotten.
     fn candidate<'a>(&mut self, found: SlotRef<'a>) -> Option<Candidate<'a>> {
         let (key, now) = (found.slot.fingerprint(), self.latest);
-        if self.queues.get(&key).is_some_and(|queue| queue.has_waiters(now)) {
+        if self.lists.get(&key).is_some_and(|(queue, _)| queue.has_waiters(now)) {
             return None;
         }
         let limit = self.tags.get(found.slot.tag());
@@ -152,11 +151,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         // A key with strikes counts as one that has used its whole limit.
         let strikes_end = self.blocks.get(key).forgotten_at();
         let for_strikes = if strikes_end > now { limit.capacity.saturating_add(1) } else { 0 };
-        Some(Candidate {
-            found,
-            cost: cost?.max(for_strikes),
-            recovers_at: recovers_at.max(strikes_end),
-        })
+        let (cost, recovers_at) = (cost?.max(for_strikes), recovers_at.max(strikes_end));
+        Some(Candidate { found, cost, recovers_at })
     }
 
     /// Fails if a request has used the key since `found` was read.
@@ -166,9 +162,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         }
         let key = found.slot.fingerprint();
         let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
-        let tenants = self.queues.remove(&key).map_or(0, |queue| queue.tenants());
+        let tenants = self.lists.remove(&key).map_or(0, |(queue, _)| queue.tenants());
         self.stats.note_change(Footprint::of(&state, tenants), Footprint::default());
-        self.holds.remove(&key);
         self.blocks.set(key, Block::default());
         self.tags.release(found.slot.tag());
         table.remove(found, |from, to| self.rests.swap(from, to));

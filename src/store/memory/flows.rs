@@ -1,4 +1,4 @@
-//! The tenants of a key whose slots are shared fairly, kept in the three orders that serving,
+//! The flows of a slot queue, kept in the three orders that serving,
 //! dropping and forgetting need. Each step takes logarithmic time.
 
 use std::cmp::Reverse;
@@ -12,7 +12,7 @@ use crate::time::Nanos;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct FlowId {
     pub priority: i8,
-    /// `None` for the flow that all tenants share until they have been served once.
+    /// `None` for the shared flow: requests without a tenant, and tenants that have never been served.
     pub tenant: Option<u64>,
 }
 
@@ -24,22 +24,22 @@ pub(super) struct Flow {
     pub usual_time: Nanos,
     pub waiting: usize,
     pub running: usize,
-    /// From when it has had waiters without a break for longer than they may wait.
+    /// When it counts as backlogged: a whole `max_wait` after it last had no waiter.
     pub backlogged_at: Nanos,
-    /// The number of its latest request that got a slot.
+    /// The id of its latest request that got a slot.
     pub last_served: u64,
-    /// Whether it has come back after its first request, as the keys of a flood do not.
+    /// Whether it has made a second request. The one-off keys of a flood have not, and are forgotten first.
     pub has_returned: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Flows {
     all: HashMap<FlowId, Flow>,
-    /// Those with waiters, the next to be served first.
+    /// The flows with waiters, in the order in which they are served.
     by_turn: BTreeSet<(Reverse<i8>, u128, FlowId)>,
-    /// Those with waiters, the next to lose one first.
+    /// The same flows, in the order in which a full queue drops their waiters.
     by_length: BTreeSet<(i8, Reverse<usize>, FlowId)>,
-    /// Those with no requests, the next to be forgotten first.
+    /// The flows with no requests, in the order in which they are forgotten.
     idle: BTreeSet<(bool, u64, FlowId)>,
 }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
-use super::access::{Access, AnyKeys};
+use super::access::Access;
 use super::blocks::Blocks;
 use super::holds::Holds;
 use super::plan_tags::PlanTags;
@@ -23,20 +23,41 @@ use crate::time::{Nanos, SECOND, UNKNOWN_WAIT};
 /// A smaller change of the date is no step. Forwards it counts as time that has passed, and backwards as none.
 const MIN_DATE_STEP: Nanos = SECOND;
 
+/// The operations on a shard's [`Keys`], whatever their algorithm. [`MemoryStore`] documents most of them.
+///
+/// [`MemoryStore`]: super::counts::MemoryStore
+pub(super) trait AnyKeys: Send {
+    /// Sets the time for the calls that follow. Time never goes back here.
+    fn advance_to(&mut self, now: Nanos);
+    /// The same for a shard that runs on the date. Both clocks must have been read under this lock.
+    /// If the date has stepped away from the `steady` time, every key is carried across the step.
+    fn advance_to_date(&mut self, table: &Table, steady: Nanos, date: Nanos);
+    fn acquire(&mut self, access: &Access<'_>) -> Decision;
+    fn peek(&mut self, access: &Access<'_>) -> Status;
+    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending);
+    #[cfg(feature = "redis")]
+    fn replace_hold(&mut self, access: &Access<'_>, amount: u64);
+    fn reset(&mut self, access: &Access<'_>) -> bool;
+    fn block(&mut self, access: &Access<'_>, time: Nanos, is_ban: bool) -> bool;
+    fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos;
+    /// Carries every key over to the numbers of a reloaded rule.
+    fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
+    /// Removes recovered keys from the next stretch of the table. True if they were many.
+    fn sweep(&mut self, table: &Table) -> bool;
+}
+
 pub(super) struct Keys<A: Algorithm, Q> {
     /// For each slot of the table, the part of its key's state that is not in the word.
     pub rests: Vec<<A::State as KeyState>::Rest>,
-    pub queues: HashMap<Fingerprint, Q>,
-    /// Stands in for the queue of any key that has no waiters.
-    no_queue: Q,
-    pub holds: HashMap<Fingerprint, Holds>,
-    /// Stands in for the holds of any key that has none.
-    no_holds: Holds,
+    /// Only for the keys that have any waiters, tenants or holds.
+    pub lists: HashMap<Fingerprint, (Q, Holds)>,
+    /// Stands in for the lists of any other key.
+    empty_lists: (Q, Holds),
     pub blocks: Blocks,
     pub tags: PlanTags,
     pub stats: Arc<TableStats>,
     pub len: usize,
-    /// The latest time seen here. An earlier reading counts as this one.
+    /// The latest time that the shard has been told.
     pub latest: Nanos,
     /// How far the date was ahead of the steady clock at its last reading. It wraps if it was behind.
     date_offset: Nanos,
@@ -53,8 +74,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         let expected =
             steady.wrapping_add(replace(&mut self.date_offset, date.wrapping_sub(steady)));
         if expected.abs_diff(date) > MIN_DATE_STEP {
-            // When the step came is unknown. So that nothing expires early, one forwards is taken to
-            // have come just now, and one backwards just after the last reading.
+            // When the step happened is unknown. So that nothing expires early, assume that a step forwards
+            // happened just now, and a step backwards right after the last reading.
             let to = if date > expected {
                 self.advance_to(expected);
                 self.blocks.to_shard_time = DateStep { from: steady, to: self.latest };
@@ -86,27 +107,27 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     fn peek(&mut self, access: &Access<'_>) -> Status {
         let limit = &access.rule.plans.limit_under(&access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
+        let status = |mut key: LockedKey<A>, queue: &mut Q| {
+            access.name_tenant(&mut key);
+            access.status(&key, queue)
+        };
         let Some(found) = access.table.find(access.key) else {
             let state = &mut algorithm.new_state(self.stats.made_at);
-            let (block, holds) = (&mut Block::default(), &mut Holds::default());
-            let key = LockedKey { algorithm, limit, state, block, holds, stats: &self.stats, now };
-            return access.status(&key, &mut Q::default());
+            let (block, (queue, holds)) = (&mut Block::default(), &mut self.empty_lists);
+            let stats = &self.stats;
+            return status(LockedKey { algorithm, limit, state, block, holds, stats, now }, queue);
         };
         let old = *self.tags.get(found.slot.tag());
-        let needs_conversion = old != *limit && !only_lacks_anchor(&old, limit, &access.rule.plans);
         self.update(access.table, found, |key, queue| {
             let mut converted = None;
-            if needs_conversion {
-                let state = converted.insert(key.state.clone());
-                key.algorithm.convert(state, algorithm, key.conversion(&old, limit, queue));
+            if old != *limit && !only_lacks_anchor(&old, limit, &access.rule.plans) {
+                let at = key.conversion((A::from_limit(&old), &old), limit, queue);
+                key.algorithm.convert(converted.insert(key.state.clone()), &algorithm, at);
             }
-            let (state, block, holds) =
-                (converted.as_mut().unwrap_or(key.state), &mut *key.block, &mut *key.holds);
-            let algorithm = if **limit == *key.limit { key.algorithm } else { algorithm };
-            access.status(
-                &LockedKey { algorithm, limit, state, block, holds, stats: key.stats, now },
-                queue,
-            )
+            let state = converted.as_mut().unwrap_or(key.state);
+            let algorithm = if old == *limit { key.algorithm } else { algorithm };
+            let (block, holds, stats) = (&mut *key.block, &mut *key.holds, key.stats);
+            status(LockedKey { algorithm, limit, state, block, holds, stats, now }, queue)
         })
     }
 
@@ -190,23 +211,18 @@ fn only_lacks_anchor(old: &CheckedLimit, new: &CheckedLimit, plans: &PlanTable) 
 
 impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     pub(super) fn new(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Self {
-        let (rests, queues, no_queue, holds, no_holds, blocks) = Default::default();
-        let (len, latest, date_offset, last_request_id, next_to_sweep) = (0, 0, 0, 0, 0);
-        let tags = PlanTags::new(plans);
         Self {
-            rests,
-            queues,
-            no_queue,
-            holds,
-            no_holds,
-            blocks,
-            tags,
+            rests: Vec::new(),
+            lists: HashMap::default(),
+            empty_lists: Default::default(),
+            blocks: Blocks::default(),
+            tags: PlanTags::new(plans),
             stats,
-            len,
-            latest,
-            date_offset,
-            last_request_id,
-            next_to_sweep,
+            len: 0,
+            latest: 0,
+            date_offset: 0,
+            last_request_id: 0,
+            next_to_sweep: 0,
         }
     }
 
@@ -219,62 +235,57 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         change: impl FnOnce(&mut LockedKey<'_, A>, &mut Q) -> R,
     ) -> R {
         found.lock();
-        let fingerprint = found.slot.fingerprint();
-        let mut state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
-        let own_queue = self.queues.get_mut(&fingerprint);
-        let had_queue = own_queue.is_some();
-        let queue = own_queue.unwrap_or(&mut self.no_queue);
-        let before = Footprint::of(&state, queue.tenants());
-        let limit = self.tags.get(found.slot.tag());
-        let mut algorithm = *A::from_limit(limit);
-        if before.heap_bytes > 0 && self.stats.is_short_of_memory() {
-            algorithm = algorithm.coarser();
-        }
-
-        let now = self.latest;
-        let own_holds = self.holds.get_mut(&fingerprint);
-        let had_holds = own_holds.is_some();
-        let holds = own_holds.unwrap_or(&mut self.no_holds);
-        if had_holds {
+        let (fingerprint, now, stats) = (found.slot.fingerprint(), self.latest, &*self.stats);
+        let rest = &mut self.rests[found.index];
+        let mut whole = A::State::join(found.slot.word(), take(rest));
+        let own_lists = self.lists.get_mut(&fingerprint);
+        let had_lists = own_lists.is_some();
+        let (queue, holds) = own_lists.unwrap_or(&mut self.empty_lists);
+        if had_lists {
             holds.remove_expired(now);
         }
+        let before = Footprint::of(&whole, queue.tenants());
+        let limit = self.tags.get(found.slot.tag());
+        let mut algorithm = A::from_limit(limit);
+        if before.heap_bytes > 0 && stats.is_short_of_memory() {
+            algorithm = algorithm.coarser();
+        }
         let old_block = self.blocks.get(fingerprint);
-        let block = &mut { old_block };
-        let stats = &self.stats;
-        let mut key =
-            LockedKey { algorithm: &algorithm, limit, state: &mut state, block, holds, stats, now };
+        let (state, block) = (&mut whole, &mut { old_block });
+
+        let mut key = LockedKey { algorithm, limit, state, block, holds, stats, now };
         let result = change(&mut key, queue);
 
-        let (has_block, has_holds) = (block.forgotten_at() > now, !holds.is_empty());
+        let has_block = block.forgotten_at() > now;
         if block.until.max(old_block.until) > 0 && (*block != old_block || !has_block) {
             self.blocks.set(fingerprint, if has_block { *block } else { Block::default() });
         }
-        if had_holds != has_holds {
-            if has_holds {
-                self.holds.insert(fingerprint, take(&mut self.no_holds));
-            } else {
-                self.holds.remove(&fingerprint);
-            }
-        }
         if before.learnt.enforced_until == 0
-            && let Some(evidence) = state.evidence()
+            && let Some(evidence) = whole.evidence()
         {
-            self.stats.note_evidence(evidence, now);
+            stats.note_evidence(evidence, now);
         }
-        self.stats.note_change(before, Footprint::of(&state, queue.tenants()));
-        let (word, rest) = state.split();
-        self.rests[found.index] = rest;
+        stats.note_change(before, Footprint::of(&whole, queue.tenants()));
+        let has_lists = !queue.is_empty() || !holds.is_empty();
+        let word;
+        (word, *rest) = whole.split();
         // Without the lock, a request would see only the word.
-        let has_rest = size_of::<<A::State as KeyState>::Rest>() > 0;
-        let needs_lock = has_rest || !queue.is_empty() || has_block || has_holds;
+        let needs_lock = size_of_val(rest) > 0 || has_lists || has_block;
         let slot = found.slot.with_word(word);
         table.set(found, if needs_lock { slot.locked() } else { slot });
-        match (had_queue, queue.is_empty()) {
-            (true, true) => _ = self.queues.remove(&fingerprint),
-            (false, false) => _ = self.queues.insert(fingerprint, take(&mut self.no_queue)),
-            _ => {}
+        if had_lists != has_lists {
+            self.keep_lists(fingerprint, has_lists);
         }
         result
+    }
+
+    #[inline(never)]
+    fn keep_lists(&mut self, key: Fingerprint, has_any: bool) {
+        if has_any {
+            self.lists.insert(key, take(&mut self.empty_lists));
+        } else {
+            self.lists.remove(&key);
+        }
     }
 
     /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
@@ -292,7 +303,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         access.table.get(found.index)
     }
 
-    /// Gives a key other numbers. Its state is converted if the numbers that it comes `from` are given.
+    /// Gives a key the numbers of `tag`. If its old limit is given as `from`, its state is converted too.
     fn retag(
         &mut self,
         table: &Table,
@@ -307,8 +318,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let to = *self.tags.get(tag);
         self.update(table, found, |key, queue| {
             if let Some(from) = from {
-                let at = key.conversion(&from, &to, queue);
-                let moves = A::from_limit(&from).convert(key.state, A::from_limit(&to), at);
+                let old = A::from_limit(&from);
+                let at = key.conversion((old, &from), &to, queue);
+                let moves = old.convert(key.state, &A::from_limit(&to), at);
                 key.follow(&moves, queue);
             }
             queue.wake(key);

@@ -10,7 +10,6 @@ mod access;
 mod blocks;
 pub(crate) mod counts;
 mod eviction;
-mod fair_queue;
 mod flows;
 mod holds;
 mod keys;
@@ -19,7 +18,6 @@ mod queue;
 mod slot_queue;
 pub(crate) mod stats;
 mod table;
-mod tenant_uses;
 mod turn_queue;
 
 use crate::sync;

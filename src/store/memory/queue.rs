@@ -1,17 +1,14 @@
-//! What stands between a key's requests and its algorithm: the order in which waiters are served.
+//! A key under its shard's lock, and the [`Queue`] that decides in which order its waiters are served.
 
 use super::holds::Holds;
 use super::stats::TableStats;
-use crate::algorithm::{
-    Algorithm, Block, Booking, CheckedLimit, Conversion, DateStep, FromLimit, Level, Moves,
-    Properties,
-};
+use crate::algorithm::{Algorithm, Block, Booking, Conversion, DateStep, Level, Moves, Properties};
 use crate::store::check::{Check, Decision, Receipt};
 use crate::time::{MILLISECOND, Nanos};
 
 /// One key's state with its numbers, while its shard is locked.
 pub(super) struct LockedKey<'a, A: Algorithm> {
-    pub algorithm: &'a A,
+    pub algorithm: A,
     pub limit: &'a Properties,
     pub state: &'a mut A::State,
     pub block: &'a mut Block,
@@ -27,9 +24,8 @@ impl<A: Algorithm> LockedKey<'_, A> {
 
     /// The turn that `cost` would have if every hold were refunded.
     pub(super) fn turn_without_holds(&self, cost: u64) -> Nanos {
-        self.algorithm
-            .turn_without(self.state, self.now, cost, self.holds.total())
-            .max(self.block.until)
+        let turn = self.algorithm.turn_without(self.state, self.now, cost, self.holds.total());
+        turn.max(self.block.until)
     }
 
     pub(super) fn take(&mut self, turn: Nanos, cost: u64) -> Booking {
@@ -50,27 +46,20 @@ impl<A: Algorithm> LockedKey<'_, A> {
         Level { held: self.holds.total().min(level.used), ..level }
     }
 
-    /// How the key stands when it changes its numbers.
+    /// The [`Conversion`] for a change of the key's numbers, where `old` is the algorithm of `from`.
     pub(super) fn conversion(
         &self,
-        from: &CheckedLimit,
-        to: &CheckedLimit,
+        (old, from): (A, &Properties),
+        to: &Properties,
         queue: &impl Queue,
-    ) -> Conversion
-    where
-        A: FromLimit,
-    {
+    ) -> Conversion {
         // A bucket counts all the time until its last reserved turn as tokens taken, a block included.
         // A slower rate would stretch that time, and so applies only from there on. Otherwise a key that
         // two plans share would multiply its wait at each change.
         let last_turn = queue.last_turn().unwrap_or(0).max(self.now);
         let reserved_for = last_turn.max(self.block.until) - self.now;
         let mut now = self.now;
-        if reserved_for > 0
-            && to.refills
-            && is_slower((to.count, to.period), (from.count, from.period))
-        {
-            let old = A::from_limit(from);
+        if reserved_for > 0 && to.refills && is_slower(to.rate(), from.rate()) {
             let whole_in = old.level(self.state, now).whole_in;
             // A faster rate in between may have shortened that time. What is left of it looks like debt.
             now = if whole_in.saturating_add(MILLISECOND) >= reserved_for {
@@ -82,7 +71,7 @@ impl<A: Algorithm> LockedKey<'_, A> {
         Conversion { now, last_turn: last_turn.max(now), held: self.holds.total() }
     }
 
-    /// Lets holds and waiters find their charges after those have been booked again.
+    /// Updates the bookings of holds and waiters, after their charges have moved to other windows.
     pub(super) fn follow(&mut self, moves: &Moves, queue: &mut impl Queue) {
         if !moves.is_empty() {
             self.holds.follow(moves);
@@ -102,48 +91,44 @@ pub(super) fn is_slower(rate: (u64, Nanos), than: (u64, Nanos)) -> bool {
     u128::from(rate.0) * u128::from(than.1) < u128::from(than.0) * u128::from(rate.1)
 }
 
-/// The waiters and the tenants of one key. The default is empty and allocates nothing, and only a queue that is not
-/// empty is kept.
+/// The waiters of one key. The default is empty and allocates nothing, and an empty queue is not kept.
 pub(super) trait Queue: Default + Send + 'static {
     /// How long a request that came now would wait. 0 if it passes.
-    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos;
+    fn wait_time(&mut self, key: &LockedKey<impl Algorithm>, check: &Check) -> Nanos;
 
-    /// Charges a request that need not wait. `id` is higher than any this queue has had.
+    /// Charges a request that need not wait. `id` is higher than any that this queue has seen.
     #[inline]
-    fn pass<A: Algorithm>(&mut self, key: &mut LockedKey<A>, check: &Check, _id: u64) -> Receipt {
+    fn pass(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, _id: u64) -> Receipt {
         Receipt::new(key.take(key.now, check.cost), 0)
     }
 
-    /// Whether a request may join, for the `wait` that it has just been told.
+    /// Whether a request may join, given its [`Self::wait_time`].
     fn admits(&self, now: Nanos, wait: Nanos, check: &Check, max_queue: usize) -> bool;
 
+    /// If the queue is full, drops a waiter in favour of the request that it has just admitted.
+    fn make_room(&mut self, _now: Nanos, _max_queue: usize) {}
+
     /// Adds a waiter that it admits. `id` is as for [`Self::pass`].
-    fn join<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<A>,
-        check: &Check,
-        id: u64,
-        max_queue: usize,
-    ) -> Decision;
+    fn join(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, id: u64) -> Decision;
 
     /// Undoes a request's charge, whether it passed at once, has waited or still waits.
-    fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64);
+    fn give_back(&mut self, key: &mut LockedKey<impl Algorithm>, receipt: Receipt, cost: u64);
 
     /// How much of a settled request's surplus may go back without harm to the waiters.
-    fn room_for_surplus<A: Algorithm>(&mut self, _key: &LockedKey<'_, A>) -> u64 {
+    fn room_for_surplus(&mut self, _key: &LockedKey<impl Algorithm>) -> u64 {
         u64::MAX
     }
 
     /// Forgets what the key has used. Waiters keep their turns, and requests in progress their slots.
-    fn reset<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
+    fn reset(&mut self, _key: &mut LockedKey<impl Algorithm>) {}
 
-    /// The key has been blocked. Waiters that have no alarm of their own ask again, and learn for how long.
+    /// Is called when the key gets blocked. Waiters with no alarm of their own ask again, and learn for how long.
     fn interrupt(&mut self) {}
 
     /// Wakes the waiters that new numbers, or the end of a block, have made room for.
-    fn wake<A: Algorithm>(&mut self, _key: &mut LockedKey<'_, A>) {}
+    fn wake(&mut self, _key: &mut LockedKey<impl Algorithm>) {}
 
-    /// The charges of its waiters have been booked again.
+    /// Updates the waiters' bookings, after their charges have moved to other windows.
     fn follow(&mut self, _moves: &Moves) {}
 
     /// Moves its times along with the date. Waiters sleep on steady timers, and take no notice.
@@ -162,7 +147,5 @@ pub(super) trait Queue: Default + Send + 'static {
     fn is_empty(&self) -> bool;
 
     /// Whether anyone still waits at `now`. Such a key is never evicted.
-    fn has_waiters(&self, _now: Nanos) -> bool {
-        !self.is_empty()
-    }
+    fn has_waiters(&self, now: Nanos) -> bool;
 }

@@ -1,84 +1,258 @@
-//! Waiters for concurrency slots, first in, first out. Nobody knows when a slot will be free, so
-//! the request that frees one hands it to the next waiter and wakes it.
+//! The waiters for one key's concurrency slots. Nobody knows when a slot will be free, so the request
+//! that frees one hands it to the next waiter and wakes it.
+//!
+//! Waiters are grouped into *flows*, one for each tenant and priority. Without `fair_by` there is a single
+//! flow, which is first in, first out.
+//!
+//! With `fair_by` this is start-time fair queueing, by slot time. A free slot goes to the highest
+//! priority, and within it to the tenant that has had the least slot time for its weight. A request is
+//! charged its tenant's usual time when it starts, and the difference when it ends. So a tenant whose
+//! requests are ten times slower gets a tenth as many.
+//!
+//! A tenant that has been away starts level with the one served last, so it can save up nothing.
+//! Tenants that have never been served share one flow. Otherwise each key of a flood would get a
+//! whole share, and together they would starve everyone else.
 
-use std::collections::VecDeque;
+use std::cmp::Ordering;
+use std::collections::BTreeMap;
 
+use foldhash::HashMap;
 use tokio::sync::oneshot;
 
+use super::flows::{FlowId, Flows};
 use super::queue::{LockedKey, Queue};
 use crate::algorithm::{Algorithm, Booking, Level};
 use crate::store::check::{Check, Decision, Receipt, Signal, Until};
-use crate::time::{Nanos, UNKNOWN_WAIT};
+use crate::time::{FOREVER, Nanos, UNKNOWN_WAIT};
+
+/// Virtual time counts in this many parts of a nanosecond, so that a large weight rounds nothing away.
+const SCALE: u128 = 1 << 20;
+/// A usual time is a moving average over about this many requests.
+const SMOOTHING: u64 = 5;
+/// The id on the receipt of a request that has no tenant and did not wait. The queue keeps no record
+/// of those, so a key that nobody waits for needs no queue.
+const UNRECORDED: u64 = 0;
 
 #[derive(Default)]
-pub(super) struct SlotQueue(VecDeque<Waiter>);
-
-struct Waiter {
-    id: u64,
-    cost: u64,
-    /// `None` once it has been told to ask again.
-    grant: Option<oneshot::Sender<Signal>>,
+pub(super) struct SlotQueue {
+    flows: Flows,
+    /// Each flow's waiters by their ids, so oldest first.
+    waiters: BTreeMap<(FlowId, u64), Waiter>,
+    /// The requests that wait or hold slots, by their ids.
+    requests: HashMap<u64, Request>,
+    /// For each priority, the virtual time at which its latest request started.
+    clocks: HashMap<i8, u128>,
+    /// The usual slot time over all tenants, which is assumed for a new one.
+    usual_time: Nanos,
 }
 
-/// The answer to a request that joins a queue for slots, and the way to wake it.
-pub(super) fn wait_for_slot<A: Algorithm>(
-    key: &LockedKey<A>,
-    id: u64,
-) -> (oneshot::Sender<Signal>, Decision) {
-    let (grant, signal) = oneshot::channel();
-    // No request frees a slot when a block ends, so the waiter itself must look then.
-    let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
-    let until = Until::Signalled { signal, ask_again };
-    // A shadow rule's request goes ahead at once, and its call is timed from this turn.
-    let booking = Booking { turn: key.now, ..Booking::default() };
-    (grant, Decision::Wait(Receipt::new(booking, id), Level::default(), until))
+struct Waiter {
+    check: Check,
+    /// `None` once the waiter has been told to ask again.
+    signal: Option<oneshot::Sender<Signal>>,
+}
+
+enum Request {
+    Waiting(FlowId),
+    Running { flow: FlowId, weight: u32, since: Nanos, estimate: Nanos },
+}
+
+fn own_flow(check: &Check) -> FlowId {
+    FlowId { priority: check.plan.priority, tenant: check.tenant }
+}
+
+impl SlotQueue {
+    /// The tenant's own flow, or the shared one if it has never been served.
+    fn flow_of(&self, check: &Check) -> FlowId {
+        let own = own_flow(check);
+        if self.flows.get(own).is_some() { own } else { FlowId { tenant: None, ..own } }
+    }
+
+    /// Whether a known tenant has no waiter and at most 3 slots, and no waiter has a higher priority.
+    /// If nobody waits it may be the only tenant, and then it must have at most 1.
+    fn is_quiet(&self, check: &Check) -> bool {
+        let own = check.tenant.and_then(|_| self.flows.get(own_flow(check)));
+        let most = if self.waiters.is_empty() { 1 } else { 3 };
+        own.is_some_and(|flow| flow.waiting == 0 && flow.running <= most)
+            && self.flows.next_to_serve().is_none_or(|next| next.priority <= check.plan.priority)
+    }
+
+    /// A backlogged flow serves its newest waiters first, since the oldest would get their slots just
+    /// as their callers give up.
+    fn is_newest_first(&self, flow: FlowId, now: Nanos) -> bool {
+        self.flows.get(flow).is_some_and(|flow| flow.waiting > 0 && now > flow.backlogged_at)
+    }
+
+    /// The flow's newest or oldest waiter, with its id.
+    fn waiter_at_end(&self, flow: FlowId, is_newest: bool) -> Option<(u64, &Waiter)> {
+        let mut waiters = self.waiters.range((flow, 0)..=(flow, u64::MAX));
+        let ((_, id), waiter) = if is_newest { waiters.next_back() } else { waiters.next() }?;
+        Some((*id, waiter))
+    }
+
+    /// Returns the way to wake the waiter, if it is still listening.
+    fn remove_waiter(&mut self, flow: FlowId, id: u64) -> Option<oneshot::Sender<Signal>> {
+        self.requests.remove(&id);
+        self.flows.change(flow, |flow| flow.waiting -= 1);
+        self.waiters.remove(&(flow, id))?.signal
+    }
+
+    /// Records that a request gets its slots, and charges its flow the time that it will probably hold them.
+    fn start(&mut self, key: &LockedKey<impl Algorithm>, flow: FlowId, check: &Check, id: u64) {
+        let (clock, usual_time) = (self.clocks.entry(flow.priority).or_default(), self.usual_time);
+        let weight = if flow.tenant.is_some() { check.plan.weight } else { 1 };
+        let estimate = self.flows.change(flow, |flow| {
+            let estimate = if flow.usual_time > 0 { flow.usual_time } else { usual_time.max(1) };
+            if flow.waiting == 0 {
+                flow.virtual_time = flow.virtual_time.max(*clock);
+            }
+            *clock = flow.virtual_time.max(*clock);
+            flow.virtual_time += virtual_time(estimate, check.cost, weight);
+            (flow.running, flow.last_served, flow.has_returned) = (flow.running + 1, id, true);
+            estimate
+        });
+        self.requests.insert(id, Request::Running { flow, weight, since: key.now, estimate });
+        if flow != own_flow(check) {
+            if key.stats.has_many_tenants() {
+                self.flows.forget_one();
+            }
+            self.flows.change(own_flow(check), |flow| flow.last_served = id);
+        }
+    }
+
+    /// Removes a request that has left, and corrects its flow's charge. True if it held slots.
+    fn finish(&mut self, id: u64, slots: u64, now: Nanos) -> bool {
+        match self.requests.remove(&id) {
+            Some(Request::Running { flow, weight, since, estimate }) => {
+                let held_for = now.saturating_sub(since);
+                self.flows.change(flow, |flow| {
+                    flow.virtual_time += virtual_time(held_for, slots, weight);
+                    flow.virtual_time -= virtual_time(estimate, slots, weight);
+                    flow.usual_time = smoothed(flow.usual_time, held_for);
+                    flow.running -= 1;
+                });
+                self.usual_time = smoothed(self.usual_time, held_for);
+                return true;
+            }
+            Some(Request::Waiting(flow)) => drop(self.remove_waiter(flow, id)),
+            // A full queue has displaced it.
+            None => {}
+        }
+        false
+    }
+}
+
+fn virtual_time(slot_time: Nanos, slots: u64, weight: u32) -> u128 {
+    u128::from(slot_time) * u128::from(slots) * SCALE / u128::from(weight)
+}
+
+fn smoothed(usual: Nanos, latest: Nanos) -> Nanos {
+    if usual == 0 { latest } else { usual - usual / SMOOTHING + latest / SMOOTHING }
 }
 
 impl Queue for SlotQueue {
-    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
-        (key.turn(check.cost) - key.now).max(if self.0.is_empty() { 0 } else { UNKNOWN_WAIT })
-    }
-
-    fn admits(&self, _now: Nanos, _wait: Nanos, check: &Check, max_queue: usize) -> bool {
-        check.max_wait > 0 && self.0.len() < max_queue
-    }
-
-    fn join<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<A>,
-        check: &Check,
-        id: u64,
-        _max_queue: usize,
-    ) -> Decision {
-        let (grant, decision) = wait_for_slot(key, id);
-        self.0.push_back(Waiter { id, cost: check.cost, grant: Some(grant) });
-        decision
-    }
-
-    /// A waiter that is no longer in the queue has been handed a slot, whether it has noticed or not.
-    fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64) {
-        match self.0.binary_search_by_key(&receipt.id, |waiter| waiter.id) {
-            Ok(index) => drop(self.0.remove(index)),
-            Err(_) => key.refund(receipt.booking, cost),
+    #[inline]
+    fn wait_time(&mut self, key: &LockedKey<impl Algorithm>, check: &Check) -> Nanos {
+        if key.algorithm.has_spare_slot(key.state) && self.is_quiet(check) {
+            return key.block.time_left(key.now);
         }
-        self.wake(key);
+        (key.turn(check.cost) - key.now).max(if self.waiters.is_empty() { 0 } else { UNKNOWN_WAIT })
     }
 
-    fn wake<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
-        while self.0.front().is_some_and(|next| key.turn(next.cost) == key.now)
-            && let Some(next) = self.0.pop_front()
+    #[inline]
+    fn pass(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, id: u64) -> Receipt {
+        let id = if check.tenant.is_some() { id } else { UNRECORDED };
+        if id != UNRECORDED {
+            self.start(key, self.flow_of(check), check, id);
+        }
+        Receipt::new(key.take(key.now, check.cost), id)
+    }
+
+    /// A full queue admits a request unless that very request is the one that it would drop.
+    fn admits(&self, now: Nanos, _wait: Nanos, check: &Check, max_queue: usize) -> bool {
+        if check.max_wait == 0 || self.waiters.len() < max_queue {
+            return check.max_wait > 0;
+        }
+        let Some((loser, length)) = self.flows.next_to_drop_from() else { return false };
+        let own = self.flow_of(check);
+        match own.priority.cmp(&loser.priority) {
+            _ if own == loser => self.is_newest_first(own, now),
+            Ordering::Equal => self.flows.get(own).map_or(0, |flow| flow.waiting) < length,
+            order => order.is_gt(),
+        }
+    }
+
+    fn make_room(&mut self, now: Nanos, max_queue: usize) {
+        if self.waiters.len() >= max_queue
+            && let Some((loser, _)) = self.flows.next_to_drop_from()
+            && let Some((last, _)) = self.waiter_at_end(loser, !self.is_newest_first(loser, now))
+            && let Some(signal) = self.remove_waiter(loser, last)
         {
-            key.take(key.now, next.cost);
-            // If the waiter is leaving, its `give_back` is about to free the slot again.
-            let _ = next.grant.map(|grant| grant.send(Signal::Go));
+            _ = signal.send(Signal::Displaced);
+        }
+    }
+
+    fn join(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, id: u64) -> Decision {
+        let (flow, (sender, signal)) = (self.flow_of(check), oneshot::channel());
+        let clock = self.clocks.get(&flow.priority).copied().unwrap_or(0);
+        // Without `fair_by` the order stays first in, first out, however long the backlog lasts.
+        let patience = if check.tenant.is_some() { check.max_wait } else { FOREVER };
+        self.flows.change(flow, |flow| {
+            if flow.waiting == 0 {
+                flow.virtual_time = flow.virtual_time.max(clock);
+                flow.backlogged_at = key.now.saturating_add(patience);
+            }
+            flow.waiting += 1;
+        });
+        self.waiters.insert((flow, id), Waiter { check: *check, signal: Some(sender) });
+        self.requests.insert(id, Request::Waiting(flow));
+        // A cheaper request may fit where the one that was next did not.
+        self.wake(key);
+        // No request frees a slot when a block ends, so the waiter itself must look then.
+        let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
+        // A shadow rule's request goes ahead at once, and its call is timed from this turn.
+        let receipt = Receipt::new(Booking { turn: key.now, epoch: 0 }, id);
+        Decision::Wait(receipt, Level::default(), Until::Signalled { signal, ask_again })
+    }
+
+    #[inline]
+    fn give_back(&mut self, key: &mut LockedKey<impl Algorithm>, receipt: Receipt, cost: u64) {
+        if receipt.id == UNRECORDED || self.finish(receipt.id, cost, key.now) {
+            key.refund(receipt.booking, cost);
+        }
+        if !self.waiters.is_empty() {
+            self.wake(key);
+        }
+    }
+
+    fn wake(&mut self, key: &mut LockedKey<impl Algorithm>) {
+        while let Some(flow) = self.flows.next_to_serve()
+            && let Some((id, &Waiter { check, .. })) =
+                self.waiter_at_end(flow, self.is_newest_first(flow, key.now))
+            && key.turn(check.cost) == key.now
+        {
+            let signal = self.remove_waiter(flow, id);
+            self.start(key, flow, &check, id);
+            key.take(key.now, check.cost);
+            // If the waiter is leaving, its `give_back` is about to free the slots again.
+            _ = signal.map(|signal| signal.send(Signal::Go));
         }
     }
 
     fn interrupt(&mut self) {
-        self.0.iter_mut().for_each(|waiter| waiter.grant = None);
+        self.waiters.values_mut().for_each(|waiter| waiter.signal = None);
+    }
+
+    /// Leaves out the shared flow.
+    fn tenants(&self) -> usize {
+        self.flows.len().saturating_sub(1)
     }
 
     fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.requests.is_empty() && self.tenants() == 0
+    }
+
+    fn has_waiters(&self, _now: Nanos) -> bool {
+        !self.waiters.is_empty()
     }
 }

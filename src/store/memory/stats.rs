@@ -145,12 +145,12 @@ pub(super) struct Footprint {
 }
 
 impl Footprint {
-    pub(super) fn of(state: &impl KeyState, tenants: usize) -> Self {
+    pub(super) fn of(state: &impl KeyState, queued_tenants: usize) -> Self {
         Self {
             heap_bytes: state.heap_bytes(),
             is_open_breaker: state.is_open_breaker(),
             learnt: state.learnt(),
-            tenants,
+            tenants: state.tenants() + queued_tenants,
         }
     }
 }

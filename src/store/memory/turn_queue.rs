@@ -22,15 +22,11 @@ struct Turn {
     at: Nanos,
     booking: Booking,
     cost: u64,
-    /// The tokens that were taken besides, to empty a bucket that would fill during a block.
+    /// Extra tokens that were taken to empty a bucket which would fill during a block.
     drained: u64,
     /// The count and the period of the rate that it was reserved at.
     rate: (u64, Nanos),
     is_dropped: bool,
-}
-
-fn rate_of<A: Algorithm>(key: &LockedKey<A>) -> (u64, Nanos) {
-    (key.limit.count, key.limit.period)
 }
 
 impl TurnQueue {
@@ -44,7 +40,7 @@ impl TurnQueue {
 
 impl Queue for TurnQueue {
     #[inline]
-    fn wait_time<A: Algorithm>(&mut self, key: &LockedKey<A>, check: &Check) -> Nanos {
+    fn wait_time(&mut self, key: &LockedKey<impl Algorithm>, check: &Check) -> Nanos {
         self.remove_past_turns(key.now);
         // Nobody overtakes a waiter, even if a refund has made room.
         key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now
@@ -59,13 +55,7 @@ impl Queue for TurnQueue {
             && all < max_queue.saturating_mul(2)
     }
 
-    fn join<A: Algorithm>(
-        &mut self,
-        key: &mut LockedKey<A>,
-        check: &Check,
-        id: u64,
-        _max_queue: usize,
-    ) -> Decision {
+    fn join(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, id: u64) -> Decision {
         let (at, cost) = (key.now + self.wait_time(key, check), check.cost);
         let mut drained = 0;
         if at == key.block.until && key.limit.refills {
@@ -76,39 +66,25 @@ impl Queue for TurnQueue {
         }
         let booking = key.take(at, cost);
         debug_assert!(self.last_turn() <= Some(at), "turns are reserved in order");
-        self.turns.push_back(Turn {
-            id,
-            at,
-            booking,
-            cost,
-            drained,
-            rate: rate_of(key),
-            is_dropped: false,
-        });
+        let rate = key.limit.rate();
+        self.turns.push_back(Turn { id, at, booking, cost, drained, rate, is_dropped: false });
         Decision::Wait(Receipt::new(booking, id), key.level(at), Until::Turn(at - key.now))
     }
 
-    fn give_back<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>, receipt: Receipt, cost: u64) {
+    fn give_back(&mut self, key: &mut LockedKey<impl Algorithm>, receipt: Receipt, cost: u64) {
         self.remove_past_turns(key.now);
         let Some(first) = self.turns.front() else { return key.refund(receipt.booking, cost) };
+        let (rate, mut time_left_over) = (key.limit.rate(), 0);
         match self.turns.binary_search_by_key(&receipt.id, |turn| turn.id) {
             Ok(index) if receipt.id != 0 => self.turns[index].is_dropped = true,
             // This request passed before the waiters came, so it goes back only if they all leave.
             _ => {
                 let (at, booking) = (first.at, receipt.booking);
-                self.turns.push_front(Turn {
-                    id: 0,
-                    at,
-                    booking,
-                    cost,
-                    drained: 0,
-                    rate: rate_of(key),
-                    is_dropped: true,
-                });
+                let passed = Turn { id: 0, at, booking, cost, drained: 0, rate, is_dropped: true };
+                self.turns.push_front(passed);
             }
         }
         self.dropped += 1;
-        let (rate, mut time_left_over) = (rate_of(key), 0);
         while let Some(last) = self.turns.back().filter(|last| last.is_dropped) {
             self.dropped -= 1;
             let mut tokens = last.cost.saturating_add(last.drained);
@@ -126,7 +102,7 @@ impl Queue for TurnQueue {
 
     /// At the last turn, a bucket must still have room for the requests that take that turn. With a
     /// larger refund the next request could leave beside them, and together they would exceed the burst.
-    fn room_for_surplus<A: Algorithm>(&mut self, key: &LockedKey<'_, A>) -> u64 {
+    fn room_for_surplus(&mut self, key: &LockedKey<impl Algorithm>) -> u64 {
         self.remove_past_turns(key.now);
         let (Some(last), true) = (self.last_turn(), key.limit.refills) else { return u64::MAX };
         let mut room = key.limit.capacity.saturating_sub(key.level(last).remaining);
@@ -136,10 +112,10 @@ impl Queue for TurnQueue {
         room
     }
 
-    /// The turns stand, but have nothing left to give back.
-    fn reset<A: Algorithm>(&mut self, key: &mut LockedKey<'_, A>) {
+    /// The reserved turns stand, but a waiter that leaves now has nothing to refund.
+    fn reset(&mut self, key: &mut LockedKey<impl Algorithm>) {
         self.turns.iter_mut().for_each(|turn| (turn.cost, turn.drained) = (0, 0));
-        *key.state = A::State::default();
+        key.algorithm.reset(key.state);
     }
 
     fn follow(&mut self, moves: &Moves) {
