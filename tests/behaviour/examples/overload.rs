@@ -111,13 +111,14 @@ async fn overload<const N: usize>(server: &Example, phases: &[Phase; N]) -> [Fig
 #[tokio::test]
 async fn three_times_the_capacity_keeps_its_goodput_as_the_work_gets_slower() {
     let server = Example::server(&["--workers", &WORKERS.to_string()]);
-    // The limit dips for a second or more at times that go by the date, so short phases would vary.
-    let phases = [Phase::new(100, 6, 16), Phase::new(200, 12, 24)];
+    // The limit dips for a second or more at times that go by the date: every 32 s under the first
+    // phase's work. That phase is measured for as long, so that it has one dip whenever it begins.
+    let phases = [Phase::new(100, 12, 32), Phase::new(200, 12, 24)];
     for (phase, figures) in phases.iter().zip(overload(&server, &phases).await) {
         let report = format!("{:?} of work: {figures:.3?}", phase.work);
         println!("{report}");
         assert!((0.9..1.05).contains(&figures.goodput), "{report}");
-        assert!(figures.quiet_served >= 0.98 && figures.timed_out == 0, "{report}");
+        assert!(figures.quiet_served >= 0.95 && figures.timed_out == 0, "{report}");
     }
     assert_eq!(server.metric("sluice_adaptive_enforced").await, 1.0);
     assert!(server.log().contains("enforcing the adaptive limit"), "{}", server.log());
