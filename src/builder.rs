@@ -11,7 +11,7 @@ use crate::config::client_ip::checked_ipv6_prefix;
 use crate::config::{Adaptive, Key, Limit, Policy, Rate, Rule};
 use crate::engine::{Engine, Options, Refusal, Usage};
 use crate::error::{Error, require};
-use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer, UsageHook};
+use crate::http::{Http, HttpOptions, LayerState, RateLimitLayer};
 use crate::limiter::handle::Limiter;
 use crate::monitor::event::Event;
 use crate::store::Store;
@@ -126,7 +126,7 @@ impl Builder<Policy> {
         mut self,
         write: impl Fn(&[(&str, Usage)], &mut HeaderMap) + Send + Sync + 'static,
     ) -> Self {
-        self.http.usage_hook = Some(UsageHook(Arc::new(write)));
+        self.http.usage_hook = Some(Arc::new(write));
         self
     }
 

@@ -50,11 +50,11 @@
 extern crate self as tower_sluice;
 
 // Each part uses only those above it.
+mod drop_out_of_line;
 mod error;
 #[macro_use]
 mod opaque;
 mod reason;
-mod rule_name;
 mod sync;
 mod time;
 
@@ -113,8 +113,7 @@ pub use config::{
     OnMissingKey, OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate,
     RequestHead, Rule,
 };
-pub use engine::quota::Usage;
-pub use engine::refusal::Refusal;
+pub use engine::{Refusal, Usage};
 pub use error::Error;
 pub use limiter::call_error::CallError;
 pub use limiter::claim::Claim;

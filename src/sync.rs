@@ -9,11 +9,6 @@ pub(crate) fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
-/// Keeps a value off its neighbours' cache lines, which CPUs fetch in pairs.
-#[derive(Debug, Default)]
-#[repr(align(128))]
-pub(crate) struct Padded<T: ?Sized>(pub T);
-
 /// Lets a warning through the first time only.
 #[derive(Debug, Default)]
 pub(crate) struct Once(std::sync::atomic::AtomicBool);

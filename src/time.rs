@@ -38,8 +38,14 @@ pub(crate) fn scale_up(value: u64, numerator: u64, denominator: u64) -> u64 {
 }
 
 /// `value · numerator / denominator`, rounded down.
+#[inline]
 pub(crate) fn scale_down(value: u64, numerator: u64, denominator: u64) -> u64 {
-    saturate(u128::from(value) * u128::from(numerator) / u128::from(denominator.max(1)))
+    match value.checked_mul(numerator) {
+        Some(product) => product / denominator.max(1),
+        None => {
+            saturate(u128::from(value) * u128::from(numerator) / u128::from(denominator.max(1)))
+        }
+    }
 }
 
 /// The retry time where the true one cannot be known.

@@ -17,6 +17,8 @@
 //!
 //! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
 
+use std::num::NonZero;
+
 use super::interface::{Algorithm, Booking, Conversion, KeyState, Level, Moves, Properties};
 use crate::time::{Nanos, saturate, scale_up};
 
@@ -33,7 +35,8 @@ pub(crate) struct Bucket {
     pub pay_later: bool,
     /// Tokens held when the limit was made. The burst or more means full.
     pub initial: u64,
-    token: Ticks,
+    /// The ticks that one token is worth. A division by it cannot panic, so one that is not used costs nothing.
+    token: NonZero<Ticks>,
     /// The share of each nanosecond by which ticks fall behind, out of 2^64.
     lag: u64,
     /// The nanoseconds in 2^32 ticks, so that telling a time to users takes no division.
@@ -51,6 +54,7 @@ impl Bucket {
         let lost_per_period = period.saturating_sub(token * count.max(1));
         let lag = saturate((u128::from(lost_per_period) << 64) / u128::from(period));
         let tick_length = scale_up(period, 1 << 32, token * count.max(1));
+        let token = NonZero::new(token).expect("it is at least 1");
         Self { count, period, burst, pay_later, initial: u64::MAX, token, lag, tick_length }
     }
 
@@ -80,7 +84,7 @@ impl Bucket {
     }
 
     fn worth(&self, tokens: u64) -> Ticks {
-        tokens.saturating_mul(self.token)
+        tokens.saturating_mul(self.token.get())
     }
 
     pub(super) fn properties(&self) -> Properties {
@@ -109,7 +113,7 @@ impl Algorithm for Bucket {
     fn turn(&self, full_at: &FullAt, now: Nanos, cost: u64) -> Nanos {
         let own_cost = if self.pay_later { 0 } else { cost };
         let may_be_missing = self.burst.saturating_sub(own_cost);
-        let turn = full_at.0.saturating_sub(may_be_missing * self.token);
+        let turn = full_at.0.saturating_sub(may_be_missing * self.token.get());
         if turn <= self.ticks(now) { now } else { self.time(turn) }
     }
 
@@ -137,17 +141,17 @@ impl Algorithm for Bucket {
         } else {
             saturate((u128::from(missing) * u128::from(self.tick_length)) >> 32)
         };
-        let Some(left) = (self.burst * self.token).checked_sub(missing) else {
+        let Some(left) = (self.burst * self.token.get()).checked_sub(missing) else {
             return Level {
                 remaining: 0,
-                used: missing.div_ceil(self.token),
+                used: missing.div_ceil(self.token.get()),
                 held: 0,
                 grows_in: 0,
                 whole_in,
             };
         };
         // The test spares a refusal the division.
-        let tokens = if left < self.token { 0 } else { left / self.token };
+        let tokens = if left < self.token.get() { 0 } else { left / self.token };
         let remaining = tokens + u64::from(self.pay_later);
         Level { remaining, used: self.burst - tokens, held: 0, grows_in: 0, whole_in }
     }
@@ -161,9 +165,9 @@ impl Algorithm for Bucket {
     fn convert(&self, full_at: &mut FullAt, to: &Self, at: Conversion) -> Moves {
         let Conversion { now, held, .. } = at;
         let missing = full_at.0.saturating_sub(self.ticks(now));
-        let used = missing.saturating_sub(self.worth(held)).min(self.burst * self.token);
-        let share = scale_up(used, to.burst * to.token, self.burst * self.token);
-        let debt = scale_up(missing - used, to.token, self.token);
+        let used = missing.saturating_sub(self.worth(held)).min(self.burst * self.token.get());
+        let share = scale_up(used, to.burst * to.token.get(), self.burst * self.token.get());
+        let debt = scale_up(missing - used, to.token.get(), self.token.get());
         full_at.0 = to.ticks(now).saturating_add(share).saturating_add(debt);
         Moves::default()
     }

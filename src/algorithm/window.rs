@@ -133,15 +133,13 @@ impl Window {
 impl Algorithm for Window {
     type State = Entries;
 
+    #[inline]
     fn turn(&self, entries: &Entries, now: Nanos, cost: u64) -> Nanos {
         let may_be_alive = self.count.saturating_sub(cost);
-        let (mut alive, mut turn) = (entries.total(), now);
-        for entry in entries.iter() {
-            if alive <= may_be_alive {
-                break;
-            }
-            alive -= entry.amount;
-            turn = turn.max(entry.expires);
+        let (mut alive, mut turn, mut index) = (entries.total(), now, 0);
+        while alive > may_be_alive {
+            let entry = entries.get(index);
+            (alive, turn, index) = (alive - entry.amount, turn.max(entry.expires), index + 1);
         }
         turn
     }
@@ -166,16 +164,21 @@ impl Algorithm for Window {
 
     #[inline]
     fn level(&self, entries: &Entries, at: Nanos) -> Level {
-        let mut alive = entries.total();
-        for entry in entries.iter() {
-            if entry.expires > at {
-                let remaining = self.count.saturating_sub(alive);
-                let (grows_in, whole_in) = (entry.expires - at, entries.newest.expires - at);
-                return Level { remaining, used: alive, held: 0, grows_in, whole_in };
-            }
-            alive -= entry.amount;
+        if entries.newest.expires <= at {
+            return Level { remaining: self.count, ..Level::default() };
         }
-        Level { remaining: self.count, ..Level::default() }
+        let (mut alive, mut index) = (entries.total(), 0);
+        while entries.get(index).expires <= at {
+            (alive, index) = (alive - entries.get(index).amount, index + 1);
+        }
+        let (grows_in, whole_in) = (entries.get(index).expires - at, entries.newest.expires - at);
+        Level {
+            remaining: self.count.saturating_sub(alive),
+            used: alive,
+            held: 0,
+            grows_in,
+            whole_in,
+        }
     }
 
     fn recovers_at(&self, entries: &Entries) -> Nanos {
@@ -240,6 +243,12 @@ pub(crate) struct OlderEntries {
 impl Entries {
     fn total(&self) -> u64 {
         self.newest.amount + self.older.as_ref().map_or(0, |older| older.total)
+    }
+
+    /// Counted from the oldest. Past the older ones comes the newest.
+    #[inline]
+    fn get(&self, index: usize) -> &Entry {
+        self.older.as_ref().and_then(|older| older.list.get(index)).unwrap_or(&self.newest)
     }
 
     fn iter(&self) -> impl Iterator<Item = &Entry> {

@@ -9,6 +9,7 @@ use http::Method;
 use super::columns::Columns;
 use super::describe;
 use super::output::{Failure, printable};
+use crate::config::CheckedRule;
 use crate::config::cost::CostKind;
 use crate::config::key::KeyKind;
 use crate::config::policy::Policy;
@@ -17,7 +18,6 @@ use crate::config::rule_check::MAX_WAITERS_PER_KEY;
 use crate::config::toml::draft::{Draft, read_draft};
 use crate::config::toml::file::text_of;
 use crate::config::toml::rule::kind_and_name;
-use crate::config::{CheckedPlan, CheckedRule};
 use crate::error::Error;
 
 pub(super) fn run(path: &Path, out: &mut impl Write) -> Result<(), Failure> {
@@ -170,9 +170,7 @@ fn rule_warnings(
         }
         CostKind::Header(_) if rule.default_cost == 1 => warnings
             .push(("cost", "a body sent without a length costs 1. Set `default_cost`.".to_owned())),
-        CostKind::Fixed(cost)
-            if limit.capacity > 0 && !rule.fits(*cost, &CheckedPlan::own(&limit)) =>
-        {
+        CostKind::Fixed(cost) if limit.capacity > 0 && !rule.fits(*cost, &rule.own_plan) => {
             warnings.push((
                 "cost",
                 format!("a cost of {cost} never fits this limit, so every request is refused."),
@@ -182,7 +180,7 @@ fn rule_warnings(
     }
     if rule.cost.fixed().is_none()
         && limit.capacity > 0
-        && !rule.fits(rule.default_cost, &CheckedPlan::own(&limit))
+        && !rule.fits(rule.default_cost, &rule.own_plan)
     {
         warnings.push(("default_cost", "`default_cost` never fits, so requests that state no cost are refused, those without a body too.".to_owned()));
     }

@@ -92,12 +92,12 @@ impl CachedTime {
         self.0.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn get(&mut self, clock: &Clock) -> Nanos {
-        *self.0.get_or_insert_with(|| clock.now())
+        if let Some(time) = self.0 { time } else { self.refresh(clock) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn refresh(&mut self, clock: &Clock) -> Nanos {
         *self.0.insert(clock.now())
     }

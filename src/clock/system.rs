@@ -51,14 +51,14 @@ impl Monotonic {
     }
 
     /// Never goes back on one thread.
-    #[inline]
+    #[inline(always)]
     fn time_of(&self, counter: impl Fn() -> Nanos, uptime: impl Fn() -> Nanos) -> Nanos {
         thread_local!(static LATEST: Cell<Nanos> = const { Cell::new(0) });
         let mut now = counter().wrapping_add(self.offset.load(Relaxed));
         if now.wrapping_sub(LATEST.get()) > MAX_UNCHECKED_STEP {
             now = self.checked_time(&counter, &uptime).max(LATEST.get());
         }
-        LATEST.set(now);
+        LATEST.with(|latest| latest.set(now));
         now
     }
 

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use arrayvec::ArrayString;
+
 use super::cost::{Cost, PlanSource};
 use super::host::HostPattern;
 use super::key::{Key, OnMissingKey};
@@ -12,8 +14,11 @@ use super::request::Callback;
 use super::route::Route;
 use super::rule::OnStoreError;
 use crate::algorithm::{BlockSchedule, CheckedLimit};
-use crate::rule_name::RuleName;
 use crate::time::Nanos;
+
+/// Events and refusals outlive their rule. They copy its name, which neither allocates nor touches a
+/// reference count that all threads share.
+pub(crate) type RuleName = ArrayString<64>;
 
 /// A [`Rule`](crate::Rule) with its text parsed and its defaults filled in. It holds no counts.
 #[derive(Clone)]
@@ -24,6 +29,8 @@ use crate::time::Nanos;
 pub(crate) struct CheckedRule {
     pub name: RuleName,
     pub key: Key,
+    /// If several rules of the policy find the same key in any request, the index of the first of them.
+    pub shared_key: Option<usize>,
     pub fair_by: Option<Key>,
     /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
     pub ipv6_prefix: u8,
@@ -37,6 +44,8 @@ pub(crate) struct CheckedRule {
     pub limit: CheckedLimit,
     /// Kept to check the plans that come with requests.
     pub limit_as_written: Limit,
+    /// The plan of a request that has none.
+    pub own_plan: CheckedPlan,
     pub plan_source: Option<PlanSource>,
     pub plans: Arc<PlanTable>,
     pub cost: Cost,

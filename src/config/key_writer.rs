@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 /// The network that providers commonly give one customer.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
-/// `::ffff:0:0/96`. Like the next, it ends in an IPv4 address.
+/// `::ffff:0:0/96`, the prefix of an IPv4 address that is written as IPv6.
 const MAPPED: u128 = 0xffff;
 /// `64:ff9b::/96`, which translators put before IPv4 clients (RFC 6052).
 const NAT64: u128 = 0x64_ff9b << 64;
@@ -49,7 +49,10 @@ pub trait AsKey {
 
 /// Receives the parts of a key. See [`AsKey`].
 pub struct KeyWriter {
-    sink: Sink,
+    fingerprint: u64,
+    seed: &'static SharedSeed,
+    /// If present, it gets the parts in place of the fingerprint.
+    sink: Option<Box<Sink>>,
     ipv6_prefix: u8,
     /// Whether a label may show text, which could otherwise be a secret.
     pub(crate) shows_text: bool,
@@ -57,7 +60,6 @@ pub struct KeyWriter {
 
 #[derive(Clone)]
 enum Sink {
-    Fingerprint(u64, &'static SharedSeed),
     #[cfg(feature = "redis")]
     Digest(Sha256),
     Label(String),
@@ -80,40 +82,46 @@ static SEED: LazyLock<(u64, SharedSeed)> = LazyLock::new(|| {
 });
 
 impl KeyWriter {
-    #[inline]
-    pub(crate) fn fingerprint(ipv6_prefix: u8) -> Self {
-        let (start, seed) = &*SEED;
-        Self { sink: Sink::Fingerprint(*start, seed), ipv6_prefix, shows_text: false }
+    #[inline(always)]
+    fn new(sink: Option<Box<Sink>>, ipv6_prefix: u8) -> Self {
+        let (fingerprint, seed) = &*SEED;
+        Self { fingerprint: *fingerprint, seed, sink, ipv6_prefix, shows_text: false }
     }
 
+    /// The hash that memory knows a key by, with what `write` returns.
+    #[inline(always)]
+    pub(crate) fn fingerprint<T>(
+        ipv6_prefix: u8,
+        write: impl FnOnce(&mut Self) -> T,
+    ) -> (KeyId, T) {
+        let mut writer = Self::new(None, ipv6_prefix);
+        let result = write(&mut writer);
+        (writer.fingerprint.into(), result)
+    }
+
+    /// The hash that Redis knows a key by, with what `write` returns.
     #[cfg(feature = "redis")]
-    pub(crate) fn digest(ipv6_prefix: u8) -> Self {
-        Self { sink: Sink::Digest(Sha256::new()), ipv6_prefix, shows_text: false }
+    #[inline(never)]
+    pub(crate) fn digest<T>(ipv6_prefix: u8, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
+        let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), ipv6_prefix);
+        let result = write(&mut writer);
+        let Some(Sink::Digest(digest)) = writer.sink.as_deref_mut() else { unreachable!() };
+        (KeyId::from_be_bytes(leading_bytes(&digest.finalize_reset())), result)
+    }
+
+    /// The key as operators see it.
+    pub(crate) fn label(ipv6_prefix: u8, write: impl FnOnce(&mut Self)) -> String {
+        let mut writer = Self::new(Some(Box::new(Sink::Label(String::new()))), ipv6_prefix);
+        write(&mut writer);
+        match writer.sink.map(|sink| *sink) {
+            Some(Sink::Label(label)) if !label.is_empty() => label,
+            _ => "(all)".to_owned(),
+        }
     }
 
     /// A copy, to try an alternative on.
     pub(crate) fn fork(&self) -> Self {
         Self { sink: self.sink.clone(), ..*self }
-    }
-
-    /// The key as operators see it.
-    pub(crate) fn label(ipv6_prefix: u8, write: impl FnOnce(&mut Self)) -> String {
-        let mut writer = Self { sink: Sink::Label(String::new()), ipv6_prefix, shows_text: false };
-        write(&mut writer);
-        match writer.sink {
-            Sink::Label(label) if !label.is_empty() => label,
-            _ => "(all)".to_owned(),
-        }
-    }
-
-    #[inline]
-    pub(crate) fn finish(&mut self) -> KeyId {
-        match &mut self.sink {
-            Sink::Fingerprint(fingerprint, _) => (*fingerprint).into(),
-            #[cfg(feature = "redis")]
-            Sink::Digest(digest) => KeyId::from_be_bytes(leading_bytes(&digest.finalize_reset())),
-            Sink::Label(_) => 0,
-        }
     }
 
     /// Marks which text alternative of a fallback key follows, so that one cannot name another's bucket.
@@ -142,40 +150,40 @@ impl KeyWriter {
 
     #[inline]
     fn text(&mut self, text: &[u8]) {
-        let Sink::Fingerprint(so_far, seed) = &mut self.sink else {
-            return self.write_part(Tag::Text, text);
-        };
-        let mut hasher = FoldHasher::with_seed(*so_far, seed);
+        if let Some(sink) = &mut self.sink {
+            return sink.write(Tag::Text, text, self.ipv6_prefix, self.shows_text);
+        }
+        let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
         hasher.write(text);
         hasher.write_u64((text.len() as u64) << 8 | Tag::Text as u64);
-        *so_far = hasher.finish();
+        self.fingerprint = hasher.finish();
     }
 
     #[inline]
     fn word(&mut self, tag: Tag, word: u128) {
-        let Sink::Fingerprint(so_far, seed) = &mut self.sink else {
-            return self.write_part(tag, &word.to_be_bytes());
-        };
-        let mut hasher = FoldHasher::with_seed(*so_far, seed);
+        if let Some(sink) = &mut self.sink {
+            return sink.write(tag, &word.to_be_bytes(), self.ipv6_prefix, self.shows_text);
+        }
+        let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
         hasher.write_u128(word);
         hasher.write_u64(tag as u64);
-        *so_far = hasher.finish();
+        self.fingerprint = hasher.finish();
     }
+}
 
-    /// Writes to a digest or a label.
-    fn write_part(&mut self, tag: Tag, bytes: &[u8]) {
-        match (&mut self.sink, bytes.try_into()) {
+impl Sink {
+    fn write(&mut self, tag: Tag, bytes: &[u8], ipv6_prefix: u8, shows_text: bool) {
+        match (self, bytes.try_into()) {
             #[cfg(feature = "redis")]
-            (Sink::Digest(digest), _) => {
+            (Self::Digest(digest), _) => {
                 digest.update([tag as u8]);
                 digest.update((bytes.len() as u64).to_be_bytes());
                 digest.update(bytes);
             }
-            (Sink::Label(label), Ok(word)) if tag != Tag::Text => {
-                label_word(label, tag, u128::from_be_bytes(word), self.ipv6_prefix);
+            (Self::Label(label), Ok(word)) if tag != Tag::Text => {
+                label_word(label, tag, u128::from_be_bytes(word), ipv6_prefix);
             }
-            (Sink::Label(label), _) => label_text(label, bytes, self.shows_text),
-            (Sink::Fingerprint(..), _) => unreachable!("the callers write fingerprints themselves"),
+            (Self::Label(label), _) => label_text(label, bytes, shows_text),
         }
     }
 }
@@ -252,11 +260,15 @@ impl AsKey for Ipv6Addr {
 impl AsKey for IpAddr {
     #[inline(always)]
     fn write_key(&self, key: &mut KeyWriter) {
-        key.address(address_bits(*self));
+        match self {
+            Self::V4(address) => address.write_key(key),
+            Self::V6(address) => address.write_key(key),
+        }
     }
 }
 
 /// An address as IPv6, where IPv4 is mapped.
+#[inline]
 pub(crate) fn address_bits(address: IpAddr) -> u128 {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().to_bits(),

@@ -31,7 +31,7 @@ pub(crate) mod units;
 
 pub use self::adaptive::Adaptive;
 pub use self::breaker::Breaker;
-pub(crate) use self::checked_rule::CheckedRule;
+pub(crate) use self::checked_rule::{CheckedRule, RuleName};
 pub(crate) use self::client_ip::ClientIp;
 pub(crate) use self::cost::whole_number;
 pub use self::cost::{Cost, PlanSource};

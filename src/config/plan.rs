@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::rate::Rate;
 use crate::algorithm::Anchor;
-use crate::rule_name::RuleName;
 
 /// The numbers that one customer gets in place of a rule's own. The default changes nothing.
 ///
@@ -109,8 +108,8 @@ impl Plan {
 
     /// What [`Self::for_rule`] has given this rule.
     #[inline]
-    pub(super) fn made_for(&self, rule: &RuleName) -> Option<&Self> {
-        self.by_rule.as_ref()?.get(rule.as_str())
+    pub(super) fn made_for(&self, rule: &str) -> Option<&Self> {
+        self.by_rule.as_ref()?.get(rule)
     }
 
     /// The names that have been given to [`Self::for_rule`].

@@ -21,21 +21,20 @@ type OnIgnored<'a> = &'a dyn Fn(IgnoredPlan<'_>);
 
 /// Each of these returns `None` for an unlimited plan, under which the rule does not apply.
 impl CheckedRule {
-    #[inline]
     pub(crate) fn plan_of(&self, head: &RequestHead, ignore: OnIgnored) -> Option<CheckedPlan> {
         match self.plan_source.as_ref().map(|source| &source.0) {
-            None => Some(CheckedPlan::own(&self.limit)),
             Some(PlanOrigin::Extension) => self.choose(head.extensions.get(), ignore),
             Some(PlanOrigin::Custom(plan)) => self.choose(plan.0(head).as_ref(), ignore),
             Some(PlanOrigin::Header(header)) => match Found::among(header.values(head)) {
                 Found::One(name) => self.named_plan(name, ignore),
-                _ => Some(CheckedPlan::own(&self.limit)),
+                _ => Some(self.own_plan),
             },
+            None => Some(self.own_plan),
         }
     }
 
     pub(crate) fn choose(&self, plan: Option<&Plan>, ignore: OnIgnored) -> Option<CheckedPlan> {
-        let Some(general) = plan else { return Some(CheckedPlan::own(&self.limit)) };
+        let Some(general) = plan else { return Some(self.own_plan) };
         let for_this_rule = general.made_for(&self.name);
         let plan = for_this_rule.unwrap_or(general);
         if for_this_rule.is_none() {
@@ -47,7 +46,7 @@ impl CheckedRule {
         let mut chosen = match &plan.kind {
             PlanKind::Named(name) => self.named_plan(name.as_bytes(), ignore)?,
             PlanKind::Unlimited if plan.burst.is_none() => return None,
-            _ => CheckedPlan::own(&self.limit),
+            _ => self.own_plan,
         };
         let amended = if self.fair_by.is_some() {
             // One plan may have numbers for other rules, and a weight for this one.
@@ -70,10 +69,11 @@ impl CheckedRule {
         })
     }
 
+    #[inline]
     fn named_plan(&self, name: &[u8], ignore: OnIgnored) -> Option<CheckedPlan> {
         self.plans.named(name).copied().unwrap_or_else(|| {
             ignore(IgnoredPlan::Unknown(name));
-            Some(CheckedPlan::own(&self.limit))
+            Some(self.own_plan)
         })
     }
 

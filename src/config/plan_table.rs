@@ -35,7 +35,7 @@ pub(crate) enum AnchorSource {
 }
 
 impl CheckedPlan {
-    /// The plan of a request that has none: the rule's own `limit`.
+    /// The plan for the rule's own `limit`.
     #[inline]
     pub(crate) fn own(limit: &CheckedLimit) -> Self {
         Self { listed_at: Some(0), ..Self::unlisted(limit.numbers()) }

@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::client_ip::{ClientIp, ClientIpSettings};
@@ -97,8 +97,14 @@ impl PolicyBuilder {
         let exempt = self.exempt.iter().map(|text| Route::parse("exempt", text));
         let exempt = exempt.collect::<Result<_, _>>()?;
         let client_ip = ClientIp::new(&self.client_ip)?;
-        for rule in &mut rules {
-            rule.ipv6_prefix = client_ip.ipv6_prefix;
+        let mut first_with_key = HashMap::new();
+        for index in 0..rules.len() {
+            rules[index].ipv6_prefix = client_ip.ipv6_prefix;
+            let Some(identity) = rules[index].key.identity() else { continue };
+            let first = *first_with_key.entry(identity).or_insert(index);
+            if first != index {
+                (rules[first].shared_key, rules[index].shared_key) = (Some(first), Some(first));
+            }
         }
         let rules = rules.into_iter().map(Arc::new).collect();
         Ok(Policy(Arc::new(CheckedPolicy { rules, exempt, client_ip, headers: self.headers })))

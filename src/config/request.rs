@@ -40,7 +40,7 @@ impl<'a> RequestHead<'a> {
 }
 
 /// The search for a value that should be there once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Found<T> {
     None,
     One(T),

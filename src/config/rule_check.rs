@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::checked_rule::CheckedRule;
+use super::checked_rule::{CheckedRule, RuleName};
 use super::cost::PlanSource;
 use super::host::HostPattern;
 use super::key_writer::DEFAULT_IPV6_PREFIX;
@@ -14,7 +14,6 @@ use super::route::Route;
 use super::rule::Rule;
 use crate::algorithm::{BlockSchedule, CheckedLimit, Properties};
 use crate::error::{Error, ensure, require};
-use crate::rule_name::RuleName;
 use crate::time::{DAY, FOREVER, nanos};
 
 /// Bounds a key's queue where the rule sets no `max_queue`.
@@ -30,10 +29,11 @@ impl Rule {
     }
 
     fn check(&self) -> Result<CheckedRule, Error> {
+        // Such a name needs no escaping in a header, in JSON or in a Redis key.
+        let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+        let name = RuleName::from(&self.name).unwrap_or_default();
         let expected = "1 to 64 letters, digits, `-`, `_` or `.`";
-        let Some(name) = RuleName::new(&self.name) else {
-            return Err(Error::expected("name", &self.name, expected));
-        };
+        require(!name.is_empty() && name.chars().all(is_allowed), "name", &self.name, expected)?;
         let limit = self.limit.checked()?;
         let parse = |setting, texts: &[String]| {
             texts.iter().map(|text| Route::parse(setting, text)).collect::<Result<Box<_>, _>>()
@@ -56,6 +56,7 @@ impl Rule {
         Ok(CheckedRule {
             name,
             key: self.key.clone(),
+            shared_key: None,
             fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
             routes,
@@ -65,6 +66,7 @@ impl Rule {
             on_missing_key: self.on_missing_key,
             limit,
             limit_as_written: self.limit.clone(),
+            own_plan: CheckedPlan::own(&limit),
             plan_source: self.plan.clone(),
             plans: Arc::new(self.plan_table(limit)?),
             cost: self.cost.clone(),

@@ -18,92 +18,74 @@ use super::wait::Wait;
 use crate::algorithm::Level;
 use crate::clock::CachedTime;
 use crate::reason::Reason;
-use crate::store::{Check, Decision, Ending, Receipt, Status, Until};
+use crate::store::{Check, Decision, Ending, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
 /// How far [`Acquisition::advance`] has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Progress {
     Passed,
-    /// It has passed, and goes to the back of the runtime's queue before the service is called.
+    /// The request has passed, and must yield to the runtime before the service is called.
     Yielding,
     Refused,
     Waiting,
     NeedsRedis,
 }
 
-/// When an admitted request's usage is read. For any but the first, its grant keeps every charge,
-/// and not only those with something left to do.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum UsageReadAt {
-    Admission,
-    /// With the response, since a cost may have been settled by then.
-    Response,
-    /// The same, and by a handler at any time.
-    AnyTime,
-}
-
-impl UsageReadAt {
-    pub(crate) fn needed(in_ticket: bool, at_response: bool) -> Self {
-        match (in_ticket, at_response) {
-            (true, _) => Self::AnyTime,
-            (false, true) => Self::Response,
-            (false, false) => Self::Admission,
-        }
-    }
-}
-
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
-    pub(super) charges: SmallVec<R::InPlace>,
+    pub charges: SmallVec<R::InPlace>,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
     pub(super) wait: Option<Box<Wait>>,
-    /// Read only once the request has to wait. Until then no time has passed.
+    /// The clock is read for this only once the request has to wait.
     arrived_at: Option<Nanos>,
-    pub usage_read_at: UsageReadAt,
-    /// Set for a piece of a body that has begun. Its waits need no place in the waiting room, so
-    /// neither `max_waiters` nor `close` can cut the body off.
-    pub must_finish: bool,
+    /// Whether any of the rules is an adaptive limit.
+    is_adaptive: bool,
+    pub needs: Needs,
+}
+
+/// What the caller needs beyond a decision.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Needs {
+    /// The usage is read after the admission, so the grant must keep every charge, and not only those
+    /// with something left to do.
+    pub later_usage: bool,
+    /// The handler gets a [`Ticket`](crate::Ticket).
+    pub ticket: bool,
+    /// The request is a piece of a body that has begun. It waits without a place in the waiting room,
+    /// so that neither `max_waiters` nor `close` can cut the body off.
+    pub to_finish: bool,
 }
 
 impl<R: RuleRef> Acquisition<R> {
+    #[inline]
     pub(crate) fn new() -> Self {
-        let (charges, wait, arrived_at, usage_read_at) =
-            (SmallVec::new(), None, None, UsageReadAt::Admission);
-        Self {
-            charges,
-            current: 0,
-            is_refused: false,
-            wait,
-            arrived_at,
-            usage_read_at,
-            must_finish: false,
-        }
+        let (current, is_refused, wait, arrived_at, is_adaptive, needs) = Default::default();
+        Self { charges: SmallVec::new(), current, is_refused, wait, arrived_at, is_adaptive, needs }
     }
 
-    /// Adds a rule for the request to pass, with the `refusal` that is certain there, if any.
-    #[inline]
+    /// Adds a rule for the request to pass. `refusal` is set if the caller knows already that it cannot.
+    #[inline(always)]
     pub(crate) fn push(&mut self, rule: R, check: Check, refusal: Option<Reason>) {
         let fits = rule.borrow().fits(check.cost, &check.plan);
+        self.is_adaptive |= rule.borrow().limit.is_adaptive();
         self.charges.push(Charge::new(rule, check));
         if refusal.is_some() || !fits {
             self.refuse_last(refusal.unwrap_or(Reason::NeverFits));
         }
     }
 
-    /// Refuses ahead of the rule's turn, so that the request waits at no other rule first.
+    /// Refuses before any rule is asked, so that the request does not wait at an earlier rule in vain.
     #[cold]
     fn refuse_last(&mut self, reason: Reason) {
         let index = self.charges.len() - 1;
         let charge = &mut self.charges[index];
-        charge.refused = Some(reason);
-        // For a cost that is too large, the roll-back looks up what the key has left.
-        if reason != Reason::NeverFits || charge.numbers().capacity == 0 {
-            charge.status = Some(Status::refused(reason, 0));
-        }
-        if !charge.is_shadow() && !self.is_refused {
+        charge.status.refusal = Some(reason);
+        // If only the cost is too large, `refund_and_peek` looks up what the key has left.
+        charge.is_assessed = reason != Reason::NeverFits || charge.check.plan.numbers.capacity == 0;
+        if !charge.rule().shadow && !self.is_refused {
             (self.current, self.is_refused) = (index, true);
         }
     }
@@ -113,27 +95,9 @@ impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn advance(&mut self) -> Progress {
         let mut now = CachedTime::default();
         while !self.is_refused && self.wait.is_none() {
-            let waited = self.arrived_at.is_some().then(|| self.time_since_arrival());
-            let Some(charge) = self.charges.get_mut(self.current) else {
-                return if self.must_yield(&mut now) {
-                    Progress::Yielding
-                } else {
-                    Progress::Passed
-                };
-            };
-            if charge.refused.is_some() {
-                debug_assert!(charge.is_shadow(), "any other refusal ends the loop");
-                self.current += 1;
-                continue;
-            }
-            if let Some(waited) = waited {
-                charge.check.max_wait = charge.max_wait.saturating_sub(waited);
-            }
-            if !R::SHARES_ONE_CLOCK {
-                now = CachedTime::default();
-            }
-            match charge.acquire(&mut now) {
-                None => self.current += 1,
+            match self.pass_while_possible(&mut now) {
+                None if self.is_adaptive && self.must_yield(&mut now) => return Progress::Yielding,
+                None => return Progress::Passed,
                 Some(Decision::NeedsRedis) => return Progress::NeedsRedis,
                 Some(decision) => self.apply(decision),
             }
@@ -141,9 +105,37 @@ impl<R: RuleRef> Acquisition<R> {
         if self.is_refused { self.refund_and_peek() } else { Progress::Waiting }
     }
 
-    /// A handler that never awaits ends before the next request is read, so an adaptive limit would not
-    /// see the requests that wait for the processor. After a yield they are in flight, and are timed.
-    #[inline]
+    /// Returns the first decision that is no pass, or `None` if all the remaining rules pass.
+    #[inline(always)]
+    fn pass_while_possible(&mut self, now: &mut CachedTime) -> Option<Decision> {
+        let waited = if self.arrived_at.is_some() { self.time_since_arrival() } else { 0 };
+        for charge in &mut self.charges[self.current..] {
+            debug_assert!(charge.status.refusal.is_none() || charge.rule().shadow, "it is refused");
+            if charge.status.refusal.is_none() {
+                charge.check.max_wait = charge.max_wait.saturating_sub(waited);
+                if !R::SHARES_ONE_CLOCK {
+                    *now = CachedTime::default();
+                }
+                let (store, check) = (&charge.rule.borrow().store, &charge.check);
+                match store.lock_free().and_then(|store| store.acquire_lock_free(check, now)) {
+                    Some((receipt, Status { refusal: None, level, .. })) => {
+                        charge.note_grant(receipt, level)
+                    }
+                    Some((_, status)) => return Some(Decision::Refuse(status)),
+                    None => match store.acquire(check, now) {
+                        Decision::Pass(receipt, level) => charge.note_grant(receipt, level),
+                        decision => return Some(decision),
+                    },
+                }
+            }
+            self.current += 1;
+        }
+        None
+    }
+
+    /// Whether an adaptive rule has lately seen a handler that blocks its thread. Such a handler ends
+    /// before the next request is read, so the limit would never see the requests that queue for the
+    /// processor. A request that yields after its admission is counted in flight while it queues.
     fn must_yield(&self, now: &mut CachedTime) -> bool {
         let is_blocking = |rule: &Arc<ActiveRule>| {
             rule.limit.is_adaptive()
@@ -153,24 +145,22 @@ impl<R: RuleRef> Acquisition<R> {
             && tokio::runtime::Handle::try_current().is_ok()
     }
 
-    /// Times the call from now, since the wait for a rule is no part of the service's latency.
-    pub(super) fn restart_timers(&mut self) {
-        for charge in self.charges.iter_mut().filter(|charge| charge.rule().limit.is_adaptive()) {
-            let now = charge.rule().clock().now();
-            charge.receipt.iter_mut().for_each(|receipt| receipt.booking.turn = now);
-        }
-    }
-
     /// Applies a decision of the current rule.
     #[cold]
     pub(super) fn apply(&mut self, decision: Decision) {
+        let charge = &mut self.charges[self.current];
+        debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
         match decision {
             Decision::Pass(receipt, level) => {
-                let charge = &mut self.charges[self.current];
-                (charge.receipt, charge.level) = (Some(receipt), level);
+                charge.note_grant(receipt, level);
                 self.current += 1;
             }
-            Decision::Wait(receipt, level, until) => self.begin_wait(receipt, level, until),
+            Decision::Wait(receipt, level, until) => {
+                if receipt.is_counted() {
+                    charge.note_grant(receipt, level);
+                }
+                self.begin_wait(level, until);
+            }
             Decision::Refuse(status) => self.refuse(status),
             Decision::NeedsRedis => {}
         }
@@ -180,37 +170,37 @@ impl<R: RuleRef> Acquisition<R> {
     #[cold]
     pub(super) fn refuse(&mut self, status: Status) {
         let charge = &mut self.charges[self.current];
-        (charge.refused, charge.status) = (status.refusal, Some(status));
-        if charge.is_shadow() {
+        charge.assess(status);
+        if charge.rule().shadow {
             self.current += 1;
         } else {
             self.is_refused = true;
         }
     }
 
-    #[cold]
-    fn begin_wait(&mut self, receipt: Receipt, level: Level, until: Until) {
-        let charge = &mut self.charges[self.current];
-        debug_assert!(charge.receipt.is_none(), "a rule charges a request once");
-        (charge.receipt, charge.level) = (receipt.is_counted().then_some(receipt), level);
-        let turn = until.turn();
-        if charge.is_shadow() {
+    fn begin_wait(&mut self, level: Level, until: Until) {
+        let (charge, turn) = (&mut self.charges[self.current], until.turn());
+        if charge.rule().shadow {
             charge.waited = Some(turn.unwrap_or(0));
-            // The request will not be there to be woken, and no grant would end its place in the queue.
+            // The request goes on without waiting. Unless a grant ends the charge later, it must leave
+            // the store's queue now.
             if turn.is_none() && !charge.rule().outlasts_admission() {
                 charge.end(Ending::Refund);
             }
             self.current += 1;
             return;
         }
-        match Wait::new(charge.rule(), until, &charge.check, !self.must_finish) {
+        match Wait::new(charge.rule(), until, &charge.check, !self.needs.to_finish) {
             Ok(wait) => {
                 self.wait = Some(Box::new(wait));
                 self.time_since_arrival();
             }
             Err(Reason::Closed) => self.refuse(Status::refused(Reason::Closed, UNKNOWN_WAIT)),
-            Err(reason) => self
-                .refuse(Status { level, ..Status::refused(reason, turn.unwrap_or(UNKNOWN_WAIT)) }),
+            Err(reason) => self.refuse(Status {
+                refusal: Some(reason),
+                wait: turn.unwrap_or(UNKNOWN_WAIT),
+                level,
+            }),
         }
     }
 
@@ -225,27 +215,18 @@ impl<R: RuleRef> Acquisition<R> {
     fn refund_and_peek(&mut self) -> Progress {
         self.refund_all();
         let mut progress = Progress::Refused;
-        for charge in &mut self.charges {
-            if charge.status.is_none() && !charge.is_shadow() {
-                charge.check.max_wait = charge.max_wait;
-                charge.status = charge.rule().store.peek(&charge.check);
-                if charge.status.is_none() {
-                    progress = Progress::NeedsRedis;
-                }
+        for charge in self.charges.iter_mut().filter(|it| !it.is_assessed && !it.rule().shadow) {
+            charge.check.max_wait = charge.max_wait;
+            match charge.rule().store.peek(&charge.check) {
+                Some(status) => charge.assess(status),
+                None => progress = Progress::NeedsRedis,
             }
         }
         progress
     }
 
     fn refund_all(&mut self) {
-        for charge in self.charges.iter_mut().rev() {
-            charge.end(Ending::Refund);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn charges(&self) -> &[Charge<R>] {
-        &self.charges
+        self.charges.iter_mut().rev().for_each(|charge| _ = charge.end(Ending::Refund));
     }
 
     /// Counts the outcome, and hands an admitted request's open charges to its grant. `label` gives the
@@ -260,9 +241,9 @@ impl<R: RuleRef> Acquisition<R> {
         }
         debug_assert!(self.current == self.charges.len(), "it is still undecided");
         let mut grant = Grant::EMPTY;
-        for charge in &mut self.charges {
+        for charge in &self.charges {
             charge.count(&label);
-            if self.usage_read_at != UsageReadAt::Admission || charge.rule().outlasts_admission() {
+            if self.needs.later_usage || charge.rule().outlasts_admission() {
                 grant.add(charge);
             }
         }
@@ -275,28 +256,29 @@ impl<R: RuleRef> Acquisition<R> {
     #[cold]
     fn commit_refusal(&self, label: &impl Fn(&ActiveRule) -> String) -> Refusal {
         let charge = &self.charges[self.current];
-        let status = Status { refusal: charge.refused, ..charge.status.unwrap_or_default() };
-        let mut refusal = Refusal::new(charge.rule(), charge.check.plan, status);
+        let mut refusal = Refusal::new(charge.rule(), &charge.check, charge.status);
         for (index, other) in self.charges.iter().enumerate() {
-            if index == self.current || (other.is_shadow() && other.refused.is_some()) {
+            if index == self.current || (other.rule().shadow && other.status.refusal.is_some()) {
                 other.count(label);
-            } else if !other.is_shadow() {
-                refusal.add_other_rule(other);
+            } else if !other.rule().shadow {
+                refusal.add_other_rule(other.rule(), &other.check, other.status);
             }
         }
         refusal
     }
 
-    /// Moves it where it can outlive the call that began it.
+    /// Moves the charges into an acquisition that owns its rules, and so can outlive the call.
     pub(crate) fn detach(&mut self) -> Acquisition {
+        let charges = self.charges.drain(..).map(|charge| charge.to_owned()).collect();
+        let Self { current, is_refused, arrived_at, is_adaptive, needs, .. } = *self;
         Acquisition {
-            charges: self.charges.drain(..).map(|charge| charge.to_owned()).collect(),
-            current: self.current,
-            is_refused: self.is_refused,
+            charges,
+            current,
+            is_refused,
             wait: self.wait.take(),
-            arrived_at: self.arrived_at,
-            usage_read_at: self.usage_read_at,
-            must_finish: self.must_finish,
+            arrived_at,
+            is_adaptive,
+            needs,
         }
     }
 

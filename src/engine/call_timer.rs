@@ -1,69 +1,90 @@
 //! Times an admitted call, for the rules that await its result: breakers and adaptive limits.
 
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicU64};
 
 use super::rule::ActiveRule;
 use crate::algorithm::{CallResult, Completion};
+use crate::clock::Clock;
 use crate::time::{Nanos, SECOND};
 
 /// In place of a time: the inner service has not responded.
 const NOT_YET: Nanos = Nanos::MAX;
-/// In place of a time: the body has been asked for its first frame, and has had none.
+/// In place of a time: the body has been polled, and has sent no frame yet.
 const SILENT: Nanos = Nanos::MAX - 1;
 
 /// A call that takes this long without awaiting has kept other tasks from its thread.
 const MIN_BLOCKING: Nanos = 100_000;
-/// Requests then yield for this many times that call's length. So they all do once such calls take a
-/// twentieth of a thread, and seldom do otherwise.
+/// After such a call, requests yield for this many times its length. So they all yield once such calls
+/// take a twentieth of a thread, and seldom do otherwise.
 const YIELD_FACTOR: u64 = 20;
 
-pub(super) struct CallTimer {
+pub(crate) struct CallTimer {
+    clock: Clock,
     admitted_at: Nanos,
     /// When the response's head came. A breaker times the call to this.
     responded_at: AtomicU64,
     /// The same, or later if the service then kept the body waiting. An adaptive limit times it to this.
     answered_at: AtomicU64,
     has_awaited: AtomicBool,
+    /// Set once the first frame has come, or if the call is timed to the end of its body.
+    ignores_body: AtomicBool,
     /// How many [`KeptSlots`](crate::KeptSlots) an adaptive limit waits for, besides the first frame.
     keepers: AtomicIsize,
+    pub(super) completion: OnceLock<Completion>,
 }
 
 impl CallTimer {
-    pub(super) fn new(admitted_at: Nanos) -> Self {
+    pub(super) fn new(clock: Clock, admitted_at: Nanos) -> Self {
         let (responded_at, answered_at) = (NOT_YET.into(), NOT_YET.into());
+        let (has_awaited, ignores_body, keepers, completion) = Default::default();
         Self {
+            clock,
             admitted_at,
             responded_at,
             answered_at,
-            has_awaited: false.into(),
-            keepers: 0.into(),
+            has_awaited,
+            ignores_body,
+            keepers,
+            completion,
         }
     }
 
+    /// The inner service's future has returned `Pending`.
     pub(super) fn note_await(&self) {
         self.has_awaited.store(true, Relaxed);
     }
 
-    pub(super) fn note_response(&self, now: Nanos) {
+    /// The response's head has come. Its result may be known only at the end of its body.
+    pub(super) fn note_response(&self) {
+        let now = self.clock.now();
         self.responded_at.store(now, Relaxed);
         self.answered_at.store(now, Relaxed);
     }
 
-    pub(super) fn note_silent_body(&self) {
-        self.note_await();
-        self.answered_at.store(SILENT, Relaxed);
-    }
-
-    /// A frame that was ready when it was first asked for adds no time, since the reader was late.
-    pub(super) fn note_first_frame(&self, now: impl FnOnce() -> Nanos) {
-        if self.answered_at.load(Relaxed) == SILENT {
-            self.answered_at.store(now(), Relaxed);
+    /// The response's body has been polled. True if adaptive slots are to be freed now.
+    pub(super) fn note_body_poll(&self, is_ready: bool) -> bool {
+        if self.ignores_body.load(Relaxed) {
+            return false;
         }
+        if !is_ready {
+            self.note_await();
+            self.answered_at.store(SILENT, Relaxed);
+            return false;
+        }
+        self.ignores_body.store(true, Relaxed);
+        // A frame that was ready at the first poll adds no time, since then the reader was the late one.
+        if self.answered_at.load(Relaxed) == SILENT {
+            self.answered_at.store(self.clock.now(), Relaxed);
+        }
+        self.keepers.fetch_sub(1, AcqRel) == 0
     }
 
-    pub(super) fn time_to_end(&self) {
+    /// Makes adaptive limits time the call to the end of its body.
+    pub(crate) fn time_to_end(&self) {
         self.answered_at.store(NOT_YET, Relaxed);
+        self.ignores_body.store(true, Relaxed);
         self.note_await();
     }
 
@@ -72,34 +93,25 @@ impl CallTimer {
         self.keepers.fetch_add(1, AcqRel);
     }
 
-    pub(super) fn note_keeper_gone(&self, now: Nanos) {
-        self.answered_at.store(now, Relaxed);
-    }
-
-    /// Counts off the first frame or a keeper. True for the last of them.
-    pub(super) fn count_down(&self) -> bool {
+    /// True if adaptive slots are to be freed now.
+    pub(crate) fn remove_keeper(&self) -> bool {
+        self.answered_at.store(self.clock.now(), Relaxed);
         self.keepers.fetch_sub(1, AcqRel) == 0
     }
 
-    pub(super) fn breaker_result(&self, rule: &ActiveRule, completion: Completion) -> CallResult {
-        CallResult {
-            completion,
-            latency: self.end(rule, &self.responded_at).1,
-            never_awaited: false,
-        }
-    }
-
-    pub(super) fn adaptive_result(&self, rule: &ActiveRule, completion: Completion) -> CallResult {
-        if self.answered_at.load(Relaxed) == SILENT {
-            let latency = rule.clock().now().saturating_sub(self.admitted_at);
-            return CallResult {
-                completion: Completion::LeftSilentStream,
-                latency,
-                never_awaited: false,
-            };
-        }
-        let (end, latency) = self.end(rule, &self.answered_at);
-        let may_have_blocked = !self.has_awaited.load(Relaxed);
+    /// How the call went, as the breaker or the adaptive limit of `rule` sees it.
+    pub(super) fn result(&self, rule: &ActiveRule) -> CallResult {
+        let is_adaptive = rule.limit.is_adaptive();
+        let mark = if is_adaptive { &self.answered_at } else { &self.responded_at }.load(Relaxed);
+        let end = if mark >= SILENT { self.clock.now() } else { mark };
+        let latency = end.saturating_sub(self.admitted_at);
+        let completion = match self.completion.get() {
+            _ if mark == SILENT => Completion::LeftSilentStream,
+            Some(reported) => *reported,
+            None if is_adaptive => Completion::Succeeded,
+            None => Completion::Abandoned,
+        };
+        let may_have_blocked = is_adaptive && !self.has_awaited.load(Relaxed);
         if may_have_blocked && latency >= MIN_BLOCKING {
             let until = end.saturating_add(latency.saturating_mul(YIELD_FACTOR).min(SECOND));
             rule.counters.yields_until.fetch_max(until, Relaxed);
@@ -107,14 +119,5 @@ impl CallTimer {
         // A permit has no response, and nobody knows whether its holder awaits.
         let never_awaited = may_have_blocked && self.responded_at.load(Relaxed) != NOT_YET;
         CallResult { completion, latency, never_awaited }
-    }
-
-    /// The time in `mark`, or else now, and how long after the admission that is.
-    fn end(&self, rule: &ActiveRule, mark: &AtomicU64) -> (Nanos, Nanos) {
-        let end = match mark.load(Relaxed) {
-            NOT_YET => rule.clock().now(),
-            time => time,
-        };
-        (end, end.saturating_sub(self.admitted_at))
     }
 }

@@ -10,57 +10,58 @@ use crate::monitor::counters::{CallCounters, InProgress};
 pub(crate) struct InFlight {
     in_progress: InProgress,
     pub grant: Grant,
-    verdict: Verdict,
+    state: CallState,
 }
 
-/// Whether the call's end has been reported. This is a whole word, because
-/// moving a `bool` and its padding stalls the CPU.
+/// Whether the call's end has been reported. It fills a word, because moving a `bool` and its padding
+/// stalls the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
-enum Verdict {
-    Awaited,
-    Given,
+enum CallState {
+    Unreported,
+    Reported,
 }
 
 impl InFlight {
     #[inline]
     pub(crate) fn start(calls: &CallCounters, grant: Grant) -> Self {
-        Self { in_progress: calls.start(), grant, verdict: Verdict::Awaited }
+        Self { in_progress: calls.start(), grant, state: CallState::Unreported }
     }
 
     /// The inner service's future has finished, though a response's body may still be to come.
     #[inline]
     pub(crate) fn responded(&self) {
         self.in_progress.responded();
-        if let Some(open) = self.grant.open_charges() {
-            open.note_response();
+        if let Some(timer) = self.grant.timer() {
+            timer.note_response();
         }
     }
 
-    /// The response's body has been polled for its first frame.
+    /// The response's body has been polled. Its first frame ends the call for adaptive limits, unless the
+    /// handler keeps its slots: a stream may stay open for hours after that, and says no more of the load.
     #[inline]
-    pub(crate) fn polled_first_frame(&self, is_ready: bool) {
-        match self.grant.open_charges() {
-            Some(open) if is_ready => open.note_first_frame(),
-            Some(open) => open.note_silent_body(),
-            None => {}
+    pub(crate) fn polled_body(&self, is_ready: bool) {
+        if let Some(open) = self.grant.open_charges()
+            && open.timer.as_ref().is_some_and(|timer| timer.note_body_poll(is_ready))
+        {
+            open.release_adaptive_slots();
         }
     }
 
     /// Says how the call ended. Only the first report counts.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn report(&mut self, completion: Completion) {
-        if std::mem::replace(&mut self.verdict, Verdict::Given) == Verdict::Awaited {
+        if std::mem::replace(&mut self.state, CallState::Reported) == CallState::Unreported {
             if completion.is_failure() {
                 self.in_progress.failed();
             }
-            self.grant.report(completion);
+            self.grant.open_charges().inspect(|open| open.report(completion));
         }
     }
 }
 
-/// Runs one poll of the inner service's future. If that panics, the call ends as a failure there and
-/// then: whoever catches the panic may drop the future much later, when nothing shows the panic.
+/// Runs one poll of the inner service's future. If that panics, the call is reported as failed at once.
+/// Whoever catches the panic may drop the future much later, and then the drop would look like a cancellation.
 #[inline]
 pub(crate) fn poll_guarded<T>(
     in_flight: &mut Option<InFlight>,
@@ -78,9 +79,9 @@ pub(crate) fn poll_guarded<T>(
     let result = poll();
     std::mem::forget(guard);
     if result.is_pending()
-        && let Some(open) = in_flight.as_ref().and_then(|in_flight| in_flight.grant.open_charges())
+        && let Some(timer) = in_flight.as_ref().and_then(|in_flight| in_flight.grant.timer())
     {
-        open.note_await();
+        timer.note_await();
     }
     result
 }
@@ -88,12 +89,9 @@ pub(crate) fn poll_guarded<T>(
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        if self.verdict == Verdict::Awaited {
-            self.report(if std::thread::panicking() {
-                Completion::Failed
-            } else {
-                Completion::Abandoned
-            });
+        if self.state == CallState::Unreported {
+            let is_panic = std::thread::panicking();
+            self.report(if is_panic { Completion::Failed } else { Completion::Abandoned });
         }
     }
 }

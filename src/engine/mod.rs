@@ -1,20 +1,20 @@
 //! Taking a request through its rules: acquire, wait, roll back, commit, settle. Nothing here knows HTTP.
 
-pub(crate) mod acquisition;
+mod acquisition;
 mod call_timer;
-pub(crate) mod charge;
-pub(crate) mod future;
-pub(crate) mod grant;
-pub(crate) mod in_flight;
-pub(crate) mod names;
-pub(crate) mod options;
-pub(crate) mod quota;
-pub(crate) mod refusal;
+mod charge;
+mod future;
+mod grant;
+mod in_flight;
+mod names;
+mod options;
+mod refusal;
 pub(crate) mod refusal_mark;
 #[cfg(feature = "redis")]
 mod remote;
 pub(crate) mod resume;
-pub(crate) mod rule;
+mod rule;
+mod usage;
 mod wait;
 mod waiting_room;
 
@@ -25,17 +25,19 @@ use std::sync::{Arc, Mutex};
 
 use arc_swap::ArcSwap;
 
-pub(crate) use self::acquisition::{Acquisition, Progress, UsageReadAt};
-pub(crate) use self::charge::{Charge, RuleRef, tightest};
+pub(crate) use self::acquisition::{Acquisition, Needs, Progress};
+pub(crate) use self::charge::{Charge, RuleRef, settle_all, tightest};
 pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
 pub(crate) use self::grant::{Grant, OpenCharges};
 pub(crate) use self::in_flight::{InFlight, poll_guarded};
+use self::names::RuleNames;
 use self::options::Environment;
 pub(crate) use self::options::Options;
-pub(crate) use self::quota::{QuotaReport, Usage};
-pub(crate) use self::refusal::{Refusal, Wording};
+pub(crate) use self::refusal::LayerStyle;
+pub use self::refusal::Refusal;
 pub(crate) use self::rule::ActiveRule;
-use crate::config::CheckedRule;
+pub use self::usage::Usage;
+use crate::config::{CheckedRule, RuleName};
 use crate::error::Error;
 use crate::monitor::counters::CallCounters;
 #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
@@ -48,13 +50,13 @@ use crate::sync::lock;
 /// The rules in force for one layer or limiter, and the counts that outlive a reload.
 pub(crate) struct Engine {
     environment: Arc<Environment>,
-    rules: ArcSwap<HashMap<String, Arc<ActiveRule>>>,
+    rules: ArcSwap<HashMap<RuleName, Arc<ActiveRule>>>,
     /// Held while the rules are replaced.
     installing: Mutex<()>,
     pub calls: CallCounters,
     failed_reloads: AtomicU64,
     calls_without_rule: AtomicU64,
-    /// The rules that a limiter has missed since the last reload. Each is logged once.
+    /// The removed rules whose limiters have been called since the last reload. Each is logged once.
     missed_rules: Mutex<HashSet<String>>,
     #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     publisher: Option<Publisher>,
@@ -87,12 +89,19 @@ impl Engine {
         publish: impl FnOnce(Vec<Arc<ActiveRule>>) -> R,
     ) -> R {
         let _one_at_a_time = lock(&self.installing);
+        let names = Arc::new(RuleNames::new(rules.iter().map(|rule| rule.name).collect()));
         let (old, mut active) = (self.rules.load_full(), Vec::new());
         for (index, rule) in rules.iter().cloned().enumerate() {
-            let previous = old.get(rule.name.as_str()).map(Arc::as_ref);
-            active.push(Arc::new(ActiveRule::new(index, rule, &self.environment, previous)));
+            let previous = old.get(&rule.name).map(Arc::as_ref);
+            active.push(Arc::new(ActiveRule::new(
+                index,
+                rule,
+                &self.environment,
+                &names,
+                previous,
+            )));
         }
-        let by_name = active.iter().map(|rule| (rule.name.to_string(), Arc::clone(rule)));
+        let by_name = active.iter().map(|rule| (rule.name, Arc::clone(rule)));
         self.rules.store(Arc::new(by_name.collect()));
         lock(&self.missed_rules).clear();
         publish(active)
@@ -151,7 +160,7 @@ impl Engine {
         }
     }
 
-    /// Starts what runs beside the requests: nothing, unless metrics were asked for.
+    /// Starts the thread that publishes metrics, if they were asked for.
     pub(crate) fn start(self: &Arc<Self>) -> Result<(), Error> {
         #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
         if self.publisher.is_some() {

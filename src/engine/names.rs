@@ -1,35 +1,39 @@
 //! The names of all rules in this process. One plan may serve several layers and limiters, so only a
 //! name that none of them has is a mistake in `Plan::for_rule`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{PoisonError, RwLock};
 
-use crate::rule_name::RuleName;
+use crate::config::RuleName;
 
-/// How many rules have each name.
-static NAMES: RwLock<BTreeMap<Box<str>, usize>> = RwLock::new(BTreeMap::new());
+/// How many policies have each name.
+static ALL: RwLock<BTreeMap<RuleName, usize>> = RwLock::new(BTreeMap::new());
 
-/// Keeps a name on the list until it is dropped.
-pub(super) struct NameInUse(Box<str>);
+/// The names of one policy's rules. They stay on the process's list until this is dropped.
+pub(super) struct RuleNames(BTreeSet<RuleName>);
 
-impl NameInUse {
-    pub(super) fn new(name: &RuleName) -> Self {
-        let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
-        *names.entry(name.as_str().into()).or_default() += 1;
-        Self(name.as_str().into())
+impl RuleNames {
+    pub(super) fn new(names: BTreeSet<RuleName>) -> Self {
+        let mut all = ALL.write().unwrap_or_else(PoisonError::into_inner);
+        names.iter().for_each(|name| *all.entry(*name).or_default() += 1);
+        Self(names)
+    }
+
+    /// Looks in this policy first, since taking the lock writes a cache line that all threads share.
+    pub(super) fn exists_anywhere(&self, name: &str) -> bool {
+        self.0.contains(name)
+            || ALL.read().unwrap_or_else(PoisonError::into_inner).contains_key(name)
     }
 }
 
-impl Drop for NameInUse {
+impl Drop for RuleNames {
     fn drop(&mut self) {
-        let mut names = NAMES.write().unwrap_or_else(PoisonError::into_inner);
-        match names.get_mut(&self.0) {
-            Some(rules) if *rules > 1 => *rules -= 1,
-            _ => _ = names.remove(&self.0),
+        let mut all = ALL.write().unwrap_or_else(PoisonError::into_inner);
+        for name in &self.0 {
+            match all.get_mut(name) {
+                Some(policies) if *policies > 1 => *policies -= 1,
+                _ => _ = all.remove(name),
+            }
         }
     }
-}
-
-pub(super) fn is_in_use(name: &str) -> bool {
-    NAMES.read().unwrap_or_else(PoisonError::into_inner).contains_key(name)
 }

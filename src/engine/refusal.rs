@@ -4,18 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::charge::{Charge, RuleRef};
-use super::quota::{Quota, QuotaReport, Usage};
 use super::refusal_mark;
-use super::rule::ActiveRule;
-use crate::config::CheckedPlan;
+use super::rule::{ActiveRule, ShortName};
+use super::usage::Usage;
+use crate::config::RuleName;
+use crate::drop_out_of_line::DropOutOfLine;
 use crate::reason::Reason;
-use crate::rule_name::{RuleName, ShortName};
-use crate::store::Status;
-use crate::time::{FOREVER, Nanos};
+use crate::store::{Check, Status};
+use crate::time::Nanos;
 
-/// Leads from a limiter's refusal to its layer's style of response. Opaque here, where HTTP is unknown.
-pub(crate) type Wording = Arc<dyn Any + Send + Sync>;
+/// The `StyleSource` of the layer that a limiter belongs to. It is opaque here, since the engine knows no HTTP.
+pub(crate) type LayerStyle = Arc<dyn Any + Send + Sync>;
 
 /// A request that was not let through. It has been charged nothing.
 ///
@@ -26,79 +25,90 @@ pub struct Refusal {
     reason: Reason,
     rule: ShortName,
     wait: Nanos,
-    quota: Option<Quota>,
-    details: Option<Box<Details>>,
+    usage: Option<Usage>,
+    details: DropOutOfLine<Box<Details>>,
 }
 
-/// What a refusal by a limiter's only rule does without.
+/// Boxed, since the usual refusal, by a limiter's only rule, needs none of this.
 #[derive(Clone, Default)]
 struct Details {
-    /// The name of the rule that refused, if it does not fit in place.
-    long_name: Option<RuleName>,
+    /// The name of the rule that refused, if it is too long for a [`ShortName`].
+    long_name: RuleName,
     other_rules: Vec<OtherRule>,
     /// Which of those has the longest wait, if the one that refused has not.
     slowest: Option<usize>,
-    wording: Option<Wording>,
+    style: Option<LayerStyle>,
     source: Option<Arc<dyn Error + Send + Sync>>,
 }
 
 impl Details {
     #[cold]
     fn with_long_name(name: &RuleName) -> Box<Self> {
-        Box::new(Self { long_name: Some(*name), ..Self::default() })
+        Box::new(Self { long_name: *name, ..Self::default() })
     }
 }
 
 #[derive(Clone)]
 struct OtherRule {
     name: RuleName,
-    quota: Option<Quota>,
+    usage: Option<Usage>,
     is_violated: bool,
 }
 
 impl Refusal {
     #[inline(always)]
-    pub(crate) fn new(rule: &ActiveRule, plan: CheckedPlan, status: Status) -> Self {
+    pub(crate) fn new(rule: &ActiveRule, check: &Check, status: Status) -> Self {
         refusal_mark::mark();
         let reason = status.refusal.unwrap_or(Reason::OverLimit);
-        let quota = if reason.is_about_quota() { rule.quota(plan, status.level) } else { None };
-        let (name, wait) = (&rule.name, status.wait);
-        let short_name = ShortName::of(name);
-        let details = short_name.as_bytes().is_none().then(|| Details::with_long_name(name));
-        Self { reason, rule: short_name, wait, quota, details }
+        let usage = rule.usage(check, status.level).filter(|_| reason.is_about_quota());
+        let details = rule.short_name.is_empty().then(|| Details::with_long_name(&rule.name));
+        let (wait, details) = (status.wait, DropOutOfLine::new(details));
+        Self { reason, rule: rule.short_name, wait, usage, details }
     }
 
-    /// Takes in how the request stands under another of its rules.
-    pub(super) fn add_other_rule(&mut self, other: &Charge<impl RuleRef>) {
-        let reason = other.refused.or(other.status.and_then(|status| status.refusal));
-        let quota = other.quota().filter(|_| reason.is_none_or(Reason::is_about_quota));
+    /// Adds how the request stands under another of its rules.
+    pub(super) fn add_other_rule(&mut self, rule: &ActiveRule, check: &Check, status: Status) {
+        let Status { refusal, wait, level } = status;
+        let usage = rule.usage(check, level).filter(|_| refusal.is_none_or(Reason::is_about_quota));
         let details = self.details.get_or_insert_default();
-        if other.retry_after() > self.wait {
-            self.wait = other.retry_after();
-            if matches!(self.reason, Reason::OverLimit | Reason::Blocked) {
-                details.slowest = Some(details.other_rules.len());
-            }
+        if wait > self.wait && matches!(self.reason, Reason::OverLimit | Reason::Blocked) {
+            details.slowest = Some(details.other_rules.len());
         }
-        let name = other.rule().name;
-        details.other_rules.push(OtherRule { name, quota, is_violated: reason.is_some() });
+        self.wait = self.wait.max(wait);
+        details.other_rules.push(OtherRule {
+            name: rule.name,
+            usage,
+            is_violated: refusal.is_some(),
+        });
     }
 
     fn other_rules(&self) -> &[OtherRule] {
         self.details.as_ref().map_or(&[], |details| &details.other_rules)
     }
 
-    /// Of each of the request's rules that has a quota, beginning with the one that refused.
+    /// The usage under each of the request's rules that has a quota, beginning with the one that refused.
     pub(crate) fn usages(&self) -> impl Iterator<Item = (&str, Usage)> {
-        let others = self.other_rules().iter().map(|other| (other.name.as_str(), other.quota));
-        let all = std::iter::once((self.rule(), self.quota)).chain(others);
-        all.filter_map(|(name, quota)| Some((name, quota?.usage())))
+        let others = self.other_rules().iter().map(|other| (other.name.as_str(), other.usage));
+        let all = std::iter::once((self.rule(), self.usage)).chain(others);
+        all.filter_map(|(name, usage)| Some((name, usage?)))
     }
 
-    pub(crate) fn worded(mut self, wording: Option<&Wording>) -> Self {
-        if let Some(wording) = wording {
-            self.details.get_or_insert_default().wording = Some(Arc::clone(wording));
+    /// The rule that the quota headers describe, and the usage under it.
+    pub(crate) fn slowest_rule(&self) -> Option<(&str, Usage)> {
+        let slowest = self.details.as_ref().and_then(|it| it.other_rules.get(it.slowest?));
+        let (name, usage) = slowest.map_or((self.rule(), self.usage), |it| (&it.name, it.usage));
+        Some((name, usage?))
+    }
+
+    pub(crate) fn with_style(mut self, style: Option<&LayerStyle>) -> Self {
+        if let Some(style) = style {
+            self.details.get_or_insert_default().style = Some(Arc::clone(style));
         }
         self
+    }
+
+    pub(crate) fn take_style(&mut self) -> Option<LayerStyle> {
+        self.details.as_mut()?.style.take()
     }
 
     /// tonic looks for a `Status` among an error's sources.
@@ -108,22 +118,6 @@ impl Refusal {
         self
     }
 
-    pub(crate) fn take_wording(&mut self) -> Option<Wording> {
-        self.details.as_mut()?.wording.take()
-    }
-
-    pub(crate) fn quota_report(&self) -> Option<QuotaReport<'_>> {
-        let (rule, quota) = match self.details.as_ref().and_then(|details| details.slowest) {
-            Some(index) => {
-                (self.other_rules()[index].name.as_bytes(), self.other_rules()[index].quota)
-            }
-            None => (self.rule().as_bytes(), self.quota),
-        };
-        let Quota { count, period, level, .. } = quota?;
-        let reset = if self.reason.passes_with_time() { self.wait.max(1) } else { FOREVER };
-        Some(QuotaReport { rule, count, period, remaining: level.remaining, reset })
-    }
-
     /// Why it was refused.
     pub fn reason(&self) -> Reason {
         self.reason
@@ -131,9 +125,10 @@ impl Refusal {
 
     /// The name of the rule that refused it.
     pub fn rule(&self) -> &str {
-        let long_name = || self.details.as_ref()?.long_name.as_ref().map(RuleName::as_bytes);
-        let name = self.rule.as_bytes().or_else(long_name).unwrap_or_default();
-        str::from_utf8(name).expect("a rule's name is ASCII")
+        match &*self.details {
+            Some(details) if self.rule.is_empty() => &details.long_name,
+            _ => &self.rule,
+        }
     }
 
     /// That rule, and every other that would have refused it too.

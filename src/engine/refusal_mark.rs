@@ -10,10 +10,10 @@ thread_local!(static IS_MARKED: Cell<bool> = const { Cell::new(false) });
 
 #[inline]
 pub(crate) fn mark() {
-    IS_MARKED.set(true);
+    IS_MARKED.with(|is_marked| is_marked.set(true));
 }
 
-/// Also returns whether a refusal was handed out meanwhile. The mark stays, for limiters further out.
+/// Runs `poll`, and tells whether a refusal was handed out during it. The mark stays, for limiters further out.
 pub(crate) fn watch<T>(poll: impl FnOnce() -> T) -> (T, bool) {
     IS_MARKED.set(false);
     (poll(), IS_MARKED.get())

@@ -52,12 +52,12 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     }
 }
 
-/// If a later rule in memory is going to refuse, has it asked first, which spares Redis the call.
-/// Shedding refuses by chance, so it always goes first.
+/// Moves a later rule in memory to the front if it is going to refuse, which spares Redis the call.
+/// A shedding rule cannot tell in advance, so it is always moved. True if a rule was.
 fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     let undecided = &mut acquisition.charges[acquisition.current..];
     let may_refuse = |charge: &Charge| match &charge.rule().store {
-        _ if charge.is_shadow() => false,
+        _ if charge.rule.shadow => false,
         RuleStore::Shed(_) => true,
         store => store.peek(&charge.check).is_some_and(|status| status.refusal.is_some()),
     };
@@ -70,18 +70,18 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     position.inspect(|index| undecided[..=*index].rotate_right(1)).is_some()
 }
 
-/// Any other refusal is answered from what this process knows.
+/// Only such a refusal is worth another round trip. Any other is answered from what this process knows.
 fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
     in_redis(charge).is_some()
-        && (charge.status.is_none()
-            || matches!(charge.refused, Some(Reason::OverLimit | Reason::Blocked)))
+        && (!charge.is_assessed
+            || matches!(charge.status.refusal, Some(Reason::OverLimit | Reason::Blocked)))
 }
 
+/// The charges for the next call: the undecided ones, or after a refusal those not yet assessed.
 fn next_row(acquisition: &Acquisition) -> Row {
     let charges = &acquisition.charges;
-    let is_unknown =
-        |index: &usize| charges[*index].status.is_none() && !charges[*index].is_shadow();
+    let is_unknown = |index: &usize| !charges[*index].is_assessed && !charges[*index].rule.shadow;
     let mut undecided: Row = if acquisition.is_refused {
         (0..charges.len()).filter(is_unknown).take(MAX_ROW).collect()
     } else {
@@ -93,26 +93,25 @@ fn next_row(acquisition: &Acquisition) -> Row {
     // A shadow rule travels alone, since its refusal must not stop the others.
     let can_join = |index: &usize| {
         let charge = &charges[*index];
-        !charge.is_shadow() && in_redis(charge).is_some_and(|(rule, _)| rule.travels_with(first))
+        !charge.rule.shadow && in_redis(charge).is_some_and(|(rule, _)| rule.travels_with(first))
     };
     undecided.truncate(undecided.iter().copied().take_while(can_join).count().max(1));
     undecided
 }
 
 fn apply_statuses(acquisition: &mut Acquisition, row: &[usize], statuses: &[Status]) {
-    for (index, status) in row.iter().zip(statuses) {
-        acquisition.charges[*index].status = Some(*status);
-    }
     // The script stops at the first rule that would make the request wait, and that one refused it.
-    if !acquisition.is_refused
-        && let Some(position) = statuses.iter().position(|status| status.wait > 0)
-    {
+    if !acquisition.is_refused {
+        let Some(position) = statuses.iter().position(|status| status.wait > 0) else { return };
         acquisition.current = row[position];
         acquisition.refuse(statuses[position]);
     }
+    for (index, status) in row.iter().zip(statuses) {
+        acquisition.charges[*index].assess(*status);
+    }
 }
 
-/// Decides the whole row, so that the request pays the deadline once.
+/// Decides all the charges of the failed call, so that the request waits out Redis's deadline only once.
 fn decide_without_redis(
     acquisition: &mut Acquisition,
     row: &[usize],
@@ -134,11 +133,13 @@ fn decide_without_redis(
     }
 }
 
-/// For a refused request: how it stands under these rules, by what Redis last told.
+/// Assesses a refused request's charges by what Redis last reported.
 fn estimate(acquisition: &mut Acquisition, row: &[usize]) {
     for index in row {
         let charge = &mut acquisition.charges[*index];
-        charge.status = in_redis(charge).map(|(rule, check)| rule.fallback().estimate(check));
+        if let Some((rule, check)) = in_redis(charge) {
+            charge.assess(rule.fallback().estimate(check));
+        }
     }
 }
 

@@ -26,7 +26,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
     loop {
         let progress = reserve(acquisition).await;
         let (Progress::Waiting, Some(wait)) = (progress, &mut acquisition.wait) else {
-            acquisition.restart_timers();
+            acquisition.charges.iter_mut().for_each(restart_timer);
             if may_yield && progress == Progress::Yielding {
                 tokio::task::yield_now().await;
             }
@@ -37,7 +37,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
         let since_arrival = acquisition.time_since_arrival();
         let charge = &mut acquisition.charges[acquisition.current];
         // The key may have been blocked while the request slept. Asking Redis takes a round trip,
-        // so the store is asked only if there is reason to.
+        // so the store is asked only if this process may have blocked a key meanwhile.
         let is_blocked = matches!(wakeup, Wakeup::Granted)
             && charge.rule().may_have_blocked_within(since_arrival)
             && Box::pin(is_blocked(charge)).await;
@@ -51,11 +51,18 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
                 if let Wakeup::Displaced(_) = wakeup {
                     charge.rule().counters.queue_drops.fetch_add(1, Relaxed);
                 }
-                // It has waited for room that never came.
-                let level = Level { used: charge.numbers().capacity, ..Level::default() };
+                // The request never got room, so report the limit as fully used.
+                let level = Level { used: charge.check.plan.numbers.capacity, ..Level::default() };
                 acquisition.refuse(Status::of(UNKNOWN_WAIT, false, reason, level));
             }
         }
+    }
+}
+
+/// An adaptive limit times a call from its turn, and a wait for a rule is no part of the service's latency.
+fn restart_timer(charge: &mut Charge) {
+    if let (Some(receipt), true) = (&mut charge.receipt, charge.rule.limit.is_adaptive()) {
+        receipt.booking.turn = charge.rule.clock().now();
     }
 }
 

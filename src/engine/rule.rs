@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use arrayvec::ArrayString;
 use tracing::level_filters::LevelFilter;
 
-use super::names::{self, NameInUse};
+use super::names::RuleNames;
 use super::options::{Environment, Options};
-use super::quota::Quota;
-use crate::algorithm::{HeldUntil, Level, Numbers};
+use super::usage::Usage;
+use crate::algorithm::Level;
 use crate::clock::Clock;
 use crate::config::rate::MAX_PERIOD;
 use crate::config::{AsKey, CheckedPlan, CheckedRule, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan};
@@ -21,7 +22,12 @@ use crate::monitor::snapshot::{GaugeSnapshot, RuleSnapshot};
 use crate::monitor::timings::{Distribution, Timings};
 use crate::reason::Reason;
 use crate::store::{Check, RuleStore, Status};
+use crate::sync::Once;
 use crate::time::Nanos;
+
+/// A rule's name as a refusal holds it, since every caller's `Result` must have room for a refusal.
+/// It is empty if the name is longer.
+pub(super) type ShortName = ArrayString<24>;
 
 /// A rule in force: the [`CheckedRule`] that it derefs to, with its keys' state and its counters.
 ///
@@ -35,7 +41,18 @@ pub(crate) struct ActiveRule {
     pub store: RuleStore,
     pub counters: Arc<RuleCounters>,
     pub(super) environment: Arc<Environment>,
-    _name: NameInUse,
+    pub(super) short_name: ShortName,
+    /// The names of all rules in its policy.
+    names: Arc<RuleNames>,
+    pub warnings: Warnings,
+}
+
+/// What requests have been seen to lack. Each is logged once, and again after a reload.
+#[derive(Default)]
+pub(crate) struct Warnings {
+    pub missing_key: Once,
+    pub missing_peer: Once,
+    pub missing_tenant: Once,
 }
 
 impl Deref for ActiveRule {
@@ -53,6 +70,7 @@ impl ActiveRule {
         index: usize,
         mut checked: Arc<CheckedRule>,
         environment: &Arc<Environment>,
+        names: &Arc<RuleNames>,
         previous: Option<&Self>,
     ) -> Self {
         let Options { store, clock, most_rejected, max_waiters, .. } = &environment.options;
@@ -71,32 +89,32 @@ impl ActiveRule {
             store: store.open(&checked, clock, same_counts.map(|old| &old.store)),
             counters,
             environment: Arc::clone(environment),
-            _name: NameInUse::new(&checked.name),
+            short_name: ShortName::from(&checked.name).unwrap_or_default(),
+            names: Arc::clone(names),
+            warnings: Warnings::default(),
             checked,
         }
     }
 
-    /// Whether its algorithm is told how each call went.
-    #[inline]
-    pub(crate) fn awaits_result(&self) -> bool {
-        matches!(self.limit.held_until, Some(HeldUntil::Result | HeldUntil::FirstFrame))
-    }
-
-    /// A writer whose result is the number that the rule's store knows a key by.
-    #[inline]
-    pub(crate) fn key_writer(&self) -> KeyWriter {
-        self.store.key_writer(self.ipv6_prefix)
-    }
-
+    /// The number that the rule's store knows a key by.
     #[inline(always)]
     pub(crate) fn key_id(&self, key: &impl AsKey) -> KeyId {
-        let mut writer = self.key_writer();
-        key.write_key(&mut writer);
-        writer.finish()
+        self.key_id_of(|writer| key.write_key(writer)).0
+    }
+
+    /// The same for the key that `write` writes, with what `write` returns.
+    #[inline(always)]
+    pub(crate) fn key_id_of<T>(&self, write: impl FnOnce(&mut KeyWriter) -> T) -> (KeyId, T) {
+        #[cfg(feature = "redis")]
+        if self.store.is_remote() {
+            return KeyWriter::digest(self.ipv6_prefix, write);
+        }
+        KeyWriter::fingerprint(self.ipv6_prefix, write)
     }
 
     /// What a limiter's call asks. Under a global rule with `fair_by`, the key that it brings is its
     /// tenant. Under any other global rule a key is a mistake, and [`Self::has_key`] tells.
+    #[inline]
     pub(crate) fn check_for(
         &self,
         key: &impl AsKey,
@@ -120,6 +138,7 @@ impl ActiveRule {
     }
 
     /// Why a limiter's call is refused before the store is asked, if it is.
+    #[inline]
     pub(crate) fn misuse(&self, check: &Check) -> Option<Reason> {
         if self.has_key(check.key) {
             return None;
@@ -145,7 +164,7 @@ impl ActiveRule {
     }
 
     /// Whether anyone wants to know whose request was refused or delayed.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_watched(&self) -> bool {
         let Options { observer, most_rejected, .. } = &self.environment.options;
         let may_be_logged = LevelFilter::current() >= LevelFilter::DEBUG;
@@ -161,32 +180,36 @@ impl ActiveRule {
     }
 
     /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
+    #[inline]
     pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<CheckedPlan> {
+        if plan.is_none() {
+            return Some(self.own_plan);
+        }
         self.checked.choose(plan, &|cause| self.count_ignored_plan(cause))
     }
 
-    /// Each cause is logged once, so that a name which is left out on purpose hides no mistake.
-    #[cold]
+    /// Each kind of cause gets a warning of its own. Otherwise a plan name that is left out on purpose
+    /// would use up the warning, and hide a real mistake.
     pub(crate) fn count_ignored_plan(&self, cause: IgnoredPlan<'_>) {
         const RESULT: &str = "such requests get the rule's own numbers";
-        if matches!(cause, IgnoredPlan::ForOtherRule(name) if names::is_in_use(name)) {
+        if matches!(cause, IgnoredPlan::ForOtherRule(name) if self.names.exists_anywhere(name)) {
             return;
         }
         self.counters.count_ignored_plan();
-        let rule = || self.name.as_str();
+        let rule = self.name.as_str();
         match cause {
             IgnoredPlan::Unknown(name) if self.counters.unknown_plan_warning.is_first() => {
                 // A client may have written the name.
                 let plan = String::from_utf8_lossy(&name[..name.len().min(64)]);
-                tracing::warn!(rule = rule(), ?plan, "`plans` has no plan of this name: {RESULT}");
+                tracing::warn!(rule, ?plan, "`plans` has no plan of this name: {RESULT}");
             }
             IgnoredPlan::Unsuitable(cause) if self.counters.unsuitable_plan_warning.is_first() => {
                 let fix = "`Plan::for_rule` gives each rule its own";
-                tracing::warn!(rule = rule(), %cause, "a plan does not suit the rule: {RESULT}. {fix}");
+                tracing::warn!(rule, %cause, "a plan does not suit the rule: {RESULT}. {fix}");
             }
             IgnoredPlan::ForOtherRule(name) if self.counters.unknown_rule_warning.is_first() => {
                 let fix = "check its spelling";
-                tracing::warn!(rule = rule(), for_rule = ?name, "`Plan::for_rule` names a rule that does not exist: {fix}");
+                tracing::warn!(rule, for_rule = ?name, "`Plan::for_rule` names a rule that does not exist: {fix}");
             }
             _ => {}
         }
@@ -205,11 +228,11 @@ impl ActiveRule {
     }
 
     /// `None` for a limit that gives clients no allowance.
-    #[inline]
-    pub(super) fn quota(&self, plan: CheckedPlan, level: Level) -> Option<Quota> {
-        let Numbers { count, period, capacity, .. } = plan.numbers;
-        let refills = self.limit.refills;
-        self.limit.has_quota.then_some(Quota { count, period, capacity, refills, level })
+    #[inline(always)]
+    pub(super) fn usage(&self, check: &Check, level: Level) -> Option<Usage> {
+        self.limit
+            .has_quota
+            .then(|| Usage::from_level(check.plan.numbers, self.limit.refills, level))
     }
 
     #[inline]
@@ -272,7 +295,7 @@ impl ActiveRule {
                 .map(Duration::from_nanos),
             waiting: counters.waiting.load(Relaxed),
             waits: Timings(Distribution::of([&counters.waits])),
-            keys: stats.map_or(0, |stats| stats.keys.0.load(Relaxed)),
+            keys: stats.map_or(0, |stats| stats.keys.load(Relaxed)),
             keys_forgotten: stats.map_or(0, |stats| stats.forgotten.load(Relaxed)),
             open_breakers: stats.map_or(0, |stats| stats.open_breakers.load(Relaxed)),
             gauge: self.limit_as_written.gauge().map(read),

@@ -21,32 +21,15 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Inner { #[pin] body: B, in_flight: Option<InFlight>, awaits_first_frame: bool },
+        Inner { #[pin] body: B, in_flight: Option<InFlight> },
         Own { bytes: Bytes },
     }
 }
 
-impl<B: Body> ResponseBody<B> {
-    pub(super) fn new(body: B) -> Self {
-        Self { kind: Kind::Inner { body, in_flight: None, awaits_first_frame: false } }
-    }
-
-    /// Keeps the request in flight until the body ends.
-    pub(super) fn keep_in_flight(
-        &mut self,
-        request: Option<InFlight>,
-        is_timed_to_first_frame: bool,
-    ) {
-        if let Kind::Inner { in_flight, awaits_first_frame, .. } = &mut self.kind {
-            (*in_flight, *awaits_first_frame) = (request, is_timed_to_first_frame);
-        }
-    }
-
-    pub(super) fn has_ended(&self) -> bool {
-        match &self.kind {
-            Kind::Inner { body, .. } => body.is_end_stream(),
-            Kind::Own { bytes } => bytes.is_empty(),
-        }
+impl<B> ResponseBody<B> {
+    /// The request stays `in_flight` until the body ends.
+    pub(super) fn new(body: B, in_flight: Option<InFlight>) -> Self {
+        Self { kind: Kind::Inner { body, in_flight } }
     }
 }
 
@@ -70,10 +53,8 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        let (mut body, in_flight, awaits_first_frame) = match self.project().kind.project() {
-            KindProjection::Inner { body, in_flight, awaits_first_frame } => {
-                (body, in_flight, awaits_first_frame)
-            }
+        let (mut body, in_flight) = match self.project().kind.project() {
+            KindProjection::Inner { body, in_flight } => (body, in_flight),
             KindProjection::Own { bytes } if bytes.is_empty() => return Poll::Ready(None),
             KindProjection::Own { bytes } => {
                 return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes).into()))));
@@ -93,10 +74,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         if let Some(completion) = ending {
             request.report(completion);
         }
-        if *awaits_first_frame {
-            *awaits_first_frame = poll.is_pending();
-            request.polled_first_frame(poll.is_ready());
-        }
+        request.polled_body(poll.is_ready());
         if ending.is_some() {
             *in_flight = None;
         }
@@ -104,7 +82,10 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.has_ended()
+        match &self.kind {
+            Kind::Inner { body, .. } => body.is_end_stream(),
+            Kind::Own { bytes } => bytes.is_empty(),
+        }
     }
 
     fn size_hint(&self) -> SizeHint {

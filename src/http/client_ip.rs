@@ -55,6 +55,7 @@ impl ClientResolver {
         Self { settings, syntax, trusted, exempt, inspections_left: REQUESTS_TO_INSPECT.into() }
     }
 
+    #[inline]
     pub(super) fn find(&self, request: &RequestHead<'_>) -> Client {
         let peer = peer(request);
         if self.settings.hops.is_some() || peer.is_some_and(|peer| contains(&self.trusted, peer)) {
@@ -64,6 +65,7 @@ impl ClientResolver {
     }
 
     /// Walks the forwarding header from the right, to the first entry that is not a proxy.
+    #[inline(never)]
     fn behind_proxies(&self, request: &RequestHead<'_>, peer: Option<Address>) -> Client {
         let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
         let (mut hop, mut last_proxy) = (0, peer);
@@ -83,6 +85,7 @@ impl ClientResolver {
     }
 
     /// `client` is called only if the policy exempts some address.
+    #[inline]
     pub(super) fn exempts(&self, client: impl FnOnce() -> Client) -> bool {
         !self.exempt.is_empty()
             && matches!(client(), Client::Known(address) if contains(&self.exempt, address))
@@ -136,7 +139,7 @@ fn is_private(address: IpAddr) -> bool {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn peer(request: &RequestHead<'_>) -> Option<Address> {
     let extensions = request.extensions;
     #[cfg(feature = "axum")]

@@ -8,7 +8,7 @@ use super::client_ip::Client;
 use super::grpc;
 use super::path::{self, Reading};
 use super::request::RequestView;
-use crate::config::{AsKey, Found, Key, KeyKind, KeyWriter, Route};
+use crate::config::{AsKey, CheckedRule, Found, Key, KeyKind, KeyWriter, Route};
 
 /// Why a request has no key, from the least to the most serious.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,10 +22,16 @@ pub(super) enum Missing {
 pub(super) struct KeyReader<'a> {
     pub request: &'a RequestView<'a>,
     /// The rule's route that matched.
-    pub route: Found<&'a Route>,
+    route: Found<&'a Route>,
 }
 
-impl KeyReader<'_> {
+impl<'a> KeyReader<'a> {
+    /// `route` is an index into the rule's routes.
+    #[inline]
+    pub(super) fn new(request: &'a RequestView, rule: &'a CheckedRule, route: Found<u32>) -> Self {
+        Self { request, route: route.map(|index| &rule.routes[index as usize]) }
+    }
+
     pub(super) fn write(&self, key: &Key, writer: &mut KeyWriter) -> Result<(), Missing> {
         let request = self.request;
         let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
@@ -111,7 +117,7 @@ impl KeyReader<'_> {
         let before_wildcard = matched.and_then(|pattern| Some(pattern.split_once("/{*")?.0));
         let is_grpc_method = request.head.method == Method::POST
             && (matched.is_none() || before_wildcard.is_some_and(is_service))
-            && grpc::is_grpc(request.head.headers)
+            && grpc::content_type(request.head.headers).is_some()
             && grpc::is_method_path(request.path());
         if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
     }

@@ -32,15 +32,10 @@ where
             Decided::Called(future, awaited) => (future, awaited),
             Decided::Refused(response) => return Poll::Ready(Ok(response.map(ResponseBody::from))),
         };
-        // The response is changed in place, since it is large enough that each move of it shows.
-        let poll = || future.poll(cx).map_ok(|response| response.map(ResponseBody::new));
-        let mut output = poll_guarded(&mut awaited.in_flight, poll);
-        match &mut output {
-            Poll::Ready(Ok(response)) => awaited.respond(response),
-            Poll::Ready(Err(_)) => awaited.fail(),
-            Poll::Pending => {}
-        }
-        output
+        let output = ready!(poll_guarded(&mut awaited.in_flight, || future.poll(cx)));
+        let (mut head, body) = output.inspect_err(|_| awaited.fail())?.into_parts();
+        let in_flight = awaited.respond(&mut head, body.is_end_stream());
+        Poll::Ready(Ok(Response::from_parts(head, ResponseBody::new(body, in_flight))))
     }
 }
 

@@ -11,17 +11,22 @@ pub(super) const STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// The content type, if it is one of gRPC's or gRPC-Web's.
-#[inline]
 pub(super) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
-    let value = headers.get(CONTENT_TYPE)?;
-    let (start, rest) = value.as_bytes().split_at_checked(16)?;
-    let ends_there = matches!(rest, [] | [b'+' | b'-' | b';', ..]);
-    (ends_there && start.eq_ignore_ascii_case(b"application/grpc")).then_some(value)
+    headers.get(CONTENT_TYPE).filter(|value| is_grpc_type(value))
+}
+
+/// Runs for every response. The content type is usually among its first headers, and comparing those
+/// is quicker than hashing the name.
+#[inline]
+pub(super) fn is_grpc_response(headers: &HeaderMap) -> bool {
+    let content_type = headers.iter().find(|(name, _)| **name == CONTENT_TYPE);
+    content_type.is_some_and(|(_, value)| is_grpc_type(value))
 }
 
 #[inline]
-pub(super) fn is_grpc(headers: &HeaderMap) -> bool {
-    content_type(headers).is_some()
+fn is_grpc_type(value: &HeaderValue) -> bool {
+    let (start, rest) = value.as_bytes().split_at_checked(16).unwrap_or_default();
+    matches!(rest, [] | [b'+' | b'-' | b';', ..]) && start.eq_ignore_ascii_case(b"application/grpc")
 }
 
 /// `grpc-timeout`: up to 8 digits and a unit.

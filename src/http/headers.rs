@@ -1,12 +1,13 @@
 //! The fields of draft-ietf-httpapi-ratelimit-headers-10, and the older `X-RateLimit-*`.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 
 use http::{HeaderMap, HeaderName, HeaderValue};
-use smallvec::SmallVec;
 
 use crate::config::Headers;
-use crate::engine::{QuotaReport, Usage};
+use crate::engine::Usage;
+use crate::sync::lock;
 use crate::time::{FOREVER, Nanos, SECOND, scale_down};
 
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -15,86 +16,109 @@ const LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
 const REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
 const RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
-const EMPTY: HeaderValue = HeaderValue::from_static("");
-
 /// Structured fields allow 15 digits.
 const MAX_NUMBER: u64 = 999_999_999_999_999;
+/// How many values of `RateLimit-Policy` a process keeps for good. That is at most 600 kB.
+const MAX_INTERNED: usize = 4096;
 
-type WriteUsage = dyn Fn(&[(&str, Usage)], &mut HeaderMap) + Send + Sync;
+/// Of a field, with the longest name and numbers.
+const MAX_LENGTH: usize = 128;
+const PRINTABLE: &str = "names and numbers are printable ASCII";
+
+/// `00` to `99`.
+const DIGIT_PAIRS: [[u8; 2]; 100] = {
+    let (mut pairs, mut number) = ([[0; 2]; 100], 0);
+    while number < 100 {
+        pairs[number as usize] = [b'0' + number / 10, b'0' + number % 10];
+        number += 1;
+    }
+    pairs
+};
 
 /// The app's own way to write headers. See [`Builder::usage_headers`](crate::Builder::usage_headers).
-#[derive(Clone)]
-pub(crate) struct UsageHook(pub Arc<WriteUsage>);
+pub(crate) type UsageHook = Arc<dyn Fn(&[(&str, Usage)], &mut HeaderMap) + Send + Sync>;
 
-impl UsageHook {
-    pub(super) fn run<'a>(
-        &self,
-        usages: impl Iterator<Item = (&'a str, Usage)>,
-        headers: &mut HeaderMap,
-    ) {
-        let usages: SmallVec<[_; 4]> = usages.collect();
-        if !usages.is_empty() {
-            self.0(&usages, headers);
+/// The part of the quota headers that is the same for all requests under one rule and plan.
+#[derive(Clone)]
+pub(super) struct PlanHeaders {
+    /// The value of `RateLimit-Policy`.
+    policy: HeaderValue,
+    /// Of the rule's name in quotes, with which both `policy` and `RateLimit` begin.
+    name_length: usize,
+    /// The count, and the period in seconds, which is 0 for slots.
+    rate: (u64, u64),
+}
+
+/// Every response gets a clone of its plan's headers. Those of listed plans are never freed, so that
+/// a clone touches no reference count, which all threads would write.
+#[derive(Clone)]
+pub(super) enum PlanHeadersRef {
+    Interned(&'static PlanHeaders),
+    Own(Box<PlanHeaders>),
+}
+
+impl PlanHeadersRef {
+    pub(super) fn new(rule: &str, (count, period): (u64, Nanos)) -> Self {
+        let (rate, mut buffer) = (in_whole_seconds(count, period), [0; MAX_LENGTH]);
+        let field = match rate.1 {
+            0 => Field::new(&mut buffer).text(b";qu=\"concurrent-requests\""),
+            seconds => Field::new(&mut buffer).number(seconds).text(b";w="),
+        };
+        let policy = field.number(rate.0).text(b"\";q=").text(rule.as_bytes()).text(b"\"").value();
+        Self::Own(Box::new(PlanHeaders { policy, name_length: rule.len() + 2, rate }))
+    }
+
+    /// Does nothing once the process has [`MAX_INTERNED`] others.
+    pub(super) fn intern(self) -> Self {
+        static INTERNED: Mutex<BTreeMap<&str, &PlanHeaders>> = Mutex::new(BTreeMap::new());
+        let Self::Own(own) = &self else { return self };
+        let (text, mut interned) = (own.policy.to_str().expect(PRINTABLE), lock(&INTERNED));
+        if interned.len() < MAX_INTERNED && !interned.contains_key(text) {
+            let text = text.to_owned().leak();
+            let lasting = PlanHeaders { policy: HeaderValue::from_static(text), ..**own };
+            interned.insert(text, Box::leak(Box::new(lasting)));
         }
+        interned.get(text).copied().map_or(self, Self::Interned)
     }
 }
 
 /// What a response's quota headers will say.
 pub(super) struct QuotaHeaders {
-    kind: Headers,
-    /// It begins with the rule's name in quotes, and so does `RateLimit`.
-    policy: HeaderValue,
-    name_length: usize,
-    count: u64,
-    period: Nanos,
-    remaining: u64,
-    reset: Nanos,
+    pub kind: Headers,
+    pub plan: PlanHeadersRef,
+    pub remaining: u64,
+    /// The time over which to spread what remains, or until a refused request would pass.
+    /// `FOREVER` if it never would.
+    pub reset: Nanos,
 }
 
 impl QuotaHeaders {
-    /// `policy` is the report's [`policy_field`], which the caller may have at hand.
     #[inline]
-    pub(super) fn new(kind: Headers, report: &QuotaReport<'_>, policy: HeaderValue) -> Self {
-        let name_length = report.rule.len() + 2;
-        let QuotaReport { count, period, remaining, reset, .. } = *report;
-        Self { kind, policy, name_length, count, period, remaining, reset }
-    }
-
-    /// Is called once. It takes no ownership, which would cost a copy.
-    #[inline]
-    pub(super) fn append_to(&mut self, headers: &mut HeaderMap) {
-        let Self { count, period, remaining, .. } = *self;
-        let reset = (period > 0 && self.reset != FOREVER).then(|| self.reset.div_ceil(SECOND));
-        if matches!(self.kind, Headers::Ietf | Headers::Both) {
-            let mut state = Field::new();
-            state.text(&self.policy.as_bytes()[..self.name_length]).text(b";r=").number(remaining);
+    pub(super) fn append_to(&self, headers: &mut HeaderMap) {
+        let Self { kind, remaining, reset, .. } = *self;
+        let PlanHeaders { policy, name_length, rate: (limit, seconds) } = match &self.plan {
+            PlanHeadersRef::Interned(plan) => *plan,
+            PlanHeadersRef::Own(plan) => plan,
+        };
+        let reset = (*seconds > 0 && reset != FOREVER).then(|| reset.div_ceil(SECOND));
+        if matches!(kind, Headers::Ietf | Headers::Both) {
+            let mut buffer = [0; MAX_LENGTH];
+            let mut state = Field::new(&mut buffer);
             if let Some(reset) = reset {
-                state.text(b";t=").number(reset);
+                state = state.number(reset).text(b";t=");
             }
-            append(headers, POLICY, std::mem::replace(&mut self.policy, EMPTY));
+            state = state.number(remaining).text(b";r=").text(&policy.as_bytes()[..*name_length]);
+            // This goes in between, since the CPU stalls if the bytes are read right after they are written.
+            append(headers, POLICY, policy.clone());
             append(headers, STATE, state.value());
         }
         // These hold one number each, so those of an inner layer stay as they are.
-        if matches!(self.kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
+        if matches!(kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
+            append(headers, LIMIT, (*limit).into());
             // A burst can be above the count, and clients subtract one of these from the other.
-            let (limit, _) = in_whole_seconds(count, period);
-            append(headers, LIMIT, limit.into());
-            append(headers, REMAINING, remaining.min(limit).into());
-            if let Some(reset) = reset {
-                append(headers, RESET, reset.into());
-            }
+            append(headers, REMAINING, remaining.min(*limit).into());
+            reset.into_iter().for_each(|reset| append(headers, RESET, reset.into()));
         }
-    }
-}
-
-/// The value of `RateLimit-Policy`. It is the same for all requests under one rule and plan.
-pub(super) fn policy_field(rule: &[u8], count: u64, period: Nanos) -> HeaderValue {
-    let (count, seconds) = in_whole_seconds(count, period);
-    let mut field = Field::new();
-    field.text(b"\"").text(rule).text(b"\";q=").number(count);
-    match seconds {
-        0 => field.text(b";qu=\"concurrent-requests\"").value(),
-        _ => field.text(b";w=").number(seconds).value(),
     }
 }
 
@@ -110,33 +134,39 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
     let _ = headers.try_append(name, value);
 }
 
-/// A value built on the stack, with room for the longest name and numbers.
-struct Field {
-    bytes: [u8; 128],
-    length: usize,
+/// A header's value, built on the stack from its end to its start, as the digits of a number come.
+/// Each part goes before the previous one.
+struct Field<'a> {
+    buffer: &'a mut [u8; MAX_LENGTH],
+    start: usize,
 }
 
-impl Field {
+impl<'a> Field<'a> {
     #[inline]
-    fn new() -> Self {
-        Self { bytes: [0; 128], length: 0 }
+    fn new(buffer: &'a mut [u8; MAX_LENGTH]) -> Self {
+        Self { buffer, start: MAX_LENGTH }
     }
 
     #[inline]
-    fn text(&mut self, text: &[u8]) -> &mut Self {
-        self.bytes[self.length..][..text.len()].copy_from_slice(text);
-        self.length += text.len();
+    fn text(mut self, text: &[u8]) -> Self {
+        self.start -= text.len();
+        self.buffer[self.start..][..text.len()].copy_from_slice(text);
         self
     }
 
     #[inline]
-    fn number(&mut self, number: u64) -> &mut Self {
-        self.text(itoa::Buffer::new().format(number.min(MAX_NUMBER)).as_bytes())
+    fn number(mut self, number: u64) -> Self {
+        let mut rest = number.min(MAX_NUMBER);
+        while rest >= 100 {
+            (self, rest) = (self.text(&DIGIT_PAIRS[(rest % 100) as usize]), rest / 100);
+        }
+        self = self.text(&DIGIT_PAIRS[rest as usize]);
+        self.start += usize::from(rest < 10);
+        self
     }
 
     #[inline]
-    fn value(&self) -> HeaderValue {
-        let value = HeaderValue::from_bytes(&self.bytes[..self.length]);
-        value.expect("names and numbers are printable ASCII")
+    fn value(self) -> HeaderValue {
+        HeaderValue::from_bytes(&self.buffer[self.start..]).expect(PRINTABLE)
     }
 }

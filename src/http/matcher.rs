@@ -10,32 +10,34 @@ use crate::config::{Affixes, Found, Policy, Route, Segment};
 
 pub(super) struct RuleMatcher {
     /// The rules that have no route.
-    everywhere: Vec<Hit>,
+    everywhere: Vec<Match>,
     /// `None` if the policy names no route at all.
     root: Option<Node>,
 }
 
 /// A rule that covers the request.
+#[derive(Clone, Copy)]
 pub(super) struct Match {
-    pub rule: usize,
-    /// The index of the rule's route that matched.
-    pub route: Found<usize>,
-    /// An `exempt` or `except` route matched too.
-    pub is_let_off: bool,
+    pub rule: u32,
+    /// The index of the rule's route that matched. It is `Several` if different readings of the path
+    /// match different routes, since the client could then choose which one it is counted under.
+    pub route: Found<u32>,
+    /// Whether an `exempt` or `except` route matched too.
+    pub is_exempt: bool,
 }
 
-/// What a matching route means. Sorting brings each rule's hits together, with `Except` last.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Hit {
-    rule: u32,
-    kind: HitKind,
-}
+pub(super) type Matches = SmallVec<[Match; 8]>;
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum HitKind {
-    NoRoute,
-    Route(u32),
-    Except,
+/// What it means that a route matches.
+#[derive(Clone, Copy)]
+enum Hit {
+    Route {
+        rule: u32,
+        index: u32,
+    },
+    Except {
+        rule: u32,
+    },
     /// From every rule.
     Exempt,
 }
@@ -77,78 +79,68 @@ impl RuleMatcher {
     pub(super) fn new(policy: &Policy) -> Self {
         let (mut everywhere, mut root) = (Vec::new(), None::<Node>);
         let mut insert = |route, hit| root.get_or_insert_default().insert(route, hit);
-        for route in &policy.0.exempt {
-            insert(route, Hit { rule: 0, kind: HitKind::Exempt });
-        }
-        for (rule, config) in (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.is_manual()) {
-            if config.routes.is_empty() {
-                everywhere.push(Hit { rule, kind: HitKind::NoRoute });
+        policy.0.exempt.iter().for_each(|route| insert(route, Hit::Exempt));
+        for (rule, checked) in (0..).zip(&policy.0.rules).filter(|(_, rule)| !rule.is_manual()) {
+            if checked.routes.is_empty() {
+                everywhere.push(Match { rule, route: Found::None, is_exempt: false });
             }
-            for (index, route) in (0..).zip(&config.routes) {
-                insert(route, Hit { rule, kind: HitKind::Route(index) });
+            for (index, route) in (0..).zip(&checked.routes) {
+                insert(route, Hit::Route { rule, index });
             }
-            for route in &config.except {
-                insert(route, Hit { rule, kind: HitKind::Except });
-            }
+            checked.except.iter().for_each(|route| insert(route, Hit::Except { rule }));
         }
         Self { everywhere, root }
     }
 
-    /// Calls `visit` once for each rule that covers the request, in the order of the rules.
+    /// One match for each rule that covers the request, in the order of the rules. `found` is an empty
+    /// buffer for them.
     #[inline]
-    pub(super) fn for_each_match(&self, request: &RequestView<'_>, mut visit: impl FnMut(Match)) {
-        let mut search = Search { hits: SmallVec::new(), is_exempt: false, reading: Reading::Only };
-        let mut hits = &self.everywhere[..];
-        if let Some(root) = &self.root {
-            hits.iter().for_each(|hit| search.hits.push(*hit));
-            search.run(root, request.head.method, request.path());
-            if !search.hits.is_sorted() {
-                search.hits.sort_unstable();
-            }
-            hits = &search.hits;
-        }
-        for hits in hits.chunk_by(|a, b| a.rule == b.rule) {
-            let route = match hits[0].kind {
-                HitKind::NoRoute => Found::None,
-                HitKind::Route(_) if search.is_in_doubt(hits) => Found::Several,
-                HitKind::Route(index) => Found::One(index as usize),
-                HitKind::Except | HitKind::Exempt => continue,
-            };
-            let is_let_off = search.is_exempt || hits[hits.len() - 1].kind == HitKind::Except;
-            visit(Match { rule: hits[0].rule as usize, route, is_let_off });
+    pub(super) fn find<'a>(&'a self, request: &RequestView, found: &'a mut Matches) -> &'a [Match] {
+        match &self.root {
+            Some(root) if self.search(root, request, found) => found,
+            _ => &self.everywhere,
         }
     }
-}
 
-/// What the tree has for one request.
-struct Search {
-    hits: SmallVec<[Hit; 8]>,
-    is_exempt: bool,
-    reading: Reading,
-}
-
-impl Search {
-    fn run(&mut self, root: &Node, method: &Method, path: &str) {
+    /// False, with nothing `found`, if no route matches.
+    #[inline(never)]
+    fn search(&self, root: &Node, request: &RequestView, found: &mut Matches) -> bool {
+        let (method, path) = (request.head.method, request.path());
+        let (mut is_exempt, mut is_plain) = (false, true);
+        let mut excepted = SmallVec::<[u32; 4]>::new();
         path::for_each_reading(path, |segments, reading| {
-            self.reading = reading;
-            root.walk(segments, reading, &mut |end, reading| {
-                let is_exact = end.is_spelled_by(path, reading);
-                // Any reading brings a request under a rule, and only the exact spelling lets it off.
-                match end.hit.kind {
-                    _ if !end.covers(method) => {}
-                    HitKind::Exempt => self.is_exempt |= is_exact,
-                    HitKind::Except if !is_exact => {}
-                    _ => self.hits.push(end.hit),
+            is_plain = reading == Reading::Only;
+            // Any reading brings a request under a rule, and only the exact spelling exempts it.
+            root.walk(segments, reading, &mut |end, reading| match end.hit {
+                _ if !end.covers(method) => {}
+                Hit::Route { rule, index } => {
+                    found.push(Match { rule, route: Found::One(index), is_exempt: false });
                 }
+                _ if !end.is_spelled_by(path, reading) => {}
+                Hit::Except { rule } => excepted.push(rule),
+                Hit::Exempt => is_exempt = true,
             });
         });
-    }
-
-    /// Whether different readings of the path match different routes of one rule. The client could
-    /// then choose which route it is counted under.
-    fn is_in_doubt(&self, hits: &[Hit]) -> bool {
-        let is_other_route = |hit: &Hit| matches!(hit.kind, HitKind::Route(_)) && *hit != hits[0];
-        self.reading != Reading::Only && hits.iter().any(is_other_route)
+        if found.is_empty() && excepted.is_empty() && !is_exempt {
+            return false;
+        }
+        found.insert_from_slice(0, &self.everywhere);
+        if !found.is_sorted_by(|a, b| a.rule < b.rule) {
+            // Of a rule's routes that match a plain path, the first counts.
+            found.sort_unstable_by_key(|it| (it.rule, it.route));
+            found.dedup_by(|later, first| {
+                if later.rule == first.rule && later.route != first.route && !is_plain {
+                    first.route = Found::Several;
+                }
+                later.rule == first.rule
+            });
+        }
+        if is_exempt || !excepted.is_empty() {
+            excepted.sort_unstable();
+            let is_excepted = |rule| excepted.binary_search(&rule).is_ok();
+            found.iter_mut().for_each(|it| it.is_exempt = is_exempt || is_excepted(it.rule));
+        }
+        true
     }
 }
 

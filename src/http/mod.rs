@@ -16,12 +16,12 @@ mod matcher;
 mod path;
 pub(crate) mod refusal;
 mod request;
+mod resolve;
 pub(crate) mod service;
 pub(crate) mod state;
 pub(crate) mod ticket;
 
 pub(crate) use self::compiled::HttpOptions;
-pub(crate) use self::headers::UsageHook;
 pub(crate) use self::layer::RateLimitLayer;
 pub(crate) use self::refusal::StyleSource;
 pub(crate) use self::service::{Http, RateLimit};

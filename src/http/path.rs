@@ -50,23 +50,23 @@ pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Readi
 /// Collects segments up to the first that is empty or dots, or has an escape, backslash or
 /// semicolon. True if there is no such segment.
 #[inline]
-fn split_while_simple<'a>(path: &'a [u8], segments: &mut Segments<'a>) -> bool {
-    let mut start = 0;
-    for (at, byte) in path.iter().enumerate() {
-        match byte {
-            b'/' if matches!(&path[start..at], b"" | b"." | b"..") => return false,
-            b'/' => {
-                segments.push(&path[start..at]);
-                start = at + 1;
-            }
-            b'%' | b'\\' | b';' => return false,
-            _ => {}
-        }
-    }
-    match &path[start..] {
-        b"." | b".." => return false,
-        b"" => {}
-        last => segments.push(last),
+fn split_while_simple<'a>(mut path: &'a [u8], segments: &mut Segments<'a>) -> bool {
+    // In a table, so that an ordinary byte takes one test.
+    const IS_SPECIAL: [bool; 256] = {
+        let mut table = [false; 256];
+        (table[b'/' as usize], table[b'%' as usize]) = (true, true);
+        (table[b'\\' as usize], table[b';' as usize]) = (true, true);
+        table
+    };
+    while !path.is_empty() {
+        let end = path.iter().position(|byte| IS_SPECIAL[usize::from(*byte)]);
+        let (segment, rest) = path.split_at(end.unwrap_or(path.len()));
+        path = match rest {
+            _ if matches!(segment, b"" | b"." | b"..") => return false,
+            [b'/', rest @ ..] | rest @ [] => rest,
+            _ => return false,
+        };
+        segments.push(segment);
     }
     true
 }

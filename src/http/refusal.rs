@@ -6,20 +6,21 @@ use bytes::Bytes;
 use http::header::{CONTENT_TYPE, RETRY_AFTER};
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use smallvec::SmallVec;
 
 use super::grpc;
-use super::headers::{QuotaHeaders, UsageHook, policy_field};
+use super::headers::{PlanHeadersRef, QuotaHeaders, UsageHook};
 use crate::config::Headers;
-use crate::engine::Refusal;
+use crate::engine::{Refusal, Usage};
 use crate::reason::Reason;
-use crate::time::{MILLISECOND, Nanos, SECOND, nanos};
+use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND, nanos};
 
 pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
 
 pub(crate) type Rewrite = Arc<dyn Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync>;
 
-/// How one layer words its refusals.
+/// How one layer answers a refusal.
 #[derive(Clone, Default)]
 pub(crate) struct RefusalStyle {
     pub headers: Headers,
@@ -27,7 +28,7 @@ pub(crate) struct RefusalStyle {
     pub rewrite: Option<Rewrite>,
 }
 
-/// Gives a refusal from a layer's limiter the style in force. It is that refusal's `Wording`.
+/// Returns a layer's current style. A refusal by one of that layer's limiters carries it.
 pub(crate) struct StyleSource(pub Box<dyn Fn() -> RefusalStyle + Send + Sync>);
 
 impl RefusalStyle {
@@ -47,17 +48,30 @@ impl RefusalStyle {
         response
     }
 
-    /// The extension tells outer breakers, and users' logging, that this response is ours.
+    /// Adds the quota headers, and the refusal as an extension. That tells outer breakers, and users'
+    /// logging, that this response is ours.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
-        if let Some(report) = refusal.quota_report() {
-            let policy = policy_field(report.rule, report.count, report.period);
-            QuotaHeaders::new(self.headers, &report, policy).append_to(response.headers_mut());
+        if let Some((rule, usage)) = refusal.slowest_rule() {
+            let (plan, remaining) = (PlanHeadersRef::new(rule, usage.rate), usage.remaining());
+            let reset = refusal.retry_after().map_or(FOREVER, |wait| nanos(wait).max(1));
+            QuotaHeaders { kind: self.headers, plan, remaining, reset }
+                .append_to(response.headers_mut());
         }
-        if let Some(hook) = &self.usage_hook {
-            hook.run(refusal.usages(), response.headers_mut());
-        }
+        self.run_usage_hook(refusal.usages(), response.headers_mut());
         response.extensions_mut().insert(refusal);
         response
+    }
+
+    pub(super) fn run_usage_hook<'a>(
+        &self,
+        usages: impl Iterator<Item = (&'a str, Usage)>,
+        headers: &mut HeaderMap,
+    ) {
+        let Some(hook) = &self.usage_hook else { return };
+        let usages: SmallVec<[_; 4]> = usages.collect();
+        if !usages.is_empty() {
+            hook(&usages, headers);
+        }
     }
 }
 
@@ -132,8 +146,8 @@ fn pushback(refusal: &Refusal) -> i32 {
 /// The HTTP answer of the layer that the limiter belongs to.
 impl<B: From<Bytes>> From<Refusal> for Response<B> {
     fn from(mut refusal: Refusal) -> Self {
-        let wording = refusal.take_wording();
-        let source = wording.as_ref().and_then(|wording| wording.downcast_ref::<StyleSource>());
+        let style = refusal.take_style();
+        let source = style.as_ref().and_then(|style| style.downcast_ref::<StyleSource>());
         let style = source.map(|source| source.0()).unwrap_or_default();
         style.answer_http(refusal).map(B::from)
     }

@@ -1,7 +1,7 @@
 //! Reading values out of a request's head, in time linear in its size.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 
 use http::header::{AUTHORIZATION, COOKIE, HeaderValue};
 use percent_encoding::percent_decode;
@@ -14,19 +14,24 @@ use crate::config::{Found, RequestHead};
 pub(super) struct RequestView<'a> {
     pub head: RequestHead<'a>,
     clients: &'a ClientResolver,
-    client: OnceCell<Client>,
+    client: Cell<Option<Client>>,
     hosts: OnceCell<Hosts>,
 }
 
 impl<'a> RequestView<'a> {
     pub(super) fn new(head: RequestHead<'a>, clients: &'a ClientResolver) -> Self {
-        Self { head, clients, client: OnceCell::new(), hosts: OnceCell::new() }
+        Self { head, clients, client: Cell::new(None), hosts: OnceCell::new() }
     }
 
-    /// Is found once, and only if some rule needs it.
-    #[inline]
+    /// The client is looked for once, and only if some rule needs it.
+    #[inline(always)]
     pub(super) fn client(&self) -> Client {
-        *self.client.get_or_init(|| self.clients.find(&self.head))
+        let client = match self.client.get() {
+            Some(known) => known,
+            None => self.clients.find(&self.head),
+        };
+        self.client.set(Some(client));
+        client
     }
 
     /// The client, for a rule that counts by its address.
@@ -65,10 +70,11 @@ impl<'a> RequestView<'a> {
             other => return other,
         };
         let (scheme, rest) = credentials.split_at_checked(6).unwrap_or_default();
-        if !matches!(rest, [b' ' | b'\t', ..]) || !scheme.eq_ignore_ascii_case(b"bearer") {
-            return Found::None;
+        let is_bearer = scheme == b"Bearer" || scheme.eq_ignore_ascii_case(b"bearer");
+        match rest {
+            [b' ' | b'\t', token @ ..] if is_bearer => Found::One(token.trim_ascii_start()),
+            _ => Found::None,
         }
-        Found::One(rest.trim_ascii())
     }
 
     /// Decoded as servers do, so that a second spelling of a value is not a second key.
@@ -84,21 +90,15 @@ impl<'a> RequestView<'a> {
 
     pub(super) fn query(&self, name: &str) -> Found<Cow<'a, [u8]>> {
         let query = self.head.uri.query().unwrap_or("").as_bytes();
-        let pairs = query.split(|byte| *byte == b'&').map(name_and_value);
-        let named = pairs.filter(|(key, _)| *form_decoded(key) == *name.as_bytes());
-        Found::among(named.map(|(_, value)| form_decoded(value)))
+        let named = form_urlencoded::parse(query).filter(|(key, _)| key == name);
+        Found::among(named.map(|(_, value)| match value {
+            Cow::Borrowed(text) => Cow::Borrowed(text.as_bytes()),
+            Cow::Owned(text) => Cow::Owned(text.into_bytes()),
+        }))
     }
 }
 
 fn name_and_value(pair: &[u8]) -> (&[u8], &[u8]) {
     let mut halves = pair.splitn(2, |byte| *byte == b'=');
     (halves.next().unwrap_or_default(), halves.next().unwrap_or_default())
-}
-
-fn form_decoded(text: &[u8]) -> Cow<'_, [u8]> {
-    if !text.contains(&b'+') {
-        return percent_decode(text).into();
-    }
-    let spaced = text.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte });
-    percent_decode(&spaced.collect::<Vec<_>>()).collect()
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use http::Extensions;
 
-use crate::engine::{ActiveRule, Charge, Grant, OpenCharges, Usage};
+use crate::engine::{ActiveRule, Charge, Grant, OpenCharges, Usage, settle_all};
 
 /// A handler's link to the limits that its request passed. It works for as long as a clone lives.
 ///
@@ -35,17 +35,15 @@ impl Ticket {
     /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
     /// or has been settled.
     pub fn settle(&self, rule: &str, cost: u64) -> bool {
-        let is_chosen = |active: &ActiveRule| active.has_holds && *active.name == *rule;
-        self.layers.iter().rev().any(|open| open.settle(is_chosen, cost))
+        let is_chosen = |active: &ActiveRule| active.has_holds && active.name == *rule;
+        self.layers.iter().rev().any(|open| settle_all(&mut open.charges(), is_chosen, cost))
     }
 
     /// How the key stood under `rule` when this request was admitted, with the true cost in place of
     /// the estimate once that is settled. `None` if the rule did not apply, as under an unlimited plan.
     pub fn usage(&self, rule: &str) -> Option<Usage> {
-        let is_named = |charge: &&Charge| *charge.rule().name == *rule;
-        let usage =
-            |open: &Arc<OpenCharges>| Some(open.charges().iter().find(is_named)?.usage()?.1);
-        self.layers.iter().rev().find_map(usage)
+        let usage = |charge: &Charge| charge.usage().filter(|_| charge.rule.name == *rule);
+        self.layers.iter().rev().find_map(|open| open.charges().iter().find_map(usage))
     }
 
     /// The client's address as the policy finds it, behind trusted proxies too.
@@ -71,7 +69,11 @@ pub struct KeptSlots {
 
 impl Drop for KeptSlots {
     fn drop(&mut self) {
-        self.grants.iter().filter_map(Grant::open_charges).for_each(OpenCharges::note_keeper_gone);
+        for open in self.grants.iter().filter_map(Grant::open_charges) {
+            if open.timer.as_ref().is_some_and(|timer| timer.remove_keeper()) {
+                open.release_adaptive_slots();
+            }
+        }
     }
 }
 

@@ -20,14 +20,18 @@ impl Limiter {
     ) -> impl Future<Output = Result<Usage, Error>> + Send + use<K> {
         let checked = self.rule_and_check(&key, 1, 0);
         async move {
-            let Some((rule, check)) = checked else { return Ok(Usage::UNLIMITED) };
+            let Some((rule, check)) = checked else { return Ok(Usage::unlimited()) };
             expect_key(&rule, &check)?;
-            let capacity = check.plan.numbers.capacity;
-            let status = match capacity {
+            let Status { wait, level, .. } = match check.plan.numbers.capacity {
                 0 => Status::refused(Reason::NeverFits, FOREVER),
                 _ => rule.store.look_up(&check).await?,
             };
-            Ok(Usage::new(&rule.limit, capacity, status))
+            let is_unlimited = !rule.limit.has_quota && wait == 0;
+            Ok(if is_unlimited {
+                Usage::unlimited()
+            } else {
+                Usage::new(check.plan.numbers, level, wait)
+            })
         }
     }
 

@@ -7,7 +7,7 @@ use super::handle::Limiter;
 use super::permit::Permit;
 use super::reservation::{Caller, Reservation};
 use crate::config::AsKey;
-use crate::engine::{Acquisition, ActiveRule, Refusal, Usage};
+use crate::engine::{Acquisition, ActiveRule, Charge, Refusal, Usage};
 use crate::store::Check;
 use crate::time::{FOREVER, nanos};
 
@@ -16,7 +16,7 @@ use crate::time::{FOREVER, nanos};
 pub struct Claim {
     checks: Vec<(Arc<ActiveRule>, Check)>,
     caller: Caller,
-    /// Whether it names a rate that has no check here.
+    /// Whether one of its limiters has a rate that does not count this call, as under an unlimited plan.
     lacks_a_rate: bool,
 }
 
@@ -103,6 +103,7 @@ impl Permit {
     /// estimate once that is settled. `None` if that limiter did not count the call.
     pub fn usage(&self, limiter: &Limiter) -> Option<Usage> {
         let own = limiter.rule().ok()?;
-        self.usage_where(|rule| rule.is_same_as(&own))
+        let usage = |charge: &Charge| charge.usage().filter(|_| charge.rule.is_same_as(&own));
+        self.with_charges(|charges| charges.iter().find_map(usage))
     }
 }

@@ -3,12 +3,12 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::permit::{Permit, RuleLink};
+use super::permit::Permit;
 use super::reservation::{Caller, Reservation};
 use super::rule_id::Registration;
 use crate::clock::CachedTime;
-use crate::config::{AsKey, CheckedPlan, Plan};
-use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, Refusal, Wording};
+use crate::config::{AsKey, CheckedPlan, KeyWriter, Plan};
+use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, LayerStyle, Refusal};
 use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
 use crate::monitor::snapshot::Snapshot;
@@ -42,7 +42,7 @@ pub struct Limiter {
 enum RuleSource {
     Own(Arc<ActiveRule>, Arc<Registration>),
     /// The rule is looked up by its name at each call, so that the limiter follows reloads.
-    Layer(Arc<str>, Wording),
+    Layer(Arc<str>, LayerStyle),
 }
 
 impl RateLimitLayer {
@@ -59,8 +59,8 @@ impl RateLimitLayer {
             let message = format!("the policy has no rule {rule:?}, expected one of {names:?}");
             return Err(Error::new(message));
         }
-        let wording = Arc::new(StyleSource(Box::new(move || state.policy.load().style.clone())));
-        Ok(Limiter { engine, rule: RuleSource::Layer(rule.into(), wording), plan: None })
+        let style = Arc::new(StyleSource(Box::new(move || state.policy.load().style.clone())));
+        Ok(Limiter { engine, rule: RuleSource::Layer(rule.into(), style), plan: None })
     }
 }
 
@@ -119,63 +119,65 @@ impl Limiter {
     /// it refuses with [`Reason::NeedsAsync`].
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
-        match (&self.rule, &self.plan) {
-            (RuleSource::Own(rule, registration), None) if !rule.key.is_global() => {
-                let check = Check::plain(rule, rule.key_id(&key), cost);
-                Self::decide_now(rule, key, check, || RuleLink::Registered(registration.0))
+        if let (RuleSource::Own(rule, registration), None) = (&self.rule, &self.plan)
+            && let Some(store) = rule.store.lock_free()
+        {
+            let (id, ()) = KeyWriter::fingerprint(rule.ipv6_prefix, |writer| key.write_key(writer));
+            let check = Check::plain(rule, id, cost);
+            if rule.fits(cost, &check.plan)
+                && let Some((receipt, status)) =
+                    store.acquire_lock_free(&check, &mut CachedTime::default())
+            {
+                if status.refusal.is_some() {
+                    return refuse(rule, &key, &check, status);
+                }
+                rule.count_pass();
+                let mut charge = Charge::new(rule, check);
+                charge.note_grant(receipt, status.level);
+                return Ok(Permit::paid(&charge, Some(registration.0)));
             }
-            _ => self.look_up_and_decide_now(key, cost),
         }
+        // Unwrapped and wrapped again, so that the result above is never passed to a function by its address.
+        // The compiler can then keep it in registers, and leave out what the caller does not read.
+        #[expect(clippy::needless_question_mark, reason = "see above")]
+        Ok(self.decide_now(key, cost)?)
     }
 
-    /// The same for a limiter that must first look up its rule, its plan or its tenant.
+    /// The general way of [`Self::try_acquire_sync`]. With one rule and no waiting there is nothing to
+    /// roll back or resume, so no `Acquisition` is needed.
     #[inline(never)]
-    fn look_up_and_decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
+    fn decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
         let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
         let check = rule.check_for(&key, cost, plan, 0);
-        let link = || match &self.rule {
-            RuleSource::Own(_, registration) => RuleLink::Registered(registration.0),
-            RuleSource::Layer(..) => RuleLink::Owned(Arc::clone(&rule)),
+        let status = match rule.misuse(&check) {
+            Some(reason) => Status::refused(reason, 0),
+            None if !rule.fits(cost, &plan) => rule.never_fits(check),
+            None => match rule.store.acquire(&check, &mut CachedTime::default()) {
+                Decision::Pass(receipt, level) => {
+                    let mut charge = Charge::new(&*rule, check);
+                    charge.note_grant(receipt, level);
+                    return Ok(self.permit_for(&charge));
+                }
+                Decision::Refuse(status) => status,
+                Decision::NeedsRedis => Status::refused(Reason::NeedsAsync, 0),
+                Decision::Wait(..) => unreachable!("its `max_wait` is 0"),
+            },
         };
-        let admission = match rule.misuse(&check) {
-            Some(reason) => refuse(&rule, &key, check, Status::refused(reason, 0)),
-            None => Self::decide_now(&rule, key, check, link),
-        };
-        admission.map_err(|refusal| refusal.worded(self.wording()))
+        refuse(&rule, &key, &check, status).map_err(|refusal| refusal.with_style(self.style()))
     }
 
-    /// With one rule and no waiting there is nothing to roll back or resume, so no `Acquisition` is needed.
-    #[inline(always)]
-    fn decide_now(
-        rule: &Arc<ActiveRule>,
-        key: impl AsKey,
-        check: Check,
-        link: impl FnOnce() -> RuleLink,
-    ) -> Admission {
-        if !rule.fits(check.cost, &check.plan) {
-            return refuse(rule, &key, check, rule.never_fits(check));
+    #[inline]
+    fn permit_for(&self, charge: &Charge<&Arc<ActiveRule>>) -> Permit {
+        let rule = charge.rule;
+        rule.count_pass();
+        if rule.outlasts_admission() {
+            let mut grant = Grant::EMPTY;
+            grant.add(charge);
+            return Permit::open(grant, rule.limit.has_slots().then_some(rule));
         }
-        rule.store.acquire(
-            &check,
-            &mut CachedTime::default(),
-            #[inline(always)]
-            |decision| match decision {
-                Decision::Pass(receipt, level) => {
-                    rule.count_pass();
-                    if !rule.outlasts_admission() {
-                        return Ok(Permit::paid(link(), check, receipt, level));
-                    }
-                    let (mut charge, mut grant) = (Charge::new(rule, check), Grant::EMPTY);
-                    (charge.receipt, charge.level) = (Some(receipt), level);
-                    grant.add(&charge);
-                    Ok(Permit::open(grant, rule.limit.has_slots().then_some(rule)))
-                }
-                Decision::Refuse(status) => refuse(rule, &key, check, status),
-                Decision::NeedsRedis => {
-                    refuse(rule, &key, check, Status::refused(Reason::NeedsAsync, 0))
-                }
-                Decision::Wait(_, _, _until) => unreachable!("its `max_wait` is 0"),
-            },
+        Permit::paid(
+            charge,
+            if let RuleSource::Own(_, own) = &self.rule { Some(own.0) } else { None },
         )
     }
 
@@ -212,7 +214,7 @@ impl Limiter {
     }
 
     pub(super) fn caller(&self) -> Caller {
-        Caller { labels: Vec::new(), wording: self.wording().cloned() }
+        Caller { labels: Vec::new(), style: self.style().cloned() }
     }
 
     /// Fails if a reload has removed the rule.
@@ -227,6 +229,7 @@ impl Limiter {
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
+    #[inline]
     pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, CheckedPlan)> {
         let rule = match &self.rule {
             RuleSource::Own(rule, _) => Cow::Borrowed(rule),
@@ -248,21 +251,21 @@ impl Limiter {
         Some((rule.into_owned(), check))
     }
 
-    fn wording(&self) -> Option<&Wording> {
-        if let RuleSource::Layer(_, wording) = &self.rule { Some(wording) } else { None }
+    fn style(&self) -> Option<&LayerStyle> {
+        if let RuleSource::Layer(_, style) = &self.rule { Some(style) } else { None }
     }
 }
 
 /// Counts a refusal by a limiter's rule. A shadow rule lets the call through all the same.
 #[inline(always)]
-fn refuse(rule: &ActiveRule, key: &impl AsKey, check: Check, status: Status) -> Admission {
+fn refuse(rule: &ActiveRule, key: &impl AsKey, check: &Check, status: Status) -> Admission {
     let reason = status.refusal.unwrap_or(Reason::OverLimit);
     let label = |rule: &ActiveRule| rule.label(|writer| key.write_key(writer));
     rule.count_event(check.key, Some(reason), status.wait, label);
     if rule.shadow {
         return Ok(Permit::EMPTY);
     }
-    Err(Refusal::new(rule, check.plan, status))
+    Err(Refusal::new(rule, check, status))
 }
 
 impl fmt::Debug for Limiter {

@@ -56,7 +56,7 @@ impl Limiter {
         let next_piece = move |chunk: &mut Bytes| {
             let piece = chunk.split_to(limiter.piece_size().min(chunk.len() as u64) as usize);
             let mut turn = limiter.prepare(&key, piece.len() as u64, FOREVER);
-            turn.acquisition.must_finish = true;
+            turn.acquisition.needs.to_finish = true;
             (piece, Box::pin(async move { turn.take_turn().await }) as Turn)
         };
         PacedBody { body, next_piece: Box::new(next_piece), waiting: None, rest: Bytes::new() }

@@ -4,12 +4,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use super::rule_id::RuleId;
-use crate::algorithm::{Completion, Level};
+use crate::algorithm::Completion;
 use crate::clock::Stopwatch;
-use crate::engine::{ActiveRule, Charge, Grant, Usage};
+use crate::config::RuleName;
+use crate::drop_out_of_line::DropOutOfLine;
+use crate::engine::{ActiveRule, Charge, Grant, OpenCharges, RuleRef, settle_all};
 use crate::monitor::counters::RuleCounters;
-use crate::rule_name::RuleName;
-use crate::store::{Check, Receipt, Status};
 use crate::sync::lock;
 use crate::time::Nanos;
 
@@ -23,31 +23,22 @@ const TIMED_PERMITS: u64 = 16;
 ///
 /// Under a rate it can be dropped at once, and the cost stays charged.
 pub struct Permit {
-    kind: Kind,
+    /// The charge of a single rule that needs no ending, unless the caller settles it. It names its rule
+    /// by number if the limiter owns that, and otherwise `held` has the rule.
+    paid: Option<Mutex<Charge<Option<RuleId>>>>,
+    held: DropOutOfLine<Held>,
     /// Whether its claim named a rate that did not count the call, as under an unlimited plan.
     pub(super) lacks_a_rate: bool,
 }
 
-enum Kind {
-    Paid(Mutex<Paid>),
-    Open(Grant, Option<Box<DropTimer>>),
+/// What a permit lets go of when it is dropped.
+enum Held {
+    Rule(Arc<ActiveRule>),
+    Grant(Grant, Option<Box<DropTimer>>),
 }
 
-/// The charge of a single rule that needs no ending, unless the caller settles it.
-struct Paid {
-    rule: RuleLink,
-    check: Check,
-    /// `None` once it is settled.
-    receipt: Option<Receipt>,
-    level: Level,
-}
-
-pub(super) enum RuleLink {
-    Registered(RuleId),
-    Owned(Arc<ActiveRule>),
-}
-
-/// Catches `limiter.acquire(…).await?;` under slots. `#[must_use]` would warn under rates too.
+/// Detects a permit for slots that is dropped at once, as in `limiter.acquire(…).await?;`. `#[must_use]`
+/// cannot do that, since it would also warn under a rate, where dropping it is right.
 struct DropTimer {
     rule: RuleName,
     counters: Arc<RuleCounters>,
@@ -55,23 +46,25 @@ struct DropTimer {
 }
 
 impl Permit {
-    pub(super) const EMPTY: Self = Self::new(Kind::Open(Grant::EMPTY, None));
+    pub(super) const EMPTY: Self = Self::new(None, None);
 
     #[inline(always)]
-    const fn new(kind: Kind) -> Self {
-        Self { kind, lacks_a_rate: false }
+    const fn new(paid: Option<Mutex<Charge<Option<RuleId>>>>, held: Option<Held>) -> Self {
+        Self { paid, held: DropOutOfLine::new(held), lacks_a_rate: false }
     }
 
+    /// For a charge that does not outlast the admission. `id` is its rule's, if that has one.
     #[inline(always)]
-    pub(super) fn paid(rule: RuleLink, check: Check, receipt: Receipt, level: Level) -> Self {
-        Self::new(Kind::Paid(Mutex::new(Paid { rule, check, receipt: Some(receipt), level })))
+    pub(super) fn paid(charge: &Charge<impl RuleRef>, id: Option<RuleId>) -> Self {
+        let rule = id.is_none().then(|| Held::Rule(Arc::clone(charge.rule())));
+        Self::new(Some(Mutex::new(charge.with_rule(id))), rule)
     }
 
     /// `slots` is one of the grant's rules that has slots, if any has.
     #[inline]
     pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
         let timed = slots.filter(|rule| rule.counters.timed_permits.load(Relaxed) < TIMED_PERMITS);
-        Self::new(Kind::Open(grant, timed.map(DropTimer::start)))
+        Self::new(None, Some(Held::Grant(grant, timed.map(DropTimer::start))))
     }
 
     /// Replaces the cost that was charged by the true one, once. An excess becomes debt, and a surplus
@@ -80,35 +73,33 @@ impl Permit {
     /// Of a [claim](crate::Claim) at several rates, it settles those whose rules have
     /// [`settle`](crate::Rule::settle). [`settle_for`](Self::settle_for) gives any of them its own cost.
     pub fn settle(&self, cost: u64) -> bool {
-        let is_one_of_several = self.lacks_a_rate
-            || matches!(&self.kind, Kind::Open(grant, _)
-                if grant.open_charges().is_some_and(|open| has_several_rates(&open.charges())));
+        let is_one_of_several =
+            self.lacks_a_rate || self.with_charges(|all| has_several_rates(all));
         self.settle_where(|rule| !is_one_of_several || rule.has_holds, cost)
     }
 
     pub(super) fn settle_where(&self, chosen: impl Fn(&ActiveRule) -> bool, cost: u64) -> bool {
-        match &self.kind {
-            Kind::Open(grant, _) => {
-                grant.open_charges().is_some_and(|open| open.settle(chosen, cost))
-            }
-            Kind::Paid(paid) => {
-                let mut paid = lock(paid);
-                let Some(mut charge) = paid.charge().filter(|charge| chosen(charge.rule())) else {
-                    return false;
-                };
-                let has_settled = charge.settle(cost);
-                (paid.receipt, paid.level) = (charge.receipt, charge.latest_level());
-                has_settled
-            }
-        }
+        self.with_charges(|charges| settle_all(charges, chosen, cost))
     }
 
-    pub(super) fn usage_where(&self, chosen: impl Fn(&ActiveRule) -> bool) -> Option<Usage> {
-        let usage = |charge: &Charge| Some(charge.usage().filter(|_| chosen(charge.rule()))?.1);
-        match &self.kind {
-            Kind::Open(grant, _) => grant.open_charges()?.charges().iter().find_map(usage),
-            Kind::Paid(paid) => usage(&lock(paid).charge()?),
+    /// Runs `work` on the permit's charges. There are none once their limiter is gone.
+    pub(super) fn with_charges<T>(&self, work: impl FnOnce(&mut [Charge]) -> T) -> T {
+        let Some(mut paid) = self.paid.as_ref().map(lock) else {
+            return match self.open_charges() {
+                Some(open) => work(&mut open.charges()),
+                None => work(&mut []),
+            };
+        };
+        let rule = match &*self.held {
+            Some(Held::Rule(rule)) => Some(Arc::clone(rule)),
+            _ => paid.rule.and_then(RuleId::rule),
+        };
+        let mut charge = rule.map(|rule| paid.with_rule(rule));
+        let result = work(charge.as_mut_slice());
+        if let Some(Charge { receipt, status, .. }) = charge {
+            (paid.receipt, paid.status) = (receipt, status);
         }
+        result
     }
 
     /// Tells a breaker that the call succeeded. A permit that is dropped without a result counts as
@@ -129,18 +120,20 @@ impl Permit {
     }
 
     fn report(self, completion: Completion) {
-        if let Kind::Open(grant, timer) = self.kind {
-            grant.report(completion);
-            // The caller has shown that it keeps its permits.
-            if let Some(timer) = timer {
-                timer.counters.timed_permits.store(TIMED_PERMITS, Relaxed);
-            }
+        self.open_charges().inspect(|open| open.report(completion));
+        // The caller has shown that it keeps its permits.
+        if let Some(Held::Grant(_, Some(timer))) = &*self.held {
+            timer.counters.timed_permits.store(TIMED_PERMITS, Relaxed);
         }
+    }
+
+    fn open_charges(&self) -> Option<&OpenCharges> {
+        if let Some(Held::Grant(grant, _)) = &*self.held { grant.open_charges() } else { None }
     }
 }
 
-/// Whether one number cannot be the cost of them all, as for requests and tokens. That is logged if
-/// no rule says that it is meant.
+/// Whether the charges are at several rates, such as requests and tokens, so that one cost cannot be meant
+/// for them all. If no rule has `settle` to say which is meant, that is logged.
 fn has_several_rates(charges: &[Charge]) -> bool {
     let mut rates = charges.iter().map(Charge::rule).filter(|rule| rule.limit.has_rate());
     let Some(first) = rates.next() else { return false };
@@ -158,20 +151,6 @@ fn has_several_rates(charges: &[Charge]) -> bool {
     has_several
 }
 
-impl Paid {
-    /// `None` if the rule's limiter is gone.
-    fn charge(&self) -> Option<Charge> {
-        let rule = match &self.rule {
-            RuleLink::Registered(id) => id.rule()?,
-            RuleLink::Owned(rule) => Arc::clone(rule),
-        };
-        let mut charge = Charge::new(rule, self.check);
-        (charge.receipt, charge.level) = (self.receipt, self.level);
-        charge.status = Some(Status { level: self.level, ..Status::default() });
-        Some(charge)
-    }
-}
-
 impl DropTimer {
     #[cold]
     fn start(rule: &Arc<ActiveRule>) -> Box<Self> {
@@ -184,8 +163,8 @@ impl DropTimer {
 }
 
 impl Drop for DropTimer {
-    /// Warns once most of the permits so far were dropped at once. So one that was preempted hides
-    /// nothing, and an early return is no alarm once a permit has been kept.
+    /// Warns if most of the permits so far were dropped at once. A majority is needed, so that one drop
+    /// delayed by preemption does not hide the mistake, and one early return raises no false alarm.
     fn drop(&mut self) {
         let is_at_once = !self.stopwatch.has_run_out();
         let counters = &self.counters;

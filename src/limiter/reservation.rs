@@ -3,11 +3,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::permit::{Permit, RuleLink};
+use super::permit::Permit;
 use crate::config::AsKey;
 use crate::engine::{
-    Acquisition, ActiveRule, Charge, Grant, Progress, Refusal, RuleRef, UsageReadAt, Wording,
-    resume,
+    Acquisition, ActiveRule, Charge, Grant, LayerStyle, Progress, Refusal, RuleRef, resume,
 };
 
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
@@ -17,11 +16,11 @@ pub struct Reservation {
     pub(super) caller: Caller,
 }
 
-/// What the end of a limiter's call needs to know of its beginning.
+/// What a limiter's call needs in order to report its outcome, once the key is no longer borrowed.
 pub(super) struct Caller {
     /// The readable key under each rule that anyone is watching.
     pub labels: Vec<(Arc<ActiveRule>, String)>,
-    pub wording: Option<Wording>,
+    pub style: Option<LayerStyle>,
 }
 
 impl Caller {
@@ -39,7 +38,7 @@ impl Caller {
             let known = self.labels.iter().find(|(known, _)| std::ptr::eq(&**known, rule));
             known.map(|(_, label)| label.clone()).unwrap_or_default()
         });
-        admission.map_err(|refusal| refusal.worded(self.wording.as_ref()))
+        admission.map_err(|refusal| refusal.with_style(self.style.as_ref()))
     }
 }
 
@@ -58,8 +57,8 @@ impl Reservation {
     }
 
     pub(super) async fn take_turn(&mut self) -> Result<Permit, Refusal> {
-        // `try_acquire` answers at its first poll.
-        let may_yield = self.acquisition.charges().iter().any(|charge| charge.check.max_wait > 0);
+        // `try_acquire` must answer at its first poll, so it never yields.
+        let may_yield = self.acquisition.charges.iter().any(|charge| charge.check.max_wait > 0);
         resume::finish(&mut self.acquisition, may_yield).await;
         self.commit()
     }
@@ -67,22 +66,16 @@ impl Reservation {
     #[inline]
     fn commit(&mut self) -> Result<Permit, Refusal> {
         let Self { acquisition, caller } = self;
-        if let [only] = acquisition.charges()
-            && !only.rule().outlasts_admission()
-            && let Some(receipt) = only.receipt
+        if let [only] = &acquisition.charges[..]
+            && !only.rule.outlasts_admission()
+            && only.receipt.is_some()
         {
-            let (rule, check, level) =
-                (RuleLink::Owned(Arc::clone(only.rule())), only.check, only.level);
-            caller.commit(acquisition)?;
-            return Ok(Permit::paid(rule, check, receipt, level));
+            let permit = Permit::paid(only, None);
+            return caller.commit(acquisition).map(|_| permit);
         }
-        let slots = acquisition
-            .charges()
-            .iter()
-            .map(Charge::rule)
-            .find(|rule| rule.limit.has_slots())
-            .cloned();
-        acquisition.usage_read_at = UsageReadAt::AnyTime;
+        let mut rules = acquisition.charges.iter().map(Charge::rule);
+        let slots = rules.find(|rule| rule.limit.has_slots()).cloned();
+        acquisition.needs.later_usage = true;
         caller.commit(acquisition).map(|grant| Permit::open(grant, slots.as_ref()))
     }
 }

@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use crossbeam_utils::CachePadded;
+
 use super::event::Outcome;
 use super::snapshot::KeySnapshot;
 use super::striped::Striped;
@@ -11,7 +13,7 @@ use super::timings::{Distribution, Histogram};
 use super::top_keys::TopKeys;
 use crate::clock::Clock;
 use crate::config::key_writer::KeyId;
-use crate::sync::{Once, Padded, lock};
+use crate::sync::{Once, lock};
 use crate::time::Nanos;
 
 /// Where a stripe counts ignored plans: after its three outcomes.
@@ -21,7 +23,7 @@ const IGNORED_PLANS: usize = 3;
 #[derive(Default)]
 pub(crate) struct RuleCounters {
     /// Made at the first request, so that an unused rule takes little memory.
-    counts: OnceLock<Striped<Padded<[AtomicU64; IGNORED_PLANS + 1]>>>,
+    counts: OnceLock<Striped<CachePadded<[AtomicU64; IGNORED_PLANS + 1]>>>,
     pub cancelled: AtomicU64,
     pub queue_drops: AtomicU64,
     pub waiting: AtomicUsize,
@@ -64,8 +66,8 @@ impl RuleCounters {
 
     #[inline(always)]
     fn add_one(&self, index: usize) {
-        let stripes = self.counts.get_or_init(|| Striped::new(Padded::default));
-        let counter = &stripes.mine().0[index];
+        let stripes = self.counts.get_or_init(|| Striped::new(CachePadded::default));
+        let counter = &stripes.mine()[index];
         // A counter with one writer needs no atomic addition, which would be a quarter of a decision's time.
         if stripes.is_mine_alone() {
             counter.store(counter.load(Relaxed) + 1, Relaxed);
@@ -84,7 +86,7 @@ impl RuleCounters {
 
     fn sum(&self, index: usize) -> u64 {
         let stripes = self.counts.get().into_iter().flat_map(Striped::iter);
-        stripes.map(|stripe| stripe.0[index].load(Relaxed)).sum()
+        stripes.map(|stripe| stripe[index].load(Relaxed)).sum()
     }
 
     pub(crate) fn count_refused_key(&self, key: KeyId, label: &str) {
@@ -100,7 +102,7 @@ impl RuleCounters {
 }
 
 /// What the inner service has done.
-pub(crate) struct CallCounters(Striped<Arc<Padded<Calls>>>);
+pub(crate) struct CallCounters(Striped<Arc<CachePadded<Calls>>>);
 
 #[derive(Default)]
 struct Calls {
@@ -112,20 +114,20 @@ struct Calls {
 
 /// Counts as one request in progress: the number of those is the stripe's reference count.
 pub(crate) struct InProgress {
-    calls: Arc<Padded<Calls>>,
+    calls: Arc<CachePadded<Calls>>,
     started: Nanos,
 }
 
 impl CallCounters {
     pub(crate) fn new(clock: Option<&Clock>) -> Self {
         let calls = || Calls { clock: clock.cloned(), ..Calls::default() };
-        Self(Striped::new(|| Arc::new(Padded(calls()))))
+        Self(Striped::new(|| Arc::new(CachePadded::new(calls()))))
     }
 
     #[inline]
     pub(crate) fn start(&self) -> InProgress {
         let calls = Arc::clone(self.0.mine());
-        InProgress { started: calls.0.clock.as_ref().map_or(0, read), calls }
+        InProgress { started: calls.clock.as_ref().map_or(0, read), calls }
     }
 
     pub(crate) fn in_progress(&self) -> usize {
@@ -133,11 +135,11 @@ impl CallCounters {
     }
 
     pub(crate) fn failures(&self) -> u64 {
-        self.0.iter().map(|stripe| stripe.0.failures.load(Relaxed)).sum()
+        self.0.iter().map(|stripe| stripe.failures.load(Relaxed)).sum()
     }
 
     pub(crate) fn response_times(&self) -> Distribution {
-        Distribution::of(self.0.iter().map(|stripe| &stripe.0.response_times))
+        Distribution::of(self.0.iter().map(|stripe| &stripe.response_times))
     }
 }
 
@@ -150,13 +152,13 @@ fn read(clock: &Clock) -> Nanos {
 impl InProgress {
     #[inline]
     pub(crate) fn responded(&self) {
-        let Calls { clock, response_times, .. } = &self.calls.0;
+        let Calls { clock, response_times, .. } = &**self.calls;
         if let Some(clock) = clock {
             response_times.record(read(clock).saturating_sub(self.started));
         }
     }
 
     pub(crate) fn failed(&self) {
-        self.calls.0.failures.fetch_add(1, Relaxed);
+        self.calls.failures.fetch_add(1, Relaxed);
     }
 }

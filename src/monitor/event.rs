@@ -1,8 +1,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::config::RuleName;
 use crate::reason::Reason;
-use crate::rule_name::RuleName;
 use crate::time::Nanos;
 
 /// What a rule did with a request.

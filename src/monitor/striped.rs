@@ -1,4 +1,7 @@
 //! A value for each thread, so that threads do not contend for one cache line.
+//!
+//! The `thread_local` crate does the same, but panics if it is used while a thread's locals are being
+//! destroyed, and one of those may hold a permit or make a call.
 
 use std::cell::Cell;
 use std::sync::{LazyLock, Mutex};

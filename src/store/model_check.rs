@@ -71,7 +71,7 @@ fn ask(key: u128, cost: u64, max_wait: u64) -> Check {
 }
 
 fn acquire(memory: &MemoryStore, check: Check) -> Decision {
-    memory.acquire(&check, &mut CachedTime::default(), |decision| decision)
+    memory.acquire(&check, &mut CachedTime::default())
 }
 
 fn passes(memory: &MemoryStore, key: u128, cost: u64) -> bool {

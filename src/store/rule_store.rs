@@ -10,7 +10,7 @@ use super::redis::{rule::RedisRule, store::RedisStore};
 use super::shedder::Shedder;
 use crate::algorithm::{FromLimit, Shedding};
 use crate::clock::{CachedTime, Clock};
-use crate::config::{CheckedRule, KeyWriter};
+use crate::config::CheckedRule;
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 use crate::time::{FOREVER, Nanos};
@@ -102,33 +102,22 @@ pub(crate) enum RuleStore {
 }
 
 impl RuleStore {
+    /// Decides, and takes the cost unless it refuses.
     #[inline]
-    pub(crate) fn key_writer(&self, ipv6_prefix: u8) -> KeyWriter {
-        #[cfg(feature = "redis")]
-        if self.is_remote() {
-            return KeyWriter::digest(ipv6_prefix);
-        }
-        KeyWriter::fingerprint(ipv6_prefix)
-    }
-
-    /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
-    ///
-    /// It takes a callback because a `Decision` that several match arms return is copied through the
-    /// stack, which takes longer than deciding.
-    #[inline(always)]
-    pub(crate) fn acquire<T>(
-        &self,
-        check: &Check,
-        now: &mut CachedTime,
-        then: impl FnOnce(Decision) -> T,
-    ) -> T {
-        let decision = match self {
-            Self::Memory(memory) => return memory.acquire(check, now, then),
+    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Decision {
+        match self {
+            Self::Memory(memory) => memory.acquire(check, now),
             Self::Shed(shedder) => shedder.acquire(check),
             #[cfg(feature = "redis")]
             Self::Redis(rule) => rule.take_prefetched(check).unwrap_or(Decision::NeedsRedis),
-        };
-        then(decision)
+        }
+    }
+
+    /// The store, if it decides most requests [without a lock](MemoryStore::acquire_lock_free). Callers try
+    /// that first, since building and matching a [`Decision`] takes half as long again.
+    #[inline(always)]
+    pub(crate) fn lock_free(&self) -> Option<&MemoryStore> {
+        if let Self::Memory(memory) = self { memory.is_lock_free().then_some(memory) } else { None }
     }
 
     /// Looks without taking. `None` if that needs a round trip.
@@ -212,6 +201,7 @@ impl RuleStore {
         if let Self::Shed(shedder) = self { shedder.share_shed() } else { 0.0 }
     }
 
+    #[inline]
     pub(crate) fn is_remote(&self) -> bool {
         !matches!(self, Self::Memory(_) | Self::Shed(_))
     }

@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::convert::Infallible;
 
 use http::{Request, Response};
@@ -93,6 +94,23 @@ fn a_leaky_bucket_sends_no_clump_after_a_stall() {
     let calls: Vec<_> = (0..101).map(|_| app.call(get("/"))).skip(1).collect();
     app.clock.advance(ms(1000));
     assert_eq!(app.finish(calls), (0..100).map(|turn| Some(turn * 2)).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_lasting_backlog_for_slots_stays_first_in_first_out() {
+    let app = App::new([per_ip(Limit::concurrency(1)).max_wait(ms(300)).max_queue(2)]);
+    let mut held = app.answer(get("/"));
+    let mut waiters = VecDeque::from([app.call(get("/")), app.call(get("/"))]);
+    // Under `fair_by`, the newest would go first after 300 ms, and would displace the oldest.
+    for _ in 0..10 {
+        app.clock.advance(ms(100));
+        assert_eq!(app.status(get("/")), 429);
+        drop(held);
+        assert!(poll(&mut waiters[1]).is_none());
+        held = poll(&mut waiters.pop_front().unwrap()).unwrap();
+        assert_eq!(held.status(), 200);
+        waiters.push_back(app.call(get("/")));
+    }
 }
 
 #[test]

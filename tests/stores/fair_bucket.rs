@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tower_sluice::{Key, Limit, Rate, Rule};
+use tower_sluice::{Key, Limit, Rate, Reason, Rule};
 
 use super::{App, Backend, seconds};
 
@@ -41,4 +41,13 @@ async fn tenants_get_equal_tokens_whatever_their_costs() {
     }
     let all = tokens[0] + tokens[1];
     assert!((35..=65).contains(&(100 * tokens[1] / all)) && all >= 120_000, "{tokens:?}");
+}
+
+#[tokio::test]
+async fn a_caller_who_would_wait_is_refused() {
+    let backend = Backend::start();
+    let app = App::new(&backend, shared(Rate::per_minute(1)));
+    app.limiter.acquire("lone", 1).await.unwrap();
+    let refusal = app.limiter.reserve("lone", 1).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::OverLimit);
 }

@@ -21,6 +21,7 @@ use super::traffic::Traffic;
 use crate::cli::columns::CustomValues;
 use crate::cli::output::{Failure, progress};
 use crate::clock::{Clock, ManualClock};
+use crate::config::RuleName;
 use crate::config::gauge::Gauge;
 use crate::config::policy::Policy;
 use crate::http::future::ResponseFuture;
@@ -28,7 +29,6 @@ use crate::http::layer::RateLimitLayer;
 use crate::http::ticket::Ticket;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::Snapshot;
-use crate::rule_name::RuleName;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos};
 

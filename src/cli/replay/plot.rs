@@ -6,10 +6,10 @@ use std::fmt::Write as _;
 use super::engine::Decision;
 use super::timestamp;
 use crate::cli::output::grouped;
+use crate::config::RuleName;
 use crate::config::policy::Policy;
 use crate::config::units::Span;
 use crate::monitor::event::Outcome;
-use crate::rule_name::RuleName;
 use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND};
 
 const MAX_BINS: u64 = 150;

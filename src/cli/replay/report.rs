@@ -10,10 +10,10 @@ use super::plot::Timeline;
 use super::timestamp;
 use super::traffic::{Traffic, Unreadable};
 use crate::cli::output::grouped;
+use crate::config::RuleName;
 use crate::config::policy::Policy;
 use crate::monitor::event::Outcome;
 use crate::monitor::snapshot::{RuleSnapshot, Snapshot};
-use crate::rule_name::RuleName;
 use crate::time::{Nanos, SECOND};
 
 const MAX_CLIENTS: usize = 10;
@@ -150,7 +150,7 @@ impl Tally {
         let [passed, delayed, rejected] = self.outcomes;
         let mut rules = Vec::new();
         for rule in &snapshot.rules {
-            let tally = RuleName::new(&rule.name).and_then(|name| self.rules.remove(&name));
+            let tally = self.rules.remove(rule.name.as_str());
             let mut report = tally.unwrap_or_default().into_report(rule);
             for client in &mut report.most_rejected {
                 client.key = traffic.host_names.restore(&client.key).into();

@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
 
+use crossbeam_utils::CachePadded;
+
 use super::access::Access;
 use super::eviction::LINGER;
 use super::keys::{AnyKeys, Keys};
@@ -13,14 +15,13 @@ use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, Table};
 use super::turn_queue::TurnQueue;
 use crate::algorithm::{
-    AdaptiveSlots, Algorithm, Booking, Bucket, CheckedLimit, CircuitBreaker, FairBucket, FullAt,
-    Level, Params, Slots, WarmUp, Window,
+    AdaptiveSlots, Algorithm, Bucket, CheckedLimit, CircuitBreaker, FairBucket, FullAt, Params,
+    Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
 use crate::config::{CheckedRule, PlanTable};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
-use crate::sync::Padded;
 use crate::time::{Nanos, SECOND};
 
 /// The time between two sweeps, while they find little to remove.
@@ -53,17 +54,24 @@ struct Shards {
     clock: Clock,
 }
 
+impl Shards {
+    #[inline]
+    fn is_sweep_due(&self, now: Nanos) -> bool {
+        now >= self.next_sweep_at.load(Relaxed)
+    }
+}
+
 #[repr(C)]
 struct Shard<K: ?Sized = dyn AnyKeys> {
-    table: Table,
     /// On cache lines of its own, so that taking the lock does not slow the table's readers.
-    keys: Padded<Mutex<K>>,
+    table: CachePadded<Table>,
+    keys: Mutex<K>,
 }
 
 /// Pairs each algorithm with the queue that its waiters use.
 fn new_shard(plans: Arc<PlanTable>, is_fair: bool, stats: Arc<TableStats>) -> Box<Shard> {
     fn of(keys: impl AnyKeys + 'static) -> Box<Shard> {
-        Box::new(Shard { table: Table::new(), keys: Padded(Mutex::new(keys)) })
+        Box::new(Shard { table: Table::new().into(), keys: Mutex::new(keys) })
     }
     match plans.limits[0].params {
         Params::Bucket(_) if is_fair => of(Keys::<FairBucket, TurnQueue>::new(plans, stats)),
@@ -127,7 +135,7 @@ impl MemoryStore {
         let store = Self::over(shards, rule);
         for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
             let Shard { table, keys } = &**shard;
-            store.read_clock(&mut *lock(&keys.0), table).convert(table, &store.rule.plans);
+            store.read_clock(&mut *lock(keys), table).convert(table, &store.rule.plans);
         }
         store
     }
@@ -136,61 +144,73 @@ impl MemoryStore {
         &self.shards.stats
     }
 
-    /// Decides, takes the cost unless it refuses, and hands the decision to `then`.
-    #[inline(always)]
-    pub(crate) fn acquire<T>(
-        &self,
-        check: &Check,
-        now: &mut CachedTime,
-        then: impl FnOnce(Decision) -> T,
-    ) -> T {
-        match self.acquire_lock_free(check, now) {
-            Some(Ok((booking, level))) => then(Decision::Pass(Receipt::new(booking, 0), level)),
-            Some(Err((wait, level))) => {
-                then(Decision::Refuse(Status::of(wait, false, Reason::OverLimit, level)))
-            }
-            None => then(self.acquire_locked(check, now)),
+    /// Decides, and takes the cost unless it refuses.
+    #[inline]
+    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Decision {
+        if self.is_lock_free() {
+            self.acquire_bucket(check, now)
+        } else {
+            self.acquire_locked(check, now)
         }
     }
 
-    /// A pass is one compare-and-swap, and gives the booking. A refusal writes nothing, and gives the
-    /// wait. `None` if the lock is needed: the state is more than a bucket's word, or the key is new,
-    /// has waiters, holds or a block, changes its plan, has to wait or is about to be blocked.
+    fn acquire_bucket(&self, check: &Check, now: &mut CachedTime) -> Decision {
+        match self.acquire_lock_free(check, now) {
+            Some((receipt, Status { refusal: None, level, .. })) => Decision::Pass(receipt, level),
+            Some((_, status)) => Decision::Refuse(status),
+            None => self.acquire_locked(check, now),
+        }
+    }
+
+    /// Whether [`Self::acquire_lock_free`] can decide anything under this rule.
+    #[inline]
+    pub(crate) fn is_lock_free(&self) -> bool {
+        !self.buckets.is_empty()
+    }
+
+    /// The short way: a pass is one compare-and-swap, and a refusal writes nothing. The receipt counts
+    /// only if the status is no refusal. `check` must have been made under this store's policy.
+    ///
+    /// `None` if the lock is needed: the state is more than a bucket's word, or the key is new, has
+    /// waiters, holds or a block, changes its plan, has to wait or is about to be blocked.
     #[inline(always)]
-    fn acquire_lock_free(
+    pub(crate) fn acquire_lock_free(
         &self,
         check: &Check,
         now: &mut CachedTime,
-    ) -> Option<Result<(Booking, Level), (Nanos, Level)>> {
-        let tag = check.plan.listed_at?;
+    ) -> Option<(Receipt, Status)> {
+        let (tag, shards) = (check.plan.listed_at?, &*self.shards);
         let bucket = self.buckets.get(usize::from(tag))?;
-        let table = &shard_for(self.shards.list.get()?, check).get()?.table;
-        let clock = &self.shards.clock;
+        let table = &shard_for(shards.list.get()?, check).get()?.table;
         let departures = table.departures();
         let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag)?;
         // To refuse, the clock must have been read after the word. Otherwise another thread could
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
-        let mut time = now.get(clock);
+        let mut time = now.get(&shards.clock);
         // These tests come after the load of the word. They prove that it is still this key's, and that no
         // reload has converted it.
         while !found.slot.needs_lock()
             && table.departures() == departures
-            && self.shards.generation.load(Acquire) == self.generation
-            && !self.is_sweep_due(time)
+            && shards.generation.load(Acquire) == self.generation
+            && !shards.is_sweep_due(time)
         {
             let mut state = FullAt(found.slot.word());
             let wait = bucket.turn(&state, time, check.cost) - time;
             if wait == 0 {
-                let booking = bucket.take(&mut state, time, time, check.cost);
+                let receipt = Receipt::new(bucket.take(&mut state, time, time, check.cost), 0);
                 if found.try_replace(found.slot.with_word(state.0)) {
-                    return Some(Ok((booking, bucket.level(&state, time))));
+                    return Some((
+                        receipt,
+                        Status { refusal: None, wait, level: bucket.level(&state, time) },
+                    ));
                 }
                 is_time_fresh = false;
             } else if !is_time_fresh {
-                (time, is_time_fresh) = (now.refresh(clock), true);
+                (time, is_time_fresh) = (now.refresh(&shards.clock), true);
             } else if wait > check.max_wait && self.rule.block_for.is_none() {
-                return Some(Err((wait, bucket.level(&state, time))));
+                let (refusal, level) = (Some(Reason::OverLimit), bucket.level(&state, time));
+                return Some((Receipt::default(), Status { refusal, wait, level }));
             } else {
                 break;
             }
@@ -198,15 +218,16 @@ impl MemoryStore {
         None
     }
 
+    #[inline(never)]
     fn acquire_locked(&self, check: &Check, now: &mut CachedTime) -> Decision {
         let clock = &self.shards.clock;
-        if self.is_sweep_due(now.get(clock)) {
+        if self.shards.is_sweep_due(now.get(clock)) {
             self.sweep(now.get(clock));
         }
         self.with_lock(check, |keys, access| {
             if self.shards.follows_calendar.load(Relaxed) {
                 self.read_clock(keys, access.table);
-            } else if self.buckets.is_empty() {
+            } else if !self.is_lock_free() {
                 keys.advance_to(now.get(clock));
             } else {
                 // Buckets are also written without the lock, so after waiting for it the time may be old.
@@ -253,11 +274,6 @@ impl MemoryStore {
         self.with_time(check, |keys, access| keys.wake_unless_blocked(access))
     }
 
-    #[inline]
-    fn is_sweep_due(&self, now: Nanos) -> bool {
-        now >= self.shards.next_sweep_at.load(Relaxed)
-    }
-
     /// Requests pay for reclaiming, a stretch of one shard at a time, so no background task is needed.
     #[cold]
     fn sweep(&self, now: Nanos) {
@@ -266,7 +282,7 @@ impl MemoryStore {
         next_sweep_at.store(now.saturating_add(SWEEP_INTERVAL), Relaxed);
         let next = |_| &list[next_to_sweep.fetch_add(1, Relaxed) % list.len()];
         if let Some(shard) = (0..list.len()).map(next).find_map(OnceLock::get)
-            && self.read_clock(&mut *lock(&shard.keys.0), &shard.table).sweep(&shard.table)
+            && self.read_clock(&mut *lock(&shard.keys), &shard.table).sweep(&shard.table)
         {
             next_sweep_at.store(now, Relaxed);
         }
@@ -301,7 +317,7 @@ impl MemoryStore {
             self.shards.follows_calendar.store(true, Relaxed);
         }
         let (key, clock) = (Fingerprint::new(check.key as u64), &self.shards.clock);
-        work(&mut *lock(&keys.0), &Access { table, key, check, rule: &self.rule, clock })
+        work(&mut *lock(keys), &Access { table, key, check, rule: &self.rule, clock })
     }
 }
 

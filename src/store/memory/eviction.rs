@@ -46,7 +46,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
                     kept += 1;
                     break;
                 }
-                self.stats.keys.0.fetch_sub(1, Relaxed);
+                self.stats.keys.fetch_sub(1, Relaxed);
                 removed += 1;
             }
         }
@@ -67,9 +67,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// Makes room for `key`, whose request has this `cost`. While the rule is above its cap it evicts
     /// two, which brings the total down.
     pub(super) fn evict_for(&mut self, table: &Table, key: Fingerprint, cost: u64) -> bool {
-        let is_above_cap = self.stats.keys.0.load(Relaxed) > self.stats.max_keys.load(Relaxed);
+        let is_above_cap = self.stats.keys.load(Relaxed) > self.stats.max_keys.load(Relaxed);
         if is_above_cap && self.len > 1 && self.evict_one(table, key, cost) {
-            self.stats.keys.0.fetch_sub(1, Relaxed);
+            self.stats.keys.fetch_sub(1, Relaxed);
         }
         self.evict_one(table, key, cost)
     }
@@ -77,7 +77,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// Whether the rule's light keys may all be in other shards. A rule keeps its number of shards, so
     /// this happens once a reload has lowered its cap a long way.
     pub(super) fn is_too_small_to_sample(&self) -> bool {
-        self.len < MIN_SAMPLE && self.len < self.stats.keys.0.load(Relaxed)
+        self.len < MIN_SAMPLE && self.len < self.stats.keys.load(Relaxed)
     }
 
     fn evict_one(&mut self, table: &Table, key: Fingerprint, cost: u64) -> bool {

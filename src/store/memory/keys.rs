@@ -330,9 +330,10 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     /// `None` if the key is new and there is no room for it.
     #[inline]
     fn find_or_add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
-        access.table.find(access.key).or_else(|| self.add(access))
+        if let found @ Some(_) = access.table.find(access.key) { found } else { self.add(access) }
     }
 
+    #[inline(never)]
     fn add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
         let tag = self.tags.retain(&access.check.plan)?;
         if !self.make_room(access) {
@@ -359,7 +360,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
                 return false;
             }
             // The rule goes above its cap, and other shards bring it down again.
-            self.stats.keys.0.fetch_add(1, Relaxed);
+            self.stats.keys.fetch_add(1, Relaxed);
         }
         if slots_needed > table.slots() {
             self.resize(table, slots_needed);

@@ -3,8 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
+use crossbeam_utils::CachePadded;
+
 use crate::algorithm::{Evidence, KeyState, Learnt};
-use crate::sync::{Once, Padded};
+use crate::sync::Once;
 use crate::time::Nanos;
 
 /// The lists of a rule's windows may take this many bytes for each of its `max_keys`, and
@@ -20,7 +22,7 @@ pub(crate) struct TableStats {
     rule: String,
     pub(super) made_at: Nanos,
     pub(super) max_keys: AtomicUsize,
-    pub keys: Padded<AtomicUsize>,
+    pub keys: CachePadded<AtomicUsize>,
     /// Keys that were dropped at the cap before they had recovered.
     pub forgotten: AtomicU64,
     pub open_breakers: AtomicUsize,
@@ -45,7 +47,7 @@ impl TableStats {
     pub(super) fn try_add_key(&self) -> bool {
         let max_keys = self.max_keys.load(Relaxed);
         let add_one = |keys| (keys < max_keys).then_some(keys + 1);
-        self.keys.0.fetch_update(Relaxed, Relaxed, add_one).is_ok()
+        self.keys.fetch_update(Relaxed, Relaxed, add_one).is_ok()
     }
 
     pub(super) fn note_forgotten(&self) {

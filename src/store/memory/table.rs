@@ -34,6 +34,7 @@ const MAX_SEGMENTS: usize = 36;
 const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
+const FINGERPRINT_BITS: u64 = u64::MAX << PlanTag::BITS;
 /// Set in a word that only the holder of the shard's lock may change. It stays set for as long as
 /// the key has waiters, holds or a block, so that no request can pass them without the lock.
 const LOCKED: u64 = 1 << 63;
@@ -41,7 +42,7 @@ const LOCKED: u64 = 1 << 63;
 /// Names the numbers that a key's state is counted in: the rule's own, or a plan's.
 pub(super) type PlanTag = u16;
 
-/// The upper 48 bits of a key's hash. Its lower bits choose the shard.
+/// The upper 48 bits of a key's hash, followed by zeros. The hash's lower bits choose the shard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Fingerprint(u64);
 
@@ -49,11 +50,11 @@ impl Fingerprint {
     /// It is never 0, which marks an empty slot.
     #[inline]
     pub(super) fn new(hash: u64) -> Self {
-        Self((hash >> PlanTag::BITS).max(1))
+        Self((hash & FINGERPRINT_BITS).max(1 << PlanTag::BITS))
     }
 
     fn home_line(self, lines: usize) -> usize {
-        ((u128::from(self.0 << PlanTag::BITS) * lines as u128) >> 64) as usize
+        ((u128::from(self.0) * lines as u128) >> 64) as usize
     }
 }
 
@@ -68,7 +69,7 @@ pub(super) struct Slot {
 impl Slot {
     #[inline]
     pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
-        Self { key: key.0 << PlanTag::BITS | u64::from(tag), masked_word: 0 }.with_word(word)
+        Self { key: key.0 | u64::from(tag), masked_word: 0 }.with_word(word)
     }
 
     /// An unlocked slot. A word beyond 63 bits saturates: as a date, in the year 2262.
@@ -82,7 +83,7 @@ impl Slot {
     }
 
     pub(super) fn fingerprint(self) -> Fingerprint {
-        Fingerprint(self.key >> PlanTag::BITS)
+        Fingerprint(self.key & FINGERPRINT_BITS)
     }
 
     pub(super) fn tag(self) -> PlanTag {
@@ -165,8 +166,8 @@ pub(super) struct Table {
 fn locate(line: usize) -> (usize, usize) {
     // Counted from 16, segments begin at 16, 24, 32, 48, 64, …: the two leading bits name the segment.
     let number = line + 2 * FIRST_SEGMENT;
-    let shift = (number >> 1 | 1).ilog2();
-    let segment = 2 * (shift - FIRST_SEGMENT.ilog2()) as usize + (number >> shift) - 2;
+    let shift = (number >> 1 | 1).ilog2() as usize;
+    let segment = 2 * (shift - FIRST_SEGMENT.ilog2() as usize) + (number >> shift) - 2;
     (segment, number & ((1 << shift) - 1))
 }
 
@@ -195,7 +196,7 @@ impl Table {
     /// The key, under whichever plan it has.
     #[inline]
     pub(super) fn find(&self, key: Fingerprint) -> Option<SlotRef<'_>> {
-        let (line, index) = self.search(key, |stored| stored >> PlanTag::BITS == key.0)?;
+        let (line, index) = self.search(key, |stored| stored & FINGERPRINT_BITS == key.0)?;
         Some(SlotRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire)))
     }
 

@@ -55,8 +55,7 @@ impl Fallback {
     pub(crate) fn acquire(&self, check: &Check) -> Decision {
         match self.mode {
             OnStoreError::Local => {
-                self.counts
-                    .acquire(&self.share_of(check), &mut CachedTime::default(), |decision| decision)
+                self.counts.acquire(&self.share_of(check), &mut CachedTime::default())
             }
             _ => self.acquire_uncounted(),
         }

@@ -75,7 +75,7 @@ impl Keyspace {
             context,
         };
         // Until Redis has told otherwise, every list counts as full.
-        keyspace.note_level(CheckedPlan::own(&rule.limit), 0);
+        keyspace.note_level(rule.own_plan, 0);
         keyspace
     }
 

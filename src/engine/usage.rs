@@ -1,55 +1,10 @@
-//! What a key has left, as response headers and [`Usage`] tell it.
+//! What a key has left, as response headers and handlers are told it.
 
 use std::fmt;
 use std::time::Duration;
 
-use crate::algorithm::{Level, Properties};
-use crate::store::Status;
+use crate::algorithm::{Level, Numbers};
 use crate::time::{Nanos, UNKNOWN_WAIT, scale_down};
-
-/// A rule's numbers, and what one key has left of them.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Quota {
-    pub count: u64,
-    /// 0 for concurrency.
-    pub period: Nanos,
-    pub capacity: u64,
-    pub refills: bool,
-    pub level: Level,
-}
-
-impl Quota {
-    pub(crate) fn usage(&self) -> Usage {
-        let Self { count, period, capacity, refills, level } = *self;
-        let wait = if level.remaining > 0 {
-            0
-        } else if refills {
-            let for_the_rest = scale_down(capacity.saturating_sub(1), period, count);
-            level.whole_in.saturating_sub(for_the_rest).max(level.grows_in)
-        } else if level.grows_in > 0 {
-            level.grows_in
-        } else {
-            UNKNOWN_WAIT
-        };
-        // A hold may be settled at any moment.
-        let is_only_held = level.held > 0
-            && level.used.saturating_sub(level.held) < capacity
-            && level.used >= capacity;
-        Usage::counted(capacity, level, if is_only_held { wait.min(UNKNOWN_WAIT) } else { wait })
-    }
-}
-
-/// What a response's quota headers say.
-pub(crate) struct QuotaReport<'a> {
-    pub rule: &'a [u8],
-    pub count: u64,
-    /// 0 for concurrency.
-    pub period: Nanos,
-    pub remaining: u64,
-    /// The time over which to spread what remains, or until a refused request would pass.
-    /// `FOREVER` if it never would.
-    pub reset: Nanos,
-}
 
 /// How a key stands under one rule.
 ///
@@ -64,23 +19,43 @@ pub struct Usage {
     held: u64,
     wait: Nanos,
     whole_in: Nanos,
+    /// The count and the period, for the headers of a refusal. The period is 0 for slots.
+    pub(crate) rate: (u64, Nanos),
 }
 
 impl Usage {
-    pub(crate) const UNLIMITED: Self =
-        Self { capacity: u64::MAX, remaining: u64::MAX, used: 0, held: 0, wait: 0, whole_in: 0 };
-
-    /// `status` is that of a request of cost 1.
-    pub(crate) fn new(limit: &Properties, capacity: u64, status: Status) -> Self {
-        if !limit.has_quota && status.wait == 0 {
-            return Self::UNLIMITED;
-        }
-        Self::counted(capacity, status.level, status.wait)
+    pub(crate) fn unlimited() -> Self {
+        let numbers = Numbers { count: 0, period: 0, capacity: u64::MAX, anchor: None };
+        Self::new(numbers, Level { remaining: u64::MAX, ..Level::default() }, 0)
     }
 
-    fn counted(capacity: u64, level: Level, wait: Nanos) -> Self {
+    /// `wait` is that of a request of cost 1.
+    #[inline]
+    pub(crate) fn new(numbers: Numbers, level: Level, wait: Nanos) -> Self {
+        let Numbers { count, period, capacity, .. } = numbers;
         let Level { remaining, used, held, whole_in, .. } = level;
-        Self { capacity, remaining, used: used.saturating_sub(held), held, wait, whole_in }
+        let (used, rate) = (used.saturating_sub(held), (count, period));
+        Self { capacity, remaining, used, held, wait, whole_in, rate }
+    }
+
+    /// Works the wait out from the level, so that the store need not be asked again.
+    #[inline(always)]
+    pub(super) fn from_level(numbers: Numbers, refills: bool, level: Level) -> Self {
+        let Numbers { count, period, capacity, .. } = numbers;
+        let wait = if level.remaining > 0 {
+            0
+        } else if refills {
+            let for_the_rest = scale_down(capacity.saturating_sub(1), period, count);
+            level.whole_in.saturating_sub(for_the_rest).max(level.grows_in)
+        } else if level.grows_in > 0 {
+            level.grows_in
+        } else {
+            UNKNOWN_WAIT
+        };
+        // A hold may be settled at any moment, so a key that is full only with its holds should retry soon.
+        let is_only_held =
+            level.used >= capacity && level.used.saturating_sub(level.held) < capacity;
+        Self::new(numbers, level, if is_only_held { wait.min(UNKNOWN_WAIT) } else { wait })
     }
 
     /// What an unused key may spend at once: a window's count, a bucket's burst, or the slots. `None`
@@ -101,7 +76,8 @@ impl Usage {
         self.held
     }
 
-    /// How much of the limit is neither used nor held. It is 0 while the key is blocked, and `u64::MAX` where there is no limit.
+    /// How much of the limit is neither used nor held. It is 0 while the key is blocked, and
+    /// `u64::MAX` where there is no limit.
     pub fn remaining(&self) -> u64 {
         self.remaining
     }
