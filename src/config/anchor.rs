@@ -39,7 +39,7 @@ impl FromStr for Anchor {
             (Some(zone), Some(offset)) => {
                 let time = offset.to_numeric_offset().to_timestamp(local);
                 let in_zone = zone.to_datetime(time.map_err(|_| out_of_range())?);
-                // A Z tells the instant, and leaves the local time to the zone.
+                // A `Z` offset fixes only the instant, and the named zone gives the local time.
                 if in_zone != local && offset != PiecesOffset::Zulu {
                     return Err(expected("the offset that its zone has at that time, or none"));
                 }
@@ -61,7 +61,7 @@ impl FromStr for Anchor {
     }
 }
 
-/// Windows then follow UTC.
+/// Windows that are anchored at a `SystemTime` follow the calendar in UTC.
 impl From<SystemTime> for Anchor {
     fn from(time: SystemTime) -> Self {
         Self::utc(u32::try_from(since_epoch(time) / SECOND).unwrap_or(u32::MAX))

@@ -1,4 +1,4 @@
-//! A rule without mistakes, in the form that the engine, the stores and the command all share.
+//! A validated rule, in the form that the engine, the stores and the `sluice` command all share.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -29,7 +29,7 @@ pub(crate) type RuleName = ArrayString<64>;
 pub(crate) struct CheckedRule {
     pub name: RuleName,
     pub key: Key,
-    /// If several rules of the policy find the same key in any request, the index of the first of them.
+    /// The index of the policy's first rule with the same key, if several have it. The key is then read once.
     pub shared_key: Option<usize>,
     pub fair_by: Option<Key>,
     /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
@@ -42,7 +42,7 @@ pub(crate) struct CheckedRule {
     pub on_missing_key: Option<OnMissingKey>,
     /// The rule's own limit. Its plans differ from it only in their numbers.
     pub limit: CheckedLimit,
-    /// Kept to check the plans that come with requests.
+    /// The limit before checking. It is kept to check the plans that come with requests.
     pub limit_as_written: Limit,
     /// The plan of a request that has none.
     pub own_plan: CheckedPlan,

@@ -8,7 +8,7 @@ use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::request::HeaderSetting;
 use crate::error::{Error, ensure, require};
 
-/// As users write them.
+/// The settings as users write them, unchecked.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct ClientIpSettings {
     pub trusted: Vec<String>,
@@ -18,7 +18,7 @@ pub(crate) struct ClientIpSettings {
     pub ipv6_prefix: Option<u8>,
 }
 
-/// [`ClientIpSettings`] without mistakes.
+/// [`ClientIpSettings`], parsed and validated.
 #[derive(Clone)]
 pub(crate) struct ClientIp {
     pub trusted: Vec<IpNet>,

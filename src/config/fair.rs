@@ -1,4 +1,4 @@
-//! What goes with `fair_by`, and what a plan means under it.
+//! Which settings combine with `fair_by`, and what a plan means under it.
 
 use super::limit::Family;
 use super::plan::{Plan, PlanKind};
@@ -43,7 +43,7 @@ impl Plan {
         self.weight.is_some() || self.priority.is_some()
     }
 
-    /// Fails if it has numbers, which a tenant cannot have under a limit that it shares.
+    /// Fails if the plan sets a rate, slots or a burst: tenants share one limit, and cannot change it.
     pub(super) fn check_is_share(&self) -> Result<(), Error> {
         let has_numbers = matches!(self.kind, PlanKind::Rate(_) | PlanKind::Concurrency(_))
             || self.burst.is_some();

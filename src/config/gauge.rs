@@ -25,7 +25,7 @@ struct State {
     readers: Vec<Weak<dyn Reader>>,
 }
 
-/// Is told of each feeding.
+/// A subscriber to a gauge. `fed` is called with the current reading, and then at each [`Gauge::set`].
 pub(crate) trait Reader: Send + Sync {
     fn fed(&self, value: f64, fresh_for: Nanos);
 }

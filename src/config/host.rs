@@ -41,10 +41,10 @@ impl HostPattern {
     }
 }
 
-/// In lower case, with no port or trailing dot.
+/// A host name in lower case, with no port or trailing dot.
 pub(crate) type Host = SmallVec<[u8; 48]>;
 
-/// One, unless a client has named several. We cannot know which of those the app believes.
+/// A request's hosts: one, unless the client has named several. We cannot know which of those the app uses.
 pub(crate) type Hosts = SmallVec<[Host; 1]>;
 
 /// The hosts in a request's authority and `Host` header.

@@ -168,7 +168,7 @@ impl Key {
         keys.iter().flat_map(Self::leaves).collect()
     }
 
-    /// Is the same for two keys only if they find the same value in any request. `None` for a key
+    /// A string that two keys share only if they find the same value in every request. `None` for a key
     /// whose value depends on its rule's routes.
     pub(crate) fn identity(&self) -> Option<String> {
         let list = |keys: &[Self]| keys.iter().map(Self::identity).collect::<Option<Vec<_>>>();
@@ -190,7 +190,7 @@ impl Key {
         matches!(self.0, KeyKind::Global)
     }
 
-    /// Two of these have the same name, though they may find different values.
+    /// All closure keys are named "closure", so two with equal names may still find different values.
     pub(super) fn is_closure(&self) -> bool {
         matches!(&self.0, KeyKind::Custom { name, .. } if name == "closure")
     }

@@ -1,4 +1,4 @@
-//! Naming a rule's key from text, as an admin endpoint has it.
+//! Parsing a rule's key from text, such as an admin endpoint receives.
 
 use std::net::IpAddr;
 
@@ -11,7 +11,7 @@ use crate::error::Error;
 #[derive(Clone)]
 pub struct ParsedKey(Vec<Part>);
 
-// It may hold a token.
+// `Debug` hides the parts, which may include a token.
 opaque_debug!(ParsedKey);
 
 #[derive(Clone)]

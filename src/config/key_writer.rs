@@ -1,4 +1,4 @@
-//! From a key's parts to the number that a store knows it by.
+//! Hashing a key's parts into a [`KeyId`], or writing them as a readable label.
 
 use std::borrow::Cow;
 use std::fmt::Write as _;
@@ -20,7 +20,7 @@ const NAT64: u128 = 0x64_ff9b << 64;
 /// `64:ff9b:1::/48` (RFC 8215). Each site chooses where the IPv4 address stands, so all bits count.
 const LOCAL_NAT64: u128 = 0x64_ff9b_0001;
 
-/// A fingerprint in memory, a digest in Redis.
+/// A key's hash: a 64-bit fingerprint in memory, and 128 bits of a SHA-256 digest in Redis.
 pub(crate) type KeyId = u128;
 
 /// A value that can be counted by: text, bytes, an integer, an address, or a tuple of these.
@@ -51,7 +51,7 @@ pub trait AsKey {
 pub struct KeyWriter {
     fingerprint: u64,
     seed: &'static SharedSeed,
-    /// If present, it gets the parts in place of the fingerprint.
+    /// If present, the sink receives the parts, and `fingerprint` is not used.
     sink: Option<Box<Sink>>,
     ipv6_prefix: u8,
     /// Whether a label may show text, which could otherwise be a secret.
@@ -75,7 +75,7 @@ enum Tag {
     Missing = 5,
 }
 
-/// This process's secret, from the operating system, so that clients cannot aim at a fingerprint.
+/// This process's random seed, from the operating system, so that clients cannot craft hash collisions.
 static SEED: LazyLock<(u64, SharedSeed)> = LazyLock::new(|| {
     let random = RandomState::new();
     (random.hash_one(0), SharedSeed::from_u64(random.hash_one(1)))
@@ -88,7 +88,7 @@ impl KeyWriter {
         Self { fingerprint: *fingerprint, seed, sink, ipv6_prefix, shows_text: false }
     }
 
-    /// The hash that memory knows a key by, with what `write` returns.
+    /// The key's hash for the memory store, and the result of `write`.
     #[inline(always)]
     pub(crate) fn fingerprint<T>(
         ipv6_prefix: u8,
@@ -99,7 +99,7 @@ impl KeyWriter {
         (writer.fingerprint.into(), result)
     }
 
-    /// The hash that Redis knows a key by, with what `write` returns.
+    /// The key's hash for Redis, and the result of `write`.
     #[cfg(feature = "redis")]
     #[inline(never)]
     pub(crate) fn digest<T>(ipv6_prefix: u8, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
@@ -124,14 +124,14 @@ impl KeyWriter {
         Self { sink: self.sink.clone(), ..*self }
     }
 
-    /// Marks which text alternative of a fallback key follows, so that one cannot name another's bucket.
+    /// Writes which alternative of a fallback key follows, so that equal text in two of them makes two keys.
     pub(crate) fn alternative(&mut self, index: usize) {
         if index > 0 {
             self.word(Tag::Alternative, index as u128);
         }
     }
 
-    /// An address as IPv6, where IPv4 is mapped. Real IPv6 is counted by its network.
+    /// Writes an address, given as IPv6 bits with IPv4 mapped. A real IPv6 address is cut to its network.
     #[inline]
     pub(crate) fn address(&mut self, bits: u128) {
         let client = match bits >> 32 {
@@ -143,7 +143,7 @@ impl KeyWriter {
         self.word(Tag::Address, client);
     }
 
-    /// The bucket that requests without a key share.
+    /// Writes the key that all requests without one share.
     pub(crate) fn missing(&mut self) {
         self.word(Tag::Missing, 0);
     }

@@ -1,4 +1,4 @@
-//! From a [`Limit`] to a [`CheckedLimit`], or to the error that says why not.
+//! Validating a [`Limit`] into a [`CheckedLimit`].
 
 use super::limit::{Family, Kind, Limit};
 use super::plan::{Plan, PlanKind};

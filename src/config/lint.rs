@@ -16,7 +16,7 @@ use crate::error::Error;
 const MIN_IPV6_PREFIX: u8 = 32;
 
 impl Policy {
-    /// Each names its setting and the fix.
+    /// Each warning names its setting and the fix.
     pub(crate) fn warnings(&self) -> Vec<Error> {
         let mut warnings = client_warnings(&self.0.client_ip);
         warnings.extend(self.0.exempt.iter().filter_map(|route| foreign_param("exempt", route)));
@@ -31,7 +31,7 @@ impl Policy {
 
 fn client_warnings(settings: &ClientIp) -> Vec<Error> {
     let mut warnings = Vec::new();
-    // Sorted and disjoint, so only the last that begins early enough can hold a network.
+    // The ranges are sorted and disjoint, so only the last to start at or before a network can contain it.
     let trusted = IpNet::aggregate(&settings.trusted);
     for exempt in &settings.exempt {
         let after = trusted.partition_point(|proxies| proxies.network() <= exempt.network());
@@ -80,7 +80,7 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
     warnings
 }
 
-/// A block that ends before the limit would let the key in again anyway.
+/// Warns of a `block_for` that ends before the limit would let the key in again anyway.
 fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
     let longest = *rule.block_for.as_ref()?.times.iter().max()?;
     let limit = rule.limit;
@@ -100,7 +100,7 @@ fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
     })
 }
 
-/// A parameter in another framework's syntax, such as `<id>`, `<int:id>` or `[id]`.
+/// Warns of a parameter in another framework's syntax, such as `<id>`, `<int:id>` or `[id]`.
 fn foreign_param(setting: &'static str, route: &Route) -> Option<Error> {
     let name = route.segments.iter().find_map(|segment| match segment {
         Segment::Literal(text) => match &text[..] {

@@ -12,8 +12,8 @@ use crate::error::Error;
 pub(crate) enum IgnoredPlan<'a> {
     Unknown(&'a [u8]),
     Unsuitable(Error),
-    /// The plan has nothing for this rule, but something for one of this name. That is a mistake only
-    /// if no such rule exists.
+    /// The plan has no `for_rule` entry for this rule, but has one for the rule with this name. That is
+    /// a mistake only if no such rule exists.
     ForOtherRule(&'a str),
 }
 

@@ -11,8 +11,8 @@ pub(crate) struct CheckedPlan {
     /// The tenant's weight and priority. Only a rule with `fair_by` reads them.
     pub weight: u32,
     pub priority: i8,
-    /// Where the rule listed these numbers, or `None` if they came with the request. A plan can outlive
-    /// its policy, so this is only a hint: [`PlanTable::index_of`] verifies it.
+    /// The index in [`PlanTable::limits`], or `None` if the numbers came with the request. A plan can
+    /// outlive its policy, so this is only a hint: [`PlanTable::index_of`] verifies it.
     pub listed_at: Option<u16>,
 }
 
@@ -25,8 +25,8 @@ pub(crate) struct PlanTable {
     by_name: HashMap<Box<[u8]>, Option<CheckedPlan>>,
 }
 
-/// Where an anchor was set. A request that brings none falls back to one that is earlier in this list.
-/// That leaves an open window as it is: a caller who left the anchor out has not chosen another.
+/// Where an anchor was set, from the most general to the most specific. A request with no anchor falls back
+/// to a more general one. The key's open window then stays: leaving the anchor out does not choose another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum AnchorSource {
     Rule,
@@ -71,8 +71,8 @@ impl PlanTable {
         self.by_name.get(name)
     }
 
-    /// Where `limits` has the plan. A plan from before a reload is found only if its numbers have
-    /// stayed in their place, except that the rule's own numbers always mean the current ones.
+    /// The plan's index in `limits`. A plan from before a reload is found only if that index still has
+    /// the same numbers, except that index 0 always means the rule's current limit.
     #[inline]
     pub(crate) fn index_of(&self, plan: &CheckedPlan) -> Option<usize> {
         let index = usize::from(plan.listed_at?);
@@ -92,7 +92,7 @@ impl PlanTable {
         }
     }
 
-    /// The plan here with the name that `index` had in the `old` table, unless it is gone or unlimited.
+    /// This table's plan with the name that `index` had in `old`. `None` if that plan is gone or unlimited.
     pub(crate) fn successor(&self, old: &Self, index: usize) -> Option<CheckedPlan> {
         match index.checked_sub(1) {
             Some(named) => *self.named(old.names.get(named)?.as_bytes())?,

@@ -78,7 +78,7 @@ impl Rate {
         Self::per(count, if is_monthly { self.period } else { Period::Fixed(period) })
     }
 
-    /// A whole count and its period. Months are given their length in a leap year, rounded up to days.
+    /// A whole count and its period: 0.2/s is 1 in 5 s. Months are 366/12 days each, rounded up to days.
     pub(super) fn checked(&self) -> Result<(u64, Nanos), Error> {
         let period = match self.period {
             Period::Fixed(period) => period,

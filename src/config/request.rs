@@ -39,12 +39,12 @@ impl<'a> RequestHead<'a> {
     }
 }
 
-/// The search for a value that should be there once.
+/// The result of looking for a value that should appear once in a request.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Found<T> {
     None,
     One(T),
-    /// We cannot know which of them the app believes.
+    /// The value appears more than once, and we cannot know which one the app uses.
     Several,
 }
 
@@ -85,7 +85,7 @@ impl HeaderSetting {
         Err(Error::about(setting, format!("`{setting}` has {name:?}, expected {expected}")))
     }
 
-    /// Its lines, trimmed. HTTP/2 sends the host as the URI's authority, so that counts as a line of `Host`.
+    /// The header's values, trimmed. HTTP/2 sends the host as the URI's authority, which counts as `Host`.
     #[inline]
     pub(crate) fn values<'a>(
         &self,

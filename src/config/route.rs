@@ -71,7 +71,7 @@ impl Route {
         Ok(Self { method, pattern: pattern.to_owned(), segments: segments.into() })
     }
 
-    /// A pattern that a router has accepted, and that therefore needs no advice.
+    /// Parses a pattern that axum's router has accepted, without the checks for likely mistakes.
     pub(crate) fn of_router(pattern: &str) -> Option<Self> {
         let segments = pattern.strip_prefix('/')?.split_terminator('/').map(parse_segment);
         let segments = segments.collect::<Result<_, _>>().ok()?;

@@ -1,4 +1,4 @@
-//! From a [`Rule`] to one that can run, or to the error that says why not.
+//! Validating a [`Rule`] into a [`CheckedRule`].
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -101,7 +101,7 @@ impl Rule {
         Ok(table)
     }
 
-    /// Checks the named plan that `table` gets next. `None` if it is unlimited.
+    /// Checks a named plan that is about to be added to `table`. `None` if the plan is unlimited.
     fn check_plan(
         &self,
         plan: &Plan,

@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::time::{DAY, HOUR, MILLISECOND, MINUTE, Nanos, SECOND, YEAR};
 
-/// Longest first. The first name is the one we write.
+/// Units of time, longest first. Output uses the first name of each.
 const UNITS: [(Nanos, &[&str]); 9] = [
     (YEAR, &["year", "years", "y", "yr"]),
     (7 * DAY, &["week", "weeks", "w"]),

@@ -1,9 +1,9 @@
 //! One request's way through the rules that apply to it.
 //!
-//! The rules are asked in order. Each passes the request, makes it wait or refuses it. While it
-//! waits at one rule it has taken nothing from later ones. If it is refused or dropped, what earlier
-//! rules took is rolled back. [`Acquisition::advance`] goes as far as it can without waiting, which
-//! for most requests is all the way. `resume.rs` has the rest.
+//! The rules are asked in order. Each passes the request, makes it wait or refuses it. A request that
+//! waits at one rule has taken nothing from later ones. If the request is refused or dropped, what
+//! earlier rules took is rolled back. [`Acquisition::advance`] goes as far as it can without waiting,
+//! which for most requests is all the way. `resume.rs` drives a request that waits or needs Redis.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -39,7 +39,7 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) current: usize,
     pub(super) is_refused: bool,
     pub(super) wait: Option<Box<Wait>>,
-    /// The clock is read for this only once the request has to wait.
+    /// When the request first had to wait. A request that passes at once does not read the clock for this.
     arrived_at: Option<Nanos>,
     /// Whether any of the rules is an adaptive limit.
     is_adaptive: bool,
@@ -66,7 +66,7 @@ impl<R: RuleRef> Acquisition<R> {
         Self { charges: SmallVec::new(), current, is_refused, wait, arrived_at, is_adaptive, needs }
     }
 
-    /// Adds a rule for the request to pass. `refusal` is set if the caller knows already that it cannot.
+    /// Adds a rule for the request to pass. `refusal` is set if the rule is already known to refuse it.
     #[inline(always)]
     pub(crate) fn push(&mut self, rule: R, check: Check, refusal: Option<Reason>) {
         let fits = rule.borrow().fits(check.cost, &check.plan);
@@ -105,7 +105,7 @@ impl<R: RuleRef> Acquisition<R> {
         if self.is_refused { self.refund_and_peek() } else { Progress::Waiting }
     }
 
-    /// Returns the first decision that is no pass, or `None` if all the remaining rules pass.
+    /// Returns the first decision that is not a pass, or `None` if all the remaining rules pass.
     #[inline(always)]
     fn pass_while_possible(&mut self, now: &mut CachedTime) -> Option<Decision> {
         let waited = if self.arrived_at.is_some() { self.time_since_arrival() } else { 0 };
@@ -166,7 +166,7 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
-    /// The current rule refuses. If it is a shadow rule, the request goes on all the same.
+    /// Records the current rule's refusal. Under a shadow rule the request goes on all the same.
     #[cold]
     pub(super) fn refuse(&mut self, status: Status) {
         let charge = &mut self.charges[self.current];
@@ -204,13 +204,13 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
-    /// The first call counts as the arrival.
+    /// The time since this method was first called, which counts as the request's arrival.
     pub(super) fn time_since_arrival(&mut self) -> Nanos {
         let now = self.charges[0].rule().clock().now();
         now.saturating_sub(*self.arrived_at.get_or_insert(now))
     }
 
-    /// Refunds everything, and looks at the other rules, since the retry time must satisfy them all.
+    /// Refunds every charge and peeks at the other rules, since the retry time must satisfy them all.
     #[cold]
     fn refund_and_peek(&mut self) -> Progress {
         self.refund_all();
@@ -282,7 +282,7 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
-    /// The time until the turn that it has reserved. `None` if it waits for an unknown time.
+    /// The time until the request's reserved turn: 0 if it does not wait, and `None` if the time is unknown.
     pub(crate) fn reserved_wait(&self) -> Option<Nanos> {
         self.wait.as_ref().map_or(Some(0), |wait| wait.turn())
     }

@@ -9,15 +9,15 @@ use crate::algorithm::{CallResult, Completion};
 use crate::clock::Clock;
 use crate::time::{Nanos, SECOND};
 
-/// In place of a time: the inner service has not responded.
+/// Sentinel time: the inner service has not responded, or the call is timed to the end of its body.
 const NOT_YET: Nanos = Nanos::MAX;
-/// In place of a time: the body has been polled, and has sent no frame yet.
+/// Sentinel time: the body has been polled, and has sent no frame yet.
 const SILENT: Nanos = Nanos::MAX - 1;
 
-/// A call that takes this long without awaiting has kept other tasks from its thread.
+/// A call that takes this long (100 µs) without awaiting counts as blocking its thread.
 const MIN_BLOCKING: Nanos = 100_000;
-/// After such a call, requests yield for this many times its length. So they all yield once such calls
-/// take a twentieth of a thread, and seldom do otherwise.
+/// After a blocking call, requests yield for this many times its length, up to 1 s. So all requests
+/// yield once blocking calls take a twentieth of a thread's time, and seldom do otherwise.
 const YIELD_FACTOR: u64 = 20;
 
 pub(crate) struct CallTimer {
@@ -25,7 +25,7 @@ pub(crate) struct CallTimer {
     admitted_at: Nanos,
     /// When the response's head came. A breaker times the call to this.
     responded_at: AtomicU64,
-    /// The same, or later if the service then kept the body waiting. An adaptive limit times it to this.
+    /// Like `responded_at`, or later if the first frame was not ready. An adaptive limit times to this.
     answered_at: AtomicU64,
     has_awaited: AtomicBool,
     /// Set once the first frame has come, or if the call is timed to the end of its body.
@@ -74,7 +74,7 @@ impl CallTimer {
             return false;
         }
         self.ignores_body.store(true, Relaxed);
-        // A frame that was ready at the first poll adds no time, since then the reader was the late one.
+        // A frame that was ready at the first poll adds no latency, since any delay was the reader's.
         if self.answered_at.load(Relaxed) == SILENT {
             self.answered_at.store(self.clock.now(), Relaxed);
         }

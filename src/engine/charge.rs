@@ -12,7 +12,7 @@ use crate::time::{Nanos, scale_up};
 /// A borrowed or an owned `Arc` of a rule. A request borrows its rules until it has to wait, since
 /// all threads would contend for their reference counts.
 pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> + Sized {
-    /// The charges that an acquisition holds without allocating.
+    /// The inline array of an acquisition's charges. More charges than this need an allocation.
     type InPlace: smallvec::Array<Item = Charge<Self>>;
     /// Borrowed rules belong to one policy. Owned ones may belong to limiters with different clocks.
     const SHARES_ONE_CLOCK: bool;
@@ -37,11 +37,11 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
     pub max_wait: Nanos,
     /// What the request has taken, until that is refunded, settled or final.
     pub receipt: Option<Receipt>,
-    /// The latest that the request has learnt of its key, and whether this rule refuses it.
+    /// The last known status of the request's key, with the reason if this rule refuses the request.
     pub status: Status,
     /// For a refused request: whether `status` is up to date, so that the store need not be asked.
     pub is_assessed: bool,
-    /// Whether a store has counted the request. None has if an outage let it through.
+    /// Whether a store has counted the request. False if the request was let through during an outage.
     is_counted: bool,
     pub waited: Option<Nanos>,
 }
@@ -54,7 +54,7 @@ impl<R> Charge<R> {
         Self { rule, check, max_wait, receipt: None, status, is_assessed, is_counted, waited: None }
     }
 
-    /// A copy that refers to its rule in another way.
+    /// A copy of the charge with another kind of reference to its rule: borrowed, owned or a `RuleId`.
     #[inline]
     pub(crate) fn with_rule<Other>(&self, rule: Other) -> Charge<Other> {
         let Self { check, max_wait, receipt, status, is_assessed, is_counted, waited, .. } = *self;
@@ -68,7 +68,7 @@ impl<R> Charge<R> {
         self.status.level = level;
     }
 
-    /// Records how a refused request stands here. A reason that is already known is kept.
+    /// Records a refused request's status under this rule. A reason that is already known is kept.
     pub(super) fn assess(&mut self, status: Status) {
         self.status = Status { refusal: self.status.refusal.or(status.refusal), ..status };
         self.is_assessed = true;
@@ -97,7 +97,7 @@ impl<R: RuleRef> Charge<R> {
         true
     }
 
-    /// Replaces the cost by the true one. False if that has been done, or the limit has no rate.
+    /// Replaces the estimate by the true `cost`. False if it is already settled, or the limit has no rate.
     pub(crate) fn settle(&mut self, cost: u64) -> bool {
         self.rule().limit.has_rate() && self.end(Ending::Settle(cost))
     }
@@ -110,7 +110,7 @@ impl<R: RuleRef> Charge<R> {
         }
     }
 
-    /// Lets the charge stand at its estimate. A hold stops being one.
+    /// Makes the estimate final, so that it can be neither refunded nor settled. This ends a hold.
     pub(crate) fn make_final(&mut self) {
         if self.rule().is_hold(self.check.cost) {
             self.end(Ending::Settle(self.check.cost));
@@ -118,7 +118,7 @@ impl<R: RuleRef> Charge<R> {
         self.receipt = None;
     }
 
-    /// A store does not answer a settlement, so the new level is worked out from the old one.
+    /// A store returns no level for a settlement, so the new level is worked out from the old one.
     fn level_after_settling(&self, actual: u64) -> Level {
         let Numbers { count, period, capacity, .. } = self.check.plan.numbers;
         let (mut level, estimate) = (self.status.level, self.check.cost);
@@ -144,13 +144,13 @@ impl<R: RuleRef> Charge<R> {
         }
     }
 
-    /// Whether the client of an admitted request is told of this rule.
+    /// Whether this rule appears in an admitted request's quota headers and usage.
     #[inline]
     fn is_reported(&self) -> bool {
         self.is_counted && !self.rule().shadow && self.rule().limit.has_quota
     }
 
-    /// The usage of an admitted request's key, if its client is told of this rule.
+    /// The usage of an admitted request's key, if the rule [is reported](Self::is_reported).
     pub(crate) fn usage(&self) -> Option<Usage> {
         self.rule().usage(&self.check, self.status.level).filter(|_| self.is_reported())
     }

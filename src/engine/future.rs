@@ -14,9 +14,9 @@ const FINISHED: &str = "a future is not polled after it has finished";
 
 /// What HTTP and other calls do differently, once a request's rules have decided.
 pub(crate) trait Frontend<Request> {
-    /// Is kept while the inner service works on the request.
+    /// The state that is kept while the inner service works on the request.
     type Admitted;
-    /// Is given to the caller in place of the inner service's response.
+    /// What the caller of a refused request gets in place of the inner service's response.
     type Rejection;
 
     /// Commits an acquisition that has passed or is refused.
@@ -41,9 +41,9 @@ pin_project! {
 
 /// A request that waits for its turn or for Redis, and then for the inner service to be ready.
 pub(crate) struct SuspendedCall<S, R, F> {
-    /// Has the acquisition until that is decided.
+    /// The future that owns the acquisition until the request has passed or is refused.
     deciding: Option<Pin<Box<dyn Future<Output = Acquisition> + Send + Sync>>>,
-    /// Is committed only once the service is ready, so that a drop until then still rolls back.
+    /// The result. It is committed only once the service is ready, so an earlier drop still rolls back.
     decided: Acquisition,
     service: S,
     request: R,
@@ -52,7 +52,7 @@ pub(crate) struct SuspendedCall<S, R, F> {
 
 /// A request whose wait, if it had one, is over.
 pub(crate) enum Decided<'a, S: Service<R>, R, F: Frontend<R>> {
-    /// The inner service's future is for the frontend to poll.
+    /// The request was admitted, and the frontend must poll the inner service's future.
     Called(Pin<&'a mut S::Future>, &'a mut F::Admitted),
     Refused(F::Rejection),
 }
@@ -85,7 +85,7 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
 }
 
 impl<S: Service<R>, R, F: Frontend<R>> LimitedFuture<S, R, F> {
-    /// Fails if the inner service does, when it is asked to get ready after a wait.
+    /// Polls until the request is admitted or refused. Fails if `poll_ready` fails after a wait.
     #[inline]
     pub(crate) fn poll_decided<'a>(
         mut self: Pin<&'a mut Self>,

@@ -23,14 +23,14 @@ pub(crate) struct Grant(Option<Box<Holder>>);
     reason = "it is boxed as a whole, so that a grant is one word"
 )]
 enum Holder {
-    /// Needs no atomic operation to be dropped.
+    /// The request has no ticket, so the drop needs no atomic operation.
     Sole(OpenCharges),
     /// The request has a ticket, which refers to its charges too.
     Shared(Arc<OpenCharges>),
 }
 
-/// The charges of an admitted request that may yet be settled, told a result or released. Once it is
-/// dropped nobody can settle them, so their estimates become final.
+/// An admitted request's charges that may yet be settled, given the call's result or released. Once
+/// this is dropped nobody can settle them, so their estimates become final.
 #[derive(Default)]
 pub(crate) struct OpenCharges {
     charges: Mutex<Charges>,
@@ -90,8 +90,8 @@ impl OpenCharges {
         lock(&self.charges)
     }
 
-    /// Says how the call ended. Only the first report counts. A breaker hears of it now, and an
-    /// adaptive limit when its slot is freed.
+    /// Reports how the call ended. Only the first report counts. A breaker gets the result at once, and
+    /// an adaptive limit when its slot is freed.
     #[inline]
     pub(crate) fn report(&self, completion: Completion) {
         if self.timer.as_ref().is_some_and(|timer| timer.completion.set(completion).is_ok()) {
@@ -138,7 +138,7 @@ fn unlocked(charges: &mut Mutex<Charges>) -> &mut Charges {
     charges.get_mut().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Frees what the request holds under the `chosen` rules, and tells those that await the call's result.
+/// Releases the `chosen` rules' bookings. Breakers and adaptive limits also get the call's result.
 fn release(charges: &mut Charges, chosen: impl Fn(&ActiveRule) -> bool, timer: &Option<CallTimer>) {
     for charge in charges.iter_mut().filter(|it| it.receipt.is_some() && chosen(it.rule())) {
         let Some(held_until) = charge.rule.limit.held_until else { continue };

@@ -13,7 +13,7 @@ pub(crate) struct InFlight {
     state: CallState,
 }
 
-/// Whether the call's end has been reported. It fills a word, because moving a `bool` and its padding
+/// Whether the call's end has been reported. It is word-sized, because copying a `bool` and its padding
 /// stalls the CPU.
 #[derive(Clone, Copy, PartialEq, Eq)]
 #[repr(usize)]
@@ -37,8 +37,8 @@ impl InFlight {
         }
     }
 
-    /// The response's body has been polled. Its first frame ends the call for adaptive limits, unless the
-    /// handler keeps its slots: a stream may stay open for hours after that, and says no more of the load.
+    /// Notes a poll of the response's body. The first frame ends the call for adaptive limits, unless the
+    /// handler keeps its slots: a stream may stay open for hours after that, which says nothing about load.
     #[inline]
     pub(crate) fn polled_body(&self, is_ready: bool) {
         if let Some(open) = self.grant.open_charges()
@@ -48,7 +48,7 @@ impl InFlight {
         }
     }
 
-    /// Says how the call ended. Only the first report counts.
+    /// Reports how the call ended. Only the first report counts.
     #[inline(always)]
     pub(crate) fn report(&mut self, completion: Completion) {
         if std::mem::replace(&mut self.state, CallState::Reported) == CallState::Unreported {
@@ -61,7 +61,7 @@ impl InFlight {
 }
 
 /// Runs one poll of the inner service's future. If that panics, the call is reported as failed at once.
-/// Whoever catches the panic may drop the future much later, and then the drop would look like a cancellation.
+/// Whoever catches the panic may drop the future much later, which would look like a cancellation.
 #[inline]
 pub(crate) fn poll_guarded<T>(
     in_flight: &mut Option<InFlight>,

@@ -81,8 +81,8 @@ impl Engine {
         &self.environment.options.store
     }
 
-    /// Puts rules in force, each with the counts of the old rule of its name. `publish` gets them
-    /// before another reload can begin.
+    /// Puts `rules` in force. Each keeps the counts of the old rule of its name. `publish` is called
+    /// with the new rules before another reload can begin.
     pub(crate) fn install<R>(
         &self,
         rules: &[Arc<CheckedRule>],

@@ -13,7 +13,7 @@ use crate::reason::Reason;
 use crate::store::{Check, Status};
 use crate::time::Nanos;
 
-/// The `StyleSource` of the layer that a limiter belongs to. It is opaque here, since the engine knows no HTTP.
+/// The `StyleSource` of the layer that a limiter belongs to. It is opaque, since the engine knows no HTTP.
 pub(crate) type LayerStyle = Arc<dyn Any + Send + Sync>;
 
 /// A request that was not let through. It has been charged nothing.
@@ -35,7 +35,7 @@ struct Details {
     /// The name of the rule that refused, if it is too long for a [`ShortName`].
     long_name: RuleName,
     other_rules: Vec<OtherRule>,
-    /// Which of those has the longest wait, if the one that refused has not.
+    /// The index in `other_rules` of the longest wait. `None` if the headers describe the rule that refused.
     slowest: Option<usize>,
     style: Option<LayerStyle>,
     source: Option<Arc<dyn Error + Send + Sync>>,
@@ -66,7 +66,7 @@ impl Refusal {
         Self { reason, rule: rule.short_name, wait, usage, details }
     }
 
-    /// Adds how the request stands under another of its rules.
+    /// Adds the request's status under another of its rules.
     pub(super) fn add_other_rule(&mut self, rule: &ActiveRule, check: &Check, status: Status) {
         let Status { refusal, wait, level } = status;
         let usage = rule.usage(check, level).filter(|_| refusal.is_none_or(Reason::is_about_quota));
@@ -131,7 +131,7 @@ impl Refusal {
         }
     }
 
-    /// That rule, and every other that would have refused it too.
+    /// The name of the rule that refused it, and of every other rule that would have refused it too.
     pub fn violated_rules(&self) -> impl Iterator<Item = &str> {
         let others = self.other_rules().iter().filter(|other| other.is_violated);
         std::iter::once(self.rule()).chain(others.map(|other| other.name.as_str()))

@@ -2,7 +2,7 @@
 //!
 //! A breaker must not count that as a failure. Over HTTP the response carries its refusal, but any
 //! other service has an error type that we cannot look into. So whoever hands a refusal to a caller
-//! leaves a mark on the thread, and the outer limiter looks for one after the poll that failed.
+//! sets a thread-local flag, the mark, and the outer limiter checks it after the poll that failed.
 
 use std::cell::Cell;
 
@@ -13,7 +13,7 @@ pub(crate) fn mark() {
     IS_MARKED.with(|is_marked| is_marked.set(true));
 }
 
-/// Runs `poll`, and tells whether a refusal was handed out during it. The mark stays, for limiters further out.
+/// Runs `poll`, and tells whether a refusal was handed out during it. The mark stays for outer limiters.
 pub(crate) fn watch<T>(poll: impl FnOnce() -> T) -> (T, bool) {
     IS_MARKED.set(false);
     (poll(), IS_MARKED.get())

@@ -14,10 +14,10 @@ use crate::store::redis::fallback::Fallback;
 use crate::store::redis::rule::RedisRule;
 use crate::store::rule_store::RuleStore;
 
-/// The indices of the charges that travel in one call.
+/// The indices of the charges that are sent in one Redis call.
 type Row = SmallVec<[usize; 4]>;
 
-/// Takes the request through as many rules as one call can. After a refusal, it only looks at them.
+/// Decides as many of the request's rules as fit in one Redis call. After a refusal, it only peeks at them.
 pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     if !acquisition.is_refused && move_local_refusal_ahead(acquisition) {
         return;
@@ -52,8 +52,8 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     }
 }
 
-/// Moves a later rule in memory to the front if it is going to refuse, which spares Redis the call.
-/// A shedding rule cannot tell in advance, so it is always moved. True if a rule was.
+/// Moves a later rule in memory to the front if it is going to refuse, which spares Redis the call. A
+/// shedding rule cannot tell in advance, so it counts as refusing. True if a rule was moved.
 fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     let undecided = &mut acquisition.charges[acquisition.current..];
     let may_refuse = |charge: &Charge| match &charge.rule().store {
@@ -70,7 +70,7 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     position.inspect(|index| undecided[..=*index].rotate_right(1)).is_some()
 }
 
-/// Only such a refusal is worth another round trip. Any other is answered from what this process knows.
+/// Only a quota refusal by a rule in Redis is worth a round trip to peek. Any other uses [`estimate`].
 fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
     in_redis(charge).is_some()
@@ -90,7 +90,7 @@ fn next_row(acquisition: &Acquisition) -> Row {
     let Some((first, _)) = undecided.first().and_then(|index| in_redis(&charges[*index])) else {
         unreachable!("only a rule in Redis needs a round trip")
     };
-    // A shadow rule travels alone, since its refusal must not stop the others.
+    // A shadow rule is sent alone, since its refusal must not stop the other rules.
     let can_join = |index: &usize| {
         let charge = &charges[*index];
         !charge.rule.shadow && in_redis(charge).is_some_and(|(rule, _)| rule.travels_with(first))
@@ -133,7 +133,7 @@ fn decide_without_redis(
     }
 }
 
-/// Assesses a refused request's charges by what Redis last reported.
+/// Fills in a refused request's statuses with no round trip, from what Redis last reported.
 fn estimate(acquisition: &mut Acquisition, row: &[usize]) {
     for index in row {
         let charge = &mut acquisition.charges[*index];

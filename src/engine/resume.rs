@@ -1,4 +1,4 @@
-//! Going on with an [`Acquisition`] that has to wait, or to ask Redis.
+//! Driving an [`Acquisition`] that has to wait, or to ask Redis.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -12,7 +12,7 @@ use crate::reason::Reason;
 use crate::store::{Check, Ending, Status};
 use crate::time::UNKNOWN_WAIT;
 
-/// Goes on until the request has passed, is refused or has its place among a rule's waiters.
+/// Drives the acquisition until the request has passed, is refused or is queued at a rule.
 pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
     #[cfg(feature = "redis")]
     while acquisition.advance() == Progress::NeedsRedis {
@@ -21,7 +21,7 @@ pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
     acquisition.advance()
 }
 
-/// Goes on until the request has passed or is refused.
+/// Drives the acquisition, through all its waits, until the request has passed or is refused.
 pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
     loop {
         let progress = reserve(acquisition).await;
@@ -59,7 +59,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
     }
 }
 
-/// An adaptive limit times a call from its turn, and a wait for a rule is no part of the service's latency.
+/// An adaptive limit times a call from `booking.turn`. Reset it, so that waits do not count as latency.
 fn restart_timer(charge: &mut Charge) {
     if let (Some(receipt), true) = (&mut charge.receipt, charge.rule.limit.is_adaptive()) {
         receipt.booking.turn = charge.rule.clock().now();

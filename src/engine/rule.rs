@@ -25,14 +25,14 @@ use crate::store::{Check, RuleStore, Status};
 use crate::sync::Once;
 use crate::time::Nanos;
 
-/// A rule's name as a refusal holds it, since every caller's `Result` must have room for a refusal.
-/// It is empty if the name is longer.
+/// A rule's name, inline in a `Refusal`. It is short, since every caller's `Result` must have room for
+/// a refusal. A name of over 24 bytes leaves it empty, and goes into the refusal's boxed details.
 pub(super) type ShortName = ArrayString<24>;
 
 /// A rule in force: the [`CheckedRule`] that it derefs to, with its keys' state and its counters.
 ///
-/// The alignment keeps its reference count, which requests with slots write, off the cache lines
-/// that every request reads.
+/// The alignment keeps the `Arc`'s reference count, which requests with slots write, off the cache
+/// lines that every request reads.
 #[repr(align(128))]
 pub(crate) struct ActiveRule {
     /// Its place in the order that requests pass the rules.
@@ -47,7 +47,7 @@ pub(crate) struct ActiveRule {
     pub warnings: Warnings,
 }
 
-/// What requests have been seen to lack. Each is logged once, and again after a reload.
+/// Warnings about requests that lack a key, peer address or tenant. Each is logged once per reload.
 #[derive(Default)]
 pub(crate) struct Warnings {
     pub missing_key: Once,
@@ -75,7 +75,7 @@ impl ActiveRule {
     ) -> Self {
         let Options { store, clock, most_rejected, max_waiters, .. } = &environment.options;
         if checked.fair_by.is_some() {
-            // The rule's queue must fill up before the waiting room does, which knows nothing of tenants.
+            // The rule's fair queue must fill up before the waiting room, which ignores tenants.
             Arc::make_mut(&mut checked).max_queue = checked.max_queue.min(max_waiters.div_ceil(2));
         }
         let same_counts = previous.filter(|old| old.counts_the_same_as(&checked));
@@ -96,13 +96,13 @@ impl ActiveRule {
         }
     }
 
-    /// The number that the rule's store knows a key by.
+    /// The key's hash in the rule's store: a fingerprint in memory, a digest in Redis.
     #[inline(always)]
     pub(crate) fn key_id(&self, key: &impl AsKey) -> KeyId {
         self.key_id_of(|writer| key.write_key(writer)).0
     }
 
-    /// The same for the key that `write` writes, with what `write` returns.
+    /// Like [`Self::key_id`], for the key that `write` writes. Also returns the result of `write`.
     #[inline(always)]
     pub(crate) fn key_id_of<T>(&self, write: impl FnOnce(&mut KeyWriter) -> T) -> (KeyId, T) {
         #[cfg(feature = "redis")]
@@ -112,8 +112,8 @@ impl ActiveRule {
         KeyWriter::fingerprint(self.ipv6_prefix, write)
     }
 
-    /// What a limiter's call asks. Under a global rule with `fair_by`, the key that it brings is its
-    /// tenant. Under any other global rule a key is a mistake, and [`Self::has_key`] tells.
+    /// The `Check` for a limiter's call. Under a global rule with `fair_by`, `key` is the call's tenant.
+    /// Under any other global rule a key other than `()` is a mistake, which [`Self::has_key`] detects.
     #[inline]
     pub(crate) fn check_for(
         &self,
@@ -131,13 +131,13 @@ impl ActiveRule {
         Check { key, tenant, cost, plan, max_wait }
     }
 
-    /// Whether a request can have this key. A global rule has room for only one, and any other would evict it.
+    /// Whether `key` is valid here. A global rule has room only for `()`, and another key would evict it.
     #[inline]
     pub(crate) fn has_key(&self, key: KeyId) -> bool {
         !self.key.is_global() || key == self.key_id(&())
     }
 
-    /// Why a limiter's call is refused before the store is asked, if it is.
+    /// Returns `NeedlessKey`, and logs it once, if a limiter's call gives a key to a global rule.
     #[inline]
     pub(crate) fn misuse(&self, check: &Check) -> Option<Reason> {
         if self.has_key(check.key) {
@@ -163,7 +163,7 @@ impl ActiveRule {
         &self.environment.options.clock
     }
 
-    /// Whether anyone wants to know whose request was refused or delayed.
+    /// Whether an observer, `most_rejected` or the debug log needs the key of a refused or delayed request.
     #[inline(always)]
     pub(crate) fn is_watched(&self) -> bool {
         let Options { observer, most_rejected, .. } = &self.environment.options;
@@ -171,7 +171,7 @@ impl ActiveRule {
         observer.is_some() || *most_rejected > 0 || (may_be_logged && is_logged())
     }
 
-    /// The refusal of a cost that can never pass, with what the key has left if that is known here.
+    /// The refusal of a cost that can never pass, with the key's level if that needs no round trip.
     #[cold]
     pub(crate) fn never_fits(&self, check: Check) -> Status {
         let has_counts = check.plan.numbers.capacity > 0;
@@ -179,7 +179,7 @@ impl ActiveRule {
         Status { refusal: Some(Reason::NeverFits), ..status.unwrap_or_default() }
     }
 
-    /// The numbers for a request with this plan, or with none. `None` if it is unlimited.
+    /// The rule's numbers under `plan`, or its own if there is no plan. `None` if the plan is unlimited.
     #[inline]
     pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<CheckedPlan> {
         if plan.is_none() {
@@ -240,8 +240,8 @@ impl ActiveRule {
         self.counters.count(Outcome::Pass);
     }
 
-    /// Counts a refusal for `reason`, or else a delay. `label` gives the readable key, and is called
-    /// only if someone is watching.
+    /// Counts a refusal, or a delay if `reason` is `None`. `label` gives the readable key, and is
+    /// called only if the rule [is watched](Self::is_watched).
     #[inline(always)]
     pub(crate) fn count_event(
         &self,

@@ -1,4 +1,4 @@
-//! What a key has left, as response headers and handlers are told it.
+//! What a key has left, as reported in response headers and to handlers.
 
 use std::fmt;
 use std::time::Duration;

@@ -15,19 +15,19 @@ use crate::reason::Reason;
 use crate::store::{Check, Signal, Until};
 use crate::time::{FOREVER, MILLISECOND, Nanos};
 
-/// A paced waiter that wakes late would leave too close to the one behind it. It may be late by
-/// this share of the interval between requests, and always by as much as timers commonly are.
+/// A paced waiter that wakes late would start too close to the next one. It may be late by 1/20 of the
+/// interval between requests, and always by `TIMER_LATENESS`, which is common for timers.
 const LATENESS_PER_INTERVAL: u64 = 20;
 const TIMER_LATENESS: Nanos = 10 * MILLISECOND;
 
-/// If it has a place, it counts against the engine's `max_waiters` until it is dropped.
+/// One request's wait at one rule. With a `place`, it counts against `max_waiters` until it is dropped.
 pub(super) struct Wait {
     rule: Arc<ActiveRule>,
     place: Option<Place>,
     until: Until,
     since: Nanos,
     alarm: Moment,
-    /// Its `max_wait` counts from when the alarm was set.
+    /// `check.max_wait` counts from when the alarm was last set.
     check: Check,
     max_lateness: Nanos,
 }
@@ -35,18 +35,18 @@ pub(super) struct Wait {
 /// Why a waiter woke.
 pub(super) enum Wakeup {
     Granted,
-    /// It woke too late to keep the pace. Its turn stays charged, and it needs a new one.
+    /// The waiter woke too late to keep the pace. Its turn stays charged, and it needs a new one.
     MissedTurn,
-    /// The store has lost its place, or wants to decide again.
+    /// The store has dropped the waiter's signal, or the time that it set for asking again has come.
     AskAgain,
-    /// Its `max_wait` is over, or the engine has been closed.
+    /// The waiter's `max_wait` is over, or the engine has been closed.
     Refused(Reason),
-    /// Its place has gone to another request.
+    /// A full queue or waiting room has given the waiter's place to another request.
     Displaced(Reason),
 }
 
 impl Wait {
-    /// Fails if it `needs_place` in the waiting room, and the engine has none for it.
+    /// Fails if `needs_place` is set and the waiting room has no place for the request, or is closed.
     pub(super) fn new(
         rule: &Arc<ActiveRule>,
         until: Until,
@@ -83,7 +83,7 @@ impl Wait {
         self.turn().is_some() && self.alarm.passed().is_some()
     }
 
-    /// Also returns how long it has waited.
+    /// Sleeps until the wait ends. Returns why it ended, and how long it lasted.
     pub(super) async fn sleep(&mut self) -> (Wakeup, Nanos) {
         loop {
             let woken = self.sleep_until_alarm().await;
@@ -94,7 +94,7 @@ impl Wait {
         }
     }
 
-    /// `None` if nothing woke it before the alarm.
+    /// `None` if the alarm came before any signal or eviction.
     async fn sleep_until_alarm(&mut self) -> Option<Wakeup> {
         let mut alarm = pin!(self.alarm.reached());
         poll_fn(|cx| {
@@ -119,7 +119,7 @@ impl Wait {
         .await
     }
 
-    /// `None` if it has set the alarm again.
+    /// `None` if the wait goes on, with a new alarm.
     fn on_alarm(&mut self) -> Option<Wakeup> {
         let ask_again = match &mut self.until {
             Until::Turn(_) if self.alarm.passed() > Some(self.max_lateness) => {
@@ -136,7 +136,7 @@ impl Wait {
         else {
             return Some(Wakeup::Refused(self.rule.limit.reason));
         };
-        // The reason to wait may have been renewed meanwhile, and then the waiter keeps its place.
+        // The block may have been extended or the gauge fed meanwhile, and then the waiter keeps its place.
         let Some(more) = self.rule.store.keeps_waiter_for(&self.check) else {
             return Some(Wakeup::AskAgain);
         };

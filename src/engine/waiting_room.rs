@@ -1,7 +1,7 @@
 //! The places for waiters that all rules of an engine share.
 //!
-//! When they are all taken, the key that holds the most gives its newest up to a newcomer of another
-//! key. So one client's long queue cannot keep everyone else from waiting.
+//! When all places are taken, the key with the most waiters loses its newest one to a newcomer of
+//! another key. So one client's long queue cannot keep everyone else from waiting.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -21,7 +21,7 @@ pub(super) struct WaitingRoom(Mutex<Places>);
 
 #[derive(Default)]
 struct Places {
-    /// Each owner's waiters, oldest first, with the way to send them away.
+    /// Each owner's waiters, oldest first, with the sender that evicts each.
     taken: BTreeMap<(Owner, u64), oneshot::Sender<Reason>>,
     counts: HashMap<Owner, usize>,
     by_count: BTreeSet<(usize, Owner)>,
@@ -37,7 +37,7 @@ pub(super) struct Place {
 }
 
 impl WaitingRoom {
-    /// `max_own` bounds the owner's waiters, for those that no store has counted.
+    /// `max_own` caps the owner's waiters. It is set for `Until::Retry`, which no store's queue counts.
     pub(super) fn enter(
         &self,
         owner: Owner,
@@ -66,7 +66,7 @@ impl WaitingRoom {
         lock(&self.0).remove(place.id);
     }
 
-    /// Sends every waiter away, now and later.
+    /// Evicts every waiter, and refuses all later ones.
     pub(super) fn close(&self) {
         let closed = Places { is_closed: true, ..Places::default() };
         let places = std::mem::replace(&mut *lock(&self.0), closed);
@@ -75,7 +75,7 @@ impl WaitingRoom {
 }
 
 impl Places {
-    /// Fails unless another owner would still hold at least as many as the newcomer.
+    /// Evicts the newest waiter of the owner with the most, if that is at least 2 more than `newcomer` has.
     fn make_room_for(&mut self, newcomer: Owner) -> Option<()> {
         let own = self.counts.get(&newcomer).copied().unwrap_or(0);
         let (_, richest) = *self.by_count.last().filter(|(count, _)| *count > own + 1)?;

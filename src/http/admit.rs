@@ -21,7 +21,7 @@ const MAX_JOB_DEADLINE: Nanos = MINUTE;
 
 /// An admitted request, until its response begins.
 pub(crate) struct AwaitedResponse {
-    /// Moves on to the response's body.
+    /// The guard, until the response's body takes it over.
     pub(super) in_flight: Option<InFlight>,
     quota: Option<QuotaHeaders>,
     /// Present in place of `quota` if the headers are worked out only with the response.
@@ -85,7 +85,7 @@ impl AwaitedResponse {
         if let Some(completion) = completion_of(response, is_grpc) {
             in_flight.report(completion);
         }
-        // Such a body may never be polled.
+        // An empty body, or the body of a response to `HEAD`, may never be polled.
         let has_ended = self.is_head || has_no_body;
         if let Some(open) = in_flight.grant.open_charges() {
             if open.has_holds {
@@ -124,11 +124,11 @@ fn settle_by_status(charge: &mut Charge, response: &Parts, is_grpc: bool) {
     }
 }
 
-/// hyper hands an upgraded connection to the handler, and gives a layer no way to see it end. So its
-/// slots are freed with the response, which is logged as a mistake unless the handler keeps them.
+/// hyper hands an upgraded connection to the handler, and gives a layer no way to see it end. So the
+/// request's slots are freed with the response. That is logged as a mistake, unless the handler keeps them.
 #[cold]
 fn end_for_upgrade(open: &OpenCharges) {
-    // An open socket is no work, even if the handler keeps its slots under other rules.
+    // An open socket is not load, so adaptive slots are freed even if the handler keeps its other slots.
     open.release_adaptive_slots();
     for rule in open.charges().iter().map(Charge::rule).filter(|_| !open.are_slots_kept()) {
         if rule.limit.held_until == Some(HeldUntil::End) && rule.counters.upgrade_error.is_first() {

@@ -12,8 +12,8 @@ use ipnet::IpNet;
 use super::forwarded::Syntax;
 use crate::config::{ClientIp, RequestHead, address_bits};
 
-/// How many requests are searched for signs that the proxy settings are wrong. The first shows them,
-/// and a server whose settings are right must not search for ever.
+/// How many requests are inspected for signs that the proxy settings are wrong. Wrong settings show in
+/// the first few, and a server whose settings are right must not pay for the check for ever.
 const REQUESTS_TO_INSPECT: usize = 1000;
 
 const FORWARDING_HEADERS: [&str; 3] = ["x-forwarded-for", "forwarded", "x-real-ip"];
@@ -30,10 +30,10 @@ pub(super) struct ClientResolver {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Client {
     Known(Address),
-    /// The walk ended early. This is probably a proxy, so it is counted but never exempt.
+    /// The forwarding header names no client. This is probably a proxy, so it is counted but never exempt.
     Assumed(Address),
     Unknown,
-    /// A mistake in the server's set-up.
+    /// The server passes on no peer address, which is a mistake in its set-up.
     NoPeer,
 }
 
@@ -120,7 +120,7 @@ impl ClientResolver {
             (Client::Assumed(_) | Client::Unknown, None | Some(None)) => Some(format!(
                 "a proxy sent {sent}, but no address in {own}: name the header that has it in `client_ip.header`"
             )),
-            // Anyone on the internet can send the header, so only a neighbour is taken for a proxy.
+            // Anyone on the internet can send the header, so only a private address is taken for a proxy.
             (Client::Known(address), _) if Some(address) == peer(request) => {
                 let peer = client.ip().filter(|peer| is_private(*peer))?;
                 Some(format!(

@@ -25,7 +25,7 @@ pub(crate) struct HttpOptions {
     pub tickets: bool,
 }
 
-/// A request keeps the policy that it arrived under.
+/// A policy with its installed rules and route matcher. A request keeps the one that it arrived under.
 pub(crate) struct CompiledPolicy {
     pub policy: Policy,
     pub engine: Arc<Engine>,
@@ -34,7 +34,7 @@ pub(crate) struct CompiledPolicy {
     needs: Needs,
     /// In the order that requests pass them.
     rules: Vec<Arc<ActiveRule>>,
-    /// For each rule, the headers of each listed plan.
+    /// The constant part of the quota headers, by rule index and then by the plan's `listed_at`.
     plan_headers: Vec<Vec<PlanHeadersRef>>,
     matcher: RuleMatcher,
     clients: ClientResolver,
@@ -104,7 +104,7 @@ impl CompiledPolicy {
         Some(QuotaHeaders { kind, plan, remaining, reset })
     }
 
-    /// Writes those and the app's own headers, for a request whose usage is read with its response.
+    /// Writes the quota headers and runs the usage hook, for a request with [`Needs::later_usage`].
     pub(super) fn write_usage(&self, open: &OpenCharges, headers: &mut HeaderMap) {
         let charges = open.charges();
         if let Some(quota) = self.quota_headers(&charges) {

@@ -60,9 +60,9 @@ impl<'a> KeyReader<'a> {
         }
     }
 
-    /// Writes the bucket for a request that lacks `key`. All such requests share one, unless only
-    /// the route or its parameter is unknown. That is no fault of the client's, so the other parts
-    /// still tell clients apart. Returns whether they do.
+    /// Writes the key for a request that lacks `key`. All such requests share one, unless only the
+    /// route or its parameter is unknown. That is no fault of the client's, so the key's other parts
+    /// are then still written, to tell clients apart. Returns true in that case.
     #[cold]
     pub(super) fn write_missing(&self, key: &Key, writer: &mut KeyWriter) -> bool {
         if let KeyKind::All(parts) = &key.0 {
@@ -88,7 +88,7 @@ impl<'a> KeyReader<'a> {
         let (mut number, mut most_serious) = (0, Missing::Absent);
         for key in alternatives {
             let mut attempt = writer.fork();
-            // An address has a tag of its own, so it needs no number.
+            // An address is hashed with a tag of its own, so it needs no alternative's number.
             if !matches!(key.0, KeyKind::Ip) {
                 attempt.alternative(number);
                 number += 1;

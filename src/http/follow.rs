@@ -38,7 +38,7 @@ impl PolicyReader {
             let (mut applied, mut seen) = (Ok(text.clone()), Ok(text));
             while stopped.recv_timeout(EVERY) == Err(RecvTimeoutError::Timeout) {
                 let before = std::mem::replace(&mut seen, text_of(&path));
-                // A file that is being written could parse, and lack half its rules.
+                // Wait for two equal readings: a half-written file could parse, and lack half its rules.
                 if seen == before && seen != applied {
                     applied = before;
                     let policy = seen.clone().and_then(|text| reader.parse_file(&text, &path));

@@ -37,8 +37,8 @@ impl Syntax {
     }
 }
 
-/// The pieces between separators, trimmed, leaving out empty ones. In a text that `has_quotes`, a
-/// separator between quotes is none.
+/// The pieces between separators, last first, trimmed and without empty ones. With `has_quotes`, a
+/// separator inside quotes does not split.
 fn split_from_right(text: &[u8], separator: u8, has_quotes: bool) -> impl Iterator<Item = &[u8]> {
     let mut rest = Some(text);
     let pieces = std::iter::from_fn(move || {
@@ -63,7 +63,7 @@ fn rfind_unquoted(text: &[u8], separator: u8) -> Option<usize> {
     })
 }
 
-/// The value of `for`. Given twice, one of them was smuggled in, and neither is believed.
+/// The value of `for`. `None` if it is given twice, since one of the two was then smuggled in.
 fn client_of(element: &[u8]) -> Option<&[u8]> {
     let pairs = split_from_right(element, b';', true).filter_map(|pair| pair.split_at_checked(4));
     let mut clients = pairs.filter(|(name, _)| name.eq_ignore_ascii_case(b"for="));

@@ -15,8 +15,8 @@ pub(super) fn content_type(headers: &HeaderMap) -> Option<&HeaderValue> {
     headers.get(CONTENT_TYPE).filter(|value| is_grpc_type(value))
 }
 
-/// Runs for every response. The content type is usually among its first headers, and comparing those
-/// is quicker than hashing the name.
+/// This runs for every response. The content type is usually among the first headers, so a linear
+/// search is quicker than hashing the name.
 #[inline]
 pub(super) fn is_grpc_response(headers: &HeaderMap) -> bool {
     let content_type = headers.iter().find(|(name, _)| **name == CONTENT_TYPE);
@@ -50,7 +50,7 @@ pub(super) fn is_error(headers: &HeaderMap) -> bool {
     headers.get(STATUS).is_some_and(|status| status != "0")
 }
 
-/// What the status says of the server. `None` if there is no status here.
+/// How the call ended, by `grpc-status`. `None` if these headers or trailers have no status.
 pub(super) fn completion(headers: &HeaderMap) -> Option<Completion> {
     Some(match whole_number(headers.get(STATUS)?.as_bytes()) {
         Some(4) => Completion::TimedOut,
@@ -62,7 +62,7 @@ pub(super) fn completion(headers: &HeaderMap) -> Option<Completion> {
     })
 }
 
-/// Whether it has the form `/package.Service/Method`.
+/// Whether `path` has the form `/package.Service/Method`.
 pub(super) fn is_method_path(path: &str) -> bool {
     let is_name = |name: &str| {
         name.starts_with(|c: char| c.is_ascii_alphabetic() || c == '_')

@@ -21,7 +21,7 @@ const MAX_NUMBER: u64 = 999_999_999_999_999;
 /// How many values of `RateLimit-Policy` a process keeps for good. That is at most 600 kB.
 const MAX_INTERNED: usize = 4096;
 
-/// Of a field, with the longest name and numbers.
+/// The most bytes in a header value, with the longest rule name and numbers.
 const MAX_LENGTH: usize = 128;
 const PRINTABLE: &str = "names and numbers are printable ASCII";
 
@@ -43,14 +43,14 @@ pub(crate) type UsageHook = Arc<dyn Fn(&[(&str, Usage)], &mut HeaderMap) + Send 
 pub(super) struct PlanHeaders {
     /// The value of `RateLimit-Policy`.
     policy: HeaderValue,
-    /// Of the rule's name in quotes, with which both `policy` and `RateLimit` begin.
+    /// The length of the rule's name in quotes, with which both `policy` and `RateLimit` begin.
     name_length: usize,
     /// The count, and the period in seconds, which is 0 for slots.
     rate: (u64, u64),
 }
 
-/// Every response gets a clone of its plan's headers. Those of listed plans are never freed, so that
-/// a clone touches no reference count, which all threads would write.
+/// A plan's headers, which every response clones. A listed plan's headers are interned and never freed,
+/// so that a clone touches no reference count, which all threads would write.
 #[derive(Clone)]
 pub(super) enum PlanHeadersRef {
     Interned(&'static PlanHeaders),
@@ -68,7 +68,7 @@ impl PlanHeadersRef {
         Self::Own(Box::new(PlanHeaders { policy, name_length: rule.len() + 2, rate }))
     }
 
-    /// Does nothing once the process has [`MAX_INTERNED`] others.
+    /// Interns the headers, unless the process has already interned [`MAX_INTERNED`] other values.
     pub(super) fn intern(self) -> Self {
         static INTERNED: Mutex<BTreeMap<&str, &PlanHeaders>> = Mutex::new(BTreeMap::new());
         let Self::Own(own) = &self else { return self };
@@ -108,21 +108,21 @@ impl QuotaHeaders {
                 state = state.number(reset).text(b";t=");
             }
             state = state.number(remaining).text(b";r=").text(&policy.as_bytes()[..*name_length]);
-            // This goes in between, since the CPU stalls if the bytes are read right after they are written.
+            // `POLICY` is appended first, since the CPU stalls if `state` is read right after it is written.
             append(headers, POLICY, policy.clone());
             append(headers, STATE, state.value());
         }
-        // These hold one number each, so those of an inner layer stay as they are.
+        // The legacy headers hold one number each, so an inner layer's are left as they are.
         if matches!(kind, Headers::Legacy | Headers::Both) && !headers.contains_key(LIMIT) {
             append(headers, LIMIT, (*limit).into());
-            // A burst can be above the count, and clients subtract one of these from the other.
+            // A burst can exceed the count, but clients compute limit minus remaining, so cap `remaining`.
             append(headers, REMAINING, remaining.min(*limit).into());
             reset.into_iter().for_each(|reset| append(headers, RESET, reset.into()));
         }
     }
 }
 
-/// The count and the period as headers can tell them: 5 in 100 ms becomes 50 in 1 s.
+/// The count and the period in whole seconds, as the headers need: 5 in 100 ms becomes 50 in 1 s.
 fn in_whole_seconds(count: u64, period: Nanos) -> (u64, u64) {
     let seconds = period.div_ceil(SECOND);
     (if period == 0 { count } else { scale_down(count, seconds * SECOND, period) }, seconds)
@@ -134,8 +134,8 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
     let _ = headers.try_append(name, value);
 }
 
-/// A header's value, built on the stack from its end to its start, as the digits of a number come.
-/// Each part goes before the previous one.
+/// A header's value, built on the stack from right to left, the order in which a number's digits are
+/// computed. Each call prepends its part.
 struct Field<'a> {
     buffer: &'a mut [u8; MAX_LENGTH],
     start: usize,

@@ -32,8 +32,8 @@ impl RateLimitLayer {
     }
 
     /// For shutting down: every request that waits, now or later, gets a 503 at once and is refunded.
-    /// Running requests and paced bodies finish, and those that need not wait still pass. It also closes the layer's
-    /// limiters, and cannot be undone.
+    /// Running requests and paced bodies finish, and requests that need not wait still pass. It also
+    /// closes the layer's limiters, and cannot be undone.
     pub fn close(&self) {
         self.mode.0.engine.close();
     }

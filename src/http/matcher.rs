@@ -38,7 +38,7 @@ enum Hit {
     Except {
         rule: u32,
     },
-    /// From every rule.
+    /// An `exempt` route, which applies to every rule.
     Exempt,
 }
 
@@ -46,7 +46,7 @@ enum Hit {
 #[derive(Default)]
 struct Node {
     literals: HashMap<Box<[u8]>, Box<Node>>,
-    /// A longer segment is not worth hashing.
+    /// The length of the longest key in `literals`. A longer segment cannot match, and is not hashed.
     longest_literal: usize,
     /// For `{name}` as a whole segment.
     param: Option<Box<Node>>,
@@ -63,13 +63,13 @@ struct RouteEnd {
     hit: Hit,
 }
 
-/// What a route takes after its node.
+/// What a route matches beyond its node.
 #[derive(Clone, Copy, PartialEq)]
 enum Tail {
     Nothing,
     /// `{*rest}`, which is one segment or more.
     Rest,
-    /// The rest of `/v{*rest}`, which has begun in the segment that led here.
+    /// Zero or more segments: the rest of `/v{*rest}`, which began in the segment that led here.
     MoreOrNothing,
     /// The pattern `*`.
     Anything,
@@ -102,7 +102,7 @@ impl RuleMatcher {
         }
     }
 
-    /// False, with nothing `found`, if no route matches.
+    /// Fills `found` with the matches. False, with `found` left empty, if no route matches.
     #[inline(never)]
     fn search(&self, root: &Node, request: &RequestView, found: &mut Matches) -> bool {
         let (method, path) = (request.head.method, request.path());

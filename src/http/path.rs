@@ -1,8 +1,8 @@
 //! The ways that a path can be read.
 //!
-//! Routers and the servers behind a proxy disagree on whether `%2F` separates, `..` climbs and `//`
-//! collapses. So a rule applies if *any* reading matches it, and an exemption only to a plain path,
-//! which all of them read alike.
+//! Routers and the servers behind a proxy disagree on whether `%2F` separates segments, `..` removes
+//! one and `//` collapses. Each way to normalize a path is a *reading*. A rule applies if *any* reading
+//! matches it, and an exemption only to a *plain* path, which all servers read alike.
 
 use std::borrow::Cow;
 
@@ -25,13 +25,13 @@ const ALWAYS: u8 = 0;
 /// Decoded segments.
 type Segments<'a> = SmallVec<[&'a [u8]; 12]>;
 
-/// How a list of segments stands to its path, from the most to the least certain.
+/// How certain it is that a server reads the path as a given list of segments, most certain first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reading {
-    /// The path is plain, and every server reads it so.
+    /// The path is plain, so every server reads these segments.
     Only,
     OneOfSeveral,
-    /// Every reading begins so, and anything may follow.
+    /// The path exceeds [`MAX_SEPARATORS`]. Every reading begins with these segments, and may go on.
     Prefix,
 }
 
@@ -51,7 +51,7 @@ pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Readi
 /// semicolon. True if there is no such segment.
 #[inline]
 fn split_while_simple<'a>(mut path: &'a [u8], segments: &mut Segments<'a>) -> bool {
-    // In a table, so that an ordinary byte takes one test.
+    // A look-up table, so that an ordinary byte takes one test.
     const IS_SPECIAL: [bool; 256] = {
         let mut table = [false; 256];
         (table[b'/' as usize], table[b'%' as usize]) = (true, true);
@@ -103,8 +103,8 @@ fn read_with_care(path: &str, simple: &[&[u8]], visit: &mut dyn FnMut(&[&[u8]], 
     }
 }
 
-/// Not empty or dots, with no backslash or semicolon, and no escape of a character that separates
-/// or needs no escape. So `a%20b` is plain, and `%61` is not.
+/// A plain segment is not empty, `.` or `..`, has no backslash or semicolon, and escapes no separator
+/// and no character that needs no escape. So `a%20b` is plain, and `%61` is not.
 fn is_plain_segment(segment: &[u8]) -> bool {
     let needs_escape = |byte: u8| !byte.is_ascii_alphanumeric() && !b"-._~/\\%".contains(&byte);
     !matches!(segment, b"" | b"." | b"..")
@@ -118,7 +118,7 @@ fn is_plain_segment(segment: &[u8]) -> bool {
 /// A path, decoded once for all its readings.
 struct DecodedPath {
     bytes: Vec<u8>,
-    /// Where each byte that may separate stands, and what a server must do for it to separate.
+    /// The index of each possible separator in `bytes`, and the flag under which it separates.
     separators: Vec<(usize, u8)>,
 }
 
@@ -146,7 +146,7 @@ impl DecodedPath {
         Some(Self { bytes, separators })
     }
 
-    /// The segments as a server sees them that takes these `liberties`.
+    /// The segments under one reading. `liberties` is a set of the flags above, such as [`DOTS_CLIMB`].
     fn segments(&self, liberties: u8) -> Segments<'_> {
         let mut segments = Segments::new();
         let (mut start, mut is_after_semicolon) = (0, false);

@@ -32,7 +32,7 @@ pub(crate) struct RefusalStyle {
 pub(crate) struct StyleSource(pub Box<dyn Fn() -> RefusalStyle + Send + Sync>);
 
 impl RefusalStyle {
-    /// Answers in the protocol of the request with these headers.
+    /// Answers in gRPC if the `request` headers have gRPC's content type, and otherwise in plain HTTP.
     pub(crate) fn answer(&self, refusal: Refusal, request: &HeaderMap) -> Response<Bytes> {
         match grpc::content_type(request) {
             Some(content_type) => self.finish(grpc_response(&refusal, content_type), refusal),
@@ -48,8 +48,8 @@ impl RefusalStyle {
         response
     }
 
-    /// Adds the quota headers, and the refusal as an extension. That tells outer breakers, and users'
-    /// logging, that this response is ours.
+    /// Adds the quota headers, and the refusal as an extension. The extension tells outer breakers, and
+    /// users' logging, that this crate made the response.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some((rule, usage)) = refusal.slowest_rule() {
             let (plan, remaining) = (PlanHeadersRef::new(rule, usage.rate), usage.remaining());
@@ -91,7 +91,7 @@ fn statuses(reason: Reason) -> (StatusCode, u16) {
     }
 }
 
-/// Rounded up, and never 0.
+/// The retry time in `unit`s, rounded up and never 0.
 fn retry_in(refusal: &Refusal, unit: Nanos) -> Option<u64> {
     refusal.retry_after().map(|wait| nanos(wait).div_ceil(unit).max(1))
 }
@@ -138,7 +138,7 @@ fn grpc_response(refusal: &Refusal, content_type: &HeaderValue) -> Response<Byte
     response
 }
 
-/// Clients read it as a 32-bit number, and a negative one as "do not retry".
+/// The value of `grpc-retry-pushback-ms`. Clients read 32 bits, and a negative number as "do not retry".
 fn pushback(refusal: &Refusal) -> i32 {
     retry_in(refusal, MILLISECOND).map_or(-1, |wait| wait.try_into().unwrap_or(i32::MAX))
 }

@@ -16,11 +16,11 @@ use crate::time::FOREVER;
 
 pub(super) type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
 
-/// The keys that have been read from one request, by their rules' `shared_key` and by whether those
-/// are in Redis, which knows a key by another number than memory does.
+/// A cache of the keys read from one request. An entry is found by the rule's `shared_key` and by
+/// whether the rule is in Redis, since Redis and memory hash a key differently.
 pub(super) type KnownKeys = SmallVec<[((usize, bool), (KeyId, Result<(), Missing>)); 4]>;
 
-/// Adds a rule whose route matches to the acquisition, unless it does not apply after all.
+/// Adds a matched rule to the acquisition, unless a host, condition, plan or missing key rules it out.
 #[inline]
 pub(super) fn add_rule<'a>(
     acquisition: &mut BorrowedAcquisition<'a>,
@@ -81,7 +81,7 @@ fn key_of(
     key
 }
 
-/// Requests without a tenant count as one.
+/// The hash of the request's tenant. All requests without a tenant share tenant 0.
 #[inline(never)]
 fn tenant_of(rule: &ActiveRule, tenant: &Key, reader: &KeyReader<'_>) -> u64 {
     if let (id, Ok(())) = rule.key_id_of(|writer| reader.write(tenant, writer)) {

@@ -25,7 +25,7 @@ impl LayerState {
         Self { engine, policy: ArcSwap::from_pointee(compiled), options }
     }
 
-    /// Takes a failure to read the policy too, so that all failed reloads are logged and counted alike.
+    /// `policy` may be an error from reading it, so that all failed reloads are logged and counted alike.
     pub(crate) fn reload(&self, policy: Result<Policy, Error>) -> Result<(), Error> {
         let engine = &self.engine;
         let check = |policy: Policy| engine.store().check(&policy.0.rules).map(|()| policy);
@@ -39,7 +39,7 @@ impl LayerState {
     }
 }
 
-/// A reload does not repeat what was said of the `old` policy.
+/// Logs the policy's warnings, except those that the `old` policy had too.
 fn log_new_warnings(policy: &Policy, old: Option<&Policy>) {
     let old = old.into_iter().flat_map(Policy::warnings);
     let mut said: HashSet<_> = old.map(|warning| warning.to_string()).collect();

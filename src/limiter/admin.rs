@@ -85,7 +85,7 @@ impl Limiter {
         ParsedKey::new(&rule.key, text).map_err(|error| error.in_rule(&rule.name))
     }
 
-    /// Blocks and resets concern the rule's own key, whatever the plan, and never one tenant of it.
+    /// The check for a block or reset. Both apply to the whole key, whatever the plan, never to one tenant.
     fn whole_key(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
         let rule = self.rule()?;
         let check = Check::plain(&rule, rule.key_id(key), 1);

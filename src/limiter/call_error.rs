@@ -53,7 +53,7 @@ const KNOWN_ERRORS: &[AsError] = &[
     as_error::<tonic::transport::Error>,
 ];
 
-/// `E`, or `E` behind another limiter.
+/// Downcasts to `E`, or to the `CallError<E>` of a limiter further in.
 fn as_error<E: Error + 'static>(any: &dyn Any) -> Option<&(dyn Error + 'static)> {
     let nested = || any.downcast_ref::<CallError<E>>().map(|error| error as _);
     any.downcast_ref::<E>().map(|error| error as _).or_else(nested)

@@ -16,7 +16,7 @@ use crate::time::{FOREVER, nanos};
 pub struct Claim {
     checks: Vec<(Arc<ActiveRule>, Check)>,
     caller: Caller,
-    /// Whether one of its limiters has a rate that does not count this call, as under an unlimited plan.
+    /// Whether one of the limiters is a rate limit that does not count this call, as under an unlimited plan.
     lacks_a_rate: bool,
 }
 
@@ -79,7 +79,7 @@ impl Claim {
         self.acquire_within(Duration::MAX).await
     }
 
-    /// The same, waiting at most `max_wait` in all.
+    /// Like [`acquire`](Self::acquire), but waits at most `max_wait` in all.
     pub async fn acquire_within(self, max_wait: Duration) -> Result<Permit, Refusal> {
         let mut acquisition = Acquisition::new();
         for (rule, check) in self.checks {

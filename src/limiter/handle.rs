@@ -70,7 +70,7 @@ impl Limiter {
         Self { engine, rule: RuleSource::Own(rule, registration), plan: None }
     }
 
-    /// The same counts, judged by a customer's plan.
+    /// A limiter that shares this one's counts, and applies a customer's plan to them.
     #[must_use]
     pub fn with_plan(&self, plan: Plan) -> Self {
         Self { plan: Some(Arc::new(plan)), ..self.clone() }
@@ -143,7 +143,7 @@ impl Limiter {
         Ok(self.decide_now(key, cost)?)
     }
 
-    /// The general way of [`Self::try_acquire_sync`]. With one rule and no waiting there is nothing to
+    /// The general path of [`Self::try_acquire_sync`]. With one rule and no waiting there is nothing to
     /// roll back or resume, so no `Acquisition` is needed.
     #[inline(never)]
     fn decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
@@ -202,7 +202,7 @@ impl Limiter {
         self.engine.publish_metrics();
     }
 
-    /// Does everything that needs the key, so that the future borrows nothing. Nothing is taken yet.
+    /// Hashes and labels the key, so that the call's future need not borrow it. Nothing is taken yet.
     pub(super) fn prepare(&self, key: &impl AsKey, cost: u64, max_wait: Nanos) -> Reservation {
         let (mut acquisition, mut caller) = (Acquisition::new(), self.caller());
         if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {

@@ -13,9 +13,9 @@ use crate::config::AsKey;
 use crate::engine::Refusal;
 use crate::time::{FOREVER, MILLISECOND, Nanos, scale_down};
 
-/// A piece is what the rate allows in this time, so that the flow looks even.
+/// Chunks are split into pieces of what the rate allows in this time, so that the flow looks even.
 const PIECE_TIME: Nanos = 100 * MILLISECOND;
-/// Under a low rate a piece is still this large if the limit has room for it, since each takes a decision.
+/// The smallest piece under a low rate, if the limit has room for it, since each piece costs a decision.
 const MIN_PIECE: u64 = 16 * 1024;
 
 type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;

@@ -23,11 +23,11 @@ const TIMED_PERMITS: u64 = 16;
 ///
 /// Under a rate it can be dropped at once, and the cost stays charged.
 pub struct Permit {
-    /// The charge of a single rule that needs no ending, unless the caller settles it. It names its rule
-    /// by number if the limiter owns that, and otherwise `held` has the rule.
+    /// The charge of a call under one rule that leaves nothing to release, kept in case the caller settles
+    /// it. Its rule is a `RuleId` after `try_acquire_sync` on a limiter's own rule, and otherwise in `held`.
     paid: Option<Mutex<Charge<Option<RuleId>>>>,
     held: DropOutOfLine<Held>,
-    /// Whether its claim named a rate that did not count the call, as under an unlimited plan.
+    /// Whether the claim included a rate limit that did not count the call, as under an unlimited plan.
     pub(super) lacks_a_rate: bool,
 }
 
@@ -53,14 +53,14 @@ impl Permit {
         Self { paid, held: DropOutOfLine::new(held), lacks_a_rate: false }
     }
 
-    /// For a charge that does not outlast the admission. `id` is its rule's, if that has one.
+    /// A permit for a charge that leaves nothing to release. Without an `id`, it holds the rule's `Arc`.
     #[inline(always)]
     pub(super) fn paid(charge: &Charge<impl RuleRef>, id: Option<RuleId>) -> Self {
         let rule = id.is_none().then(|| Held::Rule(Arc::clone(charge.rule())));
         Self::new(Some(Mutex::new(charge.with_rule(id))), rule)
     }
 
-    /// `slots` is one of the grant's rules that has slots, if any has.
+    /// A permit that holds a grant. `slots` is any of the grant's rules that has concurrency slots.
     #[inline]
     pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
         let timed = slots.filter(|rule| rule.counters.timed_permits.load(Relaxed) < TIMED_PERMITS);
@@ -113,15 +113,15 @@ impl Permit {
         self.report(Completion::Failed);
     }
 
-    /// The same for a call that failed because the service is overloaded: it timed out, or was turned
-    /// away as by a 429 or 503. An adaptive limit falls if many calls end so.
+    /// Like [`fail`](Self::fail), where the service is overloaded: the call timed out, or was turned
+    /// away as by a 429 or 503. An adaptive limit falls if many calls end this way.
     pub fn overloaded(self) {
         self.report(Completion::Unavailable);
     }
 
     fn report(self, completion: Completion) {
         self.open_charges().inspect(|open| open.report(completion));
-        // The caller has shown that it keeps its permits.
+        // A caller that reports results keeps its permits, so stop timing them.
         if let Some(Held::Grant(_, Some(timer))) = &*self.held {
             timer.counters.timed_permits.store(TIMED_PERMITS, Relaxed);
         }

@@ -18,7 +18,7 @@ pub struct Reservation {
 
 /// What a limiter's call needs in order to report its outcome, once the key is no longer borrowed.
 pub(super) struct Caller {
-    /// The readable key under each rule that anyone is watching.
+    /// The readable key under each rule that [is watched](ActiveRule::is_watched).
     pub labels: Vec<(Arc<ActiveRule>, String)>,
     pub style: Option<LayerStyle>,
 }
@@ -80,8 +80,8 @@ impl Reservation {
     }
 }
 
-/// It can still end in a refusal: a wait for a slot can run out, and a leaky bucket's waiter that
-/// wakes late needs a new turn.
+/// Awaiting a reservation can still end in a refusal: a wait for a slot can run out, and a leaky
+/// bucket's waiter that wakes late needs a new turn.
 impl IntoFuture for Reservation {
     type Output = Result<Permit, Refusal>;
     type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;

@@ -22,7 +22,7 @@ impl RuleId {
     }
 }
 
-/// Keeps a rule's number valid until it is dropped.
+/// Keeps a [`RuleId`] valid until this registration is dropped.
 pub(super) struct Registration(pub RuleId);
 
 impl Registration {
@@ -37,7 +37,7 @@ impl Registration {
 impl Drop for Registration {
     fn drop(&mut self) {
         let rule = RULES.write().unwrap_or_else(PoisonError::into_inner).remove(&self.0);
-        // Only now, with the lock free: the rule may own an observer that owns another limiter.
+        // Drop the rule outside the lock: it may own an observer that owns another limiter.
         drop(rule);
     }
 }

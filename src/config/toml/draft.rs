@@ -24,13 +24,13 @@ const HEADERS: &[(&str, Headers)] = &[
     ("none", Headers::None),
 ];
 
-/// A file that has been read, with what a policy does not remember of it.
+/// A parsed policy file, before validation. It keeps the text and positions, which a [`Policy`] does not.
 pub(crate) struct Draft<'a> {
     source: Source<'a>,
     document: DeTable<'a>,
     pub settings: PolicyBuilder,
     pub rules: Vec<DraftRule>,
-    /// Each rule's place in the file's list. Of two with one name it is the second, which is at fault.
+    /// Each rule's index in the file. A duplicate name maps to the later rule, which is the one at fault.
     indices: HashMap<String, usize>,
 }
 

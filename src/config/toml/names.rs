@@ -9,7 +9,7 @@ use crate::config::request::RequestHead;
 
 pub(crate) type Condition = Arc<dyn Fn(&RequestHead<'_>) -> bool + Send + Sync>;
 
-/// What `custom:NAME` and gauges' names stand for. A miss gives the names that are known.
+/// Looks up `custom:NAME` and gauges' names. An unknown name gives an `Err` with the known ones.
 pub(crate) trait Names {
     fn key(&self, name: &str) -> Named<'_, Key>;
     fn cost(&self, name: &str) -> Named<'_, Cost>;

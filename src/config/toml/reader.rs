@@ -1,5 +1,3 @@
-//! Policy files: TOML, read into the same builder that code uses.
-
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;

@@ -200,7 +200,7 @@ fn concurrency(item: Item<'_>) -> Result<Limit, Fault> {
     table.apply(bounds, "max", Item::number, Adaptive::max).map(Limit::adaptive)
 }
 
-/// In quotes, or as one of TOML's own dates.
+/// An anchor is a string, or one of TOML's own dates.
 fn anchor(item: Item<'_>) -> Result<Anchor, Fault> {
     let text = match item.value.get_ref().as_datetime() {
         Some(date) => &date.to_string(),

@@ -1,6 +1,6 @@
 //! Policies and rates from any serde source.
 //!
-//! The source is written out as TOML and read by the one reader, so it has the same words and checks.
+//! The source is converted to TOML text for [`PolicyReader`], so it has the same settings and checks.
 
 use std::collections::BTreeMap;
 
@@ -38,8 +38,8 @@ impl Node {
     }
 }
 
-/// Turns text into the number or flag that it spells, since environment variables are always text.
-/// Only the names of rules, gauges, hosts and headers can be such text and mean it.
+/// Turns text into the number or flag that it spells, since environment variables are always text. The
+/// names of rules, gauges, hosts and headers stay text, since a name such as "404" is meant as text.
 fn type_scalars(value: &mut Value) {
     match value {
         Value::String(text) => {
@@ -85,7 +85,7 @@ impl PolicyReader {
                 "policy: expected a table, with a list of rules under `rule`",
             ));
         };
-        // A line of the text in between would mean nothing to whoever wrote the source.
+        // Errors name no line, since whoever wrote the source has never seen the intermediate TOML.
         self.parse(&table.to_string())
             .map_err(|error| D::Error::custom(error.at("policy".to_owned())))
     }

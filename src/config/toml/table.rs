@@ -1,4 +1,4 @@
-//! Typed access to a TOML table, with errors that name the word and what was expected.
+//! Typed access to a TOML table, with errors that name the TOML key (a *word*) and what was expected.
 
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use toml::de::{DeTable, DeValue};
 use crate::config::units::parse_duration;
 use crate::error::Error;
 
-/// An error, and where in the text it lies if its setting does not tell.
+/// An error, with its byte offset in the text if that is known.
 pub(super) struct Fault {
     pub error: Error,
     pub offset: Option<usize>,
@@ -49,7 +49,7 @@ impl<'a> Table<'a> {
         self.get(word).map(Item::items).unwrap_or_default()
     }
 
-    /// The same where an empty list would cover every request, which is the opposite of how it reads.
+    /// Like [`Self::items`], but an empty list is an error: `route = []` would cover every request, not none.
     pub(super) fn at_least_one(self, word: &'static str) -> Result<Vec<Item<'a>>, Fault> {
         match self.get(word) {
             Some(item) if item.items().is_empty() => {
@@ -77,7 +77,7 @@ impl<'a> Table<'a> {
         })
     }
 
-    /// Where a word stands, here or in a table inside.
+    /// The byte offset of a word's value, in this table or a nested one.
     pub(super) fn offset_of(self, word: &str) -> Option<usize> {
         let inside =
             || self.0.values().find_map(|value| Self(value.get_ref().as_table()?).offset_of(word));

@@ -31,7 +31,7 @@ impl Access<'_> {
         }
     }
 
-    /// How the request stands, with nothing taken.
+    /// The request's status, with nothing taken.
     pub(super) fn status(&self, key: &LockedKey<impl Algorithm>, queue: &mut impl Queue) -> Status {
         let (wait, max_wait) = (queue.wait_time(key, self.check), self.check.max_wait);
         let blocked_for = key.block.time_left(key.now);
@@ -53,7 +53,7 @@ impl Access<'_> {
         (!key.holds.is_empty()).then(|| turn() - key.now)
     }
 
-    /// Whether a request that is refused, and would have had to `wait`, would get in without the holds.
+    /// Whether only holds cause the refusal of a request that would have to `wait`. That is not a strike.
     fn is_refused_by_holds(&self, key: &LockedKey<impl Algorithm>, wait: Nanos) -> bool {
         let allowed = if wait > self.check.max_wait { self.check.max_wait } else { 0 };
         !key.holds.is_empty() && key.turn_without_holds(self.check.cost) - key.now <= allowed
@@ -87,7 +87,6 @@ impl Access<'_> {
         self.queue_or_refuse(key, queue, id, wait)
     }
 
-    /// For a request that would have to `wait`.
     #[inline(never)]
     fn queue_or_refuse<A: Algorithm>(
         &self,
@@ -133,7 +132,7 @@ impl Access<'_> {
     ) {
         let (cost, mut refundable) = (self.check.cost, self.check.cost);
         if self.rule.is_hold(self.check.cost) {
-            // If the hold is gone, so is its charge, and a refund would come out of those of others.
+            // If the hold is gone, so is its charge, and a refund would come out of other requests' charges.
             (receipt.booking, refundable) =
                 key.holds.remove(receipt.id, cost).unwrap_or((receipt.booking, 0));
         }

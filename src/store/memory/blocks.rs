@@ -1,7 +1,7 @@
-//! The blocks of a shard's keys, with the lock-outs in the order in which they end.
+//! The blocks of a shard's keys. Lock-outs (blocks that are not bans) are also ordered by their end.
 //!
-//! They are kept in steady time, also where the shard runs on the date. So a block lasts its time,
-//! whatever the date does.
+//! Blocks are kept in steady (monotonic) time, even in a shard that runs on the date. So a step of the
+//! date does not change how long a block lasts.
 
 use std::collections::BTreeSet;
 
@@ -13,11 +13,11 @@ use crate::time::Nanos;
 
 #[derive(Default)]
 pub(super) struct Blocks {
-    /// Of the keys that are blocked, or whose strikes still count.
+    /// The block of each key that is blocked, or whose strikes still count.
     by_key: HashMap<Fingerprint, Block>,
-    /// Those that have ended are dropped when the list is next read.
+    /// Each lock-out's end and key. Ended lock-outs are dropped when the set is next read.
     lock_outs: BTreeSet<(Nanos, Fingerprint)>,
-    /// From steady time to the shard's, in which all arguments and results are.
+    /// Converts steady time to the shard's time, which all arguments and results use.
     pub to_shard_time: DateStep,
 }
 
@@ -27,7 +27,7 @@ impl Blocks {
         self.by_key.get(&key).map_or_else(Block::default, |block| block.shifted(self.to_shard_time))
     }
 
-    /// Setting the default removes the key.
+    /// Setting `Block::default()` removes the key's block.
     #[inline(never)]
     pub(super) fn set(&mut self, key: Fingerprint, block: Block) {
         if let Some(old) = self.by_key.remove(&key) {

@@ -1,4 +1,4 @@
-//! One rule's counts in memory: from a key to its shard, and a bucket's decision without the lock.
+//! One rule's counts in memory: finding a key's shard, and the lock-free fast path for buckets.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::{Arc, OnceLock};
@@ -27,20 +27,20 @@ use crate::time::{Nanos, SECOND};
 /// The time between two sweeps, while they find little to remove.
 const SWEEP_INTERVAL: Nanos = SECOND;
 
-/// A rule's keys, with the settings of one policy. A reload makes another over the same keys.
+/// A rule's keys, with the settings of one policy. A reload makes a new store that shares the same keys.
 pub(crate) struct MemoryStore {
     shards: Arc<Shards>,
     rule: Arc<CheckedRule>,
-    /// The plans that have a tag of their own, by that tag, if the rule is a bucket that does not settle.
+    /// Each listed plan's bucket, by plan tag. Empty unless the rule is a bucket with no holds or `fair_by`.
     buckets: Box<[Bucket]>,
-    /// Words can be read in terms of `plans` only while the shards are of this generation.
+    /// `buckets` matches the words in the table only while `shards.generation` equals this.
     generation: usize,
 }
 
 struct Shards {
-    /// The list is made for the first key, and each shard for its own first, so an unused rule is small.
+    /// The list and each shard are allocated for their first key, so an unused rule is small.
     list: OnceLock<Box<[OnceLock<Box<Shard>>]>>,
-    /// A power of two.
+    /// The number of shards, a power of two.
     count: usize,
     /// How many reloads have changed the rule's numbers.
     generation: AtomicUsize,
@@ -120,7 +120,7 @@ impl MemoryStore {
         Self { shards, rule, buckets, generation }
     }
 
-    /// The same keys under a reloaded rule. Requests that still hold `self` count against the new numbers.
+    /// A store for the reloaded `rule`, with the same keys. Requests that hold `self` get the new numbers.
     pub(crate) fn carry_over(&self, rule: Arc<CheckedRule>) -> Self {
         let shards = Arc::clone(&self.shards);
         shards.stats.max_keys.store(rule.max_keys, Relaxed);
@@ -168,8 +168,8 @@ impl MemoryStore {
         !self.buckets.is_empty()
     }
 
-    /// The short way: a pass is one compare-and-swap, and a refusal writes nothing. The receipt counts
-    /// only if the status is no refusal. `check` must have been made under this store's policy.
+    /// The fast path: a pass is one compare-and-swap, and a refusal writes nothing. The receipt is
+    /// valid only if the status has no refusal. `check` must have been made under this store's policy.
     ///
     /// `None` if the lock is needed: the state is more than a bucket's word, or the key is new, has
     /// waiters, holds or a block, changes its plan, has to wait or is about to be blocked.
@@ -188,8 +188,8 @@ impl MemoryStore {
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
         let mut time = now.get(&shards.clock);
-        // These tests come after the load of the word. They prove that it is still this key's, and that no
-        // reload has converted it.
+        // These tests must follow the load of the word. They prove that the word is still this key's,
+        // and that no reload has converted it.
         while !found.slot.needs_lock()
             && table.departures() == departures
             && shards.generation.load(Acquire) == self.generation
@@ -230,14 +230,14 @@ impl MemoryStore {
             } else if !self.is_lock_free() {
                 keys.advance_to(now.get(clock));
             } else {
-                // Buckets are also written without the lock, so after waiting for it the time may be old.
+                // Read the clock again: lock-free requests may have stored later times while we waited.
                 keys.advance_to(now.refresh(clock));
             }
             keys.acquire(access)
         })
     }
 
-    /// How the request stands, with nothing taken.
+    /// The request's status, with nothing taken.
     pub(crate) fn peek(&self, check: &Check) -> Status {
         self.with_time(check, |keys, access| keys.peek(access))
     }
@@ -252,8 +252,8 @@ impl MemoryStore {
         });
     }
 
-    /// Holds `amount` for requests that another store has admitted, whether or not it fits, in place of
-    /// what was held for them before. They are settled with the default receipt.
+    /// Replaces the key's hold for requests that Redis has admitted by one of `amount`, whether or not
+    /// that fits. Those requests are settled with the default receipt.
     #[cfg(feature = "redis")]
     pub(crate) fn replace_hold(&self, check: &Check, amount: u64) {
         self.with_time(check, |keys, access| keys.replace_hold(access, amount));
@@ -269,12 +269,12 @@ impl MemoryStore {
         self.with_time(check, |keys, access| keys.block(access, time, is_ban))
     }
 
-    /// Hands free slots to the key's waiters if its block has ended. Returns what is left of the block.
+    /// Hands free slots to the key's waiters if its block has ended. Returns the time left of the block.
     pub(crate) fn wake_unless_blocked(&self, check: &Check) -> Nanos {
         self.with_time(check, |keys, access| keys.wake_unless_blocked(access))
     }
 
-    /// Requests pay for reclaiming, a stretch of one shard at a time, so no background task is needed.
+    /// Removes recovered keys from part of one shard. Requests call this, so no background task is needed.
     #[cold]
     fn sweep(&self, now: Nanos) {
         let Shards { list, next_sweep_at, next_to_sweep, .. } = &*self.shards;
@@ -288,7 +288,7 @@ impl MemoryStore {
         }
     }
 
-    /// Brings a locked shard up to the present.
+    /// Sets a locked shard's time from the clock.
     fn read_clock<'a>(&self, keys: &'a mut dyn AnyKeys, table: &Table) -> &'a mut dyn AnyKeys {
         let clock = &self.shards.clock;
         if self.shards.follows_calendar.load(Relaxed) {
@@ -299,7 +299,7 @@ impl MemoryStore {
         keys
     }
 
-    /// Runs `work` on the key's shard, locked and brought up to the present.
+    /// Runs `work` on the key's shard, after locking it and setting its time.
     fn with_time<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
         self.with_lock(check, |keys, access| work(self.read_clock(keys, access.table), access))
     }

@@ -21,7 +21,7 @@ const MIN_SAMPLE: usize = 8;
 /// one-off keys replaces its own keys even in a table that is nine tenths customers.
 const MAX_SAMPLE: usize = 128;
 const LIGHT_USE: u64 = 16;
-/// How many keys it looks at to find a sample without waiters, slots or a block.
+/// The most keys that are scanned to find a sample without waiters, slots or a block.
 const MAX_SEARCH: usize = 1024;
 
 /// A key that can be removed.
@@ -34,7 +34,7 @@ struct Candidate<'a> {
 }
 
 impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
-    /// Removes recovered keys from the next stretch of the table. True if they were many.
+    /// Removes recovered keys from the next [`SWEEP_SLOTS`] slots. True if over 1 key in 9 was removed.
     pub(super) fn sweep_next_stretch(&mut self, table: &Table) -> bool {
         let start = if self.next_to_sweep < table.slots() { self.next_to_sweep } else { 0 };
         self.next_to_sweep = table.slots().min(start + SWEEP_SLOTS);
@@ -64,8 +64,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             && self.lists.get(&found.slot.fingerprint()).is_none_or(|(_, holds)| holds.is_empty())
     }
 
-    /// Makes room for `key`, whose request has this `cost`. While the rule is above its cap it evicts
-    /// two, which brings the total down.
+    /// Evicts a key to make room for `key`, whose request has this `cost`. While the rule is above its
+    /// cap, two keys are evicted, which brings the total down.
     pub(super) fn evict_for(&mut self, table: &Table, key: Fingerprint, cost: u64) -> bool {
         let is_above_cap = self.stats.keys.load(Relaxed) > self.stats.max_keys.load(Relaxed);
         if is_above_cap && self.len > 1 && self.evict_one(table, key, cost) {
@@ -74,8 +74,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         self.evict_one(table, key, cost)
     }
 
-    /// Whether the rule's light keys may all be in other shards. A rule keeps its number of shards, so
-    /// this happens once a reload has lowered its cap a long way.
+    /// Whether this shard has so few keys that the rule's least used ones may all be in other shards. A rule
+    /// keeps its number of shards, so this happens once a reload has lowered `max_keys` a long way.
     pub(super) fn is_too_small_to_sample(&self) -> bool {
         self.len < MIN_SAMPLE && self.len < self.stats.keys.load(Relaxed)
     }
@@ -95,9 +95,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         false
     }
 
-    /// A lock-out makes room only where keeping it would cost more: if the other choice is a key that
-    /// has used much more, or if lock-outs leave so few places that new keys would evict each other
-    /// before any was counted.
+    /// The usual victim is the least used key nearby. A locked-out key goes in its place only if the
+    /// usual victim has used much more, or if lock-outs are over three quarters of the keys: new keys
+    /// would then evict each other before any was counted.
     fn choose_victim<'a>(&mut self, table: &'a Table, key: Fingerprint) -> Option<Candidate<'a>> {
         let Some(lightest) = self.lightest_near(table, key) else {
             return self.soonest_lock_out(table);
@@ -131,7 +131,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     fn soonest_lock_out<'a>(&mut self, table: &'a Table) -> Option<Candidate<'a>> {
-        // Some of them may have to stay for their slots or waiters.
+        // Take several, since a key with slots or waiters cannot be evicted.
         let soonest: Vec<_> = self.blocks.lock_outs(self.latest).take(MAX_SAMPLE).collect();
         soonest.into_iter().find_map(|key| self.candidate(table.find(key)?))
     }

@@ -1,5 +1,4 @@
-//! The flows of a slot queue, kept in the three orders that serving,
-//! dropping and forgetting need. Each step takes logarithmic time.
+//! The flows of a slot queue, sorted for serving, dropping and forgetting. Each step takes logarithmic time.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -18,17 +17,17 @@ pub(super) struct FlowId {
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Flow {
-    /// The slot time that it has had, divided by its weight. The lowest is served first.
+    /// The slot time that the flow has had, divided by its weight. The lowest is served first.
     pub virtual_time: u128,
     /// How long its requests have lately held a slot. 0 until one has ended.
     pub usual_time: Nanos,
     pub waiting: usize,
     pub running: usize,
-    /// When it counts as backlogged: a whole `max_wait` after it last had no waiter.
+    /// The time from which the flow counts as backlogged: a whole `max_wait` after it last had no waiter.
     pub backlogged_at: Nanos,
     /// The id of its latest request that got a slot.
     pub last_served: u64,
-    /// Whether it has made a second request. The one-off keys of a flood have not, and are forgotten first.
+    /// Whether the tenant has been served twice. A flood's one-off keys have not, and are forgotten first.
     pub has_returned: bool,
 }
 
@@ -37,7 +36,7 @@ pub(super) struct Flows {
     all: HashMap<FlowId, Flow>,
     /// The flows with waiters, in the order in which they are served.
     by_turn: BTreeSet<(Reverse<i8>, u128, FlowId)>,
-    /// The same flows, in the order in which a full queue drops their waiters.
+    /// The flows with waiters, in the order in which a full queue drops their waiters.
     by_length: BTreeSet<(i8, Reverse<usize>, FlowId)>,
     /// The flows with no requests, in the order in which they are forgotten.
     idle: BTreeSet<(bool, u64, FlowId)>,
@@ -67,7 +66,7 @@ impl Flows {
         }
     }
 
-    /// Changes a flow, which is made if it is new, and keeps the orders true.
+    /// Changes a flow, which is made if it is new, and keeps the three sorted sets up to date.
     pub(super) fn change<R>(&mut self, id: FlowId, change: impl FnOnce(&mut Flow) -> R) -> R {
         let flow = self.all.entry(id).or_default();
         if flow.waiting > 0 {

@@ -11,7 +11,7 @@ use crate::time::{Nanos, saturate};
 /// The default is empty and allocates nothing.
 #[derive(Clone, Default)]
 pub(super) struct Holds {
-    /// By the requests' numbers. That is also the order in which their windows end.
+    /// Each hold's booking and cost, by request id. That is also the order in which their windows end.
     by_id: BTreeMap<u64, (Booking, u64)>,
     total: u128,
 }
@@ -31,8 +31,8 @@ impl Holds {
         self.total += u128::from(cost);
     }
 
-    /// Ends up to `cost` of a hold. Returns where that is booked, and how much it was. `None` if its
-    /// window has ended, or its key has been forgotten.
+    /// Removes up to `cost` from a hold. Returns its booking and the amount removed. `None` if the
+    /// hold's window has ended, or its key has been reset or evicted.
     pub(super) fn remove(&mut self, id: u64, cost: u64) -> Option<(Booking, u64)> {
         let (booking, held) = self.by_id.remove(&id)?;
         if held > cost {

@@ -1,5 +1,4 @@
-//! The part of a shard that is under its lock: keys are added here, and all but a bucket's word is
-//! changed here.
+//! The part of a shard that is under its lock. Every change but a bucket's lock-free pass is made here.
 
 use std::mem::{replace, take};
 use std::sync::Arc;
@@ -20,7 +19,7 @@ use crate::reason::Reason;
 use crate::store::check::{Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, SECOND, UNKNOWN_WAIT};
 
-/// A smaller change of the date is no step. Forwards it counts as time that has passed, and backwards as none.
+/// A smaller jump of the date is not a step. Forwards it counts as elapsed time, and backwards as none.
 const MIN_DATE_STEP: Nanos = SECOND;
 
 /// The operations on a shard's [`Keys`], whatever their algorithm. [`MemoryStore`] documents most of them.
@@ -29,8 +28,8 @@ const MIN_DATE_STEP: Nanos = SECOND;
 pub(super) trait AnyKeys: Send {
     /// Sets the time for the calls that follow. Time never goes back here.
     fn advance_to(&mut self, now: Nanos);
-    /// The same for a shard that runs on the date. Both clocks must have been read under this lock.
-    /// If the date has stepped away from the `steady` time, every key is carried across the step.
+    /// Like `advance_to`, for a shard that runs on the date. Both clocks must have been read under this
+    /// lock. If the date has stepped away from the `steady` time, every key is carried across the step.
     fn advance_to_date(&mut self, table: &Table, steady: Nanos, date: Nanos);
     fn acquire(&mut self, access: &Access<'_>) -> Decision;
     fn peek(&mut self, access: &Access<'_>) -> Status;
@@ -42,22 +41,22 @@ pub(super) trait AnyKeys: Send {
     fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos;
     /// Carries every key over to the numbers of a reloaded rule.
     fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
-    /// Removes recovered keys from the next stretch of the table. True if they were many.
+    /// Removes recovered keys from the next part of the table. True if so many that another sweep is due.
     fn sweep(&mut self, table: &Table) -> bool;
 }
 
 pub(super) struct Keys<A: Algorithm, Q> {
     /// For each slot of the table, the part of its key's state that is not in the word.
     pub rests: Vec<<A::State as KeyState>::Rest>,
-    /// Only for the keys that have any waiters, tenants or holds.
+    /// The queue and the holds of each key that has waiters, tenants or holds.
     pub lists: HashMap<Fingerprint, (Q, Holds)>,
-    /// Stands in for the lists of any other key.
+    /// The empty queue and holds that are lent to any key with no entry in `lists`.
     empty_lists: (Q, Holds),
     pub blocks: Blocks,
     pub tags: PlanTags,
     pub stats: Arc<TableStats>,
     pub len: usize,
-    /// The latest time that the shard has been told.
+    /// The shard's current time: the latest that `advance_to` has been given.
     pub latest: Nanos,
     /// How far the date was ahead of the steady clock at its last reading. It wraps if it was behind.
     date_offset: Nanos,
@@ -103,7 +102,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         self.update(access.table, found, |key, queue| access.decide(key, queue, id))
     }
 
-    /// Adds no key, and leaves a key under the plan that it has.
+    /// A peek adds no key, and does not move a key to the request's plan.
     fn peek(&mut self, access: &Access<'_>) -> Status {
         let limit = &access.rule.plans.limit_under(&access.check.plan);
         let (algorithm, now) = (A::from_limit(limit), self.latest);
@@ -202,7 +201,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     }
 }
 
-/// Whether a request's limit has merely fallen back from the key's anchor to a more general one.
+/// Whether `new` only falls back from the key's anchor to a more general one. See `AnchorSource`.
 fn only_lacks_anchor(old: &CheckedLimit, new: &CheckedLimit, plans: &PlanTable) -> bool {
     old.anchor != new.anchor
         && old.period == new.period
@@ -269,7 +268,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let has_lists = !queue.is_empty() || !holds.is_empty();
         let word;
         (word, *rest) = whole.split();
-        // Without the lock, a request would see only the word.
+        // The lock-free path sees only the word, so a key with any other state stays marked as locked.
         let needs_lock = size_of_val(rest) > 0 || has_lists || has_block;
         let slot = found.slot.with_word(word);
         table.set(found, if needs_lock { slot.locked() } else { slot });
@@ -288,7 +287,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         }
     }
 
-    /// Moves the key to the request's plan, if it has another. `None` if no tag is left for that.
+    /// Moves the key to the request's plan, if the two differ. `None` if no plan tag is free.
     #[inline]
     fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
         let (old, new) = (found.slot.tag(), self.tags.retain(&access.check.plan)?);
@@ -347,7 +346,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         Some(found)
     }
 
-    /// Counts a new key in the rule's total, or else evicts another for it.
+    /// Counts a new key in the rule's total, or at `max_keys` evicts another. False if there is no room.
     fn make_room(&mut self, &Access { table, key, check, .. }: &Access<'_>) -> bool {
         // The table stays at most three quarters full, which keeps searches short.
         let slots_needed = ((self.len + 1) * 4).div_ceil(3);

@@ -1,9 +1,9 @@
 //! The memory store.
 //!
-//! A rule's keys are spread over shards. Each shard has a [`table`] in which a key takes 16 bytes:
-//! a fingerprint and one word of state. A bucket needs no more, so [`counts`] updates its word
-//! without a lock. Everything else happens under the shard's lock, in [`keys`]: adding a key, the
-//! rest of a larger state, a key's [`holds`] and its block, and the [`queue`] of a key that has waiters.
+//! A rule's keys are spread over shards. Each shard has a [`table`] in which a key takes 16 bytes: a
+//! fingerprint and one 64-bit *word* of state. A bucket needs no more, so [`counts`] updates its word
+//! without a lock. Everything else happens under the shard's lock, in [`keys`]: adding a key, the rest
+//! of a larger state, a key's [`holds`] and its block, and the [`queue`] of a key that has waiters.
 //! [`eviction`] takes keys away again.
 
 mod access;

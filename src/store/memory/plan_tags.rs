@@ -8,8 +8,8 @@ use super::table::PlanTag;
 use crate::algorithm::{CheckedLimit, Numbers};
 use crate::config::{CheckedPlan, PlanTable};
 
-/// A lower tag is an index into the rule's [`PlanTable`], and means the same in every shard. A tag
-/// from here up stands for numbers that came with a request, and lasts while a key of this shard has it.
+/// A tag below this is an index into the rule's [`PlanTable`], and means the same in every shard. Any
+/// other tag stands for numbers that came with a request, and lasts while a key of this shard has it.
 pub(super) const FIRST_CUSTOM_TAG: usize = 1 << 15;
 
 pub(super) struct PlanTags {
@@ -36,7 +36,7 @@ impl PlanTags {
         }
     }
 
-    /// The tag for one more key that follows `plan`. `None` if all tags are taken.
+    /// The tag for `plan`, with its reference count raised by one key. `None` if all tags are taken.
     #[inline]
     pub(super) fn retain(&mut self, plan: &CheckedPlan) -> Option<PlanTag> {
         match self.configured.index_of(plan) {
@@ -63,7 +63,7 @@ impl PlanTags {
         Some(tag)
     }
 
-    /// Notes that a key has this tag no longer.
+    /// Lowers the tag's reference count. A custom tag is freed with its last key.
     #[inline]
     pub(super) fn release(&mut self, tag: PlanTag) {
         if let Some(index) = usize::from(tag).checked_sub(FIRST_CUSTOM_TAG) {
@@ -76,8 +76,8 @@ impl PlanTags {
         }
     }
 
-    /// After a reload, the tag for a key that had `tag` in `old`. A named plan follows its name. If
-    /// that is gone, or the plan had none, the key keeps its numbers until its next request.
+    /// After a reload, the tag for a key that had `tag` in `old`. A named plan is found by its name. If
+    /// the name is gone, or the plan had no name, the key keeps its numbers until its next request.
     pub(super) fn successor(&mut self, old: &Self, tag: PlanTag) -> PlanTag {
         let listed = Some(usize::from(tag)).filter(|index| *index < FIRST_CUSTOM_TAG);
         let named = listed.and_then(|index| self.configured.successor(&old.configured, index));

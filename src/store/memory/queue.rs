@@ -53,15 +53,15 @@ impl<A: Algorithm> LockedKey<'_, A> {
         to: &Properties,
         queue: &impl Queue,
     ) -> Conversion {
-        // A bucket counts all the time until its last reserved turn as tokens taken, a block included.
-        // A slower rate would stretch that time, and so applies only from there on. Otherwise a key that
-        // two plans share would multiply its wait at each change.
+        // A bucket counts all the time until its last reserved turn, including any block, as tokens taken.
+        // Converting to a slower rate would stretch that time, so the new rate applies only after it.
+        // Otherwise a key that alternates between two plans would multiply its wait at each change.
         let last_turn = queue.last_turn().unwrap_or(0).max(self.now);
         let reserved_for = last_turn.max(self.block.until) - self.now;
         let mut now = self.now;
         if reserved_for > 0 && to.refills && is_slower(to.rate(), from.rate()) {
             let whole_in = old.level(self.state, now).whole_in;
-            // A faster rate in between may have shortened that time. What is left of it looks like debt.
+            // A faster rate in between may have shortened that time. Then the new rate follows the debt.
             now = if whole_in.saturating_add(MILLISECOND) >= reserved_for {
                 now + reserved_for
             } else {
@@ -102,13 +102,13 @@ pub(super) trait Queue: Default + Send + 'static {
         Receipt::new(key.take(key.now, check.cost), 0)
     }
 
-    /// Whether a request may join, given its [`Self::wait_time`].
+    /// Whether a request may join the queue, given its [`Self::wait_time`].
     fn admits(&self, now: Nanos, wait: Nanos, check: &Check, max_queue: usize) -> bool;
 
-    /// If the queue is full, drops a waiter in favour of the request that it has just admitted.
+    /// If the queue is full, drops a waiter in favour of a request that [`Self::admits`] has just accepted.
     fn make_room(&mut self, _now: Nanos, _max_queue: usize) {}
 
-    /// Adds a waiter that it admits. `id` is as for [`Self::pass`].
+    /// Adds a waiter that [`Self::admits`] has accepted. `id` is as for [`Self::pass`].
     fn join(&mut self, key: &mut LockedKey<impl Algorithm>, check: &Check, id: u64) -> Decision;
 
     /// Undoes a request's charge, whether it passed at once, has waited or still waits.
@@ -122,7 +122,7 @@ pub(super) trait Queue: Default + Send + 'static {
     /// Forgets what the key has used. Waiters keep their turns, and requests in progress their slots.
     fn reset(&mut self, _key: &mut LockedKey<impl Algorithm>) {}
 
-    /// Is called when the key gets blocked. Waiters with no alarm of their own ask again, and learn for how long.
+    /// Makes waiters with no known turn ask again when the key gets blocked, so that they learn for how long.
     fn interrupt(&mut self) {}
 
     /// Wakes the waiters that new numbers, or the end of a block, have made room for.
@@ -131,7 +131,7 @@ pub(super) trait Queue: Default + Send + 'static {
     /// Updates the waiters' bookings, after their charges have moved to other windows.
     fn follow(&mut self, _moves: &Moves) {}
 
-    /// Moves its times along with the date. Waiters sleep on steady timers, and take no notice.
+    /// Shifts the reserved turns by a step of the date. Waiters sleep on steady timers, and are not affected.
     fn follow_date(&mut self, _step: DateStep) {}
 
     /// The latest turn that has been reserved, if waiters have known turns.

@@ -6,12 +6,12 @@
 //!
 //! With `fair_by` this is start-time fair queueing, by slot time. A free slot goes to the highest
 //! priority, and within it to the tenant that has had the least slot time for its weight. A request is
-//! charged its tenant's usual time when it starts, and the difference when it ends. So a tenant whose
-//! requests are ten times slower gets a tenth as many.
+//! charged its tenant's average slot time when it starts, and the difference when it ends. So a tenant
+//! whose requests are ten times slower gets a tenth as many.
 //!
-//! A tenant that has been away starts level with the one served last, so it can save up nothing.
-//! Tenants that have never been served share one flow. Otherwise each key of a flood would get a
-//! whole share, and together they would starve everyone else.
+//! A tenant that has been idle starts at the virtual time of the one served last, so it saves up no
+//! credit. Tenants that have never been served share one flow. Otherwise each key of a flood would get
+//! a whole share, and together they would starve everyone else.
 
 use std::cmp::Ordering;
 use std::collections::BTreeMap;
@@ -27,7 +27,7 @@ use crate::time::{FOREVER, Nanos, UNKNOWN_WAIT};
 
 /// Virtual time counts in this many parts of a nanosecond, so that a large weight rounds nothing away.
 const SCALE: u128 = 1 << 20;
-/// A usual time is a moving average over about this many requests.
+/// Each `usual_time` is a moving average of slot time, over about this many requests.
 const SMOOTHING: u64 = 5;
 /// The id on the receipt of a request that has no tenant and did not wait. The queue keeps no record
 /// of those, so a key that nobody waits for needs no queue.
@@ -42,7 +42,7 @@ pub(super) struct SlotQueue {
     requests: HashMap<u64, Request>,
     /// For each priority, the virtual time at which its latest request started.
     clocks: HashMap<i8, u128>,
-    /// The usual slot time over all tenants, which is assumed for a new one.
+    /// The average slot time over all tenants, which is assumed for a new tenant.
     usual_time: Nanos,
 }
 
@@ -68,8 +68,8 @@ impl SlotQueue {
         if self.flows.get(own).is_some() { own } else { FlowId { tenant: None, ..own } }
     }
 
-    /// Whether a known tenant has no waiter and at most 3 slots, and no waiter has a higher priority.
-    /// If nobody waits it may be the only tenant, and then it must have at most 1.
+    /// Whether the tenant may have a spare slot: it is known, has no waiter and at most 3 running requests,
+    /// and no waiter has a higher priority. If nobody waits it may be the only tenant, so then at most 1.
     fn is_quiet(&self, check: &Check) -> bool {
         let own = check.tenant.and_then(|_| self.flows.get(own_flow(check)));
         let most = if self.waiters.is_empty() { 1 } else { 3 };
@@ -90,7 +90,7 @@ impl SlotQueue {
         Some((*id, waiter))
     }
 
-    /// Returns the way to wake the waiter, if it is still listening.
+    /// Returns the sender that wakes the waiter, unless the waiter has been told to ask again.
     fn remove_waiter(&mut self, flow: FlowId, id: u64) -> Option<oneshot::Sender<Signal>> {
         self.requests.remove(&id);
         self.flows.change(flow, |flow| flow.waiting -= 1);
@@ -168,7 +168,7 @@ impl Queue for SlotQueue {
         Receipt::new(key.take(key.now, check.cost), id)
     }
 
-    /// A full queue admits a request unless that very request is the one that it would drop.
+    /// A full queue admits a request unless that very request is the one that `make_room` would drop.
     fn admits(&self, now: Nanos, _wait: Nanos, check: &Check, max_queue: usize) -> bool {
         if check.max_wait == 0 || self.waiters.len() < max_queue {
             return check.max_wait > 0;
@@ -208,7 +208,7 @@ impl Queue for SlotQueue {
         self.requests.insert(id, Request::Waiting(flow));
         // A cheaper request may fit where the one that was next did not.
         self.wake(key);
-        // No request frees a slot when a block ends, so the waiter itself must look then.
+        // No request frees a slot when a block ends, so the waiter must wake itself then.
         let ask_again = Some(key.block.time_left(key.now)).filter(|time| *time > 0);
         // A shadow rule's request goes ahead at once, and its call is timed from this turn.
         let receipt = Receipt::new(Booking { turn: key.now, epoch: 0 }, id);
@@ -243,7 +243,7 @@ impl Queue for SlotQueue {
         self.waiters.values_mut().for_each(|waiter| waiter.signal = None);
     }
 
-    /// Leaves out the shared flow.
+    /// The shared flow does not count as a tenant.
     fn tenants(&self) -> usize {
         self.flows.len().saturating_sub(1)
     }

@@ -9,8 +9,8 @@ use crate::algorithm::{Evidence, KeyState, Learnt};
 use crate::sync::Once;
 use crate::time::Nanos;
 
-/// The lists of a rule's windows may take this many bytes for each of its `max_keys`, and
-/// [`MIN_HEAP_BUDGET`] under any cap. Past that, they count more coarsely.
+/// The heap budget for a rule's sliding logs and windows: this many bytes for each of its `max_keys`,
+/// and at least [`MIN_HEAP_BUDGET`]. Past it, they count in tenths of the period.
 const HEAP_BYTES_PER_KEY: usize = 100;
 const MIN_HEAP_BUDGET: usize = 12_000_000;
 
@@ -28,7 +28,7 @@ pub(crate) struct TableStats {
     pub open_breakers: AtomicUsize,
     /// The sum of all keys' adaptive limits.
     pub adaptive_slots: AtomicU64,
-    /// The sum of the latencies that keys have learnt, and how many have.
+    /// The sum of the keys' unloaded latencies, and how many keys have learnt one.
     learnt_latencies: (AtomicU64, AtomicU64),
     /// How many keys' adaptive limits are being enforced, and when the last of them would lapse.
     enforced: (AtomicUsize, AtomicU64),
@@ -60,12 +60,12 @@ impl TableStats {
         }
     }
 
-    /// The mean over the keys that have learnt one.
+    /// The mean unloaded latency, over the keys that have learnt one.
     pub(crate) fn unloaded_latency(&self) -> Option<Nanos> {
         self.learnt_latencies.0.load(Relaxed).checked_div(self.learnt_latencies.1.load(Relaxed))
     }
 
-    /// A key's state changes only with its requests, so the time tells when an idle one has lapsed.
+    /// Whether any key's adaptive limit is enforced. An idle key is not updated, so `now` shows its lapse.
     pub(crate) fn is_enforced(&self, now: Nanos) -> bool {
         self.enforced.0.load(Relaxed) > 0 && now < self.enforced.1.load(Relaxed)
     }
@@ -84,7 +84,7 @@ impl TableStats {
         is_short
     }
 
-    /// Follows the change of one key's state. The default stands for a key that is absent.
+    /// Updates the totals after a change of one key's state. An absent key has the default footprint.
     #[inline]
     pub(super) fn note_change(&self, before: Footprint, after: Footprint) {
         if before.heap_bytes != after.heap_bytes {

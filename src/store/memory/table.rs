@@ -1,4 +1,4 @@
-//! An open-addressing hash table that is read, and its words swapped, without a lock.
+//! An open-addressing hash table. Look-ups, and compare-and-swap on a key's word of state, need no lock.
 //!
 //! A cache line holds four keys and their four words, so most look-ups touch one line. Only the
 //! holder of the shard's lock adds, moves or removes keys.
@@ -30,16 +30,16 @@ use super::sync::{AtomicU64, AtomicUsize};
 
 /// Enough for 16 million slots.
 const MAX_SEGMENTS: usize = 36;
-/// In lines. The model check needs a small one, to finish in seconds.
+/// The first segment's length in cache lines. The loom tests need a small one, to finish in seconds.
 const FIRST_SEGMENT: usize = if cfg!(test) { 1 } else { 8 };
 const SLOTS_PER_LINE: usize = 4;
 const NO_KEY: u64 = 0;
 const FINGERPRINT_BITS: u64 = u64::MAX << PlanTag::BITS;
-/// Set in a word that only the holder of the shard's lock may change. It stays set for as long as
-/// the key has waiters, holds or a block, so that no request can pass them without the lock.
+/// Set in a word that only the holder of the shard's lock may change. It stays set while the key has waiters,
+/// holds, a block or state beyond the word, so that no request can bypass those without the lock.
 const LOCKED: u64 = 1 << 63;
 
-/// Names the numbers that a key's state is counted in: the rule's own, or a plan's.
+/// Identifies the numbers that a key's state is counted in: the rule's own, or a plan's.
 pub(super) type PlanTag = u16;
 
 /// The upper 48 bits of a key's hash, followed by zeros. The hash's lower bits choose the shard.
@@ -47,7 +47,7 @@ pub(super) type PlanTag = u16;
 pub(super) struct Fingerprint(u64);
 
 impl Fingerprint {
-    /// It is never 0, which marks an empty slot.
+    /// A fingerprint is never 0, since 0 marks an empty slot.
     #[inline]
     pub(super) fn new(hash: u64) -> Self {
         Self((hash & FINGERPRINT_BITS).max(1 << PlanTag::BITS))
@@ -72,7 +72,7 @@ impl Slot {
         Self { key: key.0 | u64::from(tag), masked_word: 0 }.with_word(word)
     }
 
-    /// An unlocked slot. A word beyond 63 bits saturates: as a date, in the year 2262.
+    /// This slot, unlocked and with a new word. A word beyond 63 bits saturates: as a date, in the year 2262.
     #[inline]
     pub(super) fn with_word(self, word: u64) -> Self {
         Self { masked_word: word.min(!LOCKED) ^ self.mask(), ..self }
@@ -98,13 +98,13 @@ impl Slot {
         self.masked_word & !LOCKED ^ self.mask()
     }
 
-    /// Multiplying spreads a change of the tag alone over all bits.
+    /// The hash that the word is XORed with. Multiplying spreads a change of the tag alone over all bits.
     fn mask(self) -> u64 {
         self.key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 1
     }
 }
 
-/// Where a key was found, and what stood there.
+/// A slot's position, and its contents when it was read.
 #[derive(Clone, Copy)]
 pub(super) struct SlotRef<'a> {
     line: &'a Line,
@@ -119,7 +119,7 @@ impl<'a> SlotRef<'a> {
         Self { line, index, slot: Slot { key, masked_word } }
     }
 
-    /// Fails if the word has changed since it was read, and then holds the new one.
+    /// Compare-and-swap. Fails if the word has changed since it was read, and then updates `self.slot`.
     #[inline]
     pub(super) fn try_replace(&mut self, new: Slot) -> bool {
         let old = self.slot.masked_word;
@@ -128,7 +128,7 @@ impl<'a> SlotRef<'a> {
         swap.is_ok()
     }
 
-    /// Stops swaps by others, and reads the word as the last of them left it.
+    /// Sets `LOCKED`, which stops other threads' swaps, and reads the word as the last swap left it.
     #[inline]
     pub(super) fn lock(&mut self) {
         if !self.slot.needs_lock() {
@@ -151,17 +151,17 @@ struct Line {
     words: [AtomicU64; SLOTS_PER_LINE],
 }
 
-/// A key stands in the first slot that was free, counting from the start of its home line.
+/// Linear probing: a key is in the first slot that was free, counting from the start of its home line.
 #[repr(C)]
 pub(super) struct Table {
     departures: AtomicUsize,
     /// How many lines are in use. They fill a whole number of segments.
     lines: AtomicUsize,
-    /// Of 8, 8, 16, 16, 32, 32, … lines, so each soon adds only a third or a half to the table.
+    /// Segments have 8, 8, 16, 16, 32, … lines, so each soon adds only a third or a half to the table.
     segments: [OnceLock<Box<[Line]>>; MAX_SEGMENTS],
 }
 
-/// The segment that has a line, and the line's place in it.
+/// The index of the segment that holds `line`, and the line's offset in it.
 #[inline]
 fn locate(line: usize) -> (usize, usize) {
     // Counted from 16, segments begin at 16, 24, 32, 48, 64, …: the two leading bits name the segment.
@@ -231,7 +231,7 @@ impl Table {
     }
 }
 
-/// These need the shard's lock.
+/// The caller of these methods must hold the shard's lock.
 impl Table {
     /// The key at `index`, unless that slot is empty.
     pub(super) fn get(&self, index: usize) -> Option<SlotRef<'_>> {

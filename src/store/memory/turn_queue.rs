@@ -1,7 +1,7 @@
 //! Waiters that have reserved a turn at a known time.
 //!
-//! Each waiter sleeps by itself; this list exists to undo turns. Two requests must never share a
-//! turn, so a dropped one stays charged while a later one is reserved, and goes back once it is last.
+//! Each waiter sleeps on its own timer; this list exists to undo turns. Two requests must never share a turn,
+//! so a dropped turn stays charged while a later one is reserved, and is refunded once it is last.
 
 use std::collections::VecDeque;
 
@@ -46,8 +46,8 @@ impl Queue for TurnQueue {
         key.turn(check.cost).max(self.last_turn().unwrap_or(0)) - key.now
     }
 
-    /// Dropped turns count too, up to as many again. Otherwise a client that keeps leaving and
-    /// coming back could push the queue's end away without limit.
+    /// Live and dropped turns together are capped at twice `max_queue`. Otherwise a client that keeps
+    /// leaving and coming back could push the queue's end away without limit.
     fn admits(&self, _now: Nanos, wait: Nanos, check: &Check, max_queue: usize) -> bool {
         let all = self.turns.len();
         wait <= check.max_wait
@@ -59,7 +59,7 @@ impl Queue for TurnQueue {
         let (at, cost) = (key.now + self.wait_time(key, check), check.cost);
         let mut drained = 0;
         if at == key.block.until && key.limit.refills {
-            // The bucket fills during the block. Left so, it would let its waiters go in a clump.
+            // The bucket fills during the block. Drain it, or its waiters would all start in one burst.
             let kept = if key.limit.takes_any_cost { 1 } else { cost };
             drained = key.level(at).remaining.saturating_sub(kept);
             key.take(at, drained);
@@ -77,7 +77,7 @@ impl Queue for TurnQueue {
         let (rate, mut time_left_over) = (key.limit.rate(), 0);
         match self.turns.binary_search_by_key(&receipt.id, |turn| turn.id) {
             Ok(index) if receipt.id != 0 => self.turns[index].is_dropped = true,
-            // This request passed before the waiters came, so it goes back only if they all leave.
+            // This request passed before the waiters came, so it is refunded only if they all leave.
             _ => {
                 let (at, booking) = (first.at, receipt.booking);
                 let passed = Turn { id: 0, at, booking, cost, drained: 0, rate, is_dropped: true };
@@ -89,7 +89,7 @@ impl Queue for TurnQueue {
             self.dropped -= 1;
             let mut tokens = last.cost.saturating_add(last.drained);
             if key.limit.refills && is_slower(rate, last.rate) {
-                // A turn keeps its time under a slower rate, so that time is what goes back.
+                // A turn keeps its time under a slower rate, so refund what that rate earns in that time.
                 let time =
                     scale_up(tokens, last.rate.1, last.rate.0).saturating_add(time_left_over);
                 tokens = scale_down(time, rate.0, rate.1);
