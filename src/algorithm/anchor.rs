@@ -1,11 +1,13 @@
 //! The local date and time from which fixed windows are counted.
 
 use std::fmt;
-use std::sync::{PoisonError, RwLock};
+use std::sync::RwLock;
 
 use jiff::SignedDuration;
 use jiff::civil::{DateTime, date};
 use jiff::tz::{Offset, TimeZone};
+
+use crate::sync::{read, write};
 
 const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 
@@ -67,7 +69,7 @@ impl Anchor {
 
     pub(super) fn zone(self) -> TimeZone {
         match usize::try_from(self.zone - FIRST_NAMED_ZONE) {
-            Ok(index) => NAMED_ZONES.read().unwrap_or_else(PoisonError::into_inner)[index].clone(),
+            Ok(index) => read(&NAMED_ZONES)[index].clone(),
             Err(_) => Offset::from_seconds(i32::from(self.zone) * 60)
                 .expect("the minutes came from an offset")
                 .to_time_zone(),
@@ -79,9 +81,9 @@ impl Anchor {
 fn number_of(zone: &TimeZone) -> usize {
     let find =
         |zones: &[TimeZone]| zones.iter().position(|known| known.iana_name() == zone.iana_name());
-    let known = find(&NAMED_ZONES.read().unwrap_or_else(PoisonError::into_inner));
+    let known = find(&read(&NAMED_ZONES));
     known.unwrap_or_else(|| {
-        let mut zones = NAMED_ZONES.write().unwrap_or_else(PoisonError::into_inner);
+        let mut zones = write(&NAMED_ZONES);
         find(&zones).unwrap_or_else(|| {
             zones.push(zone.clone());
             zones.len() - 1

@@ -187,7 +187,7 @@ fn rule_warnings(
     if !limit.has_rate()
         && max_wait.is_some()
         && max_queue == MAX_WAITERS_PER_KEY
-        && !rule.key.is_shared()
+        && !rule.key.is_same_for_everyone()
         && rule.fair_by.is_none()
     {
         warnings.push((

@@ -30,7 +30,7 @@ pub(crate) struct CheckedRule {
     pub name: RuleName,
     pub key: Key,
     /// The index of the policy's first rule with the same key, if several have it. The key is then read once.
-    pub shared_key: Option<usize>,
+    pub key_cache_id: Option<usize>,
     pub fair_by: Option<Key>,
     /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
     pub ipv6_prefix: u8,

@@ -52,7 +52,7 @@ impl Plan {
     }
 
     /// `base` with this plan's weight and priority, where it has them.
-    pub(super) fn share_over(&self, base: CheckedPlan) -> Result<CheckedPlan, Error> {
+    pub(super) fn apply_share(&self, base: CheckedPlan) -> Result<CheckedPlan, Error> {
         let weight = self.weight.unwrap_or(base.weight);
         require((1..=MAX_WEIGHT).contains(&weight), "weight", weight, "1 to 1000000")?;
         Ok(CheckedPlan { weight, priority: self.priority.unwrap_or(base.priority), ..base })

@@ -22,18 +22,19 @@ struct Shared {
 struct State {
     value: f64,
     stale_after: Nanos,
-    readers: Vec<Weak<dyn Reader>>,
+    subscribers: Vec<Weak<dyn Subscriber>>,
 }
 
-/// A subscriber to a gauge. `fed` is called with the current reading, and then at each [`Gauge::set`].
-pub(crate) trait Reader: Send + Sync {
-    fn fed(&self, value: f64, fresh_for: Nanos);
+/// A subscriber to a gauge. `on_reading` is called with the current reading, and then at each [`Gauge::set`].
+pub(crate) trait Subscriber: Send + Sync {
+    fn on_reading(&self, value: f64, fresh_for: Nanos);
 }
 
 impl Gauge {
     /// A gauge that reads 0. Policy files and metrics know it by `name`.
     pub fn new(name: impl Into<String>) -> Self {
-        let state = Mutex::new(State { value: 0.0, stale_after: 30 * SECOND, readers: Vec::new() });
+        let state =
+            Mutex::new(State { value: 0.0, stale_after: 30 * SECOND, subscribers: Vec::new() });
         Self(Arc::new(Shared { name: name.into(), state, bad_value: Once::default() }))
     }
 
@@ -55,8 +56,8 @@ impl Gauge {
         }
         let mut state = lock(&self.0.state);
         state.value = value;
-        for reader in state.readers.iter().filter_map(Weak::upgrade) {
-            reader.fed(value, state.stale_after);
+        for subscriber in state.subscribers.iter().filter_map(Weak::upgrade) {
+            subscriber.on_reading(value, state.stale_after);
         }
     }
 
@@ -70,11 +71,11 @@ impl Gauge {
         &self.0.name
     }
 
-    pub(crate) fn add_reader(&self, reader: &Arc<impl Reader + 'static>) {
+    pub(crate) fn subscribe(&self, subscriber: &Arc<impl Subscriber + 'static>) {
         let mut state = lock(&self.0.state);
-        reader.fed(state.value, state.stale_after);
-        state.readers.retain(|reader| reader.strong_count() > 0);
-        state.readers.push(Arc::downgrade(reader) as Weak<dyn Reader>);
+        subscriber.on_reading(state.value, state.stale_after);
+        state.subscribers.retain(|subscriber| subscriber.strong_count() > 0);
+        state.subscribers.push(Arc::downgrade(subscriber) as Weak<dyn Subscriber>);
     }
 }
 

@@ -162,6 +162,16 @@ impl Key {
         Self(KeyKind::First([choices(self), choices(other)].concat()))
     }
 
+    /// The alternatives of a fallback key, each with the number that is hashed before its value. An
+    /// address is hashed with a tag of its own, so it has 0, which writes nothing, and is not counted.
+    pub(crate) fn numbered(alternatives: &[Self]) -> impl Iterator<Item = (usize, &Self)> {
+        let mut numbers = 0..;
+        alternatives.iter().map(move |key| match key.0 {
+            KeyKind::Ip => (0, key),
+            _ => (numbers.next().unwrap_or_default(), key),
+        })
+    }
+
     /// The simple keys that it is made of.
     pub(crate) fn leaves(&self) -> Vec<&KeyKind> {
         let (KeyKind::All(keys) | KeyKind::First(keys)) = &self.0 else { return vec![&self.0] };
@@ -195,7 +205,7 @@ impl Key {
         matches!(&self.0, KeyKind::Custom { name, .. } if name == "closure")
     }
 
-    pub(crate) fn is_shared(&self) -> bool {
+    pub(crate) fn is_same_for_everyone(&self) -> bool {
         self.leaves().iter().all(|leaf| matches!(leaf, KeyKind::Global | KeyKind::Route))
     }
 

@@ -94,21 +94,19 @@ fn combined(keys: &[Key], text: &str) -> Result<Vec<Part>, String> {
 
 /// `header:b=VALUE` names an alternative. That is needed only if several could have the value.
 fn alternative(alternatives: &[Key], text: &str) -> Result<Vec<Part>, String> {
-    let is_address = |key: &Key| matches!(key.0, KeyKind::Ip);
     let named = |key: &Key| text.strip_prefix(&format!("{key}="));
     let has_name = alternatives.iter().any(|key| named(key).is_some());
-    let (mut fitting, mut expected, mut number) = (Vec::new(), Vec::new(), 0);
-    for key in alternatives {
+    let (mut fitting, mut expected) = (Vec::new(), Vec::new());
+    for (number, key) in Key::numbered(alternatives) {
         let value = if has_name { named(key) } else { Some(text) };
         match value.map(|value| parts(key, value)) {
-            Some(Ok(parts)) if is_address(key) => return Ok(parts),
+            Some(Ok(parts)) if matches!(key.0, KeyKind::Ip) => return Ok(parts),
             Some(Ok(parts)) => {
                 fitting.push((key, [vec![Part::Alternative(number)], parts].concat()))
             }
             Some(Err(what)) => expected.push(what),
             None => {}
         }
-        number += usize::from(!is_address(key));
     }
     match fitting.pop() {
         Some((_, parts)) if fitting.is_empty() => Ok(parts),

@@ -2,10 +2,9 @@
 
 use super::limit::{Family, Kind, Limit};
 use super::plan::{Plan, PlanKind};
-use super::rate::{MAX_COUNT, MAX_PERIOD, Period, Rate};
+use super::rate::{MAX_COUNT, Period, Rate, checked_time};
 use crate::algorithm::{Bucket, CheckedLimit, Shape, Shedding, Slots, WarmUp, Window};
 use crate::error::{Error, ensure, require};
-use crate::time::nanos;
 
 impl Limit {
     pub(crate) fn checked(&self) -> Result<CheckedLimit, Error> {
@@ -21,7 +20,7 @@ impl Limit {
 
     /// This limit with a plan's numbers; `None` if the plan is unlimited. A plan that was made
     /// `for_this_rule` may give a bucket any period.
-    pub(crate) fn under(
+    pub(crate) fn with_plan(
         &self,
         plan: &Plan,
         for_this_rule: bool,
@@ -37,12 +36,8 @@ impl Limit {
             (Kind::Concurrency(_), PlanKind::Concurrency(slots)) => concurrency(*slots).map(Some),
             (Kind::Rated(family, own), PlanKind::Rate(rate)) => {
                 let is_bucket = self.is(Family::TokenBucket) || self.is(Family::LeakyBucket);
-                require(
-                    own.period == rate.period || (for_this_rule && is_bucket),
-                    "rate",
-                    rate,
-                    format_args!("the same period as the rule's {own}"),
-                )?;
+                let suits = own.period == rate.period || (for_this_rule && is_bucket);
+                require(suits, "rate", rate, format_args!("the same period as the rule's {own}"))?;
                 self.rated(*family, *rate, plan.burst).map(Some)
             }
             (Kind::Rated(..), _) => Err(Error::new("expected a `rate`, or unlimited")),
@@ -54,9 +49,9 @@ impl Limit {
     }
 
     /// The limit of one of the rule's named plans.
-    pub(super) fn under_named(&self, plan: &Plan) -> Result<Option<CheckedLimit>, Error> {
+    pub(super) fn with_named_plan(&self, plan: &Plan) -> Result<Option<CheckedLimit>, Error> {
         ensure(plan.anchor.is_none() || self.takes_anchor(), "anchor", "needs a fixed window")?;
-        Self { anchor: plan.anchor.or(self.anchor), ..self.clone() }.under(plan, false)
+        Self { anchor: plan.anchor.or(self.anchor), ..self.clone() }.with_plan(plan, false)
     }
 
     pub(super) fn takes_anchor(&self) -> bool {
@@ -82,12 +77,8 @@ impl Limit {
         ensure(self.cells.is_none() || is_sliding, "cells", "needs a sliding window")?;
         if let (Some(initial), Kind::Rated(_, rate)) = (self.initial, &self.kind) {
             let burst = burst_or_default(self.burst, *rate);
-            require(
-                initial <= burst,
-                "initial",
-                initial,
-                format_args!("at most the burst, which is {burst}"),
-            )?;
+            let expected = format!("at most the burst, which is {burst}");
+            require(initial <= burst, "initial", initial, expected)?;
         }
         Ok(())
     }
@@ -101,9 +92,7 @@ impl Limit {
         if let Some(time) = self.warm_up {
             ensure(burst.is_none(), "burst", "does not go with `warm_up`")?;
             ensure(self.initial.is_none(), "initial", "does not go with `warm_up`")?;
-            let expected = "a time above 0 and of at most 10 years";
-            require((1..=MAX_PERIOD).contains(&nanos(time)), "warm_up", time, expected)?;
-            return Ok(WarmUp { count, period, warm_up: nanos(time) }.into());
+            return Ok(WarmUp { count, period, warm_up: checked_time("warm_up", time)? }.into());
         }
         let shape = match family {
             Family::TokenBucket => {
@@ -147,11 +136,7 @@ fn concurrency(slots: u64) -> Result<CheckedLimit, Error> {
 
 fn shedding(from: f64, to: f64) -> Result<CheckedLimit, Error> {
     require(to.is_finite(), "to", to, "a finite number")?;
-    require(
-        (0.0..to).contains(&from),
-        "from",
-        format_args!("{from}"),
-        format_args!("a number below `to`, which is {to}, and not negative"),
-    )?;
+    let expected = format!("a number below `to`, which is {to}, and not negative");
+    require((0.0..to).contains(&from), "from", format_args!("{from}"), expected)?;
     Ok(Shedding { from, to }.into())
 }

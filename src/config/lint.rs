@@ -19,7 +19,9 @@ impl Policy {
     /// Each warning names its setting and the fix.
     pub(crate) fn warnings(&self) -> Vec<Error> {
         let mut warnings = client_warnings(&self.0.client_ip);
-        warnings.extend(self.0.exempt.iter().filter_map(|route| foreign_param("exempt", route)));
+        warnings.extend(
+            self.0.exempt.iter().filter_map(|route| bracket_param_warning("exempt", route)),
+        );
         let exempt = self.0.exempt.iter().map(Route::to_string).collect();
         for rule in &self.0.rules {
             let in_rule = |warning: Error| warning.in_rule(&rule.name);
@@ -53,8 +55,8 @@ fn client_warnings(settings: &ClientIp) -> Vec<Error> {
 /// `exempt` has the policy's exempt routes, as text.
 fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
     let mut warnings = Vec::new();
-    warnings.extend(rule.routes.iter().filter_map(|route| foreign_param("route", route)));
-    warnings.extend(rule.except.iter().filter_map(|route| foreign_param("except", route)));
+    warnings.extend(rule.routes.iter().filter_map(|route| bracket_param_warning("route", route)));
+    warnings.extend(rule.except.iter().filter_map(|route| bracket_param_warning("except", route)));
     let except: HashSet<_> = rule.except.iter().map(Route::to_string).collect();
     let is_let_off = |route: &str| exempt.contains(route) || except.contains(route);
     for route in &rule.routes {
@@ -76,12 +78,12 @@ fn rule_warnings(rule: &CheckedRule, exempt: &HashSet<String>) -> Vec<Error> {
         let message = "`max_queue` is 0, so no request waits. Raise it, or leave it out.";
         warnings.push(Error::about("max_queue", message));
     }
-    warnings.extend(outlasted_block(rule));
+    warnings.extend(short_block_warning(rule));
     warnings
 }
 
 /// Warns of a `block_for` that ends before the limit would let the key in again anyway.
-fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
+fn short_block_warning(rule: &CheckedRule) -> Option<Error> {
     let longest = *rule.block_for.as_ref()?.times.iter().max()?;
     let limit = rule.limit;
     let (what, lasts) = if limit.refills {
@@ -101,7 +103,7 @@ fn outlasted_block(rule: &CheckedRule) -> Option<Error> {
 }
 
 /// Warns of a parameter in another framework's syntax, such as `<id>`, `<int:id>` or `[id]`.
-fn foreign_param(setting: &'static str, route: &Route) -> Option<Error> {
+fn bracket_param_warning(setting: &'static str, route: &Route) -> Option<Error> {
     let name = route.segments.iter().find_map(|segment| match segment {
         Segment::Literal(text) => match &text[..] {
             [b'<', name @ .., b'>'] | [b'[', name @ .., b']'] => Some(name),

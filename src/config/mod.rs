@@ -36,7 +36,7 @@ pub(crate) use self::client_ip::ClientIp;
 pub(crate) use self::cost::whole_number;
 pub use self::cost::{Cost, PlanSource};
 pub use self::gauge::Gauge;
-pub(crate) use self::gauge::Reader;
+pub(crate) use self::gauge::Subscriber;
 pub(crate) use self::key::KeyKind;
 pub use self::key::{Key, OnMissingKey};
 pub use self::key_text::ParsedKey;

@@ -23,8 +23,8 @@ type OnIgnored<'a> = &'a dyn Fn(IgnoredPlan<'_>);
 impl CheckedRule {
     pub(crate) fn plan_of(&self, head: &RequestHead, ignore: OnIgnored) -> Option<CheckedPlan> {
         match self.plan_source.as_ref().map(|source| &source.0) {
-            Some(PlanOrigin::Extension) => self.choose(head.extensions.get(), ignore),
-            Some(PlanOrigin::Custom(plan)) => self.choose(plan.0(head).as_ref(), ignore),
+            Some(PlanOrigin::Extension) => self.resolve_plan(head.extensions.get(), ignore),
+            Some(PlanOrigin::Custom(plan)) => self.resolve_plan(plan.0(head).as_ref(), ignore),
             Some(PlanOrigin::Header(header)) => match Found::among(header.values(head)) {
                 Found::One(name) => self.named_plan(name, ignore),
                 _ => Some(self.own_plan),
@@ -33,7 +33,11 @@ impl CheckedRule {
         }
     }
 
-    pub(crate) fn choose(&self, plan: Option<&Plan>, ignore: OnIgnored) -> Option<CheckedPlan> {
+    pub(crate) fn resolve_plan(
+        &self,
+        plan: Option<&Plan>,
+        ignore: OnIgnored,
+    ) -> Option<CheckedPlan> {
         let Some(general) = plan else { return Some(self.own_plan) };
         let for_this_rule = general.made_for(&self.name);
         let plan = for_this_rule.unwrap_or(general);
@@ -53,9 +57,9 @@ impl CheckedRule {
             if !plan.has_share() && !matches!(plan.kind, PlanKind::Named(_)) {
                 _ = plan.check_is_share().map_err(|cause| ignore(IgnoredPlan::Unsuitable(cause)));
             }
-            general.share_over(chosen).and_then(|share| plan.share_over(share))
+            general.apply_share(chosen).and_then(|share| plan.apply_share(share))
         } else {
-            self.numbers_over(chosen, plan, for_this_rule.is_some())
+            self.apply_numbers(chosen, plan, for_this_rule.is_some())
         };
         match amended {
             Ok(amended) => chosen = amended,
@@ -78,7 +82,7 @@ impl CheckedRule {
     }
 
     /// `base` with the numbers that `plan` sets. On top of a named plan, that can only be a burst.
-    fn numbers_over(
+    fn apply_numbers(
         &self,
         base: CheckedPlan,
         plan: &Plan,
@@ -87,12 +91,12 @@ impl CheckedRule {
         let numbers = match (&plan.kind, plan.burst) {
             (PlanKind::Named(_), None) => None,
             (PlanKind::Named(_), Some(burst)) => {
-                self.limit_as_written.under(&Plan::default().burst(burst), false)?;
+                self.limit_as_written.with_plan(&Plan::default().burst(burst), false)?;
                 let capacity = burst + u64::from(self.limit.takes_any_cost);
                 (base.numbers.count > 0).then_some(Numbers { capacity, ..base.numbers })
             }
             _ => {
-                let limit = self.limit_as_written.under(plan, is_for_this_rule)?;
+                let limit = self.limit_as_written.with_plan(plan, is_for_this_rule)?;
                 limit.filter(|limit| *limit != self.limit).map(|limit| limit.numbers())
             }
         };

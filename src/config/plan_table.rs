@@ -13,7 +13,7 @@ pub(crate) struct CheckedPlan {
     pub priority: i8,
     /// The index in [`PlanTable::limits`], or `None` if the numbers came with the request. A plan can
     /// outlive its policy, so this is only a hint: [`PlanTable::index_of`] verifies it.
-    pub listed_at: Option<u16>,
+    pub table_index: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -38,12 +38,12 @@ impl CheckedPlan {
     /// The plan for the rule's own `limit`.
     #[inline]
     pub(crate) fn own(limit: &CheckedLimit) -> Self {
-        Self { listed_at: Some(0), ..Self::unlisted(limit.numbers()) }
+        Self { table_index: Some(0), ..Self::unlisted(limit.numbers()) }
     }
 
     #[inline]
     pub(crate) fn unlisted(numbers: Numbers) -> Self {
-        Self { numbers, weight: 1, priority: 0, listed_at: None }
+        Self { numbers, weight: 1, priority: 0, table_index: None }
     }
 }
 
@@ -54,8 +54,8 @@ impl PlanTable {
 
     /// The plan for the `limit` that is to be added next.
     pub(super) fn next_plan(&self, limit: &CheckedLimit) -> CheckedPlan {
-        let listed_at = self.limits.len().try_into().ok();
-        CheckedPlan { listed_at, ..CheckedPlan::unlisted(limit.numbers()) }
+        let table_index = self.limits.len().try_into().ok();
+        CheckedPlan { table_index, ..CheckedPlan::unlisted(limit.numbers()) }
     }
 
     /// Adds a named plan, which is `None` if it is unlimited. False if the name is taken.
@@ -75,7 +75,7 @@ impl PlanTable {
     /// the same numbers, except that index 0 always means the rule's current limit.
     #[inline]
     pub(crate) fn index_of(&self, plan: &CheckedPlan) -> Option<usize> {
-        let index = usize::from(plan.listed_at?);
+        let index = usize::from(plan.table_index?);
         (index == 0 || self.limits.get(index)?.numbers() == plan.numbers).then_some(index)
     }
 

@@ -92,7 +92,7 @@ impl PolicyBuilder {
             let message = "an earlier rule has this name, expected each name once";
             return Err(Error::about("name", message).in_rule(&second.name));
         }
-        rules.sort_by_key(|rule| rule.key.is_shared());
+        rules.sort_by_key(|rule| rule.key.is_same_for_everyone());
 
         let exempt = self.exempt.iter().map(|text| Route::parse("exempt", text));
         let exempt = exempt.collect::<Result<_, _>>()?;
@@ -103,7 +103,7 @@ impl PolicyBuilder {
             let Some(identity) = rules[index].key.identity() else { continue };
             let first = *first_with_key.entry(identity).or_insert(index);
             if first != index {
-                (rules[first].shared_key, rules[index].shared_key) = (Some(first), Some(first));
+                (rules[first].key_cache_id, rules[index].key_cache_id) = (Some(first), Some(first));
             }
         }
         let rules = rules.into_iter().map(Arc::new).collect();

@@ -97,6 +97,12 @@ impl Rate {
     }
 }
 
+/// Checks a setting that is a length of time.
+pub(super) fn checked_time(setting: &'static str, time: Duration) -> Result<Nanos, Error> {
+    let expected = "a time above 0 and of at most 10 years";
+    require((1..=MAX_PERIOD).contains(&nanos(time)), setting, time, expected).map(|()| nanos(time))
+}
+
 /// Reads `100/s`, `5/15min`, `1000 per day`, `1000/3 months`, `0.2/s` and nginx's `10r/m`, in any case and spacing.
 impl FromStr for Rate {
     type Err = Error;

@@ -1,7 +1,6 @@
 //! Validating a [`Rule`] into a [`CheckedRule`].
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::checked_rule::{CheckedRule, RuleName};
 use super::cost::PlanSource;
@@ -9,7 +8,7 @@ use super::host::HostPattern;
 use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan::Plan;
 use super::plan_table::{CheckedPlan, PlanTable};
-use super::rate::MAX_PERIOD;
+use super::rate::checked_time;
 use super::route::Route;
 use super::rule::Rule;
 use crate::algorithm::{BlockSchedule, CheckedLimit, Properties};
@@ -45,7 +44,7 @@ impl Rule {
         self.check_manual()?;
         self.check_cost(&limit)?;
         self.check_algorithm_suits(&limit)?;
-        self.check_sharing(&limit)?;
+        self.check_redis_settings(&limit)?;
         let default_max_keys = if self.key.is_global() { 1 } else { DEFAULT_MAX_KEYS };
         let max_keys = self.max_keys.unwrap_or(default_max_keys);
         require((1..=MAX_KEYS).contains(&max_keys), "max_keys", max_keys, "1 to 1000000000")?;
@@ -56,7 +55,7 @@ impl Rule {
         Ok(CheckedRule {
             name,
             key: self.key.clone(),
-            shared_key: None,
+            key_cache_id: None,
             fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
             routes,
@@ -110,11 +109,14 @@ impl Rule {
         if self.fair_by.is_none() {
             let why = "is missing, and a `weight` or `priority` needs it";
             ensure(!plan.has_share(), "fair_by", why)?;
-            return Ok(self.limit.under_named(plan)?.map(|limit| (table.next_plan(&limit), limit)));
+            return Ok(self
+                .limit
+                .with_named_plan(plan)?
+                .map(|limit| (table.next_plan(&limit), limit)));
         }
         plan.check_is_share()?;
-        let Some(limit) = self.limit.under_named(plan)? else { return Ok(None) };
-        Ok(Some((plan.share_over(CheckedPlan::own(&limit))?, limit)))
+        let Some(limit) = self.limit.with_named_plan(plan)? else { return Ok(None) };
+        Ok(Some((plan.apply_share(CheckedPlan::own(&limit))?, limit)))
     }
 
     /// Redis keeps neither the limits that guard one instance, nor the queue of slots with `fair_by`.
@@ -130,20 +132,16 @@ impl Rule {
         let why = "does not go with shedding, a breaker or an adaptive limit, whose refusals are no client's fault";
         ensure(limit.has_quota, "block_for", why)?;
         let why = "would block all clients together: count by a key that tells them apart";
-        ensure(!self.key.is_shared(), "block_for", why)?;
+        ensure(!self.key.is_same_for_everyone(), "block_for", why)?;
         let approximate =
             [("prefetch", self.prefetch.is_some()), ("shards", self.shards.is_some())];
         forbid(true, &approximate, "does not go with `block_for`")?;
         let why = r#"needs 1 to 16 times, such as "15min" or ["1min", "10min", "1h"]"#;
         ensure((1..=MAX_BLOCK_TIMES).contains(&times.len()), "block_for", why)?;
-        let checked = |setting, time: Duration| {
-            let expected = "a time above 0 and of at most 10 years";
-            require((1..=MAX_PERIOD).contains(&nanos(time)), setting, time, expected)
-                .map(|()| nanos(time))
-        };
         let times =
-            times.iter().map(|time| checked("block_for", *time)).collect::<Result<_, _>>()?;
-        let memory = self.block_memory.map_or(Ok(DAY), |time| checked("block_memory", time))?;
+            times.iter().map(|time| checked_time("block_for", *time)).collect::<Result<_, _>>()?;
+        let memory =
+            self.block_memory.map_or(Ok(DAY), |time| checked_time("block_memory", time))?;
         Ok(Some(BlockSchedule { times, memory }))
     }
 
@@ -198,7 +196,7 @@ impl Rule {
         ensure(!statuses.is_empty(), "count_statuses", "is empty, so nothing would count")
     }
 
-    fn check_sharing(&self, limit: &Properties) -> Result<(), Error> {
+    fn check_redis_settings(&self, limit: &Properties) -> Result<(), Error> {
         let for_redis = [
             ("prefetch", self.prefetch.is_some()),
             ("shards", self.shards.is_some()),

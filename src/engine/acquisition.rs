@@ -34,7 +34,7 @@ pub(crate) enum Progress {
 
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
-    pub charges: SmallVec<R::InPlace>,
+    pub charges: SmallVec<R::InlineCharges>,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
@@ -51,12 +51,12 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
 pub(crate) struct Needs {
     /// The usage is read after the admission, so the grant must keep every charge, and not only those
     /// with something left to do.
-    pub later_usage: bool,
+    pub all_charges: bool,
     /// The handler gets a [`Ticket`](crate::Ticket).
     pub ticket: bool,
     /// The request is a piece of a body that has begun. It waits without a place in the waiting room,
     /// so that neither `max_waiters` nor `close` can cut the body off.
-    pub to_finish: bool,
+    pub no_waiting_room: bool,
 }
 
 impl<R: RuleRef> Acquisition<R> {
@@ -84,7 +84,7 @@ impl<R: RuleRef> Acquisition<R> {
         let charge = &mut self.charges[index];
         charge.status.refusal = Some(reason);
         // If only the cost is too large, `refund_and_peek` looks up what the key has left.
-        charge.is_assessed = reason != Reason::NeverFits || charge.check.plan.numbers.capacity == 0;
+        charge.has_status = reason != Reason::NeverFits || charge.check.plan.numbers.capacity == 0;
         if !charge.rule().shadow && !self.is_refused {
             (self.current, self.is_refused) = (index, true);
         }
@@ -170,7 +170,7 @@ impl<R: RuleRef> Acquisition<R> {
     #[cold]
     pub(super) fn refuse(&mut self, status: Status) {
         let charge = &mut self.charges[self.current];
-        charge.assess(status);
+        charge.set_status(status);
         if charge.rule().shadow {
             self.current += 1;
         } else {
@@ -190,7 +190,7 @@ impl<R: RuleRef> Acquisition<R> {
             self.current += 1;
             return;
         }
-        match Wait::new(charge.rule(), until, &charge.check, !self.needs.to_finish) {
+        match Wait::new(charge.rule(), until, &charge.check, !self.needs.no_waiting_room) {
             Ok(wait) => {
                 self.wait = Some(Box::new(wait));
                 self.time_since_arrival();
@@ -215,10 +215,10 @@ impl<R: RuleRef> Acquisition<R> {
     fn refund_and_peek(&mut self) -> Progress {
         self.refund_all();
         let mut progress = Progress::Refused;
-        for charge in self.charges.iter_mut().filter(|it| !it.is_assessed && !it.rule().shadow) {
+        for charge in self.charges.iter_mut().filter(|it| !it.has_status && !it.rule().shadow) {
             charge.check.max_wait = charge.max_wait;
             match charge.rule().store.peek(&charge.check) {
-                Some(status) => charge.assess(status),
+                Some(status) => charge.set_status(status),
                 None => progress = Progress::NeedsRedis,
             }
         }
@@ -243,7 +243,7 @@ impl<R: RuleRef> Acquisition<R> {
         let mut grant = Grant::EMPTY;
         for charge in &self.charges {
             charge.count(&label);
-            if self.needs.later_usage || charge.rule().outlasts_admission() {
+            if self.needs.all_charges || charge.rule().outlasts_admission() {
                 grant.add(charge);
             }
         }

@@ -12,7 +12,7 @@ use crate::time::{Nanos, SECOND};
 /// Sentinel time: the inner service has not responded, or the call is timed to the end of its body.
 const NOT_YET: Nanos = Nanos::MAX;
 /// Sentinel time: the body has been polled, and has sent no frame yet.
-const SILENT: Nanos = Nanos::MAX - 1;
+const AWAITING_FIRST_FRAME: Nanos = Nanos::MAX - 1;
 
 /// A call that takes this long (100 µs) without awaiting counts as blocking its thread.
 const MIN_BLOCKING: Nanos = 100_000;
@@ -24,9 +24,9 @@ pub(crate) struct CallTimer {
     clock: Clock,
     admitted_at: Nanos,
     /// When the response's head came. A breaker times the call to this.
-    responded_at: AtomicU64,
-    /// Like `responded_at`, or later if the first frame was not ready. An adaptive limit times to this.
-    answered_at: AtomicU64,
+    head_at: AtomicU64,
+    /// Like `head_at`, or later if the first frame was not ready. An adaptive limit times to this.
+    first_frame_at: AtomicU64,
     has_awaited: AtomicBool,
     /// Set once the first frame has come, or if the call is timed to the end of its body.
     ignores_body: AtomicBool,
@@ -37,13 +37,13 @@ pub(crate) struct CallTimer {
 
 impl CallTimer {
     pub(super) fn new(clock: Clock, admitted_at: Nanos) -> Self {
-        let (responded_at, answered_at) = (NOT_YET.into(), NOT_YET.into());
+        let (head_at, first_frame_at) = (NOT_YET.into(), NOT_YET.into());
         let (has_awaited, ignores_body, keepers, completion) = Default::default();
         Self {
             clock,
             admitted_at,
-            responded_at,
-            answered_at,
+            head_at,
+            first_frame_at,
             has_awaited,
             ignores_body,
             keepers,
@@ -59,8 +59,8 @@ impl CallTimer {
     /// The response's head has come. Its result may be known only at the end of its body.
     pub(super) fn note_response(&self) {
         let now = self.clock.now();
-        self.responded_at.store(now, Relaxed);
-        self.answered_at.store(now, Relaxed);
+        self.head_at.store(now, Relaxed);
+        self.first_frame_at.store(now, Relaxed);
     }
 
     /// The response's body has been polled. True if adaptive slots are to be freed now.
@@ -70,20 +70,20 @@ impl CallTimer {
         }
         if !is_ready {
             self.note_await();
-            self.answered_at.store(SILENT, Relaxed);
+            self.first_frame_at.store(AWAITING_FIRST_FRAME, Relaxed);
             return false;
         }
         self.ignores_body.store(true, Relaxed);
         // A frame that was ready at the first poll adds no latency, since any delay was the reader's.
-        if self.answered_at.load(Relaxed) == SILENT {
-            self.answered_at.store(self.clock.now(), Relaxed);
+        if self.first_frame_at.load(Relaxed) == AWAITING_FIRST_FRAME {
+            self.first_frame_at.store(self.clock.now(), Relaxed);
         }
         self.keepers.fetch_sub(1, AcqRel) == 0
     }
 
     /// Makes adaptive limits time the call to the end of its body.
     pub(crate) fn time_to_end(&self) {
-        self.answered_at.store(NOT_YET, Relaxed);
+        self.first_frame_at.store(NOT_YET, Relaxed);
         self.ignores_body.store(true, Relaxed);
         self.note_await();
     }
@@ -95,18 +95,18 @@ impl CallTimer {
 
     /// True if adaptive slots are to be freed now.
     pub(crate) fn remove_keeper(&self) -> bool {
-        self.answered_at.store(self.clock.now(), Relaxed);
+        self.first_frame_at.store(self.clock.now(), Relaxed);
         self.keepers.fetch_sub(1, AcqRel) == 0
     }
 
     /// How the call went, as the breaker or the adaptive limit of `rule` sees it.
     pub(super) fn result(&self, rule: &ActiveRule) -> CallResult {
         let is_adaptive = rule.limit.is_adaptive();
-        let mark = if is_adaptive { &self.answered_at } else { &self.responded_at }.load(Relaxed);
-        let end = if mark >= SILENT { self.clock.now() } else { mark };
+        let mark = if is_adaptive { &self.first_frame_at } else { &self.head_at }.load(Relaxed);
+        let end = if mark >= AWAITING_FIRST_FRAME { self.clock.now() } else { mark };
         let latency = end.saturating_sub(self.admitted_at);
         let completion = match self.completion.get() {
-            _ if mark == SILENT => Completion::LeftSilentStream,
+            _ if mark == AWAITING_FIRST_FRAME => Completion::LeftSilentStream,
             Some(reported) => *reported,
             None if is_adaptive => Completion::Succeeded,
             None => Completion::Abandoned,
@@ -117,7 +117,7 @@ impl CallTimer {
             rule.counters.yields_until.fetch_max(until, Relaxed);
         }
         // A permit has no response, and nobody knows whether its holder awaits.
-        let never_awaited = may_have_blocked && self.responded_at.load(Relaxed) != NOT_YET;
+        let never_awaited = may_have_blocked && self.head_at.load(Relaxed) != NOT_YET;
         CallResult { completion, latency, never_awaited }
     }
 }

@@ -13,18 +13,18 @@ use crate::time::{Nanos, scale_up};
 /// all threads would contend for their reference counts.
 pub(crate) trait RuleRef: Borrow<Arc<ActiveRule>> + Sized {
     /// The inline array of an acquisition's charges. More charges than this need an allocation.
-    type InPlace: smallvec::Array<Item = Charge<Self>>;
+    type InlineCharges: smallvec::Array<Item = Charge<Self>>;
     /// Borrowed rules belong to one policy. Owned ones may belong to limiters with different clocks.
     const SHARES_ONE_CLOCK: bool;
 }
 
 impl RuleRef for &Arc<ActiveRule> {
-    type InPlace = [Charge<Self>; 4];
+    type InlineCharges = [Charge<Self>; 4];
     const SHARES_ONE_CLOCK: bool = true;
 }
 
 impl RuleRef for Arc<ActiveRule> {
-    type InPlace = [Charge; 1];
+    type InlineCharges = [Charge; 1];
     const SHARES_ONE_CLOCK: bool = false;
 }
 
@@ -40,7 +40,7 @@ pub(crate) struct Charge<R = Arc<ActiveRule>> {
     /// The last known status of the request's key, with the reason if this rule refuses the request.
     pub status: Status,
     /// For a refused request: whether `status` is up to date, so that the store need not be asked.
-    pub is_assessed: bool,
+    pub has_status: bool,
     /// Whether a store has counted the request. False if the request was let through during an outage.
     is_counted: bool,
     pub waited: Option<Nanos>,
@@ -50,15 +50,15 @@ impl<R> Charge<R> {
     #[inline(always)]
     pub(crate) fn new(rule: R, check: Check) -> Self {
         let (max_wait, status) = (check.max_wait, Status::default());
-        let (is_assessed, is_counted) = (false, false);
-        Self { rule, check, max_wait, receipt: None, status, is_assessed, is_counted, waited: None }
+        let (has_status, is_counted) = (false, false);
+        Self { rule, check, max_wait, receipt: None, status, has_status, is_counted, waited: None }
     }
 
     /// A copy of the charge with another kind of reference to its rule: borrowed, owned or a `RuleId`.
     #[inline]
     pub(crate) fn with_rule<Other>(&self, rule: Other) -> Charge<Other> {
-        let Self { check, max_wait, receipt, status, is_assessed, is_counted, waited, .. } = *self;
-        Charge { rule, check, max_wait, receipt, status, is_assessed, is_counted, waited }
+        let Self { check, max_wait, receipt, status, has_status, is_counted, waited, .. } = *self;
+        Charge { rule, check, max_wait, receipt, status, has_status, is_counted, waited }
     }
 
     /// Records what the store has granted, and what the key has left after it.
@@ -69,9 +69,9 @@ impl<R> Charge<R> {
     }
 
     /// Records a refused request's status under this rule. A reason that is already known is kept.
-    pub(super) fn assess(&mut self, status: Status) {
+    pub(super) fn set_status(&mut self, status: Status) {
         self.status = Status { refusal: self.status.refusal.or(status.refusal), ..status };
-        self.is_assessed = true;
+        self.has_status = true;
     }
 }
 

@@ -15,14 +15,14 @@ use crate::sync::lock;
 type Charges = SmallVec<[Charge; 1]>;
 
 /// An admitted request's open charges, if it has any. Dropping it frees the request's slots.
-pub(crate) struct Grant(Option<Box<Holder>>);
+pub(crate) struct Grant(Option<Box<SlotOwner>>);
 
-/// Keeps a request's slots. The last holder to be dropped frees them.
+/// Keeps a request's slots. The last owner to be dropped frees them.
 #[expect(
     clippy::large_enum_variant,
     reason = "it is boxed as a whole, so that a grant is one word"
 )]
-enum Holder {
+enum SlotOwner {
     /// The request has no ticket, so the drop needs no atomic operation.
     Sole(OpenCharges),
     /// The request has a ticket, which refers to its charges too.
@@ -47,8 +47,8 @@ impl Grant {
     /// Takes over a charge of the request that has just been admitted.
     #[inline(never)]
     pub(crate) fn add(&mut self, charge: &Charge<impl RuleRef>) {
-        let holder = self.0.get_or_insert_with(|| Box::new(Holder::Sole(OpenCharges::default())));
-        let Holder::Sole(open) = &mut **holder else {
+        let owner = self.0.get_or_insert_with(|| Box::new(SlotOwner::Sole(OpenCharges::default())));
+        let SlotOwner::Sole(open) = &mut **owner else {
             unreachable!("it is shared only once it is whole")
         };
         let (rule, is_adaptive) = (charge.rule(), charge.rule().limit.is_adaptive());
@@ -60,12 +60,12 @@ impl Grant {
             let start = if is_adaptive { receipt.booking.turn } else { rule.clock().now() };
             open.timer = Some(CallTimer::new(rule.clock().clone(), start));
         }
-        unlocked(&mut open.charges).push(charge.to_owned());
+        get_mut(&mut open.charges).push(charge.to_owned());
     }
 
     #[inline]
     pub(crate) fn open_charges(&self) -> Option<&OpenCharges> {
-        self.0.as_deref().map(Holder::open)
+        self.0.as_deref().map(SlotOwner::open)
     }
 
     #[inline]
@@ -75,12 +75,12 @@ impl Grant {
 
     /// A handle to the charges that outlives the grant, but does not keep its slots.
     pub(crate) fn share(&mut self) -> Option<Arc<OpenCharges>> {
-        let holder = self.0.as_deref_mut()?;
-        let open = match holder {
-            Holder::Sole(open) => Arc::new(std::mem::take(open)),
-            Holder::Shared(open) => return Some(Arc::clone(open)),
+        let owner = self.0.as_deref_mut()?;
+        let open = match owner {
+            SlotOwner::Sole(open) => Arc::new(std::mem::take(open)),
+            SlotOwner::Shared(open) => return Some(Arc::clone(open)),
         };
-        *holder = Holder::Shared(Arc::clone(&open));
+        *owner = SlotOwner::Shared(Arc::clone(&open));
         Some(open)
     }
 }
@@ -112,7 +112,7 @@ impl OpenCharges {
     pub(crate) fn another_grant(self: &Arc<Self>) -> Grant {
         self.other_grants.fetch_add(1, Ordering::AcqRel);
         self.timer.iter().for_each(CallTimer::add_keeper);
-        Grant(Some(Box::new(Holder::Shared(Arc::clone(self)))))
+        Grant(Some(Box::new(SlotOwner::Shared(Arc::clone(self)))))
     }
 
     /// Whether a handler holds [`Self::another_grant`].
@@ -124,7 +124,7 @@ impl OpenCharges {
 impl Drop for OpenCharges {
     fn drop(&mut self) {
         if self.has_holds {
-            unlocked(&mut self.charges).iter_mut().for_each(Charge::make_final);
+            get_mut(&mut self.charges).iter_mut().for_each(Charge::make_final);
         }
     }
 }
@@ -134,7 +134,7 @@ fn is_breaker(rule: &ActiveRule) -> bool {
 }
 
 #[inline]
-fn unlocked(charges: &mut Mutex<Charges>) -> &mut Charges {
+fn get_mut(charges: &mut Mutex<Charges>) -> &mut Charges {
     charges.get_mut().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -147,7 +147,7 @@ fn release(charges: &mut Charges, chosen: impl Fn(&ActiveRule) -> bool, timer: &
     }
 }
 
-impl Holder {
+impl SlotOwner {
     #[inline]
     fn open(&self) -> &OpenCharges {
         match self {
@@ -157,13 +157,13 @@ impl Holder {
     }
 }
 
-impl Drop for Holder {
+impl Drop for SlotOwner {
     fn drop(&mut self) {
         if std::thread::panicking() {
             self.open().report(Completion::Failed);
         }
         if let Self::Sole(open) = self {
-            release(unlocked(&mut open.charges), |_| true, &open.timer);
+            release(get_mut(&mut open.charges), |_| true, &open.timer);
         } else if self.open().other_grants.fetch_sub(1, Ordering::AcqRel) == 0 {
             self.open().release_where(|_| true);
         }

@@ -15,26 +15,26 @@ use crate::store::redis::rule::RedisRule;
 use crate::store::rule_store::RuleStore;
 
 /// The indices of the charges that are sent in one Redis call.
-type Row = SmallVec<[usize; 4]>;
+type Indices = SmallVec<[usize; 4]>;
 
 /// Decides as many of the request's rules as fit in one Redis call. After a refusal, it only peeks at them.
 pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     if !acquisition.is_refused && move_local_refusal_ahead(acquisition) {
         return;
     }
-    let row = next_row(acquisition);
+    let indices = next_call(acquisition);
     if acquisition.is_refused && !is_refused_by_redis(acquisition) {
-        return estimate(acquisition, &row);
+        return estimate(acquisition, &indices);
     }
     if acquisition.charges.iter().any(|charge| charge.max_wait > 0) {
         let waited = acquisition.time_since_arrival();
-        for index in &row {
+        for index in &indices {
             let charge = &mut acquisition.charges[*index];
             charge.check.max_wait = charge.max_wait.saturating_sub(waited);
         }
     }
     let pending = {
-        let checks = row.iter().filter_map(|index| in_redis(&acquisition.charges[*index]));
+        let checks = indices.iter().filter_map(|index| in_redis(&acquisition.charges[*index]));
         let (first, _) = checks.clone().next().expect("only a rule in Redis needs a round trip");
         if acquisition.is_refused { first.peek(checks) } else { first.take(checks) }
     };
@@ -42,13 +42,13 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
         Reply::Decisions(mut call) => {
             call.decisions.drain(..).for_each(|decision| acquisition.apply(decision))
         }
-        Reply::Statuses(statuses) => apply_statuses(acquisition, &row, &statuses),
+        Reply::Statuses(statuses) => apply_statuses(acquisition, &indices, &statuses),
         Reply::RowTooLong => {}
         Reply::Done(_) => unreachable!("a take or a peek is answered with decisions or statuses"),
         Reply::Overloaded => {
-            decide_without_redis(acquisition, &row, |fallback, _| fallback.acquire_uncounted())
+            decide_without_redis(acquisition, &indices, |fallback, _| fallback.acquire_uncounted())
         }
-        Reply::Unreachable(_) => decide_without_redis(acquisition, &row, Fallback::acquire),
+        Reply::Unreachable(_) => decide_without_redis(acquisition, &indices, Fallback::acquire),
     }
 }
 
@@ -74,15 +74,15 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
 fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
     in_redis(charge).is_some()
-        && (!charge.is_assessed
+        && (!charge.has_status
             || matches!(charge.status.refusal, Some(Reason::OverLimit | Reason::Blocked)))
 }
 
 /// The charges for the next call: the undecided ones, or after a refusal those not yet assessed.
-fn next_row(acquisition: &Acquisition) -> Row {
+fn next_call(acquisition: &Acquisition) -> Indices {
     let charges = &acquisition.charges;
-    let is_unknown = |index: &usize| !charges[*index].is_assessed && !charges[*index].rule.shadow;
-    let mut undecided: Row = if acquisition.is_refused {
+    let is_unknown = |index: &usize| !charges[*index].has_status && !charges[*index].rule.shadow;
+    let mut undecided: Indices = if acquisition.is_refused {
         (0..charges.len()).filter(is_unknown).take(MAX_ROW).collect()
     } else {
         (acquisition.current..charges.len()).take(MAX_ROW).collect()
@@ -99,28 +99,28 @@ fn next_row(acquisition: &Acquisition) -> Row {
     undecided
 }
 
-fn apply_statuses(acquisition: &mut Acquisition, row: &[usize], statuses: &[Status]) {
+fn apply_statuses(acquisition: &mut Acquisition, indices: &[usize], statuses: &[Status]) {
     // The script stops at the first rule that would make the request wait, and that one refused it.
     if !acquisition.is_refused {
         let Some(position) = statuses.iter().position(|status| status.wait > 0) else { return };
-        acquisition.current = row[position];
+        acquisition.current = indices[position];
         acquisition.refuse(statuses[position]);
     }
-    for (index, status) in row.iter().zip(statuses) {
-        acquisition.charges[*index].assess(*status);
+    for (index, status) in indices.iter().zip(statuses) {
+        acquisition.charges[*index].set_status(*status);
     }
 }
 
 /// Decides all the charges of the failed call, so that the request waits out Redis's deadline only once.
 fn decide_without_redis(
     acquisition: &mut Acquisition,
-    row: &[usize],
+    indices: &[usize],
     decide: impl Fn(&Fallback, &Check) -> Decision,
 ) {
     if acquisition.is_refused {
-        return estimate(acquisition, row);
+        return estimate(acquisition, indices);
     }
-    for (position, index) in row.iter().enumerate() {
+    for (position, index) in indices.iter().enumerate() {
         let charge = &acquisition.charges[*index];
         let Some((rule, check)) = in_redis(charge).filter(|_| acquisition.current == *index) else {
             return;
@@ -128,17 +128,17 @@ fn decide_without_redis(
         charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
         acquisition.apply(decide(rule.fallback(), check));
         if acquisition.is_refused {
-            return estimate(acquisition, &row[position + 1..]);
+            return estimate(acquisition, &indices[position + 1..]);
         }
     }
 }
 
 /// Fills in a refused request's statuses with no round trip, from what Redis last reported.
-fn estimate(acquisition: &mut Acquisition, row: &[usize]) {
-    for index in row {
+fn estimate(acquisition: &mut Acquisition, indices: &[usize]) {
+    for index in indices {
         let charge = &mut acquisition.charges[*index];
         if let Some((rule, check)) = in_redis(charge) {
-            charge.assess(rule.fallback().estimate(check));
+            charge.set_status(rule.fallback().estimate(check));
         }
     }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use arrayvec::ArrayString;
 use tracing::level_filters::LevelFilter;
 
-use super::names::RuleNames;
 use super::options::{Environment, Options};
+use super::rule_names::RuleNames;
 use super::usage::Usage;
 use crate::algorithm::Level;
 use crate::clock::Clock;
@@ -113,8 +113,8 @@ impl ActiveRule {
     }
 
     /// The `Check` for a limiter's call. Under a global rule with `fair_by`, `key` is the call's tenant.
-    /// Under any other global rule a key other than `()` is a mistake, which [`Self::has_key`] detects.
-    #[inline]
+    /// Under any other global rule a key other than `()` is a mistake, which [`Self::accepts_key`] detects.
+    #[inline(always)]
     pub(crate) fn check_for(
         &self,
         key: &impl AsKey,
@@ -133,20 +133,22 @@ impl ActiveRule {
 
     /// Whether `key` is valid here. A global rule has room only for `()`, and another key would evict it.
     #[inline]
-    pub(crate) fn has_key(&self, key: KeyId) -> bool {
+    pub(crate) fn accepts_key(&self, key: KeyId) -> bool {
         !self.key.is_global() || key == self.key_id(&())
     }
 
     /// Returns `NeedlessKey`, and logs it once, if a limiter's call gives a key to a global rule.
     #[inline]
-    pub(crate) fn misuse(&self, check: &Check) -> Option<Reason> {
-        if self.has_key(check.key) {
-            return None;
-        }
+    pub(crate) fn needless_key(&self, check: &Check) -> Option<Reason> {
+        (!self.accepts_key(check.key)).then(|| self.log_needless_key())
+    }
+
+    #[cold]
+    fn log_needless_key(&self) -> Reason {
         if self.counters.needless_key_error.is_first() {
             tracing::error!(rule = self.name.as_str(), "{}", Reason::NeedlessKey);
         }
-        Some(Reason::NeedlessKey)
+        Reason::NeedlessKey
     }
 
     /// Whether both are the same rule of one layer or limiter, perhaps before and after a reload.
@@ -181,11 +183,11 @@ impl ActiveRule {
 
     /// The rule's numbers under `plan`, or its own if there is no plan. `None` if the plan is unlimited.
     #[inline]
-    pub(crate) fn choose(&self, plan: Option<&Plan>) -> Option<CheckedPlan> {
+    pub(crate) fn resolve_plan(&self, plan: Option<&Plan>) -> Option<CheckedPlan> {
         if plan.is_none() {
             return Some(self.own_plan);
         }
-        self.checked.choose(plan, &|cause| self.count_ignored_plan(cause))
+        self.checked.resolve_plan(plan, &|cause| self.count_ignored_plan(cause))
     }
 
     /// Each kind of cause gets a warning of its own. Otherwise a plan name that is left out on purpose

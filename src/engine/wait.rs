@@ -54,8 +54,9 @@ impl Wait {
         needs_place: bool,
     ) -> Result<Self, Reason> {
         let Environment { waiting_room, options } = &*rule.environment;
-        let max_own = matches!(until, Until::Retry(_)).then_some(rule.max_queue);
-        let enter = || waiting_room.enter((rule.index, check.key), max_own, options.max_waiters);
+        let max_per_key = matches!(until, Until::Retry(_)).then_some(rule.max_queue);
+        let enter =
+            || waiting_room.enter((rule.index, check.key), max_per_key, options.max_waiters);
         let place = needs_place.then(enter).transpose()?;
         rule.counters.waiting.fetch_add(1, Relaxed);
         let alarm = match until {

@@ -14,7 +14,7 @@ use crate::reason::Reason;
 use crate::sync::lock;
 
 /// A rule's index, and a key under that rule.
-pub(super) type Owner = (usize, KeyId);
+pub(super) type RuleKey = (usize, KeyId);
 
 #[derive(Default)]
 pub(super) struct WaitingRoom(Mutex<Places>);
@@ -22,33 +22,33 @@ pub(super) struct WaitingRoom(Mutex<Places>);
 #[derive(Default)]
 struct Places {
     /// Each owner's waiters, oldest first, with the sender that evicts each.
-    taken: BTreeMap<(Owner, u64), oneshot::Sender<Reason>>,
-    counts: HashMap<Owner, usize>,
-    by_count: BTreeSet<(usize, Owner)>,
+    taken: BTreeMap<(RuleKey, u64), oneshot::Sender<Reason>>,
+    counts: HashMap<RuleKey, usize>,
+    by_count: BTreeSet<(usize, RuleKey)>,
     last_number: u64,
     is_closed: bool,
 }
 
 /// One waiter's place. It must be given to [`WaitingRoom::leave`].
 pub(super) struct Place {
-    id: (Owner, u64),
+    id: (RuleKey, u64),
     /// Tells the waiter why it has lost the place.
     pub eviction: oneshot::Receiver<Reason>,
 }
 
 impl WaitingRoom {
-    /// `max_own` caps the owner's waiters. It is set for `Until::Retry`, which no store's queue counts.
+    /// `max_per_key` caps the owner's waiters. It is set for `Until::Retry`, which no store's queue counts.
     pub(super) fn enter(
         &self,
-        owner: Owner,
-        max_own: Option<usize>,
+        owner: RuleKey,
+        max_per_key: Option<usize>,
         max_waiters: usize,
     ) -> Result<Place, Reason> {
         let mut places = lock(&self.0);
         if places.is_closed {
             return Err(Reason::Closed);
         }
-        if max_own.is_some_and(|most| places.counts.get(&owner).copied().unwrap_or(0) >= most) {
+        if max_per_key.is_some_and(|most| places.counts.get(&owner).copied().unwrap_or(0) >= most) {
             return Err(Reason::OverLimit);
         }
         if places.taken.len() >= max_waiters {
@@ -76,7 +76,7 @@ impl WaitingRoom {
 
 impl Places {
     /// Evicts the newest waiter of the owner with the most, if that is at least 2 more than `newcomer` has.
-    fn make_room_for(&mut self, newcomer: Owner) -> Option<()> {
+    fn make_room_for(&mut self, newcomer: RuleKey) -> Option<()> {
         let own = self.counts.get(&newcomer).copied().unwrap_or(0);
         let (_, richest) = *self.by_count.last().filter(|(count, _)| *count > own + 1)?;
         let (newest, _) = self.taken.range(..=(richest, u64::MAX)).next_back()?;
@@ -84,11 +84,11 @@ impl Places {
         Some(())
     }
 
-    fn remove(&mut self, id: (Owner, u64)) -> Option<oneshot::Sender<Reason>> {
+    fn remove(&mut self, id: (RuleKey, u64)) -> Option<oneshot::Sender<Reason>> {
         self.taken.remove(&id).inspect(|_| self.recount(id.0, -1))
     }
 
-    fn recount(&mut self, owner: Owner, change: isize) {
+    fn recount(&mut self, owner: RuleKey, change: isize) {
         let old = self.counts.remove(&owner).unwrap_or(0);
         self.by_count.remove(&(old, owner));
         if let new @ 1.. = old.saturating_add_signed(change) {

@@ -30,7 +30,7 @@ pub(crate) struct AwaitedResponse {
     /// HTTP/2 opens a WebSocket with `CONNECT`, and answers with 200.
     is_connect: bool,
     /// Whether the call is timed, and its deadline is within [`MAX_JOB_DEADLINE`].
-    may_be_job: bool,
+    has_short_deadline: bool,
 }
 
 impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
@@ -43,7 +43,7 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
         acquisition: &mut Acquisition<impl RuleRef>,
         request: &mut Request<B>,
     ) -> Result<AwaitedResponse, Box<Response<Bytes>>> {
-        let (quota, policy) = match acquisition.needs.later_usage {
+        let (quota, policy) = match acquisition.needs.all_charges {
             true => (None, Some(Arc::clone(self))),
             false => (self.quota_headers(&acquisition.charges), None),
         };
@@ -55,12 +55,12 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
             let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut grant, client_ip, request.extensions_mut());
         }
-        let may_be_job = grant.timer().is_some()
+        let has_short_deadline = grant.timer().is_some()
             && grpc::timeout(request.headers()).is_some_and(|time| time <= MAX_JOB_DEADLINE);
         let in_flight = Some(InFlight::start(&self.engine.calls, grant));
         let (is_head, is_connect) =
             (request.method() == Method::HEAD, request.method() == Method::CONNECT);
-        Ok(AwaitedResponse { in_flight, quota, policy, is_head, is_connect, may_be_job })
+        Ok(AwaitedResponse { in_flight, quota, policy, is_head, is_connect, has_short_deadline })
     }
 }
 
@@ -99,7 +99,9 @@ impl AwaitedResponse {
             if let Some(policy) = &self.policy {
                 policy.write_usage(open, &mut response.headers);
             }
-            if let (Some(timer), true) = (&open.timer, self.may_be_job && is_grpc && !has_ended) {
+            if let (Some(timer), true) =
+                (&open.timer, self.has_short_deadline && is_grpc && !has_ended)
+            {
                 timer.time_to_end();
             }
         }

@@ -31,7 +31,7 @@ pub(super) struct ClientResolver {
 pub(super) enum Client {
     Known(Address),
     /// The forwarding header names no client. This is probably a proxy, so it is counted but never exempt.
-    Assumed(Address),
+    LastProxy(Address),
     Unknown,
     /// The server passes on no peer address, which is a mistake in its set-up.
     NoPeer,
@@ -43,7 +43,7 @@ type Address = u128;
 
 impl Client {
     pub(super) fn ip(self) -> Option<IpAddr> {
-        let (Self::Known(address) | Self::Assumed(address)) = self else { return None };
+        let (Self::Known(address) | Self::LastProxy(address)) = self else { return None };
         Some(Ipv6Addr::from_bits(address).to_canonical())
     }
 }
@@ -67,11 +67,14 @@ impl ClientResolver {
     /// Walks the forwarding header from the right, to the first entry that is not a proxy.
     #[inline(never)]
     fn behind_proxies(&self, request: &RequestHead<'_>, peer: Option<Address>) -> Client {
-        let assumed = |address: Option<Address>| address.map_or(Client::Unknown, Client::Assumed);
+        let fall_back_to =
+            |address: Option<Address>| address.map_or(Client::Unknown, Client::LastProxy);
         let (mut hop, mut last_proxy) = (0, peer);
         for line in self.settings.header.values(request).rev() {
             for entry in self.syntax.entries_from_right(line) {
-                let Some(address) = entry.map(address_bits) else { return assumed(last_proxy) };
+                let Some(address) = entry.map(address_bits) else {
+                    return fall_back_to(last_proxy);
+                };
                 hop += 1;
                 let is_proxy = self.settings.hops.is_some_and(|hops| hop < hops);
                 if !is_proxy && !contains(&self.trusted, address) {
@@ -81,7 +84,7 @@ impl ClientResolver {
             }
         }
         // With fewer entries than hops, the client may have written them all.
-        assumed(if self.settings.hops.is_some() { peer } else { last_proxy })
+        fall_back_to(if self.settings.hops.is_some() { peer } else { last_proxy })
     }
 
     /// `client` is called only if the policy exempts some address.
@@ -93,7 +96,7 @@ impl ClientResolver {
 
     /// Warns, once, if the settings make a proxy's clients count as the proxy.
     #[inline]
-    pub(super) fn inspect(&self, request: &RequestHead<'_>, client: Client) {
+    pub(super) fn warn_if_misconfigured(&self, request: &RequestHead<'_>, client: Client) {
         if self.inspections_left.load(Relaxed) == 0 {
             return;
         }
@@ -117,7 +120,7 @@ impl ClientResolver {
             _ if has_no_proxies => Some(format!(
                 "ignoring a forwarding header, {sent}: behind a proxy, set `trusted_proxies`"
             )),
-            (Client::Assumed(_) | Client::Unknown, None | Some(None)) => Some(format!(
+            (Client::LastProxy(_) | Client::Unknown, None | Some(None)) => Some(format!(
                 "a proxy sent {sent}, but no address in {own}: name the header that has it in `client_ip.header`"
             )),
             // Anyone on the internet can send the header, so only a private address is taken for a proxy.

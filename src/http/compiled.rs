@@ -11,7 +11,7 @@ use super::headers::{PlanHeadersRef, QuotaHeaders, UsageHook};
 use super::matcher::{Matches, RuleMatcher};
 use super::refusal::{RefusalStyle, Rewrite};
 use super::request::RequestView;
-use super::resolve::{BorrowedAcquisition, KnownKeys, add_rule};
+use super::resolve::{BorrowedAcquisition, KeyCache, add_rule};
 use crate::algorithm::{Level, Numbers};
 use crate::config::{Found, Headers, Policy};
 use crate::engine::{ActiveRule, Charge, Engine, Needs, OpenCharges, RuleRef, tightest};
@@ -34,7 +34,7 @@ pub(crate) struct CompiledPolicy {
     needs: Needs,
     /// In the order that requests pass them.
     rules: Vec<Arc<ActiveRule>>,
-    /// The constant part of the quota headers, by rule index and then by the plan's `listed_at`.
+    /// The constant part of the quota headers, by rule index and then by the plan's `table_index`.
     plan_headers: Vec<Vec<PlanHeadersRef>>,
     matcher: RuleMatcher,
     clients: ClientResolver,
@@ -49,7 +49,7 @@ impl CompiledPolicy {
         HttpOptions { rewrite, usage_hook, tickets }: &HttpOptions,
     ) -> Self {
         let (rewrite, usage_hook) = (rewrite.clone(), usage_hook.clone());
-        let later_usage = *tickets || usage_hook.is_some();
+        let all_charges = *tickets || usage_hook.is_some();
         let fields = |rule: &Arc<ActiveRule>| {
             // A manual rule answers no requests.
             let limits = rule.plans.limits.iter().filter(|_| !rule.is_manual());
@@ -59,7 +59,7 @@ impl CompiledPolicy {
             policy: policy.clone(),
             engine: Arc::clone(engine),
             style: RefusalStyle { headers: policy.0.headers, usage_hook, rewrite },
-            needs: Needs { later_usage, ticket: *tickets, to_finish: false },
+            needs: Needs { all_charges, ticket: *tickets, no_waiting_room: false },
             plan_headers: rules.iter().map(fields).collect(),
             rules,
             matcher: RuleMatcher::new(policy),
@@ -74,13 +74,13 @@ impl CompiledPolicy {
     /// Adds the rules that apply to the request to an acquisition. Nothing is taken yet.
     pub(super) fn resolve<'a>(&'a self, request: &RequestView, into: &mut BorrowedAcquisition<'a>) {
         let is_exempt = self.clients.exempts(|| request.client());
-        let mut keys = KnownKeys::new();
+        let mut keys = KeyCache::new();
         into.needs = self.needs;
         for matched in self.matcher.find(request, &mut Matches::new()) {
             let rule = &self.rules[matched.rule as usize];
             // A handler may expect its ticket even when the request is exempt.
             into.needs.ticket |= rule.is_settled_by_caller;
-            into.needs.later_usage |= rule.has_holds;
+            into.needs.all_charges |= rule.has_holds;
             if !is_exempt && !matched.is_exempt {
                 add_rule(into, rule, &KeyReader::new(request, rule, matched.route), &mut keys);
             }
@@ -94,7 +94,7 @@ impl CompiledPolicy {
         let charge = if kind == Headers::None { None } else { tightest(charges) }?;
         let (rule, Numbers { count, period, .. }) = (charge.rule(), charge.check.plan.numbers);
         let Level { remaining, grows_in, .. } = charge.status.level;
-        let plan = match charge.check.plan.listed_at.map(usize::from) {
+        let plan = match charge.check.plan.table_index.map(usize::from) {
             Some(plan) => self.plan_headers[rule.index][plan].clone(),
             None => PlanHeadersRef::new(&rule.name, (count, period)),
         };
@@ -104,7 +104,7 @@ impl CompiledPolicy {
         Some(QuotaHeaders { kind, plan, remaining, reset })
     }
 
-    /// Writes the quota headers and runs the usage hook, for a request with [`Needs::later_usage`].
+    /// Writes the quota headers and runs the usage hook, for a request with [`Needs::all_charges`].
     pub(super) fn write_usage(&self, open: &OpenCharges, headers: &mut HeaderMap) {
         let charges = open.charges();
         if let Some(quota) = self.quota_headers(&charges) {

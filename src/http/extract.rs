@@ -51,11 +51,7 @@ impl<'a> KeyReader<'a> {
             KeyKind::Param(name) => write_text(self.param(name), writer),
             KeyKind::Custom { write, .. } if write(&request.head, writer) => Ok(()),
             KeyKind::Custom { .. } => Err(Missing::Absent),
-            KeyKind::All(parts) => {
-                // The most serious reason wins, so that a key given twice is never skipped.
-                let results = parts.iter().map(|part| self.write(part, writer));
-                results.filter_map(Result::err).max().map_or(Ok(()), Err)
-            }
+            KeyKind::All(parts) => self.write_all(parts, writer),
             KeyKind::First(alternatives) => self.write_first(alternatives, writer),
         }
     }
@@ -83,16 +79,18 @@ impl<'a> KeyReader<'a> {
         false
     }
 
+    /// The most serious reason wins, so that a key given twice is never skipped.
+    #[inline(never)]
+    fn write_all(&self, parts: &[Key], writer: &mut KeyWriter) -> Result<(), Missing> {
+        parts.iter().filter_map(|part| self.write(part, writer).err()).max().map_or(Ok(()), Err)
+    }
+
     #[inline(never)]
     fn write_first(&self, alternatives: &[Key], writer: &mut KeyWriter) -> Result<(), Missing> {
-        let (mut number, mut most_serious) = (0, Missing::Absent);
-        for key in alternatives {
+        let mut most_serious = Missing::Absent;
+        for (number, key) in Key::numbered(alternatives) {
             let mut attempt = writer.fork();
-            // An address is hashed with a tag of its own, so it needs no alternative's number.
-            if !matches!(key.0, KeyKind::Ip) {
-                attempt.alternative(number);
-                number += 1;
-            }
+            attempt.alternative(number);
             match self.write(key, &mut attempt) {
                 Ok(()) => {
                     *writer = attempt;
@@ -150,7 +148,7 @@ impl<'a> KeyReader<'a> {
 
 fn write_address(client: Client, writer: &mut KeyWriter) -> Result<(), Missing> {
     match client {
-        Client::Known(address) | Client::Assumed(address) => writer.address(address),
+        Client::Known(address) | Client::LastProxy(address) => writer.address(address),
         Client::Unknown => return Err(Missing::Absent),
         Client::NoPeer => return Err(Missing::PeerAddress),
     }

@@ -61,8 +61,8 @@ impl PlanHeadersRef {
     pub(super) fn new(rule: &str, (count, period): (u64, Nanos)) -> Self {
         let (rate, mut buffer) = (in_whole_seconds(count, period), [0; MAX_LENGTH]);
         let field = match rate.1 {
-            0 => Field::new(&mut buffer).text(b";qu=\"concurrent-requests\""),
-            seconds => Field::new(&mut buffer).number(seconds).text(b";w="),
+            0 => ReverseWriter::new(&mut buffer).text(b";qu=\"concurrent-requests\""),
+            seconds => ReverseWriter::new(&mut buffer).number(seconds).text(b";w="),
         };
         let policy = field.number(rate.0).text(b"\";q=").text(rule.as_bytes()).text(b"\"").value();
         Self::Own(Box::new(PlanHeaders { policy, name_length: rule.len() + 2, rate }))
@@ -103,7 +103,7 @@ impl QuotaHeaders {
         let reset = (*seconds > 0 && reset != FOREVER).then(|| reset.div_ceil(SECOND));
         if matches!(kind, Headers::Ietf | Headers::Both) {
             let mut buffer = [0; MAX_LENGTH];
-            let mut state = Field::new(&mut buffer);
+            let mut state = ReverseWriter::new(&mut buffer);
             if let Some(reset) = reset {
                 state = state.number(reset).text(b";t=");
             }
@@ -136,12 +136,12 @@ fn append(headers: &mut HeaderMap, name: HeaderName, value: HeaderValue) {
 
 /// A header's value, built on the stack from right to left, the order in which a number's digits are
 /// computed. Each call prepends its part.
-struct Field<'a> {
+struct ReverseWriter<'a> {
     buffer: &'a mut [u8; MAX_LENGTH],
     start: usize,
 }
 
-impl<'a> Field<'a> {
+impl<'a> ReverseWriter<'a> {
     #[inline]
     fn new(buffer: &'a mut [u8; MAX_LENGTH]) -> Self {
         Self { buffer, start: MAX_LENGTH }

@@ -70,7 +70,7 @@ enum Tail {
     /// `{*rest}`, which is one segment or more.
     Rest,
     /// Zero or more segments: the rest of `/v{*rest}`, which began in the segment that led here.
-    MoreOrNothing,
+    ZeroOrMore,
     /// The pattern `*`.
     Anything,
 }
@@ -109,7 +109,7 @@ impl RuleMatcher {
         let (mut is_exempt, mut is_plain) = (false, true);
         let mut excepted = SmallVec::<[u32; 4]>::new();
         path::for_each_reading(path, |segments, reading| {
-            is_plain = reading == Reading::Only;
+            is_plain = reading == Reading::Plain;
             // Any reading brings a request under a rule, and only the exact spelling exempts it.
             root.walk(segments, reading, &mut |end, reading| match end.hit {
                 _ if !end.covers(method) => {}
@@ -155,8 +155,8 @@ impl RouteEnd {
     fn is_spelled_by(&self, path: &str, reading: Reading) -> bool {
         match self.tail {
             Tail::Anything => true,
-            _ if reading != Reading::Only => false,
-            Tail::Rest | Tail::MoreOrNothing => true,
+            _ if reading != Reading::Plain => false,
+            Tail::Rest | Tail::ZeroOrMore => true,
             Tail::Nothing => self.has_trailing_slash == path.ends_with('/'),
         }
     }
@@ -181,7 +181,7 @@ impl Node {
                 Segment::Rest(_, affixes) => {
                     node.literal(affixes.before()).endings.push(end(Tail::Rest));
                     node = node.affixed.entry(affixes.clone()).or_default();
-                    tail = Tail::MoreOrNothing;
+                    tail = Tail::ZeroOrMore;
                 }
                 Segment::Anything => tail = Tail::Anything,
             }

@@ -29,7 +29,7 @@ type Segments<'a> = SmallVec<[&'a [u8]; 12]>;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Reading {
     /// The path is plain, so every server reads these segments.
-    Only,
+    Plain,
     OneOfSeveral,
     /// The path exceeds [`MAX_SEPARATORS`]. Every reading begins with these segments, and may go on.
     Prefix,
@@ -41,9 +41,9 @@ pub(super) fn for_each_reading(path: &str, mut visit: impl FnMut(&[&[u8]], Readi
     let path = path.strip_prefix('/').unwrap_or(path);
     let mut segments = Segments::new();
     if split_while_simple(path.as_bytes(), &mut segments) {
-        visit(&segments, Reading::Only);
+        visit(&segments, Reading::Plain);
     } else {
-        read_with_care(path, &segments, &mut visit);
+        for_each_unusual_reading(path, &segments, &mut visit);
     }
 }
 
@@ -73,12 +73,16 @@ fn split_while_simple<'a>(mut path: &'a [u8], segments: &mut Segments<'a>) -> bo
 
 /// `simple` are the leading segments that all readings agree on, unless a later `..` removes them.
 #[cold]
-fn read_with_care(path: &str, simple: &[&[u8]], visit: &mut dyn FnMut(&[&[u8]], Reading)) {
+fn for_each_unusual_reading(
+    path: &str,
+    simple: &[&[u8]],
+    visit: &mut dyn FnMut(&[&[u8]], Reading),
+) {
     let trimmed = path.strip_suffix('/').unwrap_or(path).as_bytes();
     if trimmed.split(|byte| *byte == b'/').all(is_plain_segment) {
         let decoded = Cow::from(percent_decode(trimmed));
         let segments: Segments<'_> = decoded.split(|byte| *byte == b'/').collect();
-        return visit(&segments, Reading::Only);
+        return visit(&segments, Reading::Plain);
     }
     let Some(decoded) = DecodedPath::new(path.as_bytes()) else {
         let may_climb = ["..", "%2e", "%2E"].iter().any(|dots| path.contains(dots));
@@ -86,8 +90,8 @@ fn read_with_care(path: &str, simple: &[&[u8]], visit: &mut dyn FnMut(&[&[u8]], 
     };
     let needs = decoded.separators.iter().map(|(_, needs)| needs);
     let relevant = needs.fold(DOTS_CLIMB | SLASHES_COLLAPSE, |all, needs| all | needs);
-    for liberties in (0..=relevant).filter(|liberties| liberties & !relevant == 0) {
-        let mut segments = decoded.segments(liberties);
+    for normalizations in (0..=relevant).filter(|normalizations| normalizations & !relevant == 0) {
+        let mut segments = decoded.segments(normalizations);
         // To a router, `/files//` has something after `/files/`: an empty parameter, with or without
         // the pattern's own trailing slash after it.
         for _ in 0..2 {
@@ -146,19 +150,19 @@ impl DecodedPath {
         Some(Self { bytes, separators })
     }
 
-    /// The segments under one reading. `liberties` is a set of the flags above, such as [`DOTS_CLIMB`].
-    fn segments(&self, liberties: u8) -> Segments<'_> {
+    /// The segments under one reading. `normalizations` is a set of the flags above, such as [`DOTS_CLIMB`].
+    fn segments(&self, normalizations: u8) -> Segments<'_> {
         let mut segments = Segments::new();
         let (mut start, mut is_after_semicolon) = (0, false);
         for &(at, needs) in &self.separators {
-            if needs & !liberties != 0 || (is_after_semicolon && needs != ALWAYS) {
+            if needs & !normalizations != 0 || (is_after_semicolon && needs != ALWAYS) {
                 continue;
             }
             match &self.bytes[start..at] {
                 _ if is_after_semicolon => {}
-                b"" if liberties & SLASHES_COLLAPSE != 0 => {}
-                b"." if liberties & DOTS_CLIMB != 0 => {}
-                b".." if liberties & DOTS_CLIMB != 0 => _ = segments.pop(),
+                b"" if normalizations & SLASHES_COLLAPSE != 0 => {}
+                b"." if normalizations & DOTS_CLIMB != 0 => {}
+                b".." if normalizations & DOTS_CLIMB != 0 => _ = segments.pop(),
                 segment => segments.push(segment),
             }
             (start, is_after_semicolon) = (at + 1, needs == SEMICOLONS_END_SEGMENTS);

@@ -38,7 +38,7 @@ impl<'a> RequestView<'a> {
     #[inline]
     pub(super) fn client_to_count(&self) -> Client {
         let client = self.client();
-        self.clients.inspect(&self.head, client);
+        self.clients.warn_if_misconfigured(&self.head, client);
         client
     }
 

@@ -16,9 +16,9 @@ use crate::time::FOREVER;
 
 pub(super) type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
 
-/// A cache of the keys read from one request. An entry is found by the rule's `shared_key` and by
+/// A cache of the keys read from one request. An entry is found by the rule's `key_cache_id` and by
 /// whether the rule is in Redis, since Redis and memory hash a key differently.
-pub(super) type KnownKeys = SmallVec<[((usize, bool), (KeyId, Result<(), Missing>)); 4]>;
+pub(super) type KeyCache = SmallVec<[((usize, bool), (KeyId, Result<(), Missing>)); 4]>;
 
 /// Adds a matched rule to the acquisition, unless a host, condition, plan or missing key rules it out.
 #[inline]
@@ -26,7 +26,7 @@ pub(super) fn add_rule<'a>(
     acquisition: &mut BorrowedAcquisition<'a>,
     rule: &'a Arc<ActiveRule>,
     reader: &KeyReader<'_>,
-    known: &mut KnownKeys,
+    known: &mut KeyCache,
 ) {
     let head = &reader.request.head;
     let checked: &CheckedRule = rule;
@@ -68,9 +68,9 @@ fn meets_conditions(rule: &ActiveRule, request: &RequestView<'_>) -> bool {
 fn key_of(
     rule: &ActiveRule,
     reader: &KeyReader,
-    known: &mut KnownKeys,
+    known: &mut KeyCache,
 ) -> (KeyId, Result<(), Missing>) {
-    let source = rule.shared_key.map(|first| (first, rule.store.is_remote()));
+    let source = rule.key_cache_id.map(|first| (first, rule.store.is_remote()));
     if let Some((_, key)) = source.and_then(|own| known.iter().find(|(other, _)| *other == own)) {
         return *key;
     }

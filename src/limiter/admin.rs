@@ -49,7 +49,7 @@ impl Limiter {
         key: K,
         time: Duration,
     ) -> impl Future<Output = Result<(), Error>> + Send + use<K> {
-        let checked = self.whole_key(&key);
+        let checked = self.admin_check(&key);
         async move {
             let (rule, check) = checked?;
             rule.block(&check, nanos(time)).await
@@ -63,7 +63,7 @@ impl Limiter {
         &self,
         key: K,
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
-        let checked = self.rule().is_ok().then(|| self.whole_key(&key));
+        let checked = self.rule().is_ok().then(|| self.admin_check(&key));
         async move {
             let Some((rule, check)) = checked.transpose()? else { return Ok(false) };
             rule.store.reset(&check).await
@@ -86,7 +86,7 @@ impl Limiter {
     }
 
     /// The check for a block or reset. Both apply to the whole key, whatever the plan, never to one tenant.
-    fn whole_key(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
+    fn admin_check(&self, key: &impl AsKey) -> Result<(Arc<ActiveRule>, Check), Error> {
         let rule = self.rule()?;
         let check = Check::plain(&rule, rule.key_id(key), 1);
         expect_key(&rule, &check)?;
@@ -95,7 +95,7 @@ impl Limiter {
 }
 
 fn expect_key(rule: &ActiveRule, check: &Check) -> Result<(), Error> {
-    if rule.has_key(check.key) {
+    if rule.accepts_key(check.key) {
         return Ok(());
     }
     Err(Error::new(Reason::NeedlessKey.text()).in_rule(&rule.name))

@@ -10,7 +10,7 @@ use tower_service::Service;
 
 use super::call_error::CallError;
 use super::handle::Limiter;
-use super::reservation::{Caller, Reservation};
+use super::reservation::{CallContext, Reservation};
 use crate::algorithm::Completion;
 use crate::config::AsKey;
 use crate::engine::{
@@ -57,8 +57,8 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
 
     fn call(&mut self, mut request: Request) -> Self::Future {
         let limiter = &self.mode.limiter;
-        let Reservation { mut acquisition, caller } = (self.mode.prepare)(limiter, &request);
-        let frontend = CallFrontend { caller, engine: Arc::clone(&limiter.engine) };
+        let Reservation { mut acquisition, context } = (self.mode.prepare)(limiter, &request);
+        let frontend = CallFrontend { context, engine: Arc::clone(&limiter.engine) };
         let inner = if let Progress::Passed | Progress::Refused = acquisition.advance() {
             let admission = frontend.admit(&mut acquisition, &mut request);
             LimitedFuture::new(admission, &mut self.inner, request)
@@ -70,7 +70,7 @@ impl<S: Service<Request> + Clone, Request> Service<Request> for RateLimit<S, Cal
 }
 
 struct CallFrontend {
-    caller: Caller,
+    context: CallContext,
     engine: Arc<Engine>,
 }
 
@@ -83,7 +83,7 @@ impl<Request> Frontend<Request> for CallFrontend {
         acquisition: &mut Acquisition<impl RuleRef>,
         _request: &mut Request,
     ) -> Result<Option<InFlight>, Refusal> {
-        Ok(Some(InFlight::start(&self.engine.calls, self.caller.commit(acquisition)?)))
+        Ok(Some(InFlight::start(&self.engine.calls, self.context.commit(acquisition)?)))
     }
 }
 

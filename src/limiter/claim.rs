@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::handle::Limiter;
 use super::permit::Permit;
-use super::reservation::{Caller, Reservation};
+use super::reservation::{CallContext, Reservation};
 use crate::config::AsKey;
 use crate::engine::{Acquisition, ActiveRule, Charge, Refusal, Usage};
 use crate::store::Check;
@@ -15,9 +15,9 @@ use crate::time::{FOREVER, nanos};
 #[must_use = "nothing is taken until it is acquired"]
 pub struct Claim {
     checks: Vec<(Arc<ActiveRule>, Check)>,
-    caller: Caller,
+    context: CallContext,
     /// Whether one of the limiters is a rate limit that does not count this call, as under an unlimited plan.
-    lacks_a_rate: bool,
+    has_uncounted_rate: bool,
 }
 
 opaque_debug!(Claim);
@@ -35,14 +35,14 @@ impl Limiter {
     /// # Ok(()) }
     /// ```
     pub fn claim(&self, key: impl AsKey, cost: u64) -> Claim {
-        let (checked, mut caller) = (self.rule_and_check(&key, cost, FOREVER), self.caller());
+        let (checked, mut context) = (self.rule_and_check(&key, cost, FOREVER), self.context());
         if let Some((rule, _)) = &checked {
-            caller.add_label(rule, &key);
+            context.add_label(rule, &key);
         }
         // A rule that a reload has removed may have been a rate.
-        let lacks_a_rate =
+        let has_uncounted_rate =
             checked.is_none() && self.rule().map_or(true, |rule| rule.limit.has_rate());
-        Claim { checks: checked.into_iter().collect(), caller, lacks_a_rate }
+        Claim { checks: checked.into_iter().collect(), context, has_uncounted_rate }
     }
 }
 
@@ -63,8 +63,8 @@ impl Claim {
                 None => self.checks.push((rule, check)),
             }
         }
-        self.caller.labels.extend(other.caller.labels);
-        self.lacks_a_rate |= other.lacks_a_rate;
+        self.context.labels.extend(other.context.labels);
+        self.has_uncounted_rate |= other.has_uncounted_rate;
         self
     }
 
@@ -83,11 +83,12 @@ impl Claim {
     pub async fn acquire_within(self, max_wait: Duration) -> Result<Permit, Refusal> {
         let mut acquisition = Acquisition::new();
         for (rule, check) in self.checks {
-            let (misuse, max_wait) = (rule.misuse(&check), check.max_wait.min(nanos(max_wait)));
-            acquisition.push(rule, Check { max_wait, ..check }, misuse);
+            let (refusal, max_wait) =
+                (rule.needless_key(&check), check.max_wait.min(nanos(max_wait)));
+            acquisition.push(rule, Check { max_wait, ..check }, refusal);
         }
-        let mut permit = Reservation { acquisition, caller: self.caller }.take_turn().await?;
-        permit.lacks_a_rate = self.lacks_a_rate;
+        let mut permit = Reservation { acquisition, context: self.context }.take_turn().await?;
+        permit.has_uncounted_rate = self.has_uncounted_rate;
         Ok(permit)
     }
 }

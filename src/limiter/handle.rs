@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::permit::Permit;
-use super::reservation::{Caller, Reservation};
+use super::reservation::{CallContext, Reservation};
 use super::rule_id::Registration;
+use crate::algorithm::Level;
 use crate::clock::CachedTime;
 use crate::config::{AsKey, CheckedPlan, KeyWriter, Plan};
 use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, LayerStyle, Refusal};
@@ -13,7 +14,7 @@ use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
 use crate::monitor::snapshot::Snapshot;
 use crate::reason::Reason;
-use crate::store::{Check, Decision, Status};
+use crate::store::{Check, Decision, Receipt, Status};
 use crate::time::{FOREVER, Nanos, nanos};
 
 type Admission = Result<Permit, Refusal>;
@@ -46,7 +47,8 @@ enum RuleSource {
 }
 
 impl RateLimitLayer {
-    /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up, block or reset any rule's keys.
+    /// A rule's limiter: to apply a [manual](crate::Key::manual) rule, or to look up, block or reset
+    /// any rule's keys.
     ///
     /// It follows reloads, and passes everything while the policy has no rule of that name. That is
     /// logged, and counted in [`Snapshot::calls_without_rule`].
@@ -134,12 +136,12 @@ impl Limiter {
                 rule.count_pass();
                 let mut charge = Charge::new(rule, check);
                 charge.note_grant(receipt, status.level);
-                return Ok(Permit::paid(&charge, Some(registration.0)));
+                return Ok(Permit::from_charge(&charge, Some(registration.0)));
             }
         }
-        // Unwrapped and wrapped again, so that the result above is never passed to a function by its address.
-        // The compiler can then keep it in registers, and leave out what the caller does not read.
-        #[expect(clippy::needless_question_mark, reason = "see above")]
+        // The result is unwrapped and wrapped again, so that no call gets the address of ours. The compiler
+        // can then keep the fast path's result in registers, and leave out what the caller does not read.
+        #[expect(clippy::needless_question_mark, reason = "it saves a quarter of the instructions")]
         Ok(self.decide_now(key, cost)?)
     }
 
@@ -147,16 +149,14 @@ impl Limiter {
     /// roll back or resume, so no `Acquisition` is needed.
     #[inline(never)]
     fn decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
-        let Some((rule, plan)) = self.look_up() else { return Ok(Permit::EMPTY) };
+        let Some((rule, plan)) = self.rule_and_plan() else { return Ok(Permit::EMPTY) };
         let check = rule.check_for(&key, cost, plan, 0);
-        let status = match rule.misuse(&check) {
+        let status = match rule.needless_key(&check) {
             Some(reason) => Status::refused(reason, 0),
             None if !rule.fits(cost, &plan) => rule.never_fits(check),
             None => match rule.store.acquire(&check, &mut CachedTime::default()) {
                 Decision::Pass(receipt, level) => {
-                    let mut charge = Charge::new(&*rule, check);
-                    charge.note_grant(receipt, level);
-                    return Ok(self.permit_for(&charge));
+                    return Ok(self.permit(&rule, check, receipt, level));
                 }
                 Decision::Refuse(status) => status,
                 Decision::NeedsRedis => Status::refused(Reason::NeedsAsync, 0),
@@ -166,19 +166,25 @@ impl Limiter {
         refuse(&rule, &key, &check, status).map_err(|refusal| refusal.with_style(self.style()))
     }
 
-    #[inline]
-    fn permit_for(&self, charge: &Charge<&Arc<ActiveRule>>) -> Permit {
-        let rule = charge.rule;
+    /// Counts a pass of [`Self::decide_now`], and makes its permit.
+    #[inline(always)]
+    fn permit(
+        &self,
+        rule: &Arc<ActiveRule>,
+        check: Check,
+        receipt: Receipt,
+        level: Level,
+    ) -> Permit {
         rule.count_pass();
+        let mut charge = Charge::new(rule, check);
+        charge.note_grant(receipt, level);
         if rule.outlasts_admission() {
             let mut grant = Grant::EMPTY;
-            grant.add(charge);
-            return Permit::open(grant, rule.limit.has_slots().then_some(rule));
+            grant.add(&{ charge });
+            return Permit::from_grant(grant, rule.limit.has_slots().then_some(rule));
         }
-        Permit::paid(
-            charge,
-            if let RuleSource::Own(_, own) = &self.rule { Some(own.0) } else { None },
-        )
+        let id = if let RuleSource::Own(_, own) = &self.rule { Some(own.0) } else { None };
+        Permit::from_charge(&charge, id)
     }
 
     /// As [`RateLimitLayer::close`]. For a layer's rule, it closes the whole layer.
@@ -204,38 +210,36 @@ impl Limiter {
 
     /// Hashes and labels the key, so that the call's future need not borrow it. Nothing is taken yet.
     pub(super) fn prepare(&self, key: &impl AsKey, cost: u64, max_wait: Nanos) -> Reservation {
-        let (mut acquisition, mut caller) = (Acquisition::new(), self.caller());
+        let (mut acquisition, mut context) = (Acquisition::new(), self.context());
         if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {
-            caller.add_label(&rule, key);
-            let misuse = rule.misuse(&check);
-            acquisition.push(rule, check, misuse);
+            context.add_label(&rule, key);
+            let refusal = rule.needless_key(&check);
+            acquisition.push(rule, check, refusal);
         }
-        Reservation { acquisition, caller }
+        Reservation { acquisition, context }
     }
 
-    pub(super) fn caller(&self) -> Caller {
-        Caller { labels: Vec::new(), style: self.style().cloned() }
+    pub(super) fn context(&self) -> CallContext {
+        CallContext { labels: Vec::new(), style: self.style().cloned() }
     }
 
     /// Fails if a reload has removed the rule.
     pub(super) fn rule(&self) -> Result<Arc<ActiveRule>, Error> {
+        let removed = |name| Error::new("a reload has removed it").in_rule(name);
         match &self.rule {
             RuleSource::Own(rule, _) => Ok(Arc::clone(rule)),
-            RuleSource::Layer(name, _) => self
-                .engine
-                .rule(name)
-                .ok_or_else(|| Error::new("a reload has removed it").in_rule(name)),
+            RuleSource::Layer(name, _) => self.engine.rule(name).ok_or_else(|| removed(name)),
         }
     }
 
     /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
-    #[inline]
-    pub(super) fn look_up(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, CheckedPlan)> {
+    #[inline(always)]
+    pub(super) fn rule_and_plan(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, CheckedPlan)> {
         let rule = match &self.rule {
             RuleSource::Own(rule, _) => Cow::Borrowed(rule),
             RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
         };
-        let plan = rule.choose(self.plan.as_deref())?;
+        let plan = rule.resolve_plan(self.plan.as_deref())?;
         Some((rule, plan))
     }
 
@@ -245,7 +249,7 @@ impl Limiter {
         cost: u64,
         max_wait: Nanos,
     ) -> Option<(Arc<ActiveRule>, Check)> {
-        let (rule, plan) = self.look_up()?;
+        let (rule, plan) = self.rule_and_plan()?;
         let max_wait = max_wait.min(rule.max_wait.unwrap_or(FOREVER));
         let check = rule.check_for(key, cost, plan, max_wait);
         Some((rule.into_owned(), check))

@@ -6,10 +6,10 @@ use futures_core::Stream;
 
 use super::handle::Limiter;
 use super::permit::Permit;
+use super::reservation::Turn;
 use crate::config::AsKey;
 use crate::engine::Refusal;
 
-type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
 type Acquire<T> = Box<dyn FnMut(&T) -> Turn + Send>;
 
 pin_project_lite::pin_project! {

@@ -8,9 +8,8 @@ use bytes::{Buf, Bytes};
 use http_body::{Body, Frame, SizeHint};
 
 use super::handle::Limiter;
-use super::permit::Permit;
+use super::reservation::Turn;
 use crate::config::AsKey;
-use crate::engine::Refusal;
 use crate::time::{FOREVER, MILLISECOND, Nanos, scale_down};
 
 /// Chunks are split into pieces of what the rate allows in this time, so that the flow looks even.
@@ -18,7 +17,6 @@ const PIECE_TIME: Nanos = 100 * MILLISECOND;
 /// The smallest piece under a low rate, if the limit has room for it, since each piece costs a decision.
 const MIN_PIECE: u64 = 16 * 1024;
 
-type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
 /// Takes the next piece off a chunk, and asks for its turn.
 type NextPiece = Box<dyn FnMut(&mut Bytes) -> (Bytes, Turn) + Send>;
 
@@ -50,21 +48,21 @@ impl Limiter {
     ///
     /// Chunks may have any size. A body is finished even after [`close`](Self::close), and does not count
     /// against `max_waiters`. If the limiter refuses, as past the rule's `max_wait`, the body ends with
-    /// that [`Refusal`] as its error.
+    /// that [`Refusal`](crate::Refusal) as its error.
     pub fn pace_body<B: Body>(&self, key: impl AsKey + Send + 'static, body: B) -> PacedBody<B> {
         let limiter = self.clone();
         let next_piece = move |chunk: &mut Bytes| {
             let piece = chunk.split_to(limiter.piece_size().min(chunk.len() as u64) as usize);
             let mut turn = limiter.prepare(&key, piece.len() as u64, FOREVER);
-            turn.acquisition.needs.to_finish = true;
-            (piece, Box::pin(async move { turn.take_turn().await }) as Turn)
+            turn.acquisition.needs.no_waiting_room = true;
+            (piece, turn.into_future())
         };
         PacedBody { body, next_piece: Box::new(next_piece), waiting: None, rest: Bytes::new() }
     }
 
     /// The size is worked out anew for each piece, since a reload may have changed the numbers.
     fn piece_size(&self) -> u64 {
-        let Some((rule, plan)) = self.look_up() else { return u64::MAX };
+        let Some((rule, plan)) = self.rule_and_plan() else { return u64::MAX };
         let limit = plan.numbers;
         let even = scale_down(limit.count, PIECE_TIME, limit.period);
         let size =

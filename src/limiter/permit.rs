@@ -24,15 +24,15 @@ const TIMED_PERMITS: u64 = 16;
 /// Under a rate it can be dropped at once, and the cost stays charged.
 pub struct Permit {
     /// The charge of a call under one rule that leaves nothing to release, kept in case the caller settles
-    /// it. Its rule is a `RuleId` after `try_acquire_sync` on a limiter's own rule, and otherwise in `held`.
+    /// it. Its rule is a `RuleId` after `try_acquire_sync` on a limiter's own rule, and otherwise in `resource`.
     paid: Option<Mutex<Charge<Option<RuleId>>>>,
-    held: DropOutOfLine<Held>,
+    resource: DropOutOfLine<Resource>,
     /// Whether the claim included a rate limit that did not count the call, as under an unlimited plan.
-    pub(super) lacks_a_rate: bool,
+    pub(super) has_uncounted_rate: bool,
 }
 
 /// What a permit lets go of when it is dropped.
-enum Held {
+enum Resource {
     Rule(Arc<ActiveRule>),
     Grant(Grant, Option<Box<DropTimer>>),
 }
@@ -49,22 +49,22 @@ impl Permit {
     pub(super) const EMPTY: Self = Self::new(None, None);
 
     #[inline(always)]
-    const fn new(paid: Option<Mutex<Charge<Option<RuleId>>>>, held: Option<Held>) -> Self {
-        Self { paid, held: DropOutOfLine::new(held), lacks_a_rate: false }
+    const fn new(paid: Option<Mutex<Charge<Option<RuleId>>>>, resource: Option<Resource>) -> Self {
+        Self { paid, resource: DropOutOfLine::new(resource), has_uncounted_rate: false }
     }
 
     /// A permit for a charge that leaves nothing to release. Without an `id`, it holds the rule's `Arc`.
     #[inline(always)]
-    pub(super) fn paid(charge: &Charge<impl RuleRef>, id: Option<RuleId>) -> Self {
-        let rule = id.is_none().then(|| Held::Rule(Arc::clone(charge.rule())));
+    pub(super) fn from_charge(charge: &Charge<impl RuleRef>, id: Option<RuleId>) -> Self {
+        let rule = id.is_none().then(|| Resource::Rule(Arc::clone(charge.rule())));
         Self::new(Some(Mutex::new(charge.with_rule(id))), rule)
     }
 
     /// A permit that holds a grant. `slots` is any of the grant's rules that has concurrency slots.
     #[inline]
-    pub(super) fn open(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
+    pub(super) fn from_grant(grant: Grant, slots: Option<&Arc<ActiveRule>>) -> Self {
         let timed = slots.filter(|rule| rule.counters.timed_permits.load(Relaxed) < TIMED_PERMITS);
-        Self::new(None, Some(Held::Grant(grant, timed.map(DropTimer::start))))
+        Self::new(None, Some(Resource::Grant(grant, timed.map(DropTimer::start))))
     }
 
     /// Replaces the cost that was charged by the true one, once. An excess becomes debt, and a surplus
@@ -74,7 +74,7 @@ impl Permit {
     /// [`settle`](crate::Rule::settle). [`settle_for`](Self::settle_for) gives any of them its own cost.
     pub fn settle(&self, cost: u64) -> bool {
         let is_one_of_several =
-            self.lacks_a_rate || self.with_charges(|all| has_several_rates(all));
+            self.has_uncounted_rate || self.with_charges(|all| has_several_rates(all));
         self.settle_where(|rule| !is_one_of_several || rule.has_holds, cost)
     }
 
@@ -90,8 +90,8 @@ impl Permit {
                 None => work(&mut []),
             };
         };
-        let rule = match &*self.held {
-            Some(Held::Rule(rule)) => Some(Arc::clone(rule)),
+        let rule = match &*self.resource {
+            Some(Resource::Rule(rule)) => Some(Arc::clone(rule)),
             _ => paid.rule.and_then(RuleId::rule),
         };
         let mut charge = rule.map(|rule| paid.with_rule(rule));
@@ -122,13 +122,17 @@ impl Permit {
     fn report(self, completion: Completion) {
         self.open_charges().inspect(|open| open.report(completion));
         // A caller that reports results keeps its permits, so stop timing them.
-        if let Some(Held::Grant(_, Some(timer))) = &*self.held {
+        if let Some(Resource::Grant(_, Some(timer))) = &*self.resource {
             timer.counters.timed_permits.store(TIMED_PERMITS, Relaxed);
         }
     }
 
     fn open_charges(&self) -> Option<&OpenCharges> {
-        if let Some(Held::Grant(grant, _)) = &*self.held { grant.open_charges() } else { None }
+        if let Some(Resource::Grant(grant, _)) = &*self.resource {
+            grant.open_charges()
+        } else {
+            None
+        }
     }
 }
 

@@ -9,21 +9,23 @@ use crate::engine::{
     Acquisition, ActiveRule, Charge, Grant, LayerStyle, Progress, Refusal, RuleRef, resume,
 };
 
+pub(super) type Turn = Pin<Box<dyn Future<Output = Result<Permit, Refusal>> + Send>>;
+
 /// A turn that has been reserved. Await it to take the turn; drop it to give the turn back.
 #[must_use = "a reservation that is dropped is given back: await it"]
 pub struct Reservation {
     pub(super) acquisition: Acquisition,
-    pub(super) caller: Caller,
+    pub(super) context: CallContext,
 }
 
 /// What a limiter's call needs in order to report its outcome, once the key is no longer borrowed.
-pub(super) struct Caller {
+pub(super) struct CallContext {
     /// The readable key under each rule that [is watched](ActiveRule::is_watched).
     pub labels: Vec<(Arc<ActiveRule>, String)>,
     pub style: Option<LayerStyle>,
 }
 
-impl Caller {
+impl CallContext {
     pub(super) fn add_label(&mut self, rule: &Arc<ActiveRule>, key: &impl AsKey) {
         if rule.is_watched() {
             self.labels.push((Arc::clone(rule), rule.label(|writer| key.write_key(writer))));
@@ -51,7 +53,7 @@ impl Reservation {
 
     pub(super) async fn confirm(mut self) -> Result<Self, Refusal> {
         if resume::reserve(&mut self.acquisition).await == Progress::Refused {
-            self.caller.commit(&mut self.acquisition)?;
+            self.context.commit(&mut self.acquisition)?;
         }
         Ok(self)
     }
@@ -65,18 +67,18 @@ impl Reservation {
 
     #[inline]
     fn commit(&mut self) -> Result<Permit, Refusal> {
-        let Self { acquisition, caller } = self;
+        let Self { acquisition, context } = self;
         if let [only] = &acquisition.charges[..]
             && !only.rule.outlasts_admission()
             && only.receipt.is_some()
         {
-            let permit = Permit::paid(only, None);
-            return caller.commit(acquisition).map(|_| permit);
+            let permit = Permit::from_charge(only, None);
+            return context.commit(acquisition).map(|_| permit);
         }
         let mut rules = acquisition.charges.iter().map(Charge::rule);
         let slots = rules.find(|rule| rule.limit.has_slots()).cloned();
-        acquisition.needs.later_usage = true;
-        caller.commit(acquisition).map(|grant| Permit::open(grant, slots.as_ref()))
+        acquisition.needs.all_charges = true;
+        context.commit(acquisition).map(|grant| Permit::from_grant(grant, slots.as_ref()))
     }
 }
 
@@ -84,7 +86,7 @@ impl Reservation {
 /// bucket's waiter that wakes late needs a new turn.
 impl IntoFuture for Reservation {
     type Output = Result<Permit, Refusal>;
-    type IntoFuture = Pin<Box<dyn Future<Output = Self::Output> + Send>>;
+    type IntoFuture = Turn;
 
     fn into_future(mut self) -> Self::IntoFuture {
         Box::pin(async move { self.take_turn().await })

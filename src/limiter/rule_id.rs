@@ -6,9 +6,10 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, RwLock};
 
 use crate::engine::ActiveRule;
+use crate::sync::{read, write};
 
 static RULES: RwLock<BTreeMap<RuleId, Arc<ActiveRule>>> = RwLock::new(BTreeMap::new());
 
@@ -18,7 +19,7 @@ pub(super) struct RuleId(u64);
 impl RuleId {
     /// `None` once the rule's limiter has been dropped, and its counts with it.
     pub(super) fn rule(self) -> Option<Arc<ActiveRule>> {
-        RULES.read().unwrap_or_else(PoisonError::into_inner).get(&self).cloned()
+        read(&RULES).get(&self).cloned()
     }
 }
 
@@ -29,14 +30,14 @@ impl Registration {
     pub(super) fn new(rule: &Arc<ActiveRule>) -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = RuleId(NEXT.fetch_add(1, Relaxed));
-        RULES.write().unwrap_or_else(PoisonError::into_inner).insert(id, Arc::clone(rule));
+        write(&RULES).insert(id, Arc::clone(rule));
         Self(id)
     }
 }
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        let rule = RULES.write().unwrap_or_else(PoisonError::into_inner).remove(&self.0);
+        let rule = write(&RULES).remove(&self.0);
         // Drop the rule outside the lock: it may own an observer that owns another limiter.
         drop(rule);
     }

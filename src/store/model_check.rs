@@ -2,28 +2,28 @@
 //! interleaving of its threads with up to three preemptions.
 #![expect(dead_code, clippy::duplicate_mod, reason = "the models use a part of the second copy")]
 
-#[path = "memory/access.rs"]
-mod access;
 #[path = "memory/blocks.rs"]
 mod blocks;
-#[path = "memory/counts.rs"]
-mod counts;
 #[path = "memory/eviction.rs"]
 mod eviction;
 #[path = "memory/flows.rs"]
 mod flows;
 #[path = "memory/holds.rs"]
 mod holds;
-#[path = "memory/keys.rs"]
-mod keys;
 #[path = "memory/plan_tags.rs"]
 mod plan_tags;
 #[path = "memory/queue.rs"]
 mod queue;
+#[path = "memory/request.rs"]
+mod request;
+#[path = "memory/shard.rs"]
+mod shard;
 #[path = "memory/slot_queue.rs"]
 mod slot_queue;
 #[path = "memory/stats.rs"]
 mod stats;
+#[path = "memory/store.rs"]
+mod store;
 #[path = "memory/table.rs"]
 mod table;
 #[path = "memory/turn_queue.rs"]
@@ -45,7 +45,7 @@ use crate::clock::CachedTime;
 use crate::config::{CheckedPlan, CheckedRule};
 use crate::time::{FOREVER, SECOND};
 use crate::{Key, Limit, ManualClock, Plan, Rate, Rule};
-use counts::MemoryStore;
+use store::MemoryStore;
 
 fn settings(limit: Limit, max_keys: usize) -> Arc<CheckedRule> {
     Rule::new("model", Key::manual(), limit).max_keys(max_keys).checked().unwrap().into()

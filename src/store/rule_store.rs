@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::check::{Check, Decision, Ending, Receipt, Status};
-use super::memory::counts::MemoryStore;
 use super::memory::stats::TableStats;
+use super::memory::store::MemoryStore;
 #[cfg(feature = "redis")]
 use super::redis::{rule::RedisRule, store::RedisStore};
 use super::shedder::Shedder;

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use super::check::{Check, Decision, Receipt, Signal, Status, Until};
 use crate::algorithm::{Booking, Credit, Level, Shedding};
 use crate::clock::Clock;
-use crate::config::{Gauge, KeyId, Reader};
+use crate::config::{Gauge, KeyId, Subscriber};
 use crate::reason::Reason;
 use crate::sync::lock;
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -39,11 +39,11 @@ impl Shedder {
     pub(super) fn new(ramp: Shedding, gauge: &Gauge, max_queue: usize, clock: Clock) -> Arc<Self> {
         let (name, admits_all, state) = (gauge.name().to_owned(), true.into(), Mutex::default());
         let shedder = Arc::new(Self { ramp, gauge: name, max_queue, clock, admits_all, state });
-        gauge.add_reader(&shedder);
+        gauge.subscribe(&shedder);
         shedder
     }
 
-    /// A reload is no feeding, and must not make a stale reading fresh.
+    /// Keeps the gauge's timestamp through a reload, so that a stale reading stays stale.
     pub(super) fn continue_from(&self, old: &Self) {
         if self.gauge == old.gauge {
             let stale_at = lock(&old.state).stale_at;
@@ -52,9 +52,9 @@ impl Shedder {
     }
 
     pub(super) fn acquire(&self, check: &Check) -> Decision {
-        let pass = Decision::Pass(Receipt::default(), Level::default());
+        let pass = || Decision::Pass(Receipt::default(), Level::default());
         if self.admits_all.load(Ordering::Relaxed) {
-            return pass;
+            return pass();
         }
         let (state, now) = (&mut *lock(&self.state), self.clock.now());
         if now >= state.stale_at && !self.ramp.admits_all(state.reading) {
@@ -63,7 +63,7 @@ impl Shedder {
         }
         // A newcomer's credit goes to whoever has waited longest.
         if self.ramp.admits_next(state.reading, &mut state.credit) && !state.wake_oldest() {
-            return pass;
+            return pass();
         }
         if !self.may_wait(state, check) {
             return Decision::Refuse(Status::refused(Reason::Shed, UNKNOWN_WAIT));
@@ -121,8 +121,8 @@ impl Shedder {
     }
 }
 
-impl Reader for Shedder {
-    fn fed(&self, value: f64, fresh_for: Nanos) {
+impl Subscriber for Shedder {
+    fn on_reading(&self, value: f64, fresh_for: Nanos) {
         let mut state = lock(&self.state);
         state.stale_at = self.clock.now().saturating_add(fresh_for);
         self.read(&mut state, value);

@@ -136,7 +136,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
         let mut lacking = Vec::new();
         let keys = std::iter::once(&rule.key).chain(&rule.fair_by);
         let keys_lacking =
-            keys.filter(|key| !has_key(key, rule, policy, traffic, &mut lacking)).count();
+            keys.filter(|key| !accepts_key(key, rule, policy, traffic, &mut lacking)).count();
         for lacks in lacking {
             note(lacks, keys_lacking > 0);
         }
@@ -171,7 +171,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
     gaps
 }
 
-fn has_key(
+fn accepts_key(
     key: &Key,
     rule: &CheckedRule,
     policy: &Policy,
@@ -179,7 +179,7 @@ fn has_key(
     lacking: &mut Vec<String>,
 ) -> bool {
     let mut count_had = |keys: &[Key]| {
-        keys.iter().filter(|key| has_key(key, rule, policy, traffic, lacking)).count()
+        keys.iter().filter(|key| accepts_key(key, rule, policy, traffic, lacking)).count()
     };
     let client_ip = &policy.0.client_ip;
     let lacks = match &key.0 {

@@ -29,14 +29,9 @@ pub(crate) struct Draft<'a> {
     source: Source<'a>,
     document: DeTable<'a>,
     pub settings: PolicyBuilder,
-    pub rules: Vec<DraftRule>,
+    pub rules: Vec<Rule>,
     /// Each rule's index in the file. A duplicate name maps to the later rule, which is the one at fault.
     indices: HashMap<String, usize>,
-}
-
-pub(crate) struct DraftRule {
-    pub name: String,
-    rule: Rule,
 }
 
 struct Source<'a> {
@@ -76,17 +71,14 @@ pub(crate) fn read_draft<'a>(
     let placed = |Fault { error, offset }| error.at(source.place(offset));
     let settings = settings(Table(&document)).map_err(placed)?;
     let read_rule = |item: Item<'_>| {
-        let name = item
-            .value
-            .get_ref()
-            .get("name")
-            .and_then(|name| name.get_ref().as_str())
-            .map(str::trim);
-        let rule = rule::read(item, names).map_err(|Fault { error, offset }| {
+        let name = item.value.get_ref().get("name").and_then(|name| name.get_ref().as_str());
+        rule::read(item, names).map_err(|Fault { error, offset }| {
             let offset = offset.or(Some(item.value.span().start));
-            placed(Fault { error: name.into_iter().fold(error, Error::in_rule), offset })
-        })?;
-        Ok(DraftRule { name: name.unwrap_or_default().to_owned(), rule })
+            placed(Fault {
+                error: name.map(str::trim).into_iter().fold(error, Error::in_rule),
+                offset,
+            })
+        })
     };
     let rules: Vec<_> =
         Table(&document).items("rule").into_iter().map(read_rule).collect::<Result<_, Error>>()?;
@@ -113,10 +105,7 @@ fn settings(document: Table<'_>) -> Result<PolicyBuilder, Fault> {
 
 impl Draft<'_> {
     pub(crate) fn build(&self) -> Result<Policy, Error> {
-        let policy = self
-            .rules
-            .iter()
-            .fold(self.settings.clone(), |policy, draft| policy.rule(draft.rule.clone()));
+        let policy = self.rules.iter().cloned().fold(self.settings.clone(), PolicyBuilder::rule);
         policy.build().map_err(|error| {
             let place = self.place(error.rule(), error.setting());
             error.at(place)

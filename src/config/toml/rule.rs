@@ -118,12 +118,8 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
     rule = table.apply(rule, "count_statuses", statuses, Rule::count_statuses)?;
     rule = table.apply(rule, "plan", |item| plan_source(item, names), Rule::plan)?;
     rule = table.apply(rule, "plans", plans, Rule::plans)?;
-    rule = table.apply(
-        rule,
-        "on_missing_key",
-        |item| item.choice(ON_MISSING_KEY),
-        Rule::on_missing_key,
-    )?;
+    let action = |item: Item<'_>| item.choice(ON_MISSING_KEY);
+    rule = table.apply(rule, "on_missing_key", action, Rule::on_missing_key)?;
     rule = table.apply(rule, "block_for", durations, Rule::block_for)?;
     rule = table.apply(rule, "block_memory", Item::duration, Rule::block_memory)?;
     rule = table.apply(rule, "max_keys", Item::number, Rule::max_keys)?;
@@ -150,9 +146,8 @@ fn limit(table: Table<'_>, names: &dyn Names) -> Result<Limit, Fault> {
     }
     let mut limit = match item.word {
         "rate" => {
-            table.get("algorithm").map_or(Ok(ALGORITHMS[0].1), |item| item.choice(ALGORITHMS))?(
-                rate(item)?,
-            )
+            let algorithm = table.get("algorithm").map(|item| item.choice(ALGORITHMS));
+            algorithm.unwrap_or(Ok(Limit::token_bucket))?(rate(item)?)
         }
         "concurrency" => concurrency(item)?,
         "shed" => {
@@ -332,47 +327,27 @@ fn statuses(item: Item<'_>) -> Result<Vec<u16>, Fault> {
             _ => Err(item.expected(r#"a status such as 401, or a class such as "4xx""#)),
         }
     };
-    Ok(item
-        .items()
-        .into_iter()
-        .map(range)
-        .collect::<Result<Vec<_>, _>>()?
-        .into_iter()
-        .flatten()
-        .collect())
+    let ranges = item.items().into_iter().map(range).collect::<Result<Vec<_>, _>>()?;
+    Ok(ranges.into_iter().flatten().collect())
 }
 
 fn plans(item: Item<'_>) -> Result<Vec<(String, Plan)>, Fault> {
-    let named = item
-        .value
-        .get_ref()
-        .as_table()
-        .ok_or_else(|| item.expected(r#"a table, such as { pro = { rate = "100/s" } }"#))?;
-    named
-        .iter()
-        .map(|(name, value)| Ok((name.get_ref().to_string(), plan(Item { value, ..item })?)))
-        .collect()
+    let form = r#"a table, such as { pro = { rate = "100/s" } }"#;
+    let named = item.value.get_ref().as_table().ok_or_else(|| item.expected(form))?.iter();
+    named.map(|(name, value)| Ok((name.to_string(), plan(Item { value, ..item })?))).collect()
 }
 
 fn plan(item: Item<'_>) -> Result<Plan, Fault> {
     let form = r#""unlimited", or a table with either `rate` or `concurrency`"#;
     if let Ok(text) = item.text() {
-        return text
-            .eq_ignore_ascii_case("unlimited")
-            .then(Plan::unlimited)
-            .ok_or_else(|| item.expected(form));
+        let is_unlimited = text.eq_ignore_ascii_case("unlimited");
+        return is_unlimited.then(Plan::unlimited).ok_or_else(|| item.expected(form));
     }
     let table = item.table(&["rate", "burst", "concurrency", "anchor", "weight", "priority"])?;
     let plan = match (table.get("rate"), table.get("concurrency")) {
         (Some(item), None) => Plan::rate(rate(item)?),
         (None, Some(item)) => Plan::concurrency(item.number()?),
-        (None, None)
-            if ["burst", "anchor", "weight", "priority"]
-                .iter()
-                .any(|word| table.get(word).is_some()) =>
-        {
-            Plan::default()
-        }
+        (None, None) if !table.0.is_empty() => Plan::default(),
         _ => return Err(item.expected(form)),
     };
     let plan = table.apply(plan, "anchor", anchor, Plan::anchor)?;

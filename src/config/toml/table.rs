@@ -111,13 +111,10 @@ impl<'a> Item<'a> {
     }
 
     pub(super) fn number<T: TryFrom<u64>>(self) -> Result<T, Fault> {
-        let integer = self
-            .value
-            .get_ref()
-            .as_integer()
-            .and_then(|number| u64::from_str_radix(number.as_str(), number.radix()).ok());
-        let number = integer
-            .ok_or_else(|| self.expected("a whole number that is not negative, without quotes"))?;
+        let integer = self.value.get_ref().as_integer();
+        let number = integer.and_then(|it| u64::from_str_radix(it.as_str(), it.radix()).ok());
+        let expected = "a whole number that is not negative, without quotes";
+        let number = number.ok_or_else(|| self.expected(expected))?;
         number.try_into().map_err(|_| self.expected("a smaller number"))
     }
 
@@ -156,34 +153,28 @@ impl<'a> Item<'a> {
     pub(super) fn choice<T: Copy>(self, choices: &[(&str, T)]) -> Result<T, Fault> {
         let word = self.text()?.to_ascii_lowercase().replace(['_', ' '], "-");
         let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-        choices
-            .iter()
-            .find(|(known, _)| *known == word)
-            .map(|(_, choice)| *choice)
-            .ok_or_else(|| self.expected_one_of(&word, &words))
+        let chosen = choices.iter().find(|(known, _)| *known == word);
+        chosen.map(|(_, choice)| *choice).ok_or_else(|| self.expected_one_of(&word, &words))
     }
 
     pub(super) fn expected_one_of(self, given: &str, words: &[&str]) -> Fault {
-        let nearest = nearest(given, words)
-            .map(|word| format!("; did you mean {word:?}?"))
-            .unwrap_or_default();
-        self.expected(format_args!("one of {}{nearest}", words.join(", ")))
+        let suggestion = suggestion(given, words).unwrap_or_default();
+        self.expected(format_args!("one of {}{suggestion}", words.join(", ")))
     }
 }
 
-fn nearest<'a>(given: &str, words: &[&'a str]) -> Option<&'a str> {
+/// Names the nearest known word, if any is near.
+fn suggestion(given: &str, words: &[&str]) -> Option<String> {
     let given: String = given.chars().take(64).flat_map(char::to_lowercase).collect();
     let scored = words.iter().map(|word| (strsim::jaro_winkler(&given, word), *word));
-    scored
-        .max_by(|a, b| a.0.total_cmp(&b.0))
-        .filter(|(likeness, _)| *likeness > 0.78)
-        .map(|(_, word)| word)
+    let (likeness, word) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
+    (likeness > 0.78).then(|| format!("; did you mean {word:?}?"))
 }
 
 /// The nearest known word, or else all of them.
 pub(super) fn advice(given: &str, words: &[&str]) -> String {
-    match nearest(given, words) {
-        Some(word) => format!("; did you mean {word:?}?"),
+    match suggestion(given, words) {
+        Some(suggestion) => suggestion,
         None if words.is_empty() => String::new(),
         None => format!(", expected one of {}", words.join(", ")),
     }

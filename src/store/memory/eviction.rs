@@ -3,10 +3,10 @@
 use std::mem::take;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::keys::Keys;
 use super::queue::Queue;
+use super::shard::ShardState;
 use super::stats::Footprint;
-use super::table::{Fingerprint, SlotRef, Table};
+use super::table::{EntryRef, Fingerprint, Table};
 use crate::algorithm::{Algorithm, Block, FromLimit, KeyState};
 use crate::time::{Nanos, SECOND};
 
@@ -27,13 +27,13 @@ const MAX_SEARCH: usize = 1024;
 /// A key that can be removed.
 #[derive(Clone, Copy)]
 struct Candidate<'a> {
-    found: SlotRef<'a>,
+    found: EntryRef<'a>,
     /// See [`Algorithm::eviction_cost`].
     cost: u64,
     recovers_at: Nanos,
 }
 
-impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
+impl<A: Algorithm + FromLimit, Q: Queue> ShardState<A, Q> {
     /// Removes recovered keys from the next [`SWEEP_SLOTS`] slots. True if over 1 key in 9 was removed.
     pub(super) fn sweep_next_stretch(&mut self, table: &Table) -> bool {
         let start = if self.next_to_sweep < table.slots() { self.next_to_sweep } else { 0 };
@@ -58,10 +58,10 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         removed * 8 > kept
     }
 
-    fn is_idle(&mut self, found: SlotRef<'_>) -> bool {
-        let long_ago = self.latest.saturating_sub(LINGER);
+    fn is_idle(&mut self, found: EntryRef<'_>) -> bool {
+        let long_ago = self.now.saturating_sub(LINGER);
         self.candidate(found).is_some_and(|key| key.recovers_at < long_ago)
-            && self.lists.get(&found.slot.fingerprint()).is_none_or(|(_, holds)| holds.is_empty())
+            && self.lists.get(&found.entry.fingerprint()).is_none_or(|(_, holds)| holds.is_empty())
     }
 
     /// Evicts a key to make room for `key`, whose request has this `cost`. While the rule is above its
@@ -86,7 +86,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
                 return false;
             }
             if self.remove(table, victim.found) {
-                if victim.recovers_at > self.latest {
+                if victim.recovers_at > self.now {
                     self.stats.note_forgotten();
                 }
                 return true;
@@ -102,8 +102,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         let Some(lightest) = self.lightest_near(table, key) else {
             return self.soonest_lock_out(table);
         };
-        let is_crowded = self.blocks.lock_outs(self.latest).len() * 4 > self.len * 3;
-        if lightest.recovers_at <= self.latest || (lightest.cost <= LIGHT_USE && !is_crowded) {
+        let is_crowded = self.blocks.lock_outs(self.now).len() * 4 > self.len * 3;
+        if lightest.recovers_at <= self.now || (lightest.cost <= LIGHT_USE && !is_crowded) {
             return Some(lightest);
         }
         let lock_out = self.soonest_lock_out(table);
@@ -112,10 +112,10 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
 
     /// Sampling near the new key's own slot keeps the table evenly filled.
     fn lightest_near<'a>(&mut self, table: &'a Table, key: Fingerprint) -> Option<Candidate<'a>> {
-        let now = self.latest;
+        let now = self.now;
         let nearby = table.probe(key).filter_map(|index| table.get(index)).take(MAX_SEARCH);
         let sample = nearby.filter_map(|found| {
-            let is_blocked = self.blocks.get(found.slot.fingerprint()).until > now;
+            let is_blocked = self.blocks.get(found.entry.fingerprint()).until > now;
             if is_blocked { None } else { self.candidate(found) }
         });
         let rank = |key: &Candidate<'_>| (key.cost, key.recovers_at);
@@ -132,19 +132,19 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
 
     fn soonest_lock_out<'a>(&mut self, table: &'a Table) -> Option<Candidate<'a>> {
         // Take several, since a key with slots or waiters cannot be evicted.
-        let soonest: Vec<_> = self.blocks.lock_outs(self.latest).take(MAX_SAMPLE).collect();
+        let soonest: Vec<_> = self.blocks.lock_outs(self.now).take(MAX_SAMPLE).collect();
         soonest.into_iter().find_map(|key| self.candidate(table.find(key)?))
     }
 
     /// `None` for a key with waiters or slots. A blocked key recovers when its block is forgotten.
-    fn candidate<'a>(&mut self, found: SlotRef<'a>) -> Option<Candidate<'a>> {
-        let (key, now) = (found.slot.fingerprint(), self.latest);
+    fn candidate<'a>(&mut self, found: EntryRef<'a>) -> Option<Candidate<'a>> {
+        let (key, now) = (found.entry.fingerprint(), self.now);
         if self.lists.get(&key).is_some_and(|(queue, _)| queue.has_waiters(now)) {
             return None;
         }
-        let limit = self.tags.get(found.slot.tag());
+        let limit = self.tags.get(found.entry.tag());
         let algorithm = A::from_limit(limit);
-        let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
+        let state = A::State::join(found.entry.word(), take(&mut self.rests[found.index]));
         let (cost, recovers_at) =
             (algorithm.eviction_cost(&state, now), algorithm.recovers_at(&state));
         (_, self.rests[found.index]) = state.split();
@@ -156,16 +156,16 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     }
 
     /// Fails if a request has used the key since `found` was read.
-    fn remove(&mut self, table: &Table, mut found: SlotRef<'_>) -> bool {
-        if !found.try_replace(found.slot.locked()) {
+    fn remove(&mut self, table: &Table, mut found: EntryRef<'_>) -> bool {
+        if !found.try_replace(found.entry.locked()) {
             return false;
         }
-        let key = found.slot.fingerprint();
-        let state = A::State::join(found.slot.word(), take(&mut self.rests[found.index]));
+        let key = found.entry.fingerprint();
+        let state = A::State::join(found.entry.word(), take(&mut self.rests[found.index]));
         let tenants = self.lists.remove(&key).map_or(0, |(queue, _)| queue.tenants());
         self.stats.note_change(Footprint::of(&state, tenants), Footprint::default());
         self.blocks.set(key, Block::default());
-        self.tags.release(found.slot.tag());
+        self.tags.release(found.entry.tag());
         table.remove(found, |from, to| self.rests.swap(from, to));
         self.len -= 1;
         true

@@ -20,7 +20,7 @@ pub(super) struct Flow {
     /// The slot time that the flow has had, divided by its weight. The lowest is served first.
     pub virtual_time: u128,
     /// How long its requests have lately held a slot. 0 until one has ended.
-    pub usual_time: Nanos,
+    pub mean_slot_time: Nanos,
     pub waiting: usize,
     pub running: usize,
     /// The time from which the flow counts as backlogged: a whole `max_wait` after it last had no waiter.

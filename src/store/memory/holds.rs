@@ -51,7 +51,7 @@ impl Holds {
         }
     }
 
-    pub(super) fn follow(&mut self, moves: &Moves) {
+    pub(super) fn rebook(&mut self, moves: &Moves) {
         self.by_id.values_mut().for_each(|(booking, _)| moves.apply(booking));
     }
 }

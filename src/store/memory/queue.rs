@@ -72,16 +72,16 @@ impl<A: Algorithm> LockedKey<'_, A> {
     }
 
     /// Updates the bookings of holds and waiters, after their charges have moved to other windows.
-    pub(super) fn follow(&mut self, moves: &Moves, queue: &mut impl Queue) {
+    pub(super) fn rebook(&mut self, moves: &Moves, queue: &mut impl Queue) {
         if !moves.is_empty() {
-            self.holds.follow(moves);
-            queue.follow(moves);
+            self.holds.rebook(moves);
+            queue.rebook(moves);
         }
     }
 
     pub(super) fn follow_date(&mut self, step: DateStep, queue: &mut impl Queue) {
         let moves = self.algorithm.follow_date(self.state, step);
-        self.follow(&moves, queue);
+        self.rebook(&moves, queue);
         queue.follow_date(step);
     }
 }
@@ -115,7 +115,7 @@ pub(super) trait Queue: Default + Send + 'static {
     fn give_back(&mut self, key: &mut LockedKey<impl Algorithm>, receipt: Receipt, cost: u64);
 
     /// How much of a settled request's surplus may go back without harm to the waiters.
-    fn room_for_surplus(&mut self, _key: &LockedKey<impl Algorithm>) -> u64 {
+    fn max_refund(&mut self, _key: &LockedKey<impl Algorithm>) -> u64 {
         u64::MAX
     }
 
@@ -123,13 +123,13 @@ pub(super) trait Queue: Default + Send + 'static {
     fn reset(&mut self, _key: &mut LockedKey<impl Algorithm>) {}
 
     /// Makes waiters with no known turn ask again when the key gets blocked, so that they learn for how long.
-    fn interrupt(&mut self) {}
+    fn on_block(&mut self) {}
 
     /// Wakes the waiters that new numbers, or the end of a block, have made room for.
     fn wake(&mut self, _key: &mut LockedKey<impl Algorithm>) {}
 
     /// Updates the waiters' bookings, after their charges have moved to other windows.
-    fn follow(&mut self, _moves: &Moves) {}
+    fn rebook(&mut self, _moves: &Moves) {}
 
     /// Shifts the reserved turns by a step of the date. Waiters sleep on steady timers, and are not affected.
     fn follow_date(&mut self, _step: DateStep) {}

@@ -27,7 +27,7 @@ use crate::time::{FOREVER, Nanos, UNKNOWN_WAIT};
 
 /// Virtual time counts in this many parts of a nanosecond, so that a large weight rounds nothing away.
 const SCALE: u128 = 1 << 20;
-/// Each `usual_time` is a moving average of slot time, over about this many requests.
+/// Each `mean_slot_time` is a moving average of slot time, over about this many requests.
 const SMOOTHING: u64 = 5;
 /// The id on the receipt of a request that has no tenant and did not wait. The queue keeps no record
 /// of those, so a key that nobody waits for needs no queue.
@@ -43,7 +43,7 @@ pub(super) struct SlotQueue {
     /// For each priority, the virtual time at which its latest request started.
     clocks: HashMap<i8, u128>,
     /// The average slot time over all tenants, which is assumed for a new tenant.
-    usual_time: Nanos,
+    mean_slot_time: Nanos,
 }
 
 struct Waiter {
@@ -70,7 +70,7 @@ impl SlotQueue {
 
     /// Whether the tenant may have a spare slot: it is known, has no waiter and at most 3 running requests,
     /// and no waiter has a higher priority. If nobody waits it may be the only tenant, so then at most 1.
-    fn is_quiet(&self, check: &Check) -> bool {
+    fn may_use_spare_slot(&self, check: &Check) -> bool {
         let own = check.tenant.and_then(|_| self.flows.get(own_flow(check)));
         let most = if self.waiters.is_empty() { 1 } else { 3 };
         own.is_some_and(|flow| flow.waiting == 0 && flow.running <= most)
@@ -99,10 +99,12 @@ impl SlotQueue {
 
     /// Records that a request gets its slots, and charges its flow the time that it will probably hold them.
     fn start(&mut self, key: &LockedKey<impl Algorithm>, flow: FlowId, check: &Check, id: u64) {
-        let (clock, usual_time) = (self.clocks.entry(flow.priority).or_default(), self.usual_time);
+        let (clock, mean_slot_time) =
+            (self.clocks.entry(flow.priority).or_default(), self.mean_slot_time);
         let weight = if flow.tenant.is_some() { check.plan.weight } else { 1 };
         let estimate = self.flows.change(flow, |flow| {
-            let estimate = if flow.usual_time > 0 { flow.usual_time } else { usual_time.max(1) };
+            let estimate =
+                if flow.mean_slot_time > 0 { flow.mean_slot_time } else { mean_slot_time.max(1) };
             if flow.waiting == 0 {
                 flow.virtual_time = flow.virtual_time.max(*clock);
             }
@@ -128,10 +130,10 @@ impl SlotQueue {
                 self.flows.change(flow, |flow| {
                     flow.virtual_time += virtual_time(held_for, slots, weight);
                     flow.virtual_time -= virtual_time(estimate, slots, weight);
-                    flow.usual_time = smoothed(flow.usual_time, held_for);
+                    flow.mean_slot_time = smoothed(flow.mean_slot_time, held_for);
                     flow.running -= 1;
                 });
-                self.usual_time = smoothed(self.usual_time, held_for);
+                self.mean_slot_time = smoothed(self.mean_slot_time, held_for);
                 return true;
             }
             Some(Request::Waiting(flow)) => drop(self.remove_waiter(flow, id)),
@@ -146,14 +148,14 @@ fn virtual_time(slot_time: Nanos, slots: u64, weight: u32) -> u128 {
     u128::from(slot_time) * u128::from(slots) * SCALE / u128::from(weight)
 }
 
-fn smoothed(usual: Nanos, latest: Nanos) -> Nanos {
-    if usual == 0 { latest } else { usual - usual / SMOOTHING + latest / SMOOTHING }
+fn smoothed(mean: Nanos, latest: Nanos) -> Nanos {
+    if mean == 0 { latest } else { mean - mean / SMOOTHING + latest / SMOOTHING }
 }
 
 impl Queue for SlotQueue {
     #[inline]
     fn wait_time(&mut self, key: &LockedKey<impl Algorithm>, check: &Check) -> Nanos {
-        if key.algorithm.has_spare_slot(key.state) && self.is_quiet(check) {
+        if key.algorithm.has_spare_slot(key.state) && self.may_use_spare_slot(check) {
             return key.block.time_left(key.now);
         }
         (key.turn(check.cost) - key.now).max(if self.waiters.is_empty() { 0 } else { UNKNOWN_WAIT })
@@ -239,7 +241,7 @@ impl Queue for SlotQueue {
         }
     }
 
-    fn interrupt(&mut self) {
+    fn on_block(&mut self) {
         self.waiters.values_mut().for_each(|waiter| waiter.signal = None);
     }
 

@@ -148,11 +148,12 @@ pub(super) struct Footprint {
 
 impl Footprint {
     pub(super) fn of(state: &impl KeyState, queued_tenants: usize) -> Self {
+        let (heap_bytes, tenants) = (state.heap_bytes(), state.tenants() + queued_tenants);
         Self {
-            heap_bytes: state.heap_bytes(),
+            heap_bytes,
             is_open_breaker: state.is_open_breaker(),
             learnt: state.learnt(),
-            tenants: state.tenants() + queued_tenants,
+            tenants,
         }
     }
 }

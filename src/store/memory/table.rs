@@ -60,13 +60,13 @@ impl Fingerprint {
 
 /// The contents of one slot, as they are stored.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Slot {
+pub(super) struct Entry {
     /// The fingerprint, and below it the plan's tag.
     key: u64,
     masked_word: u64,
 }
 
-impl Slot {
+impl Entry {
     #[inline]
     pub(super) fn new(key: Fingerprint, tag: PlanTag, word: u64) -> Self {
         Self { key: key.0 | u64::from(tag), masked_word: 0 }.with_word(word)
@@ -106,33 +106,33 @@ impl Slot {
 
 /// A slot's position, and its contents when it was read.
 #[derive(Clone, Copy)]
-pub(super) struct SlotRef<'a> {
+pub(super) struct EntryRef<'a> {
     line: &'a Line,
     pub index: usize,
-    pub slot: Slot,
+    pub entry: Entry,
 }
 
-impl<'a> SlotRef<'a> {
+impl<'a> EntryRef<'a> {
     #[inline]
     fn read(line: &'a Line, index: usize, key: u64) -> Self {
         let masked_word = line.words[index % SLOTS_PER_LINE].load(Acquire);
-        Self { line, index, slot: Slot { key, masked_word } }
+        Self { line, index, entry: Entry { key, masked_word } }
     }
 
-    /// Compare-and-swap. Fails if the word has changed since it was read, and then updates `self.slot`.
+    /// Compare-and-swap. Fails if the word has changed since it was read, and then updates `self.entry`.
     #[inline]
-    pub(super) fn try_replace(&mut self, new: Slot) -> bool {
-        let old = self.slot.masked_word;
+    pub(super) fn try_replace(&mut self, new: Entry) -> bool {
+        let old = self.entry.masked_word;
         let swap = self.word().compare_exchange(old, new.masked_word, AcqRel, Acquire);
-        self.slot.masked_word = swap.map_or_else(|current| current, |_| new.masked_word);
+        self.entry.masked_word = swap.map_or_else(|current| current, |_| new.masked_word);
         swap.is_ok()
     }
 
     /// Sets `LOCKED`, which stops other threads' swaps, and reads the word as the last swap left it.
     #[inline]
     pub(super) fn lock(&mut self) {
-        if !self.slot.needs_lock() {
-            self.slot.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
+        if !self.entry.needs_lock() {
+            self.entry.masked_word = self.word().fetch_or(LOCKED, AcqRel) | LOCKED;
         }
     }
 
@@ -195,17 +195,17 @@ impl Table {
 
     /// The key, under whichever plan it has.
     #[inline]
-    pub(super) fn find(&self, key: Fingerprint) -> Option<SlotRef<'_>> {
+    pub(super) fn find(&self, key: Fingerprint) -> Option<EntryRef<'_>> {
         let (line, index) = self.search(key, |stored| stored & FINGERPRINT_BITS == key.0)?;
-        Some(SlotRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire)))
+        Some(EntryRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire)))
     }
 
     /// The key, if it has the plan with this tag.
     #[inline(always)]
-    pub(super) fn find_tagged(&self, key: Fingerprint, tag: PlanTag) -> Option<SlotRef<'_>> {
-        let wanted = Slot::new(key, tag, 0).key;
+    pub(super) fn find_tagged(&self, key: Fingerprint, tag: PlanTag) -> Option<EntryRef<'_>> {
+        let wanted = Entry::new(key, tag, 0).key;
         let (line, index) = self.search(key, |stored| stored == wanted)?;
-        Some(SlotRef::read(line, index, wanted))
+        Some(EntryRef::read(line, index, wanted))
     }
 
     #[inline(always)]
@@ -234,13 +234,13 @@ impl Table {
 /// The caller of these methods must hold the shard's lock.
 impl Table {
     /// The key at `index`, unless that slot is empty.
-    pub(super) fn get(&self, index: usize) -> Option<SlotRef<'_>> {
-        Some(self.slot(index)).filter(|found| found.slot.key != NO_KEY)
+    pub(super) fn get(&self, index: usize) -> Option<EntryRef<'_>> {
+        Some(self.slot(index)).filter(|found| found.entry.key != NO_KEY)
     }
 
-    fn slot(&self, index: usize) -> SlotRef<'_> {
+    fn slot(&self, index: usize) -> EntryRef<'_> {
         let line = self.line(index / SLOTS_PER_LINE).expect("an index is within the table");
-        SlotRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire))
+        EntryRef::read(line, index, line.keys[index % SLOTS_PER_LINE].load(Acquire))
     }
 
     fn home_slot(&self, key: Fingerprint) -> usize {
@@ -254,43 +254,43 @@ impl Table {
     }
 
     /// Adds a key that is absent, to a table that has room.
-    pub(super) fn insert(&self, slot: Slot) -> SlotRef<'_> {
-        let mut slots = self.probe(slot.fingerprint()).map(|index| self.slot(index));
-        let free = slots.find(|found| found.slot.key == NO_KEY).expect("the table is never full");
-        self.set(free, slot);
-        SlotRef { slot, ..free }
+    pub(super) fn insert(&self, entry: Entry) -> EntryRef<'_> {
+        let mut slots = self.probe(entry.fingerprint()).map(|index| self.slot(index));
+        let free = slots.find(|found| found.entry.key == NO_KEY).expect("the table is never full");
+        self.set(free, entry);
+        EntryRef { entry, ..free }
     }
 
     /// Overwrites a slot that is locked or empty.
     #[inline]
-    pub(super) fn set(&self, found: SlotRef<'_>, slot: Slot) {
-        debug_assert!(found.slot.needs_lock(), "a swap by another thread would be lost");
-        if found.slot.key != slot.key {
-            found.key().store(slot.key, Release);
-            if found.slot.key != NO_KEY {
+    pub(super) fn set(&self, found: EntryRef<'_>, entry: Entry) {
+        debug_assert!(found.entry.needs_lock(), "a swap by another thread would be lost");
+        if found.entry.key != entry.key {
+            found.key().store(entry.key, Release);
+            if found.entry.key != NO_KEY {
                 self.departures.store(self.departures.load(Relaxed).wrapping_add(1), Release);
             }
         }
-        found.word().store(slot.masked_word, Release);
+        found.word().store(entry.masked_word, Release);
     }
 
     /// Empties a slot, and returns what it held. An empty slot's word stays locked.
-    fn vacate(&self, mut found: SlotRef<'_>) -> Slot {
-        let was_locked = found.slot.needs_lock();
+    fn vacate(&self, mut found: EntryRef<'_>) -> Entry {
+        let was_locked = found.entry.needs_lock();
         found.lock();
-        self.set(found, Slot { key: NO_KEY, masked_word: LOCKED });
-        if was_locked { found.slot } else { found.slot.with_word(found.slot.word()) }
+        self.set(found, Entry { key: NO_KEY, masked_word: LOCKED });
+        if was_locked { found.entry } else { found.entry.with_word(found.entry.word()) }
     }
 
     /// Removes a key. Later keys move back to close the gap, or a search would stop before them.
     /// `moved` is told each one's old and new index.
-    pub(super) fn remove(&self, found: SlotRef<'_>, mut moved: impl FnMut(usize, usize)) {
+    pub(super) fn remove(&self, found: EntryRef<'_>, mut moved: impl FnMut(usize, usize)) {
         self.vacate(found);
         let slots = self.slots();
         let distance = |from, to| if to >= from { to - from } else { to + slots - from };
         let mut gap = found.index;
         for next in (gap + 1..slots).chain(0..gap).map_while(|index| self.get(index)) {
-            let home = self.home_slot(next.slot.fingerprint());
+            let home = self.home_slot(next.entry.fingerprint());
             if distance(home, next.index) >= distance(gap, next.index) {
                 self.set(self.slot(gap), self.vacate(next));
                 moved(next.index, gap);
@@ -320,8 +320,8 @@ impl Table {
             self.segments[segment].get_or_init(new_segment);
         }
         self.lines.store(lines, Release);
-        for (index, slot) in keys {
-            moved(index, self.insert(slot).index);
+        for (index, entry) in keys {
+            moved(index, self.insert(entry).index);
         }
     }
 }

@@ -102,7 +102,7 @@ impl Queue for TurnQueue {
 
     /// At the last turn, a bucket must still have room for the requests that take that turn. With a
     /// larger refund the next request could leave beside them, and together they would exceed the burst.
-    fn room_for_surplus(&mut self, key: &LockedKey<impl Algorithm>) -> u64 {
+    fn max_refund(&mut self, key: &LockedKey<impl Algorithm>) -> u64 {
         self.remove_past_turns(key.now);
         let (Some(last), true) = (self.last_turn(), key.limit.refills) else { return u64::MAX };
         let mut room = key.limit.capacity.saturating_sub(key.level(last).remaining);
@@ -118,7 +118,7 @@ impl Queue for TurnQueue {
         key.algorithm.reset(key.state);
     }
 
-    fn follow(&mut self, moves: &Moves) {
+    fn rebook(&mut self, moves: &Moves) {
         self.turns.iter_mut().for_each(|turn| moves.apply(&mut turn.booking));
     }
 

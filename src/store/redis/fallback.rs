@@ -14,8 +14,8 @@ use crate::config::plan_table::{CheckedPlan, PlanTable};
 use crate::config::{CheckedRule, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
-use crate::store::memory::counts::MemoryStore;
 use crate::store::memory::stats::TableStats;
+use crate::store::memory::store::MemoryStore;
 use crate::time::{Nanos, UNKNOWN_WAIT};
 
 pub(crate) struct Fallback {

@@ -2,9 +2,10 @@
 //! name that none of them has is a mistake in `Plan::for_rule`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::{PoisonError, RwLock};
+use std::sync::RwLock;
 
 use crate::config::RuleName;
+use crate::sync::{read, write};
 
 /// How many policies have each name.
 static ALL: RwLock<BTreeMap<RuleName, usize>> = RwLock::new(BTreeMap::new());
@@ -14,21 +15,20 @@ pub(super) struct RuleNames(BTreeSet<RuleName>);
 
 impl RuleNames {
     pub(super) fn new(names: BTreeSet<RuleName>) -> Self {
-        let mut all = ALL.write().unwrap_or_else(PoisonError::into_inner);
+        let mut all = write(&ALL);
         names.iter().for_each(|name| *all.entry(*name).or_default() += 1);
         Self(names)
     }
 
     /// Looks in this policy first, since taking the lock writes a cache line that all threads share.
     pub(super) fn exists_anywhere(&self, name: &str) -> bool {
-        self.0.contains(name)
-            || ALL.read().unwrap_or_else(PoisonError::into_inner).contains_key(name)
+        self.0.contains(name) || read(&ALL).contains_key(name)
     }
 }
 
 impl Drop for RuleNames {
     fn drop(&mut self) {
-        let mut all = ALL.write().unwrap_or_else(PoisonError::into_inner);
+        let mut all = write(&ALL);
         for name in &self.0 {
             match all.get_mut(name) {
                 Some(policies) if *policies > 1 => *policies -= 1,

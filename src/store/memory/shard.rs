@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
 
-use super::access::Access;
 use super::blocks::Blocks;
 use super::holds::Holds;
 use super::plan_tags::PlanTags;
 use super::queue::{LockedKey, Queue};
+use super::request::KeyRequest;
 use super::stats::{Footprint, TableStats};
-use super::table::{Fingerprint, PlanTag, Slot, SlotRef, Table};
+use super::table::{Entry, EntryRef, Fingerprint, PlanTag, Table};
 use crate::algorithm::{Algorithm, Block, CheckedLimit, DateStep, FromLimit, KeyState};
 use crate::config::PlanTable;
 use crate::reason::Reason;
@@ -22,30 +22,30 @@ use crate::time::{Nanos, SECOND, UNKNOWN_WAIT};
 /// A smaller jump of the date is not a step. Forwards it counts as elapsed time, and backwards as none.
 const MIN_DATE_STEP: Nanos = SECOND;
 
-/// The operations on a shard's [`Keys`], whatever their algorithm. [`MemoryStore`] documents most of them.
+/// The operations on a shard's [`ShardState`], whatever their algorithm. [`MemoryStore`] documents most of them.
 ///
-/// [`MemoryStore`]: super::counts::MemoryStore
-pub(super) trait AnyKeys: Send {
+/// [`MemoryStore`]: super::store::MemoryStore
+pub(super) trait DynShardState: Send {
     /// Sets the time for the calls that follow. Time never goes back here.
     fn advance_to(&mut self, now: Nanos);
     /// Like `advance_to`, for a shard that runs on the date. Both clocks must have been read under this
     /// lock. If the date has stepped away from the `steady` time, every key is carried across the step.
     fn advance_to_date(&mut self, table: &Table, steady: Nanos, date: Nanos);
-    fn acquire(&mut self, access: &Access<'_>) -> Decision;
-    fn peek(&mut self, access: &Access<'_>) -> Status;
-    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending);
+    fn acquire(&mut self, request: &KeyRequest<'_>) -> Decision;
+    fn peek(&mut self, request: &KeyRequest<'_>) -> Status;
+    fn end(&mut self, request: &KeyRequest<'_>, receipt: Receipt, ending: Ending);
     #[cfg(feature = "redis")]
-    fn replace_hold(&mut self, access: &Access<'_>, amount: u64);
-    fn reset(&mut self, access: &Access<'_>) -> bool;
-    fn block(&mut self, access: &Access<'_>, time: Nanos, is_ban: bool) -> bool;
-    fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos;
+    fn replace_hold(&mut self, request: &KeyRequest<'_>, amount: u64);
+    fn reset(&mut self, request: &KeyRequest<'_>) -> bool;
+    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool;
+    fn wake_unless_blocked(&mut self, request: &KeyRequest<'_>) -> Nanos;
     /// Carries every key over to the numbers of a reloaded rule.
     fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
     /// Removes recovered keys from the next part of the table. True if so many that another sweep is due.
     fn sweep(&mut self, table: &Table) -> bool;
 }
 
-pub(super) struct Keys<A: Algorithm, Q> {
+pub(super) struct ShardState<A: Algorithm, Q> {
     /// For each slot of the table, the part of its key's state that is not in the word.
     pub rests: Vec<<A::State as KeyState>::Rest>,
     /// The queue and the holds of each key that has waiters, tenants or holds.
@@ -57,16 +57,16 @@ pub(super) struct Keys<A: Algorithm, Q> {
     pub stats: Arc<TableStats>,
     pub len: usize,
     /// The shard's current time: the latest that `advance_to` has been given.
-    pub latest: Nanos,
+    pub now: Nanos,
     /// How far the date was ahead of the steady clock at its last reading. It wraps if it was behind.
     date_offset: Nanos,
     last_request_id: u64,
     pub next_to_sweep: usize,
 }
 
-impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
+impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
     fn advance_to(&mut self, now: Nanos) {
-        self.latest = self.latest.max(now);
+        self.now = self.now.max(now);
     }
 
     fn advance_to_date(&mut self, table: &Table, steady: Nanos, date: Nanos) {
@@ -77,49 +77,49 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
             // happened just now, and a step backwards right after the last reading.
             let to = if date > expected {
                 self.advance_to(expected);
-                self.blocks.to_shard_time = DateStep { from: steady, to: self.latest };
+                self.blocks.to_shard_time = DateStep { from: steady, to: self.now };
                 date
             } else {
-                self.latest.saturating_sub(expected - date).min(date)
+                self.now.saturating_sub(expected - date).min(date)
             };
-            let step = DateStep { from: self.latest, to };
+            let step = DateStep { from: self.now, to };
             for found in (0..table.slots()).filter_map(|index| table.get(index)) {
                 self.update(table, found, |key, queue| key.follow_date(step, queue));
             }
-            self.latest = date;
+            self.now = date;
         }
         self.advance_to(date);
-        self.blocks.to_shard_time = DateStep { from: steady, to: self.latest };
+        self.blocks.to_shard_time = DateStep { from: steady, to: self.now };
     }
 
-    fn acquire(&mut self, access: &Access<'_>) -> Decision {
-        let found = self.find_or_add(access).and_then(|found| self.follow_plan(access, found));
+    fn acquire(&mut self, request: &KeyRequest<'_>) -> Decision {
+        let found = self.find_or_add(request).and_then(|found| self.switch_plan(request, found));
         let Some(found) = found else {
             return Decision::Refuse(Status::refused(Reason::TooManyKeys, UNKNOWN_WAIT));
         };
         self.last_request_id += 1;
         let id = self.last_request_id;
-        self.update(access.table, found, |key, queue| access.decide(key, queue, id))
+        self.update(request.table, found, |key, queue| request.decide(key, queue, id))
     }
 
     /// A peek adds no key, and does not move a key to the request's plan.
-    fn peek(&mut self, access: &Access<'_>) -> Status {
-        let limit = &access.rule.plans.limit_under(&access.check.plan);
-        let (algorithm, now) = (A::from_limit(limit), self.latest);
+    fn peek(&mut self, request: &KeyRequest<'_>) -> Status {
+        let limit = &request.rule.plans.limit_under(&request.check.plan);
+        let (algorithm, now) = (A::from_limit(limit), self.now);
         let status = |mut key: LockedKey<A>, queue: &mut Q| {
-            access.name_tenant(&mut key);
-            access.status(&key, queue)
+            request.name_tenant(&mut key);
+            request.status(&key, queue)
         };
-        let Some(found) = access.table.find(access.key) else {
+        let Some(found) = request.table.find(request.key) else {
             let state = &mut algorithm.new_state(self.stats.made_at);
             let (block, (queue, holds)) = (&mut Block::default(), &mut self.empty_lists);
             let stats = &self.stats;
             return status(LockedKey { algorithm, limit, state, block, holds, stats, now }, queue);
         };
-        let old = *self.tags.get(found.slot.tag());
-        self.update(access.table, found, |key, queue| {
+        let old = *self.tags.get(found.entry.tag());
+        self.update(request.table, found, |key, queue| {
             let mut converted = None;
-            if old != *limit && !only_lacks_anchor(&old, limit, &access.rule.plans) {
+            if old != *limit && !only_lacks_anchor(&old, limit, &request.rule.plans) {
                 let at = key.conversion((A::from_limit(&old), &old), limit, queue);
                 key.algorithm.convert(converted.insert(key.state.clone()), &algorithm, at);
             }
@@ -130,24 +130,26 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         })
     }
 
-    fn end(&mut self, access: &Access<'_>, receipt: Receipt, ending: Ending) {
+    fn end(&mut self, request: &KeyRequest<'_>, receipt: Receipt, ending: Ending) {
         // A key that has been evicted has nothing to get back, but can still be charged.
         let found = match ending {
-            Ending::Settle(actual) if actual > access.check.cost => self.find_or_add(access),
-            Ending::Release(Some(_)) => self.find_or_add(access),
-            _ => access.table.find(access.key),
+            Ending::Settle(actual) if actual > request.check.cost => self.find_or_add(request),
+            Ending::Release(Some(_)) => self.find_or_add(request),
+            _ => request.table.find(request.key),
         };
         if let Some(found) = found {
-            self.update(access.table, found, |key, queue| access.end(key, queue, receipt, ending));
+            self.update(request.table, found, |key, queue| {
+                request.end(key, queue, receipt, ending)
+            });
         }
     }
 
     #[cfg(feature = "redis")]
-    fn replace_hold(&mut self, access: &Access<'_>, amount: u64) {
+    fn replace_hold(&mut self, request: &KeyRequest<'_>, amount: u64) {
         let found =
-            if amount > 0 { self.find_or_add(access) } else { access.table.find(access.key) };
+            if amount > 0 { self.find_or_add(request) } else { request.table.find(request.key) };
         let (Some(found), id) = (found, Receipt::default().id) else { return };
-        self.update(access.table, found, |key, _| {
+        self.update(request.table, found, |key, _| {
             if let Some((booking, held)) = key.holds.remove(id, u64::MAX) {
                 key.refund(booking, held);
             }
@@ -158,9 +160,9 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         });
     }
 
-    fn reset(&mut self, access: &Access<'_>) -> bool {
-        let Some(found) = access.table.find(access.key) else { return false };
-        self.update(access.table, found, |key, queue| {
+    fn reset(&mut self, request: &KeyRequest<'_>) -> bool {
+        let Some(found) = request.table.find(request.key) else { return false };
+        self.update(request.table, found, |key, queue| {
             let recovers_at =
                 key.algorithm.recovers_at(key.state).max(take(key.block).forgotten_at());
             take(key.holds);
@@ -170,18 +172,18 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
         })
     }
 
-    fn block(&mut self, access: &Access<'_>, time: Nanos, is_ban: bool) -> bool {
-        let Some(found) = self.find_or_add(access) else { return false };
-        self.update(access.table, found, |key, queue| {
+    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool {
+        let Some(found) = self.find_or_add(request) else { return false };
+        self.update(request.table, found, |key, queue| {
             key.block.extend(key.now, time, is_ban);
-            queue.interrupt();
+            queue.on_block();
         });
         true
     }
 
-    fn wake_unless_blocked(&mut self, access: &Access<'_>) -> Nanos {
-        let Some(found) = access.table.find(access.key) else { return 0 };
-        self.update(access.table, found, |key, queue| {
+    fn wake_unless_blocked(&mut self, request: &KeyRequest<'_>) -> Nanos {
+        let Some(found) = request.table.find(request.key) else { return 0 };
+        self.update(request.table, found, |key, queue| {
             queue.wake(key);
             key.block.time_left(key.now)
         })
@@ -190,8 +192,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> AnyKeys for Keys<A, Q> {
     fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>) {
         let old_tags = replace(&mut self.tags, PlanTags::new(Arc::clone(plans)));
         for found in (0..table.slots()).filter_map(|index| table.get(index)) {
-            let tag = self.tags.successor(&old_tags, found.slot.tag());
-            let from = *old_tags.get(found.slot.tag());
+            let tag = self.tags.successor(&old_tags, found.entry.tag());
+            let from = *old_tags.get(found.entry.tag());
             self.retag(table, found, tag, Some(from));
         }
     }
@@ -208,7 +210,7 @@ fn only_lacks_anchor(old: &CheckedLimit, new: &CheckedLimit, plans: &PlanTable) 
         && plans.source_of_anchor(new) < plans.source_of_anchor(old)
 }
 
-impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
+impl<A: Algorithm + FromLimit, Q: Queue> ShardState<A, Q> {
     pub(super) fn new(plans: Arc<PlanTable>, stats: Arc<TableStats>) -> Self {
         Self {
             rests: Vec::new(),
@@ -218,7 +220,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             tags: PlanTags::new(plans),
             stats,
             len: 0,
-            latest: 0,
+            now: 0,
             date_offset: 0,
             last_request_id: 0,
             next_to_sweep: 0,
@@ -230,13 +232,13 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
     fn update<R>(
         &mut self,
         table: &Table,
-        mut found: SlotRef<'_>,
+        mut found: EntryRef<'_>,
         change: impl FnOnce(&mut LockedKey<'_, A>, &mut Q) -> R,
     ) -> R {
         found.lock();
-        let (fingerprint, now, stats) = (found.slot.fingerprint(), self.latest, &*self.stats);
+        let (fingerprint, now, stats) = (found.entry.fingerprint(), self.now, &*self.stats);
         let rest = &mut self.rests[found.index];
-        let mut whole = A::State::join(found.slot.word(), take(rest));
+        let mut whole = A::State::join(found.entry.word(), take(rest));
         let own_lists = self.lists.get_mut(&fingerprint);
         let had_lists = own_lists.is_some();
         let (queue, holds) = own_lists.unwrap_or(&mut self.empty_lists);
@@ -244,7 +246,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
             holds.remove_expired(now);
         }
         let before = Footprint::of(&whole, queue.tenants());
-        let limit = self.tags.get(found.slot.tag());
+        let limit = self.tags.get(found.entry.tag());
         let mut algorithm = A::from_limit(limit);
         if before.heap_bytes > 0 && stats.is_short_of_memory() {
             algorithm = algorithm.coarser();
@@ -270,8 +272,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
         (word, *rest) = whole.split();
         // The lock-free path sees only the word, so a key with any other state stays marked as locked.
         let needs_lock = size_of_val(rest) > 0 || has_lists || has_block;
-        let slot = found.slot.with_word(word);
-        table.set(found, if needs_lock { slot.locked() } else { slot });
+        let entry = found.entry.with_word(word);
+        table.set(found, if needs_lock { entry.locked() } else { entry });
         if had_lists != has_lists {
             self.keep_lists(fingerprint, has_lists);
         }
@@ -289,38 +291,42 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
 
     /// Moves the key to the request's plan, if the two differ. `None` if no plan tag is free.
     #[inline]
-    fn follow_plan<'a>(&mut self, access: &Access<'a>, found: SlotRef<'a>) -> Option<SlotRef<'a>> {
-        let (old, new) = (found.slot.tag(), self.tags.retain(&access.check.plan)?);
+    fn switch_plan<'a>(
+        &mut self,
+        request: &KeyRequest<'a>,
+        found: EntryRef<'a>,
+    ) -> Option<EntryRef<'a>> {
+        let (old, new) = (found.entry.tag(), self.tags.retain(&request.check.plan)?);
         if old == new {
             self.tags.release(old);
             return Some(found);
         }
         let (from, to) = (self.tags.get(old), self.tags.get(new));
-        let needs_conversion = !only_lacks_anchor(from, to, &access.rule.plans);
-        self.retag(access.table, found, new, needs_conversion.then_some(*from));
+        let needs_conversion = !only_lacks_anchor(from, to, &request.rule.plans);
+        self.retag(request.table, found, new, needs_conversion.then_some(*from));
         self.tags.release(old);
-        access.table.get(found.index)
+        request.table.get(found.index)
     }
 
     /// Gives a key the numbers of `tag`. If its old limit is given as `from`, its state is converted too.
     fn retag(
         &mut self,
         table: &Table,
-        mut found: SlotRef<'_>,
+        mut found: EntryRef<'_>,
         tag: PlanTag,
         from: Option<CheckedLimit>,
     ) {
         found.lock();
-        let retagged = Slot::new(found.slot.fingerprint(), tag, found.slot.word()).locked();
+        let retagged = Entry::new(found.entry.fingerprint(), tag, found.entry.word()).locked();
         table.set(found, retagged);
-        found.slot = retagged;
+        found.entry = retagged;
         let to = *self.tags.get(tag);
         self.update(table, found, |key, queue| {
             if let Some(from) = from {
                 let old = A::from_limit(&from);
                 let at = key.conversion((old, &from), &to, queue);
                 let moves = old.convert(key.state, &A::from_limit(&to), at);
-                key.follow(&moves, queue);
+                key.rebook(&moves, queue);
             }
             queue.wake(key);
         });
@@ -328,26 +334,30 @@ impl<A: Algorithm + FromLimit, Q: Queue> Keys<A, Q> {
 
     /// `None` if the key is new and there is no room for it.
     #[inline]
-    fn find_or_add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
-        if let found @ Some(_) = access.table.find(access.key) { found } else { self.add(access) }
+    fn find_or_add<'a>(&mut self, request: &KeyRequest<'a>) -> Option<EntryRef<'a>> {
+        if let found @ Some(_) = request.table.find(request.key) {
+            found
+        } else {
+            self.add(request)
+        }
     }
 
     #[inline(never)]
-    fn add<'a>(&mut self, access: &Access<'a>) -> Option<SlotRef<'a>> {
-        let tag = self.tags.retain(&access.check.plan)?;
-        if !self.make_room(access) {
+    fn add<'a>(&mut self, request: &KeyRequest<'a>) -> Option<EntryRef<'a>> {
+        let tag = self.tags.retain(&request.check.plan)?;
+        if !self.make_room(request) {
             self.tags.release(tag);
             return None;
         }
         let (word, rest) = A::from_limit(self.tags.get(tag)).new_state(self.stats.made_at).split();
-        let found = access.table.insert(Slot::new(access.key, tag, word).locked());
+        let found = request.table.insert(Entry::new(request.key, tag, word).locked());
         self.rests[found.index] = rest;
         self.len += 1;
         Some(found)
     }
 
     /// Counts a new key in the rule's total, or at `max_keys` evicts another. False if there is no room.
-    fn make_room(&mut self, &Access { table, key, check, .. }: &Access<'_>) -> bool {
+    fn make_room(&mut self, &KeyRequest { table, key, check, .. }: &KeyRequest<'_>) -> bool {
         // The table stays at most three quarters full, which keeps searches short.
         let slots_needed = ((self.len + 1) * 4).div_ceil(3);
         let can_hold_it = slots_needed <= table.slots() || Table::size_for(slots_needed).is_some();

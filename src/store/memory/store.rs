@@ -5,10 +5,10 @@ use std::sync::{Arc, OnceLock};
 
 use crossbeam_utils::CachePadded;
 
-use super::access::Access;
 use super::eviction::LINGER;
-use super::keys::{AnyKeys, Keys};
 use super::plan_tags::FIRST_CUSTOM_TAG;
+use super::request::KeyRequest;
+use super::shard::{DynShardState, ShardState};
 use super::slot_queue::SlotQueue;
 use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
@@ -62,7 +62,7 @@ impl Shards {
 }
 
 #[repr(C)]
-struct Shard<K: ?Sized = dyn AnyKeys> {
+struct Shard<K: ?Sized = dyn DynShardState> {
     /// On cache lines of its own, so that taking the lock does not slow the table's readers.
     table: CachePadded<Table>,
     keys: Mutex<K>,
@@ -70,17 +70,17 @@ struct Shard<K: ?Sized = dyn AnyKeys> {
 
 /// Pairs each algorithm with the queue that its waiters use.
 fn new_shard(plans: Arc<PlanTable>, is_fair: bool, stats: Arc<TableStats>) -> Box<Shard> {
-    fn of(keys: impl AnyKeys + 'static) -> Box<Shard> {
+    fn of(keys: impl DynShardState + 'static) -> Box<Shard> {
         Box::new(Shard { table: Table::new().into(), keys: Mutex::new(keys) })
     }
     match plans.limits[0].params {
-        Params::Bucket(_) if is_fair => of(Keys::<FairBucket, TurnQueue>::new(plans, stats)),
-        Params::AdaptiveSlots(_) => of(Keys::<AdaptiveSlots, SlotQueue>::new(plans, stats)),
-        Params::Bucket(_) => of(Keys::<Bucket, TurnQueue>::new(plans, stats)),
-        Params::WarmUp(_) => of(Keys::<WarmUp, TurnQueue>::new(plans, stats)),
-        Params::Window(_) => of(Keys::<Window, TurnQueue>::new(plans, stats)),
-        Params::Slots(_) => of(Keys::<Slots, SlotQueue>::new(plans, stats)),
-        Params::CircuitBreaker(_) => of(Keys::<CircuitBreaker, TurnQueue>::new(plans, stats)),
+        Params::Bucket(_) if is_fair => of(ShardState::<FairBucket, TurnQueue>::new(plans, stats)),
+        Params::AdaptiveSlots(_) => of(ShardState::<AdaptiveSlots, SlotQueue>::new(plans, stats)),
+        Params::Bucket(_) => of(ShardState::<Bucket, TurnQueue>::new(plans, stats)),
+        Params::WarmUp(_) => of(ShardState::<WarmUp, TurnQueue>::new(plans, stats)),
+        Params::Window(_) => of(ShardState::<Window, TurnQueue>::new(plans, stats)),
+        Params::Slots(_) => of(ShardState::<Slots, SlotQueue>::new(plans, stats)),
+        Params::CircuitBreaker(_) => of(ShardState::<CircuitBreaker, TurnQueue>::new(plans, stats)),
         Params::Shedding(_) => unreachable!("shedding keeps no keys, and has a store of its own"),
     }
 }
@@ -102,10 +102,10 @@ impl MemoryStore {
             stats: Arc::new(TableStats::new(&name, now, max_keys)),
             clock,
         };
-        Self::over(Arc::new(shards), rule)
+        Self::with_shards(Arc::new(shards), rule)
     }
 
-    fn over(shards: Arc<Shards>, rule: Arc<CheckedRule>) -> Self {
+    fn with_shards(shards: Arc<Shards>, rule: Arc<CheckedRule>) -> Self {
         let (generation, limits) = (shards.generation.load(Acquire), &rule.plans.limits);
         if limits.iter().any(|limit| limit.follows_calendar) {
             shards.follows_calendar.store(true, Relaxed);
@@ -125,14 +125,14 @@ impl MemoryStore {
         let shards = Arc::clone(&self.shards);
         shards.stats.max_keys.store(rule.max_keys, Relaxed);
         if self.rule.plans == rule.plans {
-            return Self::over(shards, rule);
+            return Self::with_shards(shards, rule);
         }
         // Raise the generation before any word is converted. A request that loads a converted word
         // then sees that its own numbers are out of date, and takes the lock.
         shards.generation.fetch_add(1, AcqRel);
         // A shard is made under this lock, so it either starts with the new numbers or is seen below.
         *lock(&shards.newest_plans) = Arc::clone(&rule.plans);
-        let store = Self::over(shards, rule);
+        let store = Self::with_shards(shards, rule);
         for shard in store.shards.list.get().into_iter().flatten().filter_map(OnceLock::get) {
             let Shard { table, keys } = &**shard;
             store.read_clock(&mut *lock(keys), table).convert(table, &store.rule.plans);
@@ -179,7 +179,7 @@ impl MemoryStore {
         check: &Check,
         now: &mut CachedTime,
     ) -> Option<(Receipt, Status)> {
-        let (tag, shards) = (check.plan.listed_at?, &*self.shards);
+        let (tag, shards) = (check.plan.table_index?, &*self.shards);
         let bucket = self.buckets.get(usize::from(tag))?;
         let table = &shard_for(shards.list.get()?, check).get()?.table;
         let departures = table.departures();
@@ -190,16 +190,16 @@ impl MemoryStore {
         let mut time = now.get(&shards.clock);
         // These tests must follow the load of the word. They prove that the word is still this key's,
         // and that no reload has converted it.
-        while !found.slot.needs_lock()
+        while !found.entry.needs_lock()
             && table.departures() == departures
             && shards.generation.load(Acquire) == self.generation
             && !shards.is_sweep_due(time)
         {
-            let mut state = FullAt(found.slot.word());
+            let mut state = FullAt(found.entry.word());
             let wait = bucket.turn(&state, time, check.cost) - time;
             if wait == 0 {
                 let receipt = Receipt::new(bucket.take(&mut state, time, time, check.cost), 0);
-                if found.try_replace(found.slot.with_word(state.0)) {
+                if found.try_replace(found.entry.with_word(state.0)) {
                     return Some((
                         receipt,
                         Status { refusal: None, wait, level: bucket.level(&state, time) },
@@ -224,31 +224,31 @@ impl MemoryStore {
         if self.shards.is_sweep_due(now.get(clock)) {
             self.sweep(now.get(clock));
         }
-        self.with_lock(check, |keys, access| {
+        self.with_lock(check, |keys, request| {
             if self.shards.follows_calendar.load(Relaxed) {
-                self.read_clock(keys, access.table);
+                self.read_clock(keys, request.table);
             } else if !self.is_lock_free() {
                 keys.advance_to(now.get(clock));
             } else {
                 // Read the clock again: lock-free requests may have stored later times while we waited.
                 keys.advance_to(now.refresh(clock));
             }
-            keys.acquire(access)
+            keys.acquire(request)
         })
     }
 
     /// The request's status, with nothing taken.
     pub(crate) fn peek(&self, check: &Check) -> Status {
-        self.with_time(check, |keys, access| keys.peek(access))
+        self.with_time(check, |keys, request| keys.peek(request))
     }
 
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
         // Freeing a fixed slot needs no time, unless a tenant is charged for how long it was held.
         let is_timeless = matches!(ending, Ending::Release(None))
             && matches!((&self.rule.limit.params, check.tenant), (Params::Slots(_), None));
-        self.with_lock(check, |keys, access| {
-            let keys = if is_timeless { keys } else { self.read_clock(keys, access.table) };
-            keys.end(access, receipt, ending);
+        self.with_lock(check, |keys, request| {
+            let keys = if is_timeless { keys } else { self.read_clock(keys, request.table) };
+            keys.end(request, receipt, ending);
         });
     }
 
@@ -256,22 +256,22 @@ impl MemoryStore {
     /// that fits. Those requests are settled with the default receipt.
     #[cfg(feature = "redis")]
     pub(crate) fn replace_hold(&self, check: &Check, amount: u64) {
-        self.with_time(check, |keys, access| keys.replace_hold(access, amount));
+        self.with_time(check, |keys, request| keys.replace_hold(request, amount));
     }
 
     /// Forgets what the key has used, and lifts its block. False if there was neither.
     pub(crate) fn reset(&self, check: &Check) -> bool {
-        self.with_time(check, |keys, access| keys.reset(access))
+        self.with_time(check, |keys, request| keys.reset(request))
     }
 
     /// False if the key is new and there is no room for it.
     pub(crate) fn block(&self, check: &Check, time: Nanos, is_ban: bool) -> bool {
-        self.with_time(check, |keys, access| keys.block(access, time, is_ban))
+        self.with_time(check, |keys, request| keys.block(request, time, is_ban))
     }
 
     /// Hands free slots to the key's waiters if its block has ended. Returns the time left of the block.
     pub(crate) fn wake_unless_blocked(&self, check: &Check) -> Nanos {
-        self.with_time(check, |keys, access| keys.wake_unless_blocked(access))
+        self.with_time(check, |keys, request| keys.wake_unless_blocked(request))
     }
 
     /// Removes recovered keys from part of one shard. Requests call this, so no background task is needed.
@@ -289,7 +289,11 @@ impl MemoryStore {
     }
 
     /// Sets a locked shard's time from the clock.
-    fn read_clock<'a>(&self, keys: &'a mut dyn AnyKeys, table: &Table) -> &'a mut dyn AnyKeys {
+    fn read_clock<'a>(
+        &self,
+        keys: &'a mut dyn DynShardState,
+        table: &Table,
+    ) -> &'a mut dyn DynShardState {
         let clock = &self.shards.clock;
         if self.shards.follows_calendar.load(Relaxed) {
             keys.advance_to_date(table, clock.now(), clock.calendar_now());
@@ -300,12 +304,20 @@ impl MemoryStore {
     }
 
     /// Runs `work` on the key's shard, after locking it and setting its time.
-    fn with_time<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
-        self.with_lock(check, |keys, access| work(self.read_clock(keys, access.table), access))
+    fn with_time<R>(
+        &self,
+        check: &Check,
+        work: impl FnOnce(&mut dyn DynShardState, &KeyRequest) -> R,
+    ) -> R {
+        self.with_lock(check, |keys, request| work(self.read_clock(keys, request.table), request))
     }
 
     #[inline(always)]
-    fn with_lock<R>(&self, check: &Check, work: impl FnOnce(&mut dyn AnyKeys, &Access) -> R) -> R {
+    fn with_lock<R>(
+        &self,
+        check: &Check,
+        work: impl FnOnce(&mut dyn DynShardState, &KeyRequest) -> R,
+    ) -> R {
         let new_list = || (0..self.shards.count).map(|_| OnceLock::new()).collect();
         let cell = shard_for(self.shards.list.get_or_init(new_list), check);
         let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
@@ -317,7 +329,7 @@ impl MemoryStore {
             self.shards.follows_calendar.store(true, Relaxed);
         }
         let (key, clock) = (Fingerprint::new(check.key as u64), &self.shards.clock);
-        work(&mut *lock(keys), &Access { table, key, check, rule: &self.rule, clock })
+        work(&mut *lock(keys), &KeyRequest { table, key, check, rule: &self.rule, clock })
     }
 }
 

@@ -11,8 +11,8 @@ use crate::store::check::{
 };
 use crate::time::Nanos;
 
-/// One request's access to its key.
-pub(super) struct Access<'a> {
+/// One request at its key, in a shard whose lock is held.
+pub(super) struct KeyRequest<'a> {
     pub table: &'a Table,
     pub key: Fingerprint,
     pub check: &'a Check,
@@ -21,7 +21,7 @@ pub(super) struct Access<'a> {
     pub clock: &'a Clock,
 }
 
-impl Access<'_> {
+impl KeyRequest<'_> {
     /// Lets the key's algorithm know which tenant asks, if the rule has `fair_by`.
     #[inline]
     pub(super) fn name_tenant(&self, key: &mut LockedKey<impl Algorithm>) {
@@ -76,15 +76,15 @@ impl Access<'_> {
             queue.wake(key);
             wait = queue.wait_time(key, self.check);
         }
-        if wait == 0 {
-            let mut receipt = queue.pass(key, self.check, id);
-            if self.rule.is_hold(self.check.cost) {
-                receipt.id = id;
-                key.holds.add(id, receipt.booking, self.check.cost);
-            }
-            return Decision::Pass(receipt, key.level(key.now));
+        if wait > 0 {
+            return self.queue_or_refuse(key, queue, id, wait);
         }
-        self.queue_or_refuse(key, queue, id, wait)
+        let mut receipt = queue.pass(key, self.check, id);
+        if self.rule.is_hold(self.check.cost) {
+            receipt.id = id;
+            key.holds.add(id, receipt.booking, self.check.cost);
+        }
+        Decision::Pass(receipt, key.level(key.now))
     }
 
     #[inline(never)]
@@ -102,7 +102,7 @@ impl Access<'_> {
                 return Decision::Refuse(status);
             };
             key.block.strike(key.now, schedule);
-            queue.interrupt();
+            queue.on_block();
             return Decision::Refuse(Status { refusal: Some(reason), ..self.status(key, queue) });
         }
         let certain_wait = self.wait_without_holds(key, queue).unwrap_or(wait);
@@ -121,7 +121,7 @@ impl Access<'_> {
         decision
     }
 
-    /// Refunds, settles or releases what [`Self::decide`] granted.
+    /// Refunds, settles or releases what the request was granted.
     #[inline(always)]
     pub(super) fn end<A: Algorithm>(
         &self,
@@ -139,7 +139,7 @@ impl Access<'_> {
         match ending {
             Ending::Settle(actual) if actual > cost => _ = key.take(key.now, actual - cost),
             Ending::Settle(actual) => {
-                let surplus = refundable.saturating_sub(actual).min(queue.room_for_surplus(key));
+                let surplus = refundable.saturating_sub(actual).min(queue.max_refund(key));
                 key.refund(receipt.booking, surplus);
             }
             Ending::Release(Some(result)) => {
