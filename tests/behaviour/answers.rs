@@ -164,8 +164,23 @@ fn legacy_headers_never_have_more_remaining_than_their_limit() {
 }
 
 #[test]
+fn headers_are_right_for_numbers_of_every_length_and_past_the_interned_policies() {
+    let app = App::new([per_ip(bucket(1))]);
+    let powers = (4..13).map(|power| 10_u64.pow(power));
+    let counts = (1..=4200).chain(powers.flat_map(|power| [power, power + 1]));
+    for (index, count) in counts.enumerate() {
+        let name = format!("r{index}");
+        let rule = Rule::new(&name, Key::ip(), Limit::fixed_window(Rate::per_hour(count)));
+        app.layer.reload(policy([rule]).build().unwrap()).unwrap();
+        let answer = app.answer(get("/"));
+        assert_eq!(header(&answer, "ratelimit-policy"), format!("\"{name}\";q={count};w=3600"));
+        assert_eq!(header(&answer, "ratelimit"), format!("\"{name}\";r={};t=3600", count - 1));
+    }
+}
+
+#[test]
 fn a_refusal_names_its_rule_whatever_the_length() {
-    for name in [1, 32, 33, 64].map(|length| "n".repeat(length)) {
+    for name in [1, 24, 25, 32, 33, 64].map(|length| "n".repeat(length)) {
         let app = App::new([tower_sluice::Rule::new(&name, tower_sluice::Key::ip(), bucket(0))]);
         let answer = app.answer(get("/"));
         assert_eq!(answer.extensions().get::<tower_sluice::Refusal>().unwrap().rule(), name);

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tower_sluice::{Limit, Limiter, Rate, Reason};
+use tower_sluice::{Limit, Limiter, Plan, Policy, Rate, RateLimitLayer, Reason, Rule};
 
 use crate::support::example::{eventually, program};
 use crate::support::redis::Server;
@@ -81,6 +81,29 @@ async fn slots_are_renewed_and_handed_over_in_order_across_instances() {
     drop(held);
     drop(late.await.unwrap().unwrap());
     eventually("the key to go", async || server.run::<u64>("DBSIZE") == 0).await;
+}
+
+#[tokio::test]
+async fn slots_stay_held_through_reloads_that_add_and_remove_their_plan() {
+    let server = Server::start();
+    let policy = |rule: Rule| Policy::builder().rule(rule).build().unwrap();
+    let plain = || rule(Limit::concurrency(1));
+    let planned = || plain().plans([("pro", Plan::concurrency(2))]);
+    let layer = RateLimitLayer::builder(policy(plain()))
+        .store(store(&server.url()).lease(Duration::from_secs(1)))
+        .build()
+        .unwrap();
+    let free = layer.limiter("test").unwrap();
+    let first = free.try_acquire("a", 1).await.unwrap();
+    layer.reload(policy(planned())).unwrap();
+    let second = free.with_plan(Plan::named("pro")).try_acquire("a", 1).await.unwrap();
+    layer.reload(policy(plain())).unwrap();
+    // A slot that was not renewed would lapse twice over in this time.
+    tokio::time::sleep(Duration::from_millis(2200)).await;
+    drop(first);
+    assert_eq!(passing(&free, "a", 1).await, 0);
+    drop(second);
+    eventually("the slots to be free", async || passing(&free, "a", 1).await == 1).await;
 }
 
 #[tokio::test]
