@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use tokio::task::block_in_place;
 use tokio::time::{sleep, timeout};
-use tower_sluice::{Limit, Limiter, OnStoreError, Rate, RedisStore};
+use tower_sluice::{Limit, Limiter, OnStoreError, Plan, Policy, Rate, RateLimitLayer, RedisStore};
 
 use crate::support::example::eventually;
 use crate::support::proxy::Proxy;
@@ -178,4 +178,22 @@ async fn a_slot_granted_out_of_order_is_claimed() {
     for turn in turns {
         timeout(ms(20_000), turn).await.expect("a waiter is stuck").unwrap();
     }
+}
+
+#[tokio::test]
+async fn a_reload_in_an_outage_keeps_a_named_plan_to_its_share() {
+    let mut server = Server::start();
+    let policy = |other: u64| {
+        let plans = [("pro", Plan::concurrency(8)), ("other", Plan::concurrency(other))];
+        let rule = rule(Limit::concurrency(4)).on_store_error(OnStoreError::Local).plans(plans);
+        Policy::builder().rule(rule).build().unwrap()
+    };
+    let store = hasty(&server.url()).instances(4);
+    let layer = RateLimitLayer::builder(policy(1)).store(store).build().unwrap();
+    let pro = layer.limiter("test").unwrap().with_plan(Plan::named("pro"));
+    server.kill();
+    let turns = try_join_all((0..12).map(|_| pro.reserve("a", 1))).await.unwrap();
+    layer.reload(policy(40)).unwrap();
+    let permits = join_all(turns.into_iter().map(|turn| timeout(ms(500), turn))).await;
+    assert_eq!(permits.iter().flatten().flatten().count(), 2);
 }

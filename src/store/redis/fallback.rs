@@ -10,8 +10,7 @@ use foldhash::quality::RandomState;
 
 use crate::algorithm::{CheckedLimit, Level};
 use crate::clock::{CachedTime, Clock};
-use crate::config::plan_table::{CheckedPlan, PlanTable};
-use crate::config::{CheckedRule, OnStoreError};
+use crate::config::{CheckedPlan, CheckedRule, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::store::memory::stats::TableStats;
@@ -35,12 +34,9 @@ impl Fallback {
         clock: &Clock,
         previous: Option<&Self>,
     ) -> Self {
-        let mut plans = PlanTable::clone(&rule.plans);
-        plans.limits.iter_mut().for_each(|limit| {
-            *limit = limit.with_numbers(limit.share_of(limit.numbers(), instances))
-        });
-        let (limit, plans) = (plans.limits[0], Arc::new(plans));
-        let share = Arc::new(CheckedRule { limit, plans, ..CheckedRule::clone(rule) });
+        let plans = Arc::new(rule.plans.divided_by(instances));
+        let (limit, own_plan) = (plans.limits[0], CheckedPlan::own(&plans.limits[0]));
+        let share = Arc::new(CheckedRule { limit, own_plan, plans, ..CheckedRule::clone(rule) });
         let (counts, hasher) = match previous {
             Some(old) => (old.counts.carry_over(share), old.hasher.clone()),
             None => (MemoryStore::new(share, clock.clone()), RandomState::default()),
