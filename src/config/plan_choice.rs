@@ -47,24 +47,22 @@ impl CheckedRule {
             let nothing = Numbers { count: 0, capacity: 0, ..self.limit.numbers() };
             return Some(CheckedPlan::unlisted(nothing));
         }
-        let mut chosen = match &plan.kind {
+        let chosen = match &plan.kind {
             PlanKind::Named(name) => self.named_plan(name.as_bytes(), ignore)?,
             PlanKind::Unlimited if plan.burst.is_none() => return None,
             _ => self.own_plan,
         };
+        let unsuitable = |cause| ignore(IgnoredPlan::Unsuitable(cause));
         let amended = if self.fair_by.is_some() {
             // One plan may have numbers for other rules, and a weight for this one.
             if !plan.has_share() && !matches!(plan.kind, PlanKind::Named(_)) {
-                _ = plan.check_is_share().map_err(|cause| ignore(IgnoredPlan::Unsuitable(cause)));
+                _ = plan.check_is_share().map_err(unsuitable);
             }
             general.apply_share(chosen).and_then(|share| plan.apply_share(share))
         } else {
             self.apply_numbers(chosen, plan, for_this_rule.is_some())
         };
-        match amended {
-            Ok(amended) => chosen = amended,
-            Err(cause) => ignore(IgnoredPlan::Unsuitable(cause)),
-        }
+        let chosen = amended.map_err(unsuitable).unwrap_or(chosen);
         Some(match plan.anchor.or(general.anchor) {
             anchor @ Some(_) if self.limit_as_written.takes_anchor() => {
                 CheckedPlan::unlisted(Numbers { anchor, ..chosen.numbers })

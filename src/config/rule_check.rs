@@ -52,6 +52,9 @@ impl Rule {
         let is_fair_bucket = self.fair_by.is_some() && limit.has_rate();
         let default_max_queue = if is_fair_bucket { 0 } else { MAX_WAITERS_PER_KEY };
         let hosts = self.hosts.iter().map(|text| HostPattern::parse(text));
+        // Every `when` runs first, so that it can guard an `unless`.
+        let mut conditions = Box::<[_]>::from(self.conditions.clone());
+        conditions.sort_by_key(|(_, must_hold)| !must_hold);
         Ok(CheckedRule {
             name,
             key: self.key.clone(),
@@ -61,7 +64,7 @@ impl Rule {
             routes,
             except: parse("except", &self.except)?,
             hosts: hosts.collect::<Result<_, _>>()?,
-            conditions: self.conditions.clone().into(),
+            conditions,
             on_missing_key: self.on_missing_key,
             limit,
             limit_as_written: self.limit.clone(),

@@ -11,7 +11,7 @@ use crate::time::{Nanos, UNKNOWN_WAIT, scale_down};
 /// [`Limiter::usage`](crate::Limiter::usage) asks the store for it. A [`Ticket`](crate::Ticket), a
 /// [`Refusal`](crate::Refusal) and [`Builder::usage_headers`](crate::Builder::usage_headers) tell
 /// what their request has learnt anyway.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 pub struct Usage {
     capacity: u64,
     remaining: u64,
@@ -91,6 +91,14 @@ impl Usage {
     /// How long until a request of cost 1 passes without waiting. `None` if none ever will.
     pub fn wait(&self) -> Option<Duration> {
         (self.capacity > 0).then(|| Duration::from_nanos(self.wait))
+    }
+}
+
+/// Leaves out `rate`, which users cannot see.
+impl PartialEq for Usage {
+    fn eq(&self, other: &Self) -> bool {
+        let shown = |it: &Self| [it.capacity, it.remaining, it.used, it.held, it.wait, it.whole_in];
+        shown(self) == shown(other)
     }
 }
 

@@ -70,3 +70,13 @@ fn all_of_when_must_hold_and_any_of_unless_lets_off() {
         }
     }
 }
+
+#[test]
+fn when_guards_an_unless_that_was_added_before_it() {
+    let rule = once(Key::ip())
+        .unless(|head| head.headers["tier"] == "gold")
+        .when(|head| head.headers.contains_key("tier"));
+    let app = App::new([rule]);
+    assert_eq!(app.passing(2, || get("/")), 2);
+    assert_eq!(app.passing(2, || get("/").header("tier", "free")), 1);
+}

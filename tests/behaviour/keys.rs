@@ -31,7 +31,7 @@ fn each_kind_of_key_tells_clients_apart_but_not_spellings() {
             ["x=1; id=a", "id=\"%61\";y", "xid=a; id=b"],
         ),
         (Key::query("id"), get, ["/?id=a+b", "/?x&%69d=a%20b", "/?id=a%2Bb"]),
-        // Servers read every invalid byte as the same replacement character.
+        // axum reads every invalid byte as the same replacement character.
         (Key::query("id"), get, ["/?id=a%FF", "/?id=a%FE", "/?id=a"]),
         (Key::extension::<String>(), |value| get("/").extension(value.to_owned()), ["a", "a", "b"]),
         (Key::from_fn(|request| Some(request.uri.path().len())), get, ["/a", "/b", "/cc"]),

@@ -148,3 +148,10 @@ fn a_limiter_s_ipv6_prefix_can_be_set() {
         build(129).unwrap_err().to_string().contains("`ipv6_prefix` is 129, expected 1 to 128")
     );
 }
+
+#[test]
+fn usages_are_equal_if_they_tell_the_same() {
+    let usage = |limit: Limit| now(limiter(manual(limit)).0.usage("a")).unwrap();
+    assert_eq!(usage(bucket(1).burst(10)), usage(bucket(2).burst(10)));
+    assert_ne!(usage(bucket(1).burst(10)), usage(bucket(1).burst(11)));
+}

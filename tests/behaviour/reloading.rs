@@ -114,3 +114,24 @@ fn a_day_s_charges_do_not_outlast_a_new_period_of_a_second() {
     app.clock.advance(ms(3000));
     assert_eq!(app.passing(12, || get("/")), 10);
 }
+
+#[test]
+fn a_plan_from_before_a_reload_does_not_share_another_plans_numbers() {
+    let rule = |pay_later| manual(Limit::token_bucket(Rate::per_day(10)).pay_later(pay_later));
+    // All keys are in one shard.
+    let app = App::new([rule(false).max_keys(100)]);
+    let plain = app.layer.limiter("manual").unwrap();
+    let daily = |count| plain.with_plan(Plan::rate(Rate::per_day(count)));
+    let small = daily(1);
+    now(small.try_acquire("a", 1)).unwrap();
+    let claim = small.claim("b", 1);
+    reload(&app, rule(true).max_keys(100));
+    now(plain.try_acquire("a", 0)).unwrap();
+    now(claim.try_acquire()).unwrap();
+    now(daily(500).try_acquire("c", 1)).unwrap();
+    // A bucket that changes its plan keeps the share that it has used: 1 of 500, and 1 of 1.
+    for (key, used) in [("c", 1), ("b", 10)] {
+        now(plain.try_acquire(key, 0)).unwrap();
+        assert_eq!(now(plain.usage(key)).unwrap().used(), used, "{key}");
+    }
+}

@@ -20,6 +20,8 @@ pub(super) struct PlanTags {
 }
 
 struct CustomPlan {
+    /// Its entry in `by_numbers`. The limit's numbers can differ, if the plan is older than a reload.
+    numbers: Numbers,
     limit: CheckedLimit,
     keys: usize,
 }
@@ -52,7 +54,8 @@ impl PlanTags {
     }
 
     fn add_custom(&mut self, numbers: Numbers) -> Option<PlanTag> {
-        let plan = CustomPlan { limit: self.configured.limits[0].with_numbers(numbers), keys: 0 };
+        let limit = self.configured.limits[0].with_numbers(numbers);
+        let plan = CustomPlan { numbers, limit, keys: 0 };
         let next = PlanTag::try_from(FIRST_CUSTOM_TAG + self.custom.len());
         let tag = self.unused.pop().or(next.ok())?;
         match self.custom.get_mut(usize::from(tag) - FIRST_CUSTOM_TAG) {
@@ -70,7 +73,7 @@ impl PlanTags {
             let plan = &mut self.custom[index];
             plan.keys -= 1;
             if plan.keys == 0 {
-                self.by_numbers.remove(&plan.limit.numbers());
+                self.by_numbers.remove(&plan.numbers);
                 self.unused.push(tag);
             }
         }

@@ -335,11 +335,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> ShardState<A, Q> {
     /// `None` if the key is new and there is no room for it.
     #[inline]
     fn find_or_add<'a>(&mut self, request: &KeyRequest<'a>) -> Option<EntryRef<'a>> {
-        if let found @ Some(_) = request.table.find(request.key) {
-            found
-        } else {
-            self.add(request)
-        }
+        request.table.find(request.key).or_else(|| self.add(request))
     }
 
     #[inline(never)]
