@@ -1,5 +1,6 @@
 //! What a limiter gives to a call that it has admitted.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
@@ -33,7 +34,8 @@ pub struct Permit {
 
 /// What a permit lets go of when it is dropped.
 enum Resource {
-    Rule(Arc<ActiveRule>),
+    /// Wrapped so that a permit can cross `catch_unwind`. Only settling uses it, under the lock of `paid`.
+    Rule(AssertUnwindSafe<Arc<ActiveRule>>),
     Grant(Grant, Option<Box<DropTimer>>),
 }
 
@@ -56,7 +58,7 @@ impl Permit {
     /// A permit for a charge that leaves nothing to release. Without an `id`, it holds the rule's `Arc`.
     #[inline(always)]
     pub(super) fn from_charge(charge: &Charge<impl RuleRef>, id: Option<RuleId>) -> Self {
-        let rule = id.is_none().then(|| Resource::Rule(Arc::clone(charge.rule())));
+        let rule = id.is_none().then(|| Resource::Rule(AssertUnwindSafe(charge.rule().clone())));
         Self::new(Some(Mutex::new(charge.with_rule(id))), rule)
     }
 

@@ -155,3 +155,16 @@ fn usages_are_equal_if_they_tell_the_same() {
     assert_eq!(usage(bucket(1).burst(10)), usage(bucket(2).burst(10)));
     assert_ne!(usage(bucket(1).burst(10)), usage(bucket(1).burst(11)));
 }
+
+#[test]
+fn a_permit_crosses_a_caught_panic() {
+    let (limiter, _) = limiter(manual(bucket(10)));
+    let permit = now(limiter.try_acquire("a", 1)).unwrap();
+    let work = || {
+        permit.settle(4);
+        std::panic::resume_unwind(Box::new(()));
+    };
+    assert!(std::panic::catch_unwind(work).is_err());
+    assert!(!std::panic::catch_unwind(move || permit.settle(9)).unwrap());
+    assert_eq!(now(limiter.usage("a")).unwrap().used(), 4);
+}
