@@ -71,17 +71,19 @@ impl PlanTable {
         self.by_name.get(name)
     }
 
-    /// The plan's index in `limits`. A plan from before a reload is found only if that index still has
-    /// the same numbers, except that index 0 always means the rule's current limit.
+    /// The index in `limits` of a plan that was chosen from `origin`. If that table is older than a reload,
+    /// the index must still have the same name and numbers. Index 0 always means the rule's current limit.
     #[inline]
-    pub(crate) fn index_of(&self, plan: &CheckedPlan) -> Option<usize> {
+    pub(crate) fn index_of(&self, plan: &CheckedPlan, origin: &Self) -> Option<usize> {
         let index = usize::from(plan.table_index?);
-        (index == 0 || self.limits.get(index)?.numbers() == plan.numbers).then_some(index)
+        let Some(named) = index.checked_sub(1) else { return Some(0) };
+        let has_same_name = self.names.get(named)? == origin.names.get(named)?;
+        (has_same_name && self.limits[index].numbers() == plan.numbers).then_some(index)
     }
 
     pub(crate) fn limit_under(&self, plan: &CheckedPlan) -> CheckedLimit {
         let unlisted = || self.limits[0].with_numbers(plan.numbers);
-        self.index_of(plan).map_or_else(unlisted, |index| self.limits[index])
+        self.index_of(plan, self).map_or_else(unlisted, |index| self.limits[index])
     }
 
     /// The table for one of so many `instances`, each of which gets an equal share of every plan.

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use tower_sluice::{Breaker, Gauge, Limit, Limiter, Rate, Reason};
+use tower_sluice::{Breaker, Gauge, Key, Limit, Limiter, Rate, Reason, Rule};
 
 use crate::harness::*;
 
@@ -186,5 +186,28 @@ fn an_upstream_s_retry_time_pauses_the_key_up_to_the_longest() {
         let pausing = limiter.pause_as_asked((), response.status(), response.headers(), ms(60_000));
         assert_eq!(now(pausing).unwrap(), paused > 0);
         assert_eq!(refusal(&limiter), (paused > 0).then_some((Reason::Blocked, paused)));
+    }
+}
+
+#[test]
+fn a_shadow_waiter_does_not_hold_up_its_key_after_a_block() {
+    for is_behind_a_refusal in [false, true] {
+        let rules = |is_shadow| {
+            let slots = Rule::new("slots", Key::manual(), Limit::concurrency(5));
+            [manual(bucket(10)), slots.max_wait(ms(10_000)).shadow(is_shadow)]
+        };
+        let app = App::new(rules(true));
+        let [rate, slots] = ["manual", "slots"].map(|name| app.layer.limiter(name).unwrap());
+        now(slots.block("a", ms(1000))).unwrap();
+        let _went_ahead = now(slots.acquire("a", 1)).unwrap();
+        app.clock.advance(ms(60_000));
+        app.layer.reload(policy(rules(false)).build().unwrap()).unwrap();
+        if is_behind_a_refusal {
+            now(rate.try_acquire("a", 10)).unwrap();
+            let refusal = now(rate.claim("a", 1).and(slots.claim("a", 1)).try_acquire());
+            assert_eq!(refusal.unwrap_err().retry_after(), Some(ms(100)));
+        }
+        let _passed = now(slots.try_acquire("a", 1)).unwrap();
+        assert_eq!(now(slots.usage("a")).unwrap().used(), 2);
     }
 }

@@ -1,6 +1,6 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tower_sluice::{Key, Limit, Plan, PlanSource, Rate, Rule};
+use tower_sluice::{Breaker, Key, Limit, Plan, PlanSource, Rate, Rule};
 
 use crate::harness::*;
 
@@ -134,4 +134,36 @@ fn a_plan_from_before_a_reload_does_not_share_another_plans_numbers() {
         now(plain.try_acquire(key, 0)).unwrap();
         assert_eq!(now(plain.usage(key)).unwrap().used(), used, "{key}");
     }
+}
+
+#[test]
+fn a_plan_from_before_a_reload_is_not_taken_for_the_one_now_in_its_place() {
+    let rule = |plans: &[(&'static str, u64)]| {
+        let plans = plans.iter().map(|(name, slots)| (*name, Plan::concurrency(*slots)));
+        manual(Limit::concurrency(1)).plans(plans)
+    };
+    let app = App::new([rule(&[("free", 2)])]);
+    let free = app.layer.limiter("manual").unwrap().with_plan(Plan::named("free"));
+    let mut calls: Vec<_> = (0..10).map(|_| Box::pin(free.acquire("a", 1))).collect();
+    let mut permits = Vec::new();
+    for slots in [2, 50] {
+        reload(&app, rule(&[("enterprise", slots), ("free", 2)]));
+        calls.retain_mut(|call| poll(call).map(|permit| permits.push(permit.unwrap())).is_none());
+        assert_eq!(permits.len(), 2, "beside a plan of {slots}");
+    }
+}
+
+#[test]
+fn a_claim_from_before_a_reload_is_told_the_new_breaker_s_time() {
+    let rules = |open_for| {
+        let breaker = Limit::breaker(Breaker::new().min_calls(1).open_for(ms(open_for)));
+        [manual(bucket(1)), Rule::new("breaker", Key::manual(), breaker)]
+    };
+    let app = App::new(rules(3_600_000));
+    let [rate, breaker] = ["manual", "breaker"].map(|name| app.layer.limiter(name).unwrap());
+    let claim = rate.claim("a", 1).and(breaker.claim("a", 1));
+    app.layer.reload(policy(rules(5000)).build().unwrap()).unwrap();
+    now(breaker.try_acquire("a", 1)).unwrap().fail();
+    now(rate.try_acquire("a", 1)).unwrap();
+    assert_eq!(now(claim.try_acquire()).unwrap_err().retry_after(), Some(ms(5000)));
 }

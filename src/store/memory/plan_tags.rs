@@ -38,10 +38,10 @@ impl PlanTags {
         }
     }
 
-    /// The tag for `plan`, with its reference count raised by one key. `None` if all tags are taken.
+    /// The tag for a `plan` from `origin`, with its reference count raised by one. `None` if no tag is free.
     #[inline]
-    pub(super) fn retain(&mut self, plan: &CheckedPlan) -> Option<PlanTag> {
-        match self.configured.index_of(plan) {
+    pub(super) fn retain(&mut self, plan: &CheckedPlan, origin: &PlanTable) -> Option<PlanTag> {
+        match self.configured.index_of(plan, origin) {
             Some(index @ ..FIRST_CUSTOM_TAG) => Some(index as PlanTag),
             _ => self.retain_custom(plan.numbers),
         }
@@ -84,6 +84,7 @@ impl PlanTags {
     pub(super) fn successor(&mut self, old: &Self, tag: PlanTag) -> PlanTag {
         let listed = Some(usize::from(tag)).filter(|index| *index < FIRST_CUSTOM_TAG);
         let named = listed.and_then(|index| self.configured.successor(&old.configured, index));
-        self.retain(&named.unwrap_or(CheckedPlan::unlisted(old.get(tag).numbers()))).unwrap_or(0)
+        let plan = named.unwrap_or(CheckedPlan::unlisted(old.get(tag).numbers()));
+        self.retain(&plan, &Arc::clone(&self.configured)).unwrap_or(0)
     }
 }

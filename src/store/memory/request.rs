@@ -68,6 +68,8 @@ impl KeyRequest<'_> {
         id: u64,
     ) -> Decision {
         self.name_tenant(key);
+        // A shadow rule's waiter has gone ahead, so it does not wake itself when a block ends.
+        queue.wake(key);
         let mut wait = queue.wait_time(key, self.check);
         // A wait for a block does not tell an adaptive limit that it is too small.
         let is_held_up = wait > 0 && key.block.time_left(key.now) == 0;

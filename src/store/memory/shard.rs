@@ -118,13 +118,15 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         };
         let old = *self.tags.get(found.entry.tag());
         self.update(request.table, found, |key, queue| {
+            queue.wake(key);
             let mut converted = None;
             if old != *limit && !only_lacks_anchor(&old, limit, &request.rule.plans) {
                 let at = key.conversion((A::from_limit(&old), &old), limit, queue);
                 key.algorithm.convert(converted.insert(key.state.clone()), &algorithm, at);
             }
             let state = converted.as_mut().unwrap_or(key.state);
-            let algorithm = if old == *limit { key.algorithm } else { algorithm };
+            // With equal properties the key's settings win, since the request may be older than a reload.
+            let algorithm = if *old == **limit { key.algorithm } else { algorithm };
             let (block, holds, stats) = (&mut *key.block, &mut *key.holds, key.stats);
             status(LockedKey { algorithm, limit, state, block, holds, stats, now }, queue)
         })
@@ -296,13 +298,14 @@ impl<A: Algorithm + FromLimit, Q: Queue> ShardState<A, Q> {
         request: &KeyRequest<'a>,
         found: EntryRef<'a>,
     ) -> Option<EntryRef<'a>> {
-        let (old, new) = (found.entry.tag(), self.tags.retain(&request.check.plan)?);
+        let (old, plans) = (found.entry.tag(), &request.rule.plans);
+        let new = self.tags.retain(&request.check.plan, plans)?;
         if old == new {
             self.tags.release(old);
             return Some(found);
         }
         let (from, to) = (self.tags.get(old), self.tags.get(new));
-        let needs_conversion = !only_lacks_anchor(from, to, &request.rule.plans);
+        let needs_conversion = !only_lacks_anchor(from, to, plans);
         self.retag(request.table, found, new, needs_conversion.then_some(*from));
         self.tags.release(old);
         request.table.get(found.index)
@@ -340,7 +343,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> ShardState<A, Q> {
 
     #[inline(never)]
     fn add<'a>(&mut self, request: &KeyRequest<'a>) -> Option<EntryRef<'a>> {
-        let tag = self.tags.retain(&request.check.plan)?;
+        let tag = self.tags.retain(&request.check.plan, &request.rule.plans)?;
         if !self.make_room(request) {
             self.tags.release(tag);
             return None;

@@ -222,9 +222,7 @@ impl Queue for SlotQueue {
         if receipt.id == UNRECORDED || self.finish(receipt.id, cost, key.now) {
             key.refund(receipt.booking, cost);
         }
-        if !self.waiters.is_empty() {
-            self.wake(key);
-        }
+        self.wake(key);
     }
 
     fn wake(&mut self, key: &mut LockedKey<impl Algorithm>) {
