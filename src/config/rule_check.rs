@@ -112,10 +112,8 @@ impl Rule {
         if self.fair_by.is_none() {
             let why = "is missing, and a `weight` or `priority` needs it";
             ensure(!plan.has_share(), "fair_by", why)?;
-            return Ok(self
-                .limit
-                .with_named_plan(plan)?
-                .map(|limit| (table.next_plan(&limit), limit)));
+            let limit = self.limit.with_named_plan(plan)?;
+            return Ok(limit.map(|limit| (table.next_plan(&limit), limit)));
         }
         plan.check_is_share()?;
         let Some(limit) = self.limit.with_named_plan(plan)? else { return Ok(None) };

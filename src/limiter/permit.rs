@@ -130,11 +130,8 @@ impl Permit {
     }
 
     fn open_charges(&self) -> Option<&OpenCharges> {
-        if let Some(Resource::Grant(grant, _)) = &*self.resource {
-            grant.open_charges()
-        } else {
-            None
-        }
+        let Some(Resource::Grant(grant, _)) = &*self.resource else { return None };
+        grant.open_charges()
     }
 }
 

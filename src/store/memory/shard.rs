@@ -139,11 +139,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
             Ending::Release(Some(_)) => self.find_or_add(request),
             _ => request.table.find(request.key),
         };
-        if let Some(found) = found {
-            self.update(request.table, found, |key, queue| {
-                request.end(key, queue, receipt, ending)
-            });
-        }
+        let Some(found) = found else { return };
+        self.update(request.table, found, |key, queue| request.end(key, queue, receipt, ending));
     }
 
     #[cfg(feature = "redis")]
