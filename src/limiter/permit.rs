@@ -34,7 +34,7 @@ pub struct Permit {
 
 /// What a permit lets go of when it is dropped.
 enum Resource {
-    /// Wrapped so that a permit can cross `catch_unwind`. Only settling uses it, under the lock of `paid`.
+    /// Wrapped so that a permit can cross `catch_unwind`. It is only used under the lock of `paid`.
     Rule(AssertUnwindSafe<Arc<ActiveRule>>),
     Grant(Grant, Option<Box<DropTimer>>),
 }

@@ -118,6 +118,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         };
         let old = *self.tags.get(found.entry.tag());
         self.update(request.table, found, |key, queue| {
+            // As in `decide`, a shadow rule's waiter may be left over from a block that has ended.
             queue.wake(key);
             let mut converted = None;
             if old != *limit && !only_lacks_anchor(&old, limit, &request.rule.plans) {
@@ -125,7 +126,8 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
                 key.algorithm.convert(converted.insert(key.state.clone()), &algorithm, at);
             }
             let state = converted.as_mut().unwrap_or(key.state);
-            // With equal properties the key's settings win, since the request may be older than a reload.
+            // A request from before a reload has stale settings, such as a breaker's `open_for`. So use the
+            // key's algorithm, unless the request's numbers differ from the key's.
             let algorithm = if *old == **limit { key.algorithm } else { algorithm };
             let (block, holds, stats) = (&mut *key.block, &mut *key.holds, key.stats);
             status(LockedKey { algorithm, limit, state, block, holds, stats, now }, queue)
