@@ -11,7 +11,7 @@ mod targets;
 mod timing;
 mod traffic;
 #[path = "../support/workloads.rs"]
-mod workloads;
+pub mod workloads;
 
 use tower_sluice::{Adaptive, Key, Limit, Reason, Refusal, Rule};
 

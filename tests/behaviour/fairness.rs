@@ -7,8 +7,9 @@ use http::{Request, Response};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_sluice::{Clock, Key, Limit, Plan, PolicyReader, RateLimitLayer, Reason, Refusal, Rule};
+use tower_sluice::{Key, Limit, Plan, PolicyReader, RateLimitLayer, Reason, Refusal, Rule};
 
+use crate::adaptive::workloads::repeatable_clock;
 use crate::harness::*;
 
 const WORKERS: usize = 20;
@@ -63,7 +64,7 @@ async fn simulate(limit: &str, tenants: &[Tenant]) -> Vec<Served> {
          plans = {{ basic.weight = 1, double.weight = 2, fourfold.weight = 4{priorities} }}"
     );
     let policy = PolicyReader::new().parse(&policy).unwrap();
-    let layer = RateLimitLayer::builder(policy).clock(Clock::tokio()).build().unwrap();
+    let layer = RateLimitLayer::builder(policy).clock(repeatable_clock().await).build().unwrap();
     let workers = Arc::new(Semaphore::new(WORKERS));
     let service = layer.layer(service_fn(move |request: Request<Duration>| {
         let workers = Arc::clone(&workers);

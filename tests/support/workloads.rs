@@ -211,18 +211,21 @@ pub fn fixed(slots: u64) -> Rule {
     Rule::new("backend", Key::global(), Limit::concurrency(slots))
 }
 
-/// The limit's searches follow the date, so every run starts at the same place in their period.
-pub fn on_virtual_time<T>(run: impl AsyncFnOnce(Clock) -> T) -> T {
+/// tokio's paused clock, moved on to the start of a period of the adaptive limit's searches.
+/// Those follow the date, so on a plain `Clock::tokio()` a result would depend on when the test ran.
+pub async fn repeatable_clock() -> Clock {
     const PERIOD: u128 = 1_024_000_000_000;
+    #[expect(clippy::disallowed_methods, reason = "tokio's clock starts at the real date")]
+    let (date, clock) = (SystemTime::now(), Clock::tokio());
+    let past = date.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos() % PERIOD;
+    sleep(Duration::from_nanos((PERIOD - past) as u64)).await;
+    clock
+}
+
+pub fn on_virtual_time<T>(run: impl AsyncFnOnce(Clock) -> T) -> T {
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    runtime.unwrap().block_on(async {
-        #[expect(clippy::disallowed_methods, reason = "tokio's clock starts at the real date")]
-        let (date, clock) = (SystemTime::now(), Clock::tokio());
-        let past = date.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_nanos() % PERIOD;
-        sleep(Duration::from_nanos((PERIOD - past) as u64)).await;
-        run(clock).await
-    })
+    runtime.unwrap().block_on(async { run(repeatable_clock().await).await })
 }
 
 /// The answer is an LLM's first token, or any other response's end. Generation is then read to its end.

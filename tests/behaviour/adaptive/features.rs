@@ -9,8 +9,9 @@ use http::{Request, Response};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tower::{Layer, ServiceExt, service_fn};
-use tower_sluice::{Adaptive, Breaker, Clock, Key, Limit, Limiter, RateLimitLayer, Rule, Snapshot};
+use tower_sluice::{Adaptive, Breaker, Key, Limit, Limiter, RateLimitLayer, Rule, Snapshot};
 
+use super::workloads::{on_virtual_time, repeatable_clock};
 use crate::harness::*;
 
 /// Workers that take 50 ms for each request, behind a queue with no bound.
@@ -44,17 +45,29 @@ fn adaptive(key: Key) -> Rule {
     Rule::new("backend", key, Limit::adaptive(Adaptive::new()))
 }
 
-fn layer_of(rule: Rule) -> RateLimitLayer {
-    RateLimitLayer::builder(policy([rule]).build().unwrap()).clock(Clock::tokio()).build().unwrap()
+async fn layer_of(rule: Rule) -> RateLimitLayer {
+    RateLimitLayer::builder(policy([rule]).build().unwrap())
+        .clock(repeatable_clock().await)
+        .build()
+        .unwrap()
 }
 
-fn paused_limiter() -> Limiter {
-    Limiter::builder(adaptive(Key::manual())).clock(Clock::tokio()).build().unwrap()
+async fn paused_limiter() -> Limiter {
+    Limiter::builder(adaptive(Key::manual())).clock(repeatable_clock().await).build().unwrap()
 }
 
 /// Two hundred clients call for 20 s, and pause after a refusal. Returns the median of the limit over
 /// the second half, which leaves the searches out.
 async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapshot) -> u64 {
+    flood_for(ms(20_000), call, snapshot).await
+}
+
+/// Like [`flood`], with the median over the last 10 s of `length`.
+async fn flood_for(
+    length: Duration,
+    call: impl AsyncFn(usize) -> bool,
+    snapshot: impl Fn() -> Snapshot,
+) -> u64 {
     let call = &call;
     let client = |number: usize| async move {
         sleep(ms(number as u64)).await;
@@ -65,7 +78,7 @@ async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapsho
         }
     };
     let watch = async {
-        sleep(ms(10_000)).await;
+        sleep(length - ms(10_000)).await;
         let mut limits = Vec::new();
         for _ in 0..100 {
             sleep(ms(100)).await;
@@ -74,7 +87,7 @@ async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapsho
         limits.sort_unstable();
         limits[50]
     };
-    tokio::join!(timeout(ms(20_000), join_all((0..200).map(client))), watch).1
+    tokio::join!(timeout(length, join_all((0..200).map(client))), watch).1
 }
 
 /// The limit that suits `workers`: those, and a queue of up to half as many.
@@ -85,7 +98,7 @@ fn assert_suits(limit: u64, workers: u64) {
 
 #[tokio::test(start_paused = true)]
 async fn the_snapshot_shows_what_was_learnt() {
-    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+    let (layer, pool) = (layer_of(adaptive(Key::global())).await, Pool::of(8));
     assert_eq!(layer.snapshot().rules[0].unloaded_latency, None);
     assert_suits(flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await, 8);
     let latency = layer.snapshot().rules[0].unloaded_latency.unwrap();
@@ -94,19 +107,20 @@ async fn the_snapshot_shows_what_was_learnt() {
 
 #[tokio::test(start_paused = true)]
 async fn each_key_learns_its_own_limit_and_other_routes_are_left_alone() {
-    let layer = layer_of(adaptive(Key::route()).route("/small").route("/large"));
+    let layer = layer_of(adaptive(Key::route()).route("/small").route("/large")).await;
     let (small, large, other) = (Pool::of(2), Pool::of(6), Pool::of(1));
     let call = async |client: usize| match client % 20 {
         0..6 => small.serves(&layer, "/small").await,
         6..19 => large.serves(&layer, "/large").await,
         _ => other.serves(&layer, "/other").await || panic!("no rule covers this route"),
     };
-    assert_suits(flood(call, || layer.snapshot()).await, 8);
+    // The two keys' first searches last until about 13 s.
+    assert_suits(flood_for(ms(30_000), call, || layer.snapshot()).await, 8);
 }
 
 #[tokio::test(start_paused = true)]
 async fn waiters_are_served_and_their_wait_is_not_the_services_latency() {
-    let (layer, pool) = (layer_of(adaptive(Key::global()).max_wait(ms(5000))), Pool::of(8));
+    let (layer, pool) = (layer_of(adaptive(Key::global()).max_wait(ms(5000))).await, Pool::of(8));
     assert_suits(flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await, 8);
     let rule = &layer.snapshot().rules[0];
     // The workers can serve 3,200 requests in the time.
@@ -119,7 +133,7 @@ async fn waiters_are_served_and_their_wait_is_not_the_services_latency() {
 
 #[tokio::test(start_paused = true)]
 async fn a_shadow_rule_counts_what_it_would_refuse_and_refuses_nobody() {
-    let (layer, pool) = (layer_of(adaptive(Key::global()).shadow(true)), Pool::of(8));
+    let (layer, pool) = (layer_of(adaptive(Key::global()).shadow(true)).await, Pool::of(8));
     let call = async |_| pool.serves(&layer, "/").await || panic!("a shadow rule refused");
     flood(call, || layer.snapshot()).await;
     assert!(layer.snapshot().rules[0].rejected > 0);
@@ -128,8 +142,8 @@ async fn a_shadow_rule_counts_what_it_would_refuse_and_refuses_nobody() {
 #[test]
 fn the_snapshot_and_the_log_tell_when_the_limit_is_enforced_and_why() {
     let log = logged(|| {
-        super::workloads::on_virtual_time(async |_| {
-            let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+        on_virtual_time(async |_| {
+            let (layer, pool) = (layer_of(adaptive(Key::global())).await, Pool::of(8));
             let state = || {
                 let rule = &layer.snapshot().rules[0];
                 (rule.adaptive_enforced, rule.adaptive_limit == Some(1_000_000))
@@ -158,7 +172,7 @@ fn the_snapshot_and_the_log_tell_when_the_limit_is_enforced_and_why() {
 async fn an_initial_limit_holds_until_it_is_measured_and_min_holds_for_good() {
     let layer_with =
         |bounds| layer_of(Rule::new("backend", Key::global(), Limit::adaptive(bounds)));
-    let (layer, roomy) = (layer_with(Adaptive::new().initial(5)), Pool::of(1000));
+    let (layer, roomy) = (layer_with(Adaptive::new().initial(5)).await, Pool::of(1000));
     let answers = join_all((0..30).map(|_| roomy.serves(&layer, "/"))).await;
     assert_eq!(answers.into_iter().filter(|&is_served| is_served).count(), 5);
     assert!(layer.snapshot().rules[0].adaptive_enforced);
@@ -170,7 +184,7 @@ async fn an_initial_limit_holds_until_it_is_measured_and_min_holds_for_good() {
     for (bounds, suits) in
         [(Adaptive::new().initial(100), 8..=12), (Adaptive::new().min(30), 30..=30)]
     {
-        let (layer, pool) = (layer_with(bounds), Pool::of(8));
+        let (layer, pool) = (layer_with(bounds).await, Pool::of(8));
         let limit = flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await;
         assert!(suits.contains(&limit), "{limit}");
     }
@@ -178,7 +192,7 @@ async fn an_initial_limit_holds_until_it_is_measured_and_min_holds_for_good() {
 
 #[tokio::test(start_paused = true)]
 async fn a_reload_keeps_what_was_learnt_within_the_new_bounds() {
-    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(8));
+    let (layer, pool) = (layer_of(adaptive(Key::global())).await, Pool::of(8));
     flood(async |_| pool.serves(&layer, "/").await, || layer.snapshot()).await;
     let learnt = || {
         let rule = &layer.snapshot().rules[0];
@@ -199,7 +213,7 @@ async fn a_reload_keeps_what_was_learnt_within_the_new_bounds() {
 
 #[tokio::test(start_paused = true)]
 async fn a_limiter_learns_from_how_long_its_permits_are_held() {
-    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
     let call = async |_| {
         let _permit = limiter.acquire((), 1).await.unwrap();
         pool.work().await;
@@ -210,7 +224,7 @@ async fn a_limiter_learns_from_how_long_its_permits_are_held() {
 
 #[tokio::test(start_paused = true)]
 async fn a_permit_can_report_that_the_service_turned_the_call_away() {
-    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
     let call = async |_| {
         let Ok(permit) = limiter.try_acquire_sync((), 1) else { return false };
         if pool.0.available_permits() == 0 {
@@ -226,7 +240,7 @@ async fn a_permit_can_report_that_the_service_turned_the_call_away() {
 
 #[tokio::test(start_paused = true)]
 async fn outbound_calls_are_limited_too() {
-    let (limiter, pool) = (paused_limiter(), Pool::of(8));
+    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
     let client = RateLimitLayer::for_calls(limiter.clone(), |_: &()| (), |_| 1).layer(service_fn(
         |()| async {
             pool.work().await;
@@ -239,7 +253,7 @@ async fn outbound_calls_are_limited_too() {
 
 #[tokio::test(start_paused = true)]
 async fn an_outer_timeout_lowers_the_limit_where_nothing_finishes_in_time() {
-    let (layer, pool) = (layer_of(adaptive(Key::global())), Pool::of(0));
+    let (layer, pool) = (layer_of(adaptive(Key::global())).await, Pool::of(0));
     let patience = Duration::from_millis(300);
     let call = async |_| timeout(patience, pool.serves(&layer, "/")).await.unwrap_or(false);
     assert_eq!(flood(call, || layer.snapshot()).await, 1);
@@ -252,7 +266,7 @@ async fn a_call_that_a_shadow_rule_would_delay_is_timed_from_its_admission() {
     let breaker =
         Rule::new("breaker", Key::global(), Limit::breaker(Breaker::new().slow_call(ms(5000))));
     let layer = RateLimitLayer::builder(policy([shadow, breaker]).build().unwrap())
-        .clock(Clock::tokio())
+        .clock(repeatable_clock().await)
         .build()
         .unwrap();
     sleep(ms(60_000)).await;
@@ -264,7 +278,7 @@ async fn a_call_that_a_shadow_rule_would_delay_is_timed_from_its_admission() {
 
 #[tokio::test(start_paused = true)]
 async fn try_acquire_answers_at_once_after_a_long_call() {
-    let limiter = paused_limiter();
+    let limiter = paused_limiter().await;
     let permit = limiter.try_acquire_sync((), 1).unwrap();
     sleep(ms(100)).await;
     permit.succeed();
@@ -274,7 +288,7 @@ async fn try_acquire_answers_at_once_after_a_long_call() {
 #[tokio::test(start_paused = true)]
 async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_holds_up() {
     let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(1)));
-    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
     let is_enforced = || limiter.snapshot().rules[0].adaptive_enforced;
     let permit = limiter.try_acquire_sync((), 1).unwrap();
     assert!(!is_enforced());
@@ -287,7 +301,7 @@ async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_ho
 #[tokio::test(start_paused = true)]
 async fn a_block_is_not_taken_for_a_full_initial_limit() {
     let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
-    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
     limiter.block((), ms(5000)).await.unwrap();
     assert!(limiter.try_acquire_sync((), 1).is_err());
     assert!(!limiter.snapshot().rules[0].adaptive_enforced);
@@ -296,7 +310,7 @@ async fn a_block_is_not_taken_for_a_full_initial_limit() {
 #[tokio::test(start_paused = true)]
 async fn calls_that_wait_out_a_block_raise_an_initial_limit() {
     let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
-    let limiter = Limiter::builder(rule).clock(Clock::tokio()).build().unwrap();
+    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
     limiter.block((), ms(1000)).await.unwrap();
     let start = tokio::time::Instant::now();
     join_all((0..500).map(async |_| {
