@@ -32,8 +32,8 @@ impl Ticket {
     /// Until then the estimate is [held](Usage::held). If nobody settles, a response of 400 or above is
     /// refunded. Any other estimate becomes final once the response has ended and no ticket is left.
     ///
-    /// Returns `false`, and does nothing, if that rule does not settle, did not apply to this request,
-    /// or has been settled.
+    /// Returns `false`, and does nothing, if that rule has neither `settle` nor `count_statuses`, did
+    /// not apply to this request, or has been settled.
     pub fn settle(&self, rule: &str, cost: u64) -> bool {
         let is_chosen = |active: &ActiveRule| active.has_holds && active.name == *rule;
         self.layers.iter().rev().any(|open| settle_all(&mut open.charges(), is_chosen, cost))
