@@ -72,9 +72,8 @@ impl Permit {
     /// Replaces the cost that was charged by the true one, once. An excess becomes debt, and a surplus
     /// goes back at once. Returns `false` if it has been settled, or no rate applied to the call.
     ///
-    /// Of a [claim](crate::Claim) at several rates, it settles those whose rules have
-    /// [`settle`](crate::Rule::settle) or [`count_statuses`](crate::Rule::count_statuses).
-    /// [`settle_for`](Self::settle_for) gives any of them its own cost.
+    /// Of a [claim](crate::Claim) at several rates, it settles those with [`settle`](crate::Rule::settle)
+    /// or `count_statuses`. [`settle_for`](Self::settle_for) gives any of them its own cost.
     pub fn settle(&self, cost: u64) -> bool {
         let is_one_of_several =
             self.has_uncounted_rate || self.with_charges(|all| has_several_rates(all));
