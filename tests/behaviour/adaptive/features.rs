@@ -52,12 +52,13 @@ async fn layer_of(rule: Rule) -> RateLimitLayer {
         .unwrap()
 }
 
-async fn paused_limiter() -> Limiter {
-    Limiter::builder(adaptive(Key::manual())).clock(repeatable_clock().await).build().unwrap()
+async fn limiter_of(bounds: Adaptive) -> Limiter {
+    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(bounds));
+    Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap()
 }
 
 /// Two hundred clients call for 20 s, and pause after a refusal. Returns the median of the limit over
-/// the second half, which leaves the searches out.
+/// the second half, so that a short search does not sway it.
 async fn flood(call: impl AsyncFn(usize) -> bool, snapshot: impl Fn() -> Snapshot) -> u64 {
     flood_for(ms(20_000), call, snapshot).await
 }
@@ -213,7 +214,7 @@ async fn a_reload_keeps_what_was_learnt_within_the_new_bounds() {
 
 #[tokio::test(start_paused = true)]
 async fn a_limiter_learns_from_how_long_its_permits_are_held() {
-    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
+    let (limiter, pool) = (limiter_of(Adaptive::new()).await, Pool::of(8));
     let call = async |_| {
         let _permit = limiter.acquire((), 1).await.unwrap();
         pool.work().await;
@@ -224,7 +225,7 @@ async fn a_limiter_learns_from_how_long_its_permits_are_held() {
 
 #[tokio::test(start_paused = true)]
 async fn a_permit_can_report_that_the_service_turned_the_call_away() {
-    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
+    let (limiter, pool) = (limiter_of(Adaptive::new()).await, Pool::of(8));
     let call = async |_| {
         let Ok(permit) = limiter.try_acquire_sync((), 1) else { return false };
         if pool.0.available_permits() == 0 {
@@ -240,7 +241,7 @@ async fn a_permit_can_report_that_the_service_turned_the_call_away() {
 
 #[tokio::test(start_paused = true)]
 async fn outbound_calls_are_limited_too() {
-    let (limiter, pool) = (paused_limiter().await, Pool::of(8));
+    let (limiter, pool) = (limiter_of(Adaptive::new()).await, Pool::of(8));
     let client = RateLimitLayer::for_calls(limiter.clone(), |_: &()| (), |_| 1).layer(service_fn(
         |()| async {
             pool.work().await;
@@ -278,7 +279,7 @@ async fn a_call_that_a_shadow_rule_would_delay_is_timed_from_its_admission() {
 
 #[tokio::test(start_paused = true)]
 async fn try_acquire_answers_at_once_after_a_long_call() {
-    let limiter = paused_limiter().await;
+    let limiter = limiter_of(Adaptive::new()).await;
     let permit = limiter.try_acquire_sync((), 1).unwrap();
     sleep(ms(100)).await;
     permit.succeed();
@@ -287,8 +288,7 @@ async fn try_acquire_answers_at_once_after_a_long_call() {
 
 #[tokio::test(start_paused = true)]
 async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_holds_up() {
-    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(1)));
-    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
+    let limiter = limiter_of(Adaptive::new().initial(1)).await;
     let is_enforced = || limiter.snapshot().rules[0].adaptive_enforced;
     let permit = limiter.try_acquire_sync((), 1).unwrap();
     assert!(!is_enforced());
@@ -300,8 +300,7 @@ async fn an_initial_limit_counts_as_enforced_only_around_the_requests_that_it_ho
 
 #[tokio::test(start_paused = true)]
 async fn a_block_is_not_taken_for_a_full_initial_limit() {
-    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
-    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
+    let limiter = limiter_of(Adaptive::new().initial(5)).await;
     limiter.block((), ms(5000)).await.unwrap();
     assert!(limiter.try_acquire_sync((), 1).is_err());
     assert!(!limiter.snapshot().rules[0].adaptive_enforced);
@@ -309,8 +308,7 @@ async fn a_block_is_not_taken_for_a_full_initial_limit() {
 
 #[tokio::test(start_paused = true)]
 async fn calls_that_wait_out_a_block_raise_an_initial_limit() {
-    let rule = Rule::new("backend", Key::manual(), Limit::adaptive(Adaptive::new().initial(5)));
-    let limiter = Limiter::builder(rule).clock(repeatable_clock().await).build().unwrap();
+    let limiter = limiter_of(Adaptive::new().initial(5)).await;
     limiter.block((), ms(1000)).await.unwrap();
     let start = tokio::time::Instant::now();
     join_all((0..500).map(async |_| {
