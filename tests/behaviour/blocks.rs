@@ -211,3 +211,13 @@ fn a_shadow_waiter_does_not_hold_up_its_key_after_a_block() {
         assert_eq!(now(slots.usage("a")).unwrap().used(), 2);
     }
 }
+
+#[test]
+fn a_reservation_that_is_not_awaited_does_not_hold_up_its_key_after_a_block() {
+    let (limiter, clock) = limiter(manual(Limit::concurrency(5)));
+    now(limiter.block("a", ms(1000))).unwrap();
+    let _reservation = now(limiter.reserve("a", 2)).unwrap();
+    clock.advance(ms(2000));
+    let _passed = limiter.try_acquire_sync("a", 3).unwrap();
+    assert_eq!(now(limiter.usage("a")).unwrap().used(), 5);
+}

@@ -68,7 +68,7 @@ impl KeyRequest<'_> {
         id: u64,
     ) -> Decision {
         self.name_tenant(key);
-        // A shadow rule's waiter has gone ahead, so it does not wake itself when a block ends.
+        // A waiter that nobody polls, such as a shadow rule's, does not wake itself when a block ends.
         queue.wake(key);
         let mut wait = queue.wait_time(key, self.check);
         // A wait for a block does not tell an adaptive limit that it is too small.

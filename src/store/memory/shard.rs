@@ -118,7 +118,7 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         };
         let old = *self.tags.get(found.entry.tag());
         self.update(request.table, found, |key, queue| {
-            // As in `decide`, a shadow rule's waiter may be left over from a block that has ended.
+            // As in `decide`, a waiter that nobody polls may be left over from a block that has ended.
             queue.wake(key);
             let mut converted = None;
             if old != *limit && !only_lacks_anchor(&old, limit, &request.rule.plans) {
