@@ -130,10 +130,10 @@ impl Builder<Policy> {
         self
     }
 
-    /// Fails if the store cannot honour the policy. It does not connect to Redis.
+    /// Fails if the store cannot honour the policy. It does not wait for Redis.
     pub fn build(self) -> Result<RateLimitLayer, Error> {
         self.check_options()?;
-        self.options.store.check(&self.limits.0.rules)?;
+        self.options.check_store(&self.limits.0.rules)?;
         let layer = self.assemble();
         layer.mode.0.engine.start()?;
         Ok(layer)
@@ -152,7 +152,7 @@ impl Builder<Rule> {
         self
     }
 
-    /// Checks the rule, and that the store can honour it. It does not connect to Redis.
+    /// Checks the rule, and that the store can honour it. It does not wait for Redis.
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
         let mut rule = self.limits.checked()?;
@@ -162,7 +162,7 @@ impl Builder<Rule> {
             return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.name));
         }
         let rules = [Arc::new(rule)];
-        self.options.store.check(&rules)?;
+        self.options.check_store(&rules)?;
         let engine = Engine::new(self.options);
         let rule = engine.install(&rules, |mut rules| rules.remove(0));
         engine.start()?;

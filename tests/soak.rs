@@ -159,7 +159,7 @@ async fn memory_stays_flat_the_limit_holds_and_nothing_leaks() {
         server.metric("sluice_in_progress").await + server.metric("sluice_waiting").await == 0.0
     })
     .await;
-    eventually("Redis to empty", async || redis.run::<Vec<String>>("KEYS *").is_empty()).await;
+    eventually("Redis to empty", async || redis.keys().is_empty()).await;
     // What may be left: the connection to Redis, this scrape's, and the last one's as it closes.
     eventually("tasks to end", async || server.metric("tokio_tasks").await <= 3.0).await;
     let stream =

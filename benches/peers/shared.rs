@@ -12,7 +12,7 @@ use http::header::AUTHORIZATION;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
-use tokio::runtime::Runtime;
+use tokio::runtime::{Builder, Runtime};
 use tower::{Layer, ServiceExt};
 use tower_sluice::RedisStore;
 
@@ -85,11 +85,11 @@ struct Bench {
 impl Bench {
     fn new(url: String, rounds: usize) -> Self {
         // One worker, since the other core is Redis's.
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(1)
-            .enable_all()
-            .build()
-            .unwrap();
+        Self::on(Builder::new_multi_thread().worker_threads(1), url, rounds)
+    }
+
+    fn on(runtime: &mut Builder, url: String, rounds: usize) -> Self {
+        let runtime = runtime.enable_all().build().unwrap();
         let tcp = TcpSettings::default().set_nodelay(true);
         let info = url.as_str().into_connection_info().unwrap().set_tcp_settings(tcp);
         let client = redis::Client::open(info).unwrap();
@@ -196,6 +196,11 @@ pub fn details() {
         ..ONE_BUCKET
     };
     Bench::new(server.url(), 15).compare(prefetching, Load { clients: 1, ..Load::of(1) });
+
+    let bench = Bench::on(&mut Builder::new_current_thread(), server.url(), 15);
+    for tasks in TASKS {
+        bench.compare(Case { name: "one bucket, current-thread", ..ONE_BUCKET }, Load::of(tasks));
+    }
 
     let proxy = Proxy::to(server.port);
     proxy.set_round_trip(Duration::from_millis(1));

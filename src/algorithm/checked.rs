@@ -9,7 +9,7 @@ use super::interface::{Numbers, Properties};
 use super::shed::Shedding;
 use super::slots::Slots;
 use super::warm_up::WarmUp;
-use super::window::Window;
+use super::window::{Shape, Window};
 
 /// Gets an algorithm's own numbers out of a [`CheckedLimit`] that is known to be of its kind.
 pub(crate) trait FromLimit {
@@ -63,6 +63,10 @@ impl CheckedLimit {
             Params::Slots(_) => Slots { count }.into(),
             Params::AdaptiveSlots(_) | Params::CircuitBreaker(_) | Params::Shedding(_) => *self,
         }
+    }
+
+    pub(crate) fn is_log(&self) -> bool {
+        matches!(self.params, Params::Window(Window { shape: Shape::Log, .. }))
     }
 
     /// One of `instances` equal parts of this limit's or a plan's numbers, rounded up.

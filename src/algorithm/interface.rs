@@ -36,6 +36,13 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// Charges `cost` at `turn`, whether or not it fits.
     fn take(&self, state: &mut Self::State, now: Nanos, turn: Nanos, cost: u64) -> Booking;
 
+    /// Charges a key that has used nothing, so that it stands at about `level`, as another store has told it.
+    /// Returns the booking of the newest part, which has all that is held.
+    #[cfg(feature = "redis")]
+    fn restore(&self, state: &mut Self::State, now: Nanos, level: Level) -> Booking {
+        self.take(state, now, now, level.used)
+    }
+
     /// Returns `amount` of an earlier booking, never filling above the capacity.
     fn refund(&self, state: &mut Self::State, now: Nanos, booking: Booking, amount: u64);
 

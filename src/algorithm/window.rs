@@ -69,7 +69,7 @@ impl Window {
         matches!(self.shape, Shape::Aligned | Shape::Months(_))
     }
 
-    fn is_fixed(&self) -> bool {
+    pub(crate) fn is_fixed(&self) -> bool {
         !matches!(self.shape, Shape::Cells(_) | Shape::Log)
     }
 
@@ -156,6 +156,24 @@ impl Algorithm for Window {
         let expires = self.expiry(turn, entries.newest.expires);
         entries.push(Entry { expires, amount: cost.min(MAX_TOTAL - entries.total()) });
         Booking { turn, epoch: expires }
+    }
+
+    /// A level tells only when its oldest and its newest charge expire. The others are spread evenly between.
+    #[cfg(feature = "redis")]
+    fn restore(&self, entries: &mut Entries, now: Nanos, level: Level) -> Booking {
+        const PARTS: u64 = 4;
+        let (used, span) =
+            (level.used.min(MAX_TOTAL), level.whole_in.saturating_sub(level.grows_in));
+        let spread = if span > 0 { used.saturating_sub(level.held.max(1)) } else { 0 };
+        let epoch = now.saturating_add(level.whole_in);
+        for part in 0..PARTS {
+            let expired =
+                if part == 0 { spread.min(1) } else { spread.min(1 + spread / PARTS * part) };
+            let expires = epoch - span + span / PARTS * part;
+            entries.push(Entry { expires, amount: expired - entries.total() });
+        }
+        entries.push(Entry { expires: epoch, amount: used - entries.total() });
+        Booking { turn: now, epoch }
     }
 
     fn refund(&self, entries: &mut Entries, _now: Nanos, booking: Booking, amount: u64) {

@@ -12,7 +12,8 @@ use crate::time::{Nanos, YEAR, nanos, since_epoch};
 
 /// The source of time for limits kept in memory. The default is the system's monotonic clock.
 ///
-/// Tests choose [`Clock::tokio`] or a [`ManualClock`]. Limits in Redis use the server's clock.
+/// Tests choose [`Clock::tokio`] or a [`ManualClock`]. Limits in Redis use the server's clock, and
+/// cannot be built with a `ManualClock`.
 #[derive(Clone, Debug, Default)]
 pub struct Clock(Source);
 
@@ -34,6 +35,11 @@ impl Clock {
     pub fn tokio() -> Self {
         let started_at = since_epoch(SystemTime::now());
         Self(Source::Tokio { started: tokio::time::Instant::now(), started_at })
+    }
+
+    #[cfg(feature = "redis")]
+    pub(crate) fn is_manual(&self) -> bool {
+        matches!(self.0, Source::Manual(_))
     }
 
     #[inline]

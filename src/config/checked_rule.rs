@@ -14,7 +14,11 @@ use super::request::Callback;
 use super::route::Route;
 use super::rule::OnStoreError;
 use crate::algorithm::{BlockSchedule, CheckedLimit};
+use crate::error::Error;
 use crate::time::Nanos;
+
+/// In a shared store, each request that passes rewrites its key's whole log, at 16 bytes an entry.
+const MAX_SHARED_LOG: u64 = 10_000;
 
 /// Events and refusals outlive their rule. They copy its name, which neither allocates nor touches a
 /// reference count that all threads share.
@@ -65,12 +69,24 @@ pub(crate) struct CheckedRule {
     pub shadow: bool,
     /// Whether the counts stay in memory even if the store is Redis.
     pub local: bool,
+    /// Whether a layer keeps its counts in a shared store. It is set as the rule comes in force.
+    pub is_shared: bool,
     pub prefetch: u64,
     pub shards: u8,
     pub on_store_error: OnStoreError,
 }
 
 impl CheckedRule {
+    /// Refuses a sliding log that is too long for a shared store.
+    pub(crate) fn check_shared_log(limit: &CheckedLimit) -> Result<(), Error> {
+        if limit.is_log() && limit.count > MAX_SHARED_LOG {
+            let expected = format!("expected at most {MAX_SHARED_LOG} for a sliding log in Redis");
+            let message = format!("`rate` has a count of {}, {expected}", limit.count);
+            return Err(Error::about("rate", message));
+        }
+        Ok(())
+    }
+
     /// Whether a reload from this rule to `new` keeps the counts.
     pub(crate) fn counts_the_same_as(&self, new: &Self) -> bool {
         self.key.to_string() == new.key.to_string()
@@ -87,6 +103,11 @@ impl CheckedRule {
     #[inline]
     pub(crate) fn outlasts_admission(&self) -> bool {
         self.has_holds || self.limit.held_until.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn has_shared_slots(&self) -> bool {
+        self.is_shared && self.limit.has_slots()
     }
 
     /// Whether a charge of this `cost` is a hold.

@@ -95,6 +95,7 @@ impl CheckedRule {
             }
             _ => {
                 let limit = self.limit_as_written.with_plan(plan, is_for_this_rule)?;
+                limit.iter().filter(|_| self.is_shared).try_for_each(Self::check_shared_log)?;
                 limit.filter(|limit| *limit != self.limit).map(|limit| limit.numbers())
             }
         };

@@ -86,19 +86,6 @@ impl PlanTable {
         self.index_of(plan, self).map_or_else(unlisted, |index| self.limits[index])
     }
 
-    /// The table for one of so many `instances`, each of which gets an equal share of every plan.
-    #[cfg(feature = "redis")]
-    pub(crate) fn divided_by(&self, instances: u64) -> Self {
-        let mut table = self.clone();
-        for limit in &mut table.limits {
-            *limit = limit.with_numbers(limit.share_of(limit.numbers(), instances));
-        }
-        for plan in table.by_name.values_mut().flatten() {
-            plan.numbers = self.limits[0].share_of(plan.numbers, instances);
-        }
-        table
-    }
-
     pub(crate) fn source_of_anchor(&self, limit: &CheckedLimit) -> AnchorSource {
         match self.limits.iter().position(|listed| listed.anchor == limit.anchor) {
             Some(0) => AnchorSource::Rule,

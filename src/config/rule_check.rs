@@ -77,6 +77,7 @@ impl Rule {
             max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),
             max_queue: self.max_queue.unwrap_or(default_max_queue),
             max_keys,
+            is_shared: false,
             has_holds: self.has_holds(),
             is_settled_by_caller: self.settle,
             count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),

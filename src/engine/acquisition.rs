@@ -3,7 +3,7 @@
 //! The rules are asked in order. Each passes the request, makes it wait or refuses it. A request that
 //! waits at one rule has taken nothing from later ones. If the request is refused or dropped, what
 //! earlier rules took is rolled back. [`Acquisition::advance`] goes as far as it can without waiting,
-//! which for most requests is all the way. `resume.rs` drives a request that waits or needs Redis.
+//! which for most requests is all the way. `resume.rs` drives a request that waits or needs a round trip.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,7 +29,7 @@ pub(crate) enum Progress {
     Yielding,
     Refused,
     Waiting,
-    NeedsRedis,
+    NeedsRoundTrip,
 }
 
 /// One request's charges, and how far it has come through them.
@@ -96,16 +96,17 @@ impl<R: RuleRef> Acquisition<R> {
         let mut now = CachedTime::default();
         while !self.is_refused && self.wait.is_none() {
             match self.pass_while_possible(&mut now) {
+                None if self.current < self.charges.len() => return Progress::NeedsRoundTrip,
                 None if self.is_adaptive && self.must_yield(&mut now) => return Progress::Yielding,
                 None => return Progress::Passed,
-                Some(Decision::NeedsRedis) => return Progress::NeedsRedis,
                 Some(decision) => self.apply(decision),
             }
         }
         if self.is_refused { self.refund_and_peek() } else { Progress::Waiting }
     }
 
-    /// Returns the first decision that is not a pass, or `None` if all the remaining rules pass.
+    /// Returns the first decision that is not a pass, or `None` if all the remaining rules pass or the
+    /// current one needs a round trip.
     #[inline(always)]
     fn pass_while_possible(&mut self, now: &mut CachedTime) -> Option<Decision> {
         let waited = if self.arrived_at.is_some() { self.time_since_arrival() } else { 0 };
@@ -122,7 +123,7 @@ impl<R: RuleRef> Acquisition<R> {
                         charge.note_grant(receipt, level)
                     }
                     Some((_, status)) => return Some(Decision::Refuse(status)),
-                    None => match store.acquire(check, now) {
+                    None => match store.acquire(check, now)? {
                         Decision::Pass(receipt, level) => charge.note_grant(receipt, level),
                         decision => return Some(decision),
                     },
@@ -162,7 +163,6 @@ impl<R: RuleRef> Acquisition<R> {
                 self.begin_wait(level, until);
             }
             Decision::Refuse(status) => self.refuse(status),
-            Decision::NeedsRedis => {}
         }
     }
 
@@ -219,7 +219,7 @@ impl<R: RuleRef> Acquisition<R> {
             charge.check.max_wait = charge.max_wait;
             match charge.rule().store.peek(&charge.check) {
                 Some(status) => charge.set_status(status),
-                None => progress = Progress::NeedsRedis,
+                None => progress = Progress::NeedsRoundTrip,
             }
         }
         progress

@@ -39,7 +39,7 @@ pin_project! {
     }
 }
 
-/// A request that waits for its turn or for Redis, and then for the inner service to be ready.
+/// A request that waits for its turn or for a shared store, and then for the inner service to be ready.
 pub(crate) struct SuspendedCall<S, R, F> {
     /// The future that owns the acquisition until the request has passed or is refused.
     deciding: Option<Pin<Box<dyn Future<Output = Acquisition> + Send + Sync>>>,
@@ -70,7 +70,7 @@ impl<S: Service<R> + Clone, R, F: Frontend<R>> LimitedFuture<S, R, F> {
         }
     }
 
-    /// For a request that has to wait for its turn or for Redis, or to yield.
+    /// For a request that has to wait for its turn or for a shared store, or to yield.
     pub(crate) fn waiting(frontend: F, mut begun: Acquisition, inner: &mut S, request: R) -> Self {
         release_readiness(inner);
         let deciding = Box::pin(async move {

@@ -37,6 +37,7 @@ pub(crate) struct OpenCharges {
     /// How many grants keep the slots, besides the first.
     other_grants: AtomicIsize,
     pub has_holds: bool,
+    pub has_shared_slots: bool,
     /// Present only if a rule awaits the call's result.
     pub timer: Option<CallTimer>,
 }
@@ -53,6 +54,7 @@ impl Grant {
         };
         let (rule, is_adaptive) = (charge.rule(), charge.rule().limit.is_adaptive());
         open.has_holds |= rule.has_holds;
+        open.has_shared_slots |= rule.has_shared_slots();
         if let Some(receipt) = charge.receipt
             && (is_adaptive || (open.timer.is_none() && is_breaker(rule)))
         {

@@ -3,6 +3,7 @@
 use std::task::Poll;
 
 use super::grant::Grant;
+use super::releases::Releases;
 use crate::algorithm::Completion;
 use crate::monitor::counters::{CallCounters, InProgress};
 
@@ -46,6 +47,12 @@ impl InFlight {
         {
             open.release_adaptive_slots();
         }
+    }
+
+    /// Frees the request's slots in a shared store, if it has any. The end of its response is to wait for that.
+    #[inline]
+    pub(crate) fn release_shared_slots(&self) -> Option<Releases> {
+        self.grant.open_charges().filter(|open| open.has_shared_slots).and_then(Releases::begin)
     }
 
     /// Reports how the call ended. Only the first report counts.

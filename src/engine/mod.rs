@@ -9,6 +9,7 @@ mod in_flight;
 mod options;
 mod refusal;
 pub(crate) mod refusal_mark;
+mod releases;
 #[cfg(feature = "redis")]
 mod remote;
 pub(crate) mod resume;
@@ -34,6 +35,7 @@ use self::options::Environment;
 pub(crate) use self::options::Options;
 pub(crate) use self::refusal::LayerStyle;
 pub use self::refusal::Refusal;
+pub(crate) use self::releases::Releases;
 pub(crate) use self::rule::ActiveRule;
 use self::rule_names::RuleNames;
 pub use self::usage::Usage;
@@ -44,7 +46,6 @@ use crate::monitor::counters::CallCounters;
 use crate::monitor::metrics::Publisher;
 use crate::monitor::snapshot::Snapshot;
 use crate::monitor::timings::Timings;
-use crate::store::Store;
 use crate::sync::lock;
 
 /// The rules in force for one layer or limiter, and the counts that outlive a reload.
@@ -77,8 +78,8 @@ impl Engine {
         })
     }
 
-    pub(crate) fn store(&self) -> &Store {
-        &self.environment.options.store
+    pub(crate) fn options(&self) -> &Options {
+        &self.environment.options
     }
 
     /// Puts `rules` in force. Each keeps the counts of the old rule of its name. `publish` is called
@@ -136,7 +137,7 @@ impl Engine {
 
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         self.rules.load().values().for_each(|rule| rule.store.return_prefetched());
-        self.store().flush().await
+        self.options().store.flush().await
     }
 
     pub(crate) fn snapshot(&self) -> Snapshot {
@@ -149,7 +150,7 @@ impl Engine {
             response_times: Timings(self.calls.response_times()),
             failed_reloads: self.failed_reloads.load(Relaxed),
             calls_without_rule: self.calls_without_rule.load(Relaxed),
-            store: self.store().snapshot(),
+            store: self.options().store.snapshot(),
         }
     }
 

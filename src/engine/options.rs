@@ -2,6 +2,8 @@ use std::sync::Arc;
 
 use super::waiting_room::WaitingRoom;
 use crate::clock::Clock;
+use crate::config::CheckedRule;
+use crate::error::Error;
 use crate::monitor::event::Event;
 use crate::store::Store;
 
@@ -18,6 +20,13 @@ pub(crate) struct Options {
     pub time_responses: bool,
     #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
     pub metrics: Option<String>,
+}
+
+impl Options {
+    /// Refuses rules that the store cannot honour.
+    pub(crate) fn check_store(&self, rules: &[Arc<CheckedRule>]) -> Result<(), Error> {
+        self.store.check(rules, &self.clock)
+    }
 }
 
 /// What all rules of one engine share.

@@ -1,6 +1,5 @@
-//! The part of an [`Acquisition`] that needs Redis.
+//! The part of an [`Acquisition`] that needs a shared store.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
@@ -8,22 +7,20 @@ use smallvec::SmallVec;
 use super::acquisition::Acquisition;
 use super::charge::Charge;
 use crate::reason::Reason;
-use crate::store::check::{Check, Decision, Status};
-use crate::store::redis::call::{MAX_ROW, Reply};
-use crate::store::redis::fallback::Fallback;
-use crate::store::redis::rule::RedisRule;
+use crate::store::check::{Check, Status};
+use crate::store::remote::{MAX_TARGETS, RemoteRule, Reply};
 use crate::store::rule_store::RuleStore;
 
-/// The indices of the charges that are sent in one Redis call.
+/// The indices of the charges that are sent in one call.
 type Indices = SmallVec<[usize; 4]>;
 
-/// Decides as many of the request's rules as fit in one Redis call. After a refusal, it only peeks at them.
+/// Decides as many of the request's rules as fit in one call. After a refusal, it only peeks at them.
 pub(super) async fn round_trip(acquisition: &mut Acquisition) {
     if !acquisition.is_refused && move_local_refusal_ahead(acquisition) {
         return;
     }
     let indices = next_call(acquisition);
-    if acquisition.is_refused && !is_refused_by_redis(acquisition) {
+    if acquisition.is_refused && !is_refused_by_store(acquisition) {
         return estimate(acquisition, &indices);
     }
     if acquisition.charges.iter().any(|charge| charge.max_wait > 0) {
@@ -33,26 +30,25 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
             charge.check.max_wait = charge.max_wait.saturating_sub(waited);
         }
     }
-    let pending = {
-        let checks = indices.iter().filter_map(|index| in_redis(&acquisition.charges[*index]));
-        let (first, _) = checks.clone().next().expect("only a rule in Redis needs a round trip");
+    let reply = {
+        let checks = indices.iter().filter_map(|index| remote(&acquisition.charges[*index]));
+        let (first, _) = checks.clone().next().expect("only a shared rule needs a round trip");
         if acquisition.is_refused { first.peek(checks) } else { first.take(checks) }
     };
-    match pending.await {
+    let reply = reply.await;
+    match reply {
         Reply::Decisions(mut call) => {
             call.decisions.drain(..).for_each(|decision| acquisition.apply(decision))
         }
         Reply::Statuses(statuses) => apply_statuses(acquisition, &indices, &statuses),
-        Reply::RowTooLong => {}
+        Reply::TooManyTargets => {}
         Reply::Done(_) => unreachable!("a take or a peek is answered with decisions or statuses"),
-        Reply::Overloaded => {
-            decide_without_redis(acquisition, &indices, |fallback, _| fallback.acquire_uncounted())
-        }
-        Reply::Unreachable(_) => decide_without_redis(acquisition, &indices, Fallback::acquire),
+        Reply::Overloaded => fall_back(acquisition, &indices, true),
+        Reply::Unreachable(_) => fall_back(acquisition, &indices, false),
     }
 }
 
-/// Moves a later rule in memory to the front if it is going to refuse, which spares Redis the call. A
+/// Moves a later rule in memory to the front if it is going to refuse, which spares the store the call. A
 /// shedding rule cannot tell in advance, so it counts as refusing. True if a rule was moved.
 fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     let undecided = &mut acquisition.charges[acquisition.current..];
@@ -70,10 +66,10 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     position.inspect(|index| undecided[..=*index].rotate_right(1)).is_some()
 }
 
-/// Only a quota refusal by a rule in Redis is worth a round trip to peek. Any other uses [`estimate`].
-fn is_refused_by_redis(acquisition: &Acquisition) -> bool {
+/// Only a quota refusal by a shared rule is worth a round trip to peek. Any other uses [`estimate`].
+fn is_refused_by_store(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
-    in_redis(charge).is_some()
+    remote(charge).is_some()
         && (!charge.has_status
             || matches!(charge.status.refusal, Some(Reason::OverLimit | Reason::Blocked)))
 }
@@ -83,24 +79,24 @@ fn next_call(acquisition: &Acquisition) -> Indices {
     let charges = &acquisition.charges;
     let is_unknown = |index: &usize| !charges[*index].has_status && !charges[*index].rule.shadow;
     let mut undecided: Indices = if acquisition.is_refused {
-        (0..charges.len()).filter(is_unknown).take(MAX_ROW).collect()
+        (0..charges.len()).filter(is_unknown).take(MAX_TARGETS).collect()
     } else {
-        (acquisition.current..charges.len()).take(MAX_ROW).collect()
+        (acquisition.current..charges.len()).take(MAX_TARGETS).collect()
     };
-    let Some((first, _)) = undecided.first().and_then(|index| in_redis(&charges[*index])) else {
-        unreachable!("only a rule in Redis needs a round trip")
+    let Some((first, _)) = undecided.first().and_then(|index| remote(&charges[*index])) else {
+        unreachable!("only a shared rule needs a round trip")
     };
     // A shadow rule is sent alone, since its refusal must not stop the other rules.
     let can_join = |index: &usize| {
         let charge = &charges[*index];
-        !charge.rule.shadow && in_redis(charge).is_some_and(|(rule, _)| rule.travels_with(first))
+        !charge.rule.shadow && remote(charge).is_some_and(|(rule, _)| rule.travels_with(first))
     };
     undecided.truncate(undecided.iter().copied().take_while(can_join).count().max(1));
     undecided
 }
 
 fn apply_statuses(acquisition: &mut Acquisition, indices: &[usize], statuses: &[Status]) {
-    // The script stops at the first rule that would make the request wait, and that one refused it.
+    // The store stops at the first rule that would make the request wait, and that one refused it.
     if !acquisition.is_refused {
         let Some(position) = statuses.iter().position(|status| status.wait > 0) else { return };
         acquisition.current = indices[position];
@@ -111,38 +107,34 @@ fn apply_statuses(acquisition: &mut Acquisition, indices: &[usize], statuses: &[
     }
 }
 
-/// Decides all the charges of the failed call, so that the request waits out Redis's deadline only once.
-fn decide_without_redis(
-    acquisition: &mut Acquisition,
-    indices: &[usize],
-    decide: impl Fn(&Fallback, &Check) -> Decision,
-) {
+/// Decides all the charges of the failed call, so that the request waits out the deadline only once.
+fn fall_back(acquisition: &mut Acquisition, indices: &[usize], is_store_answering: bool) {
     if acquisition.is_refused {
         return estimate(acquisition, indices);
     }
     for (position, index) in indices.iter().enumerate() {
         let charge = &acquisition.charges[*index];
-        let Some((rule, check)) = in_redis(charge).filter(|_| acquisition.current == *index) else {
+        let Some((rule, check)) = remote(charge).filter(|_| acquisition.current == *index) else {
             return;
         };
         charge.rule().counters.store_fallbacks.fetch_add(1, Relaxed);
-        acquisition.apply(decide(rule.fallback(), check));
+        acquisition.apply(rule.fall_back(check, is_store_answering));
         if acquisition.is_refused {
             return estimate(acquisition, &indices[position + 1..]);
         }
     }
 }
 
-/// Fills in a refused request's statuses with no round trip, from what Redis last reported.
+/// Fills in a refused request's statuses with no round trip, from what the store last reported.
 fn estimate(acquisition: &mut Acquisition, indices: &[usize]) {
     for index in indices {
         let charge = &mut acquisition.charges[*index];
-        if let Some((rule, check)) = in_redis(charge) {
-            charge.set_status(rule.fallback().estimate(check));
+        if let Some((rule, check)) = remote(charge) {
+            charge.set_status(rule.estimate(check));
         }
     }
 }
 
-fn in_redis(charge: &Charge) -> Option<(&Arc<RedisRule>, &Check)> {
-    Some((charge.rule().store.as_redis()?, &charge.check))
+fn remote(charge: &Charge) -> Option<(&RemoteRule, &Check)> {
+    Some((charge.rule().store.as_remote()?, &charge.check))
 }

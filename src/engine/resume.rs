@@ -1,4 +1,4 @@
-//! Driving an [`Acquisition`] that has to wait, or to ask Redis.
+//! Driving an [`Acquisition`] that has to wait, or to ask a shared store.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,7 +15,7 @@ use crate::time::UNKNOWN_WAIT;
 /// Drives the acquisition until the request has passed, is refused or is queued at a rule.
 pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
     #[cfg(feature = "redis")]
-    while acquisition.advance() == Progress::NeedsRedis {
+    while acquisition.advance() == Progress::NeedsRoundTrip {
         remote::round_trip(acquisition).await;
     }
     acquisition.advance()
@@ -36,7 +36,7 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
         let (wakeup, waited) = Box::pin(wait.sleep()).await;
         let since_arrival = acquisition.time_since_arrival();
         let charge = &mut acquisition.charges[acquisition.current];
-        // The key may have been blocked while the request slept. Asking Redis takes a round trip,
+        // The key may have been blocked while the request slept. Asking a shared store takes a round trip,
         // so the store is asked only if this process may have blocked a key meanwhile.
         let is_blocked = matches!(wakeup, Wakeup::Granted)
             && charge.rule().may_have_blocked_within(since_arrival)

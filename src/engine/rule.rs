@@ -78,6 +78,9 @@ impl ActiveRule {
             // The rule's fair queue must fill up before the waiting room, which ignores tenants.
             Arc::make_mut(&mut checked).max_queue = checked.max_queue.min(max_waiters.div_ceil(2));
         }
+        if store.shares(&checked) {
+            Arc::make_mut(&mut checked).is_shared = true;
+        }
         let same_counts = previous.filter(|old| old.counts_the_same_as(&checked));
         // What a shadow rule would have refused must not show as refused once it is enforced.
         let counters = match previous {
@@ -96,7 +99,7 @@ impl ActiveRule {
         }
     }
 
-    /// The key's hash in the rule's store: a fingerprint in memory, a digest in Redis.
+    /// The key's hash in the rule's store: a fingerprint in memory, a digest in a shared store.
     #[inline(always)]
     pub(crate) fn key_id(&self, key: &impl AsKey) -> KeyId {
         self.key_id_of(|writer| key.write_key(writer)).0

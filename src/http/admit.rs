@@ -12,7 +12,7 @@ use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
 use super::ticket::Ticket;
 use crate::algorithm::{Completion, HeldUntil};
-use crate::engine::{Acquisition, Charge, Frontend, InFlight, OpenCharges, RuleRef};
+use crate::engine::{Acquisition, Charge, Frontend, InFlight, OpenCharges, Releases, RuleRef};
 use crate::time::{MINUTE, Nanos};
 
 /// A gRPC stream that must end within this time is a job, and not a subscription. An adaptive limit
@@ -72,9 +72,15 @@ impl AwaitedResponse {
         }
     }
 
-    /// Adds the quota headers. Returns the guard for the body to hold, unless the request has ended.
+    /// Adds the quota headers. Returns the guard for the body to hold, unless the request has ended. If it
+    /// has, `await_releases` gets the releases that the response is to wait for.
     #[inline]
-    pub(super) fn respond(&mut self, response: &mut Parts, has_no_body: bool) -> Option<InFlight> {
+    pub(super) fn respond(
+        &mut self,
+        response: &mut Parts,
+        has_no_body: bool,
+        await_releases: impl FnOnce(Releases),
+    ) -> Option<InFlight> {
         let in_flight = self.in_flight.as_mut()?;
         // The response decides this, since a client could call any request gRPC.
         let is_grpc = grpc::is_grpc_response(&response.headers);
@@ -107,6 +113,9 @@ impl AwaitedResponse {
         }
         if has_ended {
             in_flight.report(Completion::Succeeded);
+            if let Some(releases) = in_flight.release_shared_slots() {
+                await_releases(releases);
+            }
             self.in_flight = None;
         }
         self.in_flight.take()

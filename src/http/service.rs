@@ -63,11 +63,12 @@ where
             if !matches!(acquisition.advance(), Progress::Passed | Progress::Refused) {
                 let (policy, acquisition) = (Arc::clone(&policy), acquisition.detach());
                 let inner = LimitedFuture::waiting(policy, acquisition, &mut self.inner, request);
-                return ResponseFuture { inner };
+                return ResponseFuture { inner, ending: None };
             }
             policy.admit(&mut acquisition, &mut request)
         };
-        ResponseFuture { inner: LimitedFuture::new(admission, &mut self.inner, request) }
+        let inner = LimitedFuture::new(admission, &mut self.inner, request);
+        ResponseFuture { inner, ending: None }
     }
 }
 

@@ -28,7 +28,7 @@ impl LayerState {
     /// `policy` may be an error from reading it, so that all failed reloads are logged and counted alike.
     pub(crate) fn reload(&self, policy: Result<Policy, Error>) -> Result<(), Error> {
         let engine = &self.engine;
-        let check = |policy: Policy| engine.store().check(&policy.0.rules).map(|()| policy);
+        let check = |policy: Policy| engine.options().check_store(&policy.0.rules).map(|()| policy);
         let policy = policy.and_then(check).inspect_err(|error| engine.reload_failed(error))?;
         log_new_warnings(&policy, Some(&self.policy.load().policy));
         engine.install(&policy.0.rules, |rules| {

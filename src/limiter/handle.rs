@@ -155,12 +155,12 @@ impl Limiter {
             Some(reason) => Status::refused(reason, 0),
             None if !rule.fits(cost, &plan) => rule.never_fits(check),
             None => match rule.store.acquire(&check, &mut CachedTime::default()) {
-                Decision::Pass(receipt, level) => {
+                Some(Decision::Pass(receipt, level)) => {
                     return Ok(self.permit(&rule, check, receipt, level));
                 }
-                Decision::Refuse(status) => status,
-                Decision::NeedsRedis => Status::refused(Reason::NeedsAsync, 0),
-                Decision::Wait(..) => unreachable!("its `max_wait` is 0"),
+                Some(Decision::Refuse(status)) => status,
+                None => Status::refused(Reason::NeedsAsync, 0),
+                Some(Decision::Wait(..)) => unreachable!("its `max_wait` is 0"),
             },
         };
         refuse(&rule, &key, &check, status).map_err(|refusal| refusal.with_style(self.style()))

@@ -91,6 +91,8 @@ impl Publisher {
             recorder::set_gauge("sluice_store_down", layer, u8::from(store.down).into());
             counters.set("sluice_store_errors_total", layer, store.errors);
             recorder::set_gauge("sluice_store_backlog", layer, store.backlog as f64);
+            recorder::set_gauge("sluice_store_instances", layer, store.instances as f64);
+            recorder::set_gauge("sluice_store_owed", layer, store.owed as f64);
             counters.set("sluice_store_overloaded_total", layer, store.overloaded);
             counters.set("sluice_store_given_up_total", layer, store.given_up);
             let before = before.and_then(|before| Some(&before.store.as_ref()?.round_trips));

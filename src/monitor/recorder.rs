@@ -64,6 +64,8 @@ const COUNTERS: &[(&str, &str)] = &[
 
 const GAUGES: &[(&str, &str)] = &[
     ("sluice_store_backlog", "Calls queued for Redis now."),
+    ("sluice_store_instances", "Instances that are taken to share the limits."),
+    ("sluice_store_owed", "Charges, releases and refunds yet to reach Redis."),
     ("sluice_adaptive_limit", "An adaptive rule's slots, over all its keys."),
     ("sluice_adaptive_enforced", "1 while an adaptive limit is being enforced."),
     ("sluice_unloaded_latency_seconds", "An adaptive rule's learnt latency, or 0."),

@@ -109,6 +109,9 @@ pub struct KeySnapshot {
 pub struct StoreSnapshot {
     /// Whether a server is being treated as down now.
     pub down: bool,
+    /// How many instances this one takes to share the limits: their last count by the heartbeat, and at
+    /// least the store's `instances`.
+    pub instances: u64,
     /// Round trips and attempts to connect that failed or ran past the deadline.
     pub errors: u64,
     /// Round trips that succeeded. One may carry many decisions.
@@ -117,6 +120,8 @@ pub struct StoreSnapshot {
     pub backlog: usize,
     /// Calls that the queue had no time or room for, though Redis was answering.
     pub overloaded: u64,
-    /// Releases, refunds and settlements that were given up, and may not have reached Redis.
+    /// What has yet to reach Redis: requests that passed in an outage, blocks, releases, refunds and settlements.
+    pub owed: u64,
+    /// Those that were given up and may not have reached it, and requests whose call was lost in flight.
     pub given_up: u64,
 }

@@ -33,9 +33,6 @@ pub(crate) enum Decision {
     Pass(Receipt, Level),
     Wait(Receipt, Level, Until),
     Refuse(Status),
-    /// The store cannot tell without a round trip. Nothing has been taken.
-    #[cfg_attr(not(feature = "redis"), allow(dead_code, reason = "only Redis answers so"))]
-    NeedsRedis,
 }
 
 /// What a waiter waits for.
@@ -59,6 +56,9 @@ pub(crate) const MAX_DELAY_BY_HOLDS: Nanos = MINUTE;
 pub(crate) fn retry_time(wait: Nanos, certain_wait: Nanos) -> Nanos {
     wait.min(certain_wait.max(UNKNOWN_WAIT))
 }
+
+/// Is dropped once a shared store has heard of a release, or cannot be told.
+pub(crate) type Confirmation = oneshot::Sender<()>;
 
 /// What a store tells a waiter.
 #[derive(Debug)]
@@ -109,19 +109,24 @@ pub(crate) struct Receipt {
 
 /// Where a grant was counted.
 #[derive(Clone, Copy, Debug, Default)]
-#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis has the other sources"))]
+#[cfg_attr(
+    not(feature = "redis"),
+    expect(dead_code, reason = "only a shared store has the other sources")
+)]
 #[repr(u8)]
 pub(crate) enum Source {
     #[default]
     Memory,
-    Redis {
+    Remote {
         shard: u8,
         /// For a hold, the numbers of the lease that it is under, and of its entry in the key's value.
         hold_lease: u16,
         hold_entry: u32,
-        previous_turn: u64,
     },
-    /// Nothing was taken: it was let through during an outage, or is to ask again.
+    /// In an outage. It is owed to the window that ends at `expires_at`, and `is_counted` unless the rule
+    /// allows everything then.
+    Fallback { is_counted: bool, shard: u8, expires_at: Nanos },
+    /// Nothing was taken, and the request is to ask again.
     Nowhere,
 }
 
@@ -134,7 +139,7 @@ impl Receipt {
     }
 
     pub(crate) fn is_counted(&self) -> bool {
-        !matches!(self.source, Source::Nowhere)
+        !matches!(self.source, Source::Nowhere | Source::Fallback { is_counted: false, .. })
     }
 }
 

@@ -6,6 +6,8 @@ pub(crate) mod memory;
 pub(crate) mod model_check;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+#[cfg(feature = "redis")]
+pub(crate) mod remote;
 pub(crate) mod rule_store;
 pub(crate) mod shedder;
 

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
-use super::check::{Check, Decision, Ending, Receipt, Status};
+use super::check::{Check, Confirmation, Decision, Ending, Receipt, Status};
 use super::memory::stats::TableStats;
 use super::memory::store::MemoryStore;
 #[cfg(feature = "redis")]
-use super::redis::{rule::RedisRule, store::RedisStore};
+use super::redis::store::RedisStore;
+#[cfg(feature = "redis")]
+use super::remote::RemoteRule;
 use super::shedder::Shedder;
 use crate::algorithm::{FromLimit, Shedding};
 use crate::clock::{CachedTime, Clock};
@@ -32,12 +34,14 @@ impl Store {
 
     /// Refuses settings that this store cannot honour.
     #[cfg_attr(not(feature = "redis"), expect(unused_variables, reason = "memory honours all"))]
-    pub(crate) fn check(&self, rules: &[Arc<CheckedRule>]) -> Result<(), Error> {
+    pub(crate) fn check(&self, rules: &[Arc<CheckedRule>], clock: &Clock) -> Result<(), Error> {
         #[cfg(feature = "redis")]
         if let Some(redis) = &self.redis {
             redis.check()?;
             for rule in rules.iter().filter(|rule| !rule.local) {
-                RedisRule::check(rule).map_err(|error| error.in_rule(&rule.name))?;
+                let remote = redis.remote();
+                RemoteRule::check(remote, rule, clock)
+                    .map_err(|error| error.in_rule(&rule.name))?;
             }
         }
         Ok(())
@@ -46,16 +50,25 @@ impl Store {
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         #[cfg(feature = "redis")]
         if let Some(redis) = &self.redis {
-            redis.flush().await?;
+            redis.remote().flush().await?;
         }
         Ok(())
     }
 
     pub(crate) fn snapshot(&self) -> Option<StoreSnapshot> {
         #[cfg(feature = "redis")]
-        return self.redis.as_ref().map(RedisStore::snapshot);
+        return self.redis.as_ref().map(|redis| redis.remote().snapshot());
         #[cfg(not(feature = "redis"))]
         None
+    }
+
+    /// Whether the rule's counts are kept outside this process.
+    pub(crate) fn shares(&self, rule: &CheckedRule) -> bool {
+        #[cfg(feature = "redis")]
+        let is_shared = self.redis.is_some();
+        #[cfg(not(feature = "redis"))]
+        let is_shared = false;
+        is_shared && !rule.local
     }
 
     /// One rule's counts. `previous` are those from before a reload, if they count the same things.
@@ -75,8 +88,7 @@ impl Store {
         }
         #[cfg(feature = "redis")]
         if let Some(store) = self.redis.as_ref().filter(|_| !rule.local) {
-            let previous = previous.and_then(RuleStore::as_redis).map(Arc::as_ref);
-            return RuleStore::Redis(RedisRule::new(store, rule, clock, previous));
+            return RuleStore::Remote(RemoteRule::new(store.remote(), rule));
         }
         RuleStore::Memory(match previous {
             Some(RuleStore::Memory(memory)) => memory.carry_over(Arc::clone(rule)),
@@ -98,18 +110,18 @@ pub(crate) enum RuleStore {
     Memory(MemoryStore),
     Shed(Arc<Shedder>),
     #[cfg(feature = "redis")]
-    Redis(Arc<RedisRule>),
+    Remote(RemoteRule),
 }
 
 impl RuleStore {
-    /// Decides, and takes the cost unless it refuses.
+    /// Decides, and takes the cost unless it refuses. `None` if that needs a round trip.
     #[inline]
-    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Decision {
+    pub(crate) fn acquire(&self, check: &Check, now: &mut CachedTime) -> Option<Decision> {
         match self {
-            Self::Memory(memory) => memory.acquire(check, now),
-            Self::Shed(shedder) => shedder.acquire(check),
+            Self::Memory(memory) => Some(memory.acquire(check, now)),
+            Self::Shed(shedder) => Some(shedder.acquire(check)),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.take_prefetched(check).unwrap_or(Decision::NeedsRedis),
+            Self::Remote(rule) => rule.take_prefetched(check),
         }
     }
 
@@ -126,7 +138,7 @@ impl RuleStore {
             Self::Memory(memory) => Some(memory.peek(check)),
             Self::Shed(shedder) => Some(shedder.peek(check)),
             #[cfg(feature = "redis")]
-            Self::Redis(_) => None,
+            Self::Remote(_) => None,
         }
     }
 
@@ -135,14 +147,24 @@ impl RuleStore {
             Self::Memory(memory) => memory.end(check, receipt, ending),
             Self::Shed(shedder) => shedder.leave(receipt),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.end(check, receipt, ending),
+            Self::Remote(rule) => rule.end(check, receipt, ending),
         }
+    }
+
+    /// Frees a request's slots, and drops `confirm` once every instance can have them.
+    pub(crate) fn release(&self, check: &Check, receipt: Receipt, confirm: Confirmation) {
+        #[cfg(feature = "redis")]
+        if let Self::Remote(rule) = self {
+            return rule.release(check, receipt, Some(confirm));
+        }
+        self.end(check, receipt, Ending::Release(None));
+        drop(confirm);
     }
 
     /// Like [`Self::peek`], with the round trip if one is needed.
     pub(crate) async fn look_up(&self, check: &Check) -> Result<Status, Error> {
         #[cfg(feature = "redis")]
-        if let Self::Redis(rule) = self {
+        if let Self::Remote(rule) = self {
             return rule.look_up(check).await;
         }
         Ok(self.peek(check).unwrap_or_default())
@@ -154,7 +176,7 @@ impl RuleStore {
             Self::Memory(memory) => Ok(memory.reset(check)),
             Self::Shed(_) => Ok(false),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.reset(check).await,
+            Self::Remote(rule) => rule.reset(check).await,
         }
     }
 
@@ -164,22 +186,22 @@ impl RuleStore {
             Self::Memory(_) => Err(Error::new("no room to block another key: raise `max_keys`")),
             Self::Shed(_) => Err(Error::new("shedding keeps no keys, so none can be blocked")),
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => rule.block(check, time).await,
+            Self::Remote(rule) => rule.block(check, time).await,
         }
     }
 
     pub(crate) fn return_prefetched(&self) {
         #[cfg(feature = "redis")]
-        self.as_redis().into_iter().for_each(|rule| rule.return_prefetched());
+        self.as_remote().into_iter().for_each(|rule| rule.return_prefetched());
     }
 
-    /// The keys that this process holds: the counts, or the stand-in for Redis.
+    /// The keys that this process holds: the counts, or what a shared store last said of them.
     pub(crate) fn table_stats(&self) -> Option<&TableStats> {
         match self {
             Self::Memory(memory) => Some(memory.stats()),
             Self::Shed(_) => None,
             #[cfg(feature = "redis")]
-            Self::Redis(rule) => Some(rule.fallback().stats()),
+            Self::Remote(rule) => Some(rule.cache_stats()),
         }
     }
 
@@ -193,7 +215,7 @@ impl RuleStore {
             },
             Self::Shed(shedder) => shedder.fresh_for(),
             #[cfg(feature = "redis")]
-            Self::Redis(_) => None,
+            Self::Remote(_) => None,
         }
     }
 
@@ -207,7 +229,7 @@ impl RuleStore {
     }
 
     #[cfg(feature = "redis")]
-    pub(crate) fn as_redis(&self) -> Option<&Arc<RedisRule>> {
-        if let Self::Redis(rule) = self { Some(rule) } else { None }
+    pub(crate) fn as_remote(&self) -> Option<&RemoteRule> {
+        if let Self::Remote(rule) = self { Some(rule) } else { None }
     }
 }

@@ -142,5 +142,5 @@ async fn a_claim_is_one_call_on_one_store_and_all_or_nothing_on_two() {
             (left - 1, 40)
         );
     }
-    assert_eq!(servers[1].run::<u64>("DBSIZE"), 1);
+    assert_eq!(servers[1].keys().len(), 1);
 }

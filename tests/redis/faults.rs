@@ -203,7 +203,7 @@ async fn a_slot_moves() {
         .0
         .iter()
         .enumerate()
-        .find_map(|(index, node)| Some((index, node.run::<Vec<String>>("KEYS *").pop()?)))
+        .find_map(|(index, node)| Some((index, node.keys().pop()?)))
         .unwrap();
     let (from, to) = (&cluster.0[index], &cluster.0[(index + 1) % 3]);
     let mut load = Load::start(&cluster.url()).await;
@@ -282,7 +282,7 @@ async fn a_killed_instance_s_slots_expire_while_traffic_goes_on() {
     let server = Server::start();
     let [mut doomed, survivor] = [(); 2].map(|()| Example::server(&["--redis", &server.url()]));
     eventually("Redis to be used", async || {
-        doomed.get("/").await.status() == 200 && server.run::<u64>("DBSIZE") > 0
+        doomed.get("/").await.status() == 200 && server.keys().len() > 0
     })
     .await;
     let stream = |app: &Example, ms: u32| {

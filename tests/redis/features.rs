@@ -80,7 +80,7 @@ async fn slots_are_renewed_and_handed_over_in_order_across_instances() {
     assert!(!late.is_finished());
     drop(held);
     drop(late.await.unwrap().unwrap());
-    eventually("the key to go", async || server.run::<u64>("DBSIZE") == 0).await;
+    eventually("the key to go", async || server.keys().len() == 0).await;
 }
 
 #[tokio::test]
@@ -126,7 +126,7 @@ async fn shards_add_up_to_the_whole_limit() {
     let server = Server::start();
     let limiter = limiter(rule(daily(103)).shards(8), store(&server.url()));
     assert_eq!((passing(&limiter, "a", 40).await, remaining(&limiter, "a").await), (40, 63));
-    assert_eq!((passing(&limiter, "a", 200).await, server.run::<u64>("DBSIZE")), (63, 8));
+    assert_eq!((passing(&limiter, "a", 200).await, server.keys().len()), (63, 8));
     limiter.reset("a").await.unwrap();
     assert_eq!(remaining(&limiter, "a").await, 103);
 }
@@ -147,13 +147,13 @@ async fn every_key_expires_after_traffic_stops() {
     ] {
         let limiter = limiter(rule(limit), store(&server.url()));
         let _permit = limiter.try_acquire("a", 1).await.unwrap();
-        let keys: Vec<String> = server.run("KEYS *");
+        let keys: Vec<String> = server.keys();
         assert!(
             !keys.is_empty()
                 && keys.iter().all(|key| server.run::<i64>(&format!("PTTL {key}")) != -1)
         );
     }
-    eventually("all keys to expire", async || server.run::<Vec<String>>("KEYS *").is_empty()).await;
+    eventually("all keys to expire", async || server.keys().is_empty()).await;
 }
 
 #[tokio::test]
@@ -163,7 +163,7 @@ async fn a_foreign_value_fails_nobody() {
         server.run::<()>("FLUSHALL");
         let instance = || limiter(rule(limit.clone()), store(&server.url()));
         let _held = instance().try_acquire("a", 1).await.unwrap();
-        let key = server.run::<Vec<String>>("KEYS *").remove(0);
+        let key = server.keys().remove(0);
         for (index, vandalism) in [
             "SET {} junk",
             "HSET {} field value",

@@ -30,7 +30,7 @@ async fn a_key_s_value_does_not_grow_with_the_number_of_its_holds() {
     let server = Server::start();
     let limiter = limiter(rule(crate::daily(1_000_000)).settle(true), store(&server.url()));
     let held = futures_util::future::join_all((0..5000).map(|_| limiter.try_acquire((), 7))).await;
-    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let name = server.keys().remove(0);
     assert!(server.run::<u64>(&format!("STRLEN {name}")) < 400);
     held.iter().for_each(|permit| assert!(permit.as_ref().unwrap().settle(0)));
     let usage = limiter.usage(()).await.unwrap();
@@ -79,6 +79,6 @@ async fn a_log_s_holds_share_their_entries() {
     for _ in 0..500 {
         held.push(limiter.try_acquire((), 1).await.unwrap());
     }
-    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let name = server.keys().remove(0);
     assert!(server.run::<u64>(&format!("STRLEN {name}")) < 500 * 16 + 3000);
 }

@@ -70,7 +70,7 @@ async fn spent_logs_of_ten_thousand_stay_spent_and_are_not_read_whole() {
     assert_eq!(burst(&limiter, 200, 200).await, 200);
     // Ten thousand entries of 1, a microsecond apart, in place of each key's single one.
     let mut connection = server.connect();
-    for name in server.run::<Vec<String>>("KEYS *") {
+    for name in server.keys() {
         let mut value: Vec<u8> = server.run(&format!("GET {name}"));
         let expiry = f64::from_le_bytes(value[83..91].try_into().unwrap());
         value.truncate(67);

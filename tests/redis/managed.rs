@@ -83,7 +83,7 @@ async fn a_planned_sentinel_failover_is_followed_while_the_old_master_lives() {
     eventually("a write to the new master", async || {
         key += 1;
         _ = limiter.try_acquire(key, 1).await;
-        replica.run::<u64>("DBSIZE") > 1
+        replica.keys().len() > 1
     })
     .await;
     // The Sentinel demotes the old master only after 8 s or more.

@@ -168,7 +168,7 @@ async fn a_slot_granted_out_of_order_is_claimed() {
     for _ in 0..3 {
         turns.push(limiter.reserve("a", 1).await.unwrap());
     }
-    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let name = server.keys().remove(0);
     let mut value: Vec<u8> = server.run(&format!("GET {name}"));
     // After the head and the holder's lease, the last waiter's becomes the first.
     value[83 + 32..].rotate_right(32);

@@ -72,7 +72,7 @@ async fn the_server_example_shuts_down_in_order() {
         let (running, waiter, ()) = tokio::join!(app.get("/sleep/1500"), waiter, stop);
         assert_eq!((running.status().as_u16(), waiter.status().as_u16()), (200, 503));
         assert!(app.process.wait().unwrap().success(), "{}", app.log());
-        assert_eq!(server.run::<u64>("DBSIZE"), 0);
+        assert_eq!(server.keys().len(), 0);
     }
 }
 

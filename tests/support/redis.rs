@@ -111,6 +111,13 @@ impl Server {
         redis::Client::open(self.url()).unwrap().get_connection().unwrap()
     }
 
+    /// The names of the rules' keys, without the heartbeat's.
+    pub fn keys(&self) -> Vec<String> {
+        let mut names: Vec<String> = self.run("KEYS *");
+        names.retain(|name| !name.ends_with("instances"));
+        names
+    }
+
     /// Runs a command whose words are separated by spaces.
     pub fn run<T: redis::FromRedisValue>(&self, command: &str) -> T {
         let words: Vec<_> = command.split(' ').collect();

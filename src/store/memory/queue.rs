@@ -46,6 +46,26 @@ impl<A: Algorithm> LockedKey<'_, A> {
         Level { held: self.holds.total().min(level.used), ..level }
     }
 
+    /// See [`MemoryStore::set_level`](super::store::MemoryStore::set_level).
+    #[cfg(feature = "redis")]
+    pub(super) fn set_level(&mut self, level: Level, blocked_for: Option<Nanos>) {
+        let (now, id) = (self.now, Receipt::default().id);
+        self.algorithm.reset(self.state);
+        let booking = self.algorithm.restore(self.state, now, level);
+        if !self.holds.is_empty() {
+            self.holds.remove(id, u64::MAX);
+            self.holds.book_anew(|cost| self.algorithm.take(self.state, now, now, cost));
+        }
+        if level.held > 0 {
+            self.holds.add(id, booking, level.held);
+        }
+        match blocked_for {
+            Some(0) => self.block.until = self.block.until.min(now),
+            Some(time) => self.block.extend(now, time, false),
+            None => {}
+        }
+    }
+
     /// The [`Conversion`] for a change of the key's numbers, where `old` is the algorithm of `from`.
     pub(super) fn conversion(
         &self,

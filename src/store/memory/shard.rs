@@ -13,6 +13,8 @@ use super::queue::{LockedKey, Queue};
 use super::request::KeyRequest;
 use super::stats::{Footprint, TableStats};
 use super::table::{Entry, EntryRef, Fingerprint, PlanTag, Table};
+#[cfg(feature = "redis")]
+use crate::algorithm::Level;
 use crate::algorithm::{Algorithm, Block, CheckedLimit, DateStep, FromLimit, KeyState};
 use crate::config::PlanTable;
 use crate::reason::Reason;
@@ -35,7 +37,9 @@ pub(super) trait DynShardState: Send {
     fn peek(&mut self, request: &KeyRequest<'_>) -> Status;
     fn end(&mut self, request: &KeyRequest<'_>, receipt: Receipt, ending: Ending);
     #[cfg(feature = "redis")]
-    fn replace_hold(&mut self, request: &KeyRequest<'_>, amount: u64);
+    fn set_level(&mut self, request: &KeyRequest<'_>, level: Level, blocked_for: Option<Nanos>);
+    #[cfg(feature = "redis")]
+    fn strike(&mut self, request: &KeyRequest<'_>) -> Nanos;
     fn reset(&mut self, request: &KeyRequest<'_>) -> bool;
     fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool;
     fn wake_unless_blocked(&mut self, request: &KeyRequest<'_>) -> Nanos;
@@ -146,19 +150,25 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
     }
 
     #[cfg(feature = "redis")]
-    fn replace_hold(&mut self, request: &KeyRequest<'_>, amount: u64) {
+    fn set_level(&mut self, request: &KeyRequest<'_>, level: Level, blocked_for: Option<Nanos>) {
+        let is_blank = level.used == 0 && blocked_for.unwrap_or(0) == 0;
         let found =
-            if amount > 0 { self.find_or_add(request) } else { request.table.find(request.key) };
-        let (Some(found), id) = (found, Receipt::default().id) else { return };
+            if is_blank { request.table.find(request.key) } else { self.find_or_add(request) };
+        if let Some(found) = found.and_then(|found| self.switch_plan(request, found)) {
+            self.update(request.table, found, |key, _| key.set_level(level, blocked_for));
+        }
+    }
+
+    #[cfg(feature = "redis")]
+    fn strike(&mut self, request: &KeyRequest<'_>) -> Nanos {
+        let Some(schedule) = &request.rule.block_for else { return 0 };
+        let Some(found) = self.find_or_add(request) else { return 0 };
         self.update(request.table, found, |key, _| {
-            if let Some((booking, held)) = key.holds.remove(id, u64::MAX) {
-                key.refund(booking, held);
+            if key.block.time_left(key.now) == 0 {
+                key.block.strike(key.now, schedule);
             }
-            if amount > 0 {
-                let booking = key.take(key.now, amount);
-                key.holds.add(id, booking, amount);
-            }
-        });
+            key.block.time_left(key.now)
+        })
     }
 
     fn reset(&mut self, request: &KeyRequest<'_>) -> bool {

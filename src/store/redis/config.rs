@@ -3,64 +3,43 @@
 use std::time::Duration;
 
 use super::transport::dialer::Access;
-use crate::error::{Error, ensure};
-use crate::time::{HOUR, MILLISECOND, Nanos, SECOND};
+use crate::error::Error;
+use crate::store::remote::settings::Settings;
+use crate::time::SECOND;
 
 #[derive(Clone)]
 pub(super) struct Config {
+    pub settings: Settings,
     pub access: Access,
-    pub prefix: String,
-    /// How long a server may be silent while it owes an answer.
-    pub deadline: Nanos,
-    pub lease: Nanos,
-    pub instances: u64,
+    /// How often an open connection logs in again, if the store has `credentials`.
+    pub login_interval: Duration,
+    /// Makes the general script decide what the fast path would.
     #[cfg(test)]
-    pub test_clock: Option<crate::clock::ManualClock>,
+    pub skips_fast_path: bool,
 }
 
 impl Config {
     pub(super) fn from_url(url: &str) -> Result<Self, Error> {
         Ok(Self {
+            settings: Settings::new("Redis"),
             access: Access::from_url(url)?,
-            prefix: "sluice:v1:".to_owned(),
-            deadline: 100 * MILLISECOND,
-            lease: 10 * SECOND,
-            instances: 1,
+            login_interval: Duration::from_secs(60),
             #[cfg(test)]
-            test_clock: None,
+            skips_fast_path: false,
         })
     }
 
     pub(super) fn check(&self) -> Result<(), Error> {
-        if self.prefix.contains(['{', '}']) {
+        if self.settings.prefix.contains(['{', '}']) {
             let expected = "no braces, which would put every key in one cluster slot";
-            return Err(Error::expected("prefix", &self.prefix, expected));
+            return Err(Error::expected("prefix", &self.settings.prefix, expected));
         }
-        ensure(
-            (MILLISECOND..=HOUR).contains(&self.deadline),
-            "deadline",
-            "is out of range, expected 1 ms to 1 h",
-        )?;
-        ensure(
-            (100 * MILLISECOND..=HOUR).contains(&self.lease),
-            "lease",
-            "is out of range, expected 100 ms to 1 h",
-        )?;
-        ensure(self.instances > 0, "instances", "is 0, expected at least 1")?;
+        self.settings.check()?;
         self.access.check()
     }
 
-    /// How long a call may wait in our own queue, and how long a silent connection is kept.
-    pub(super) fn patience(&self) -> Nanos {
-        10 * self.deadline
-    }
-
-    pub(super) fn connect_timeout(&self) -> Duration {
-        Duration::from_nanos(self.deadline.max(SECOND))
-    }
-
-    /// Shorter, since the next Sentinel may do better. TLS and a login take five round trips.
+    /// Shorter than connecting, since the next Sentinel may do better. TLS and a login take five round trips.
     pub(super) fn sentinel_timeout(&self) -> Duration {
-        Duration::from_nanos((5 * self.deadline).clamp(SECOND / 4, SECOND))
+        Duration::from_nanos((5 * self.settings.deadline).clamp(SECOND / 4, SECOND))
     }
 }

@@ -3,23 +3,26 @@
 
 use std::sync::OnceLock;
 
-/// The algorithms come first, in the order of their numbers in `script/common.lua`.
+/// The algorithms come first, in the order of their numbers in `script/start.lua`.
 #[derive(Clone, Copy)]
 pub(super) enum Part {
     Bucket,
     WarmUp,
     Window,
     Slots,
-    Endings,
+    Writes,
     Fair,
     Holds,
-    /// Takes the time from the last argument, in place of the server's.
+    FastPath,
+    /// Takes this instance's time from the last argument, for a server that does not tell its own.
+    OwnClock,
+    /// Takes the last argument for the server's time.
     #[cfg(test)]
     TestClock,
 }
 
-#[derive(Clone, Copy, Default)]
-pub(super) struct Parts(u8);
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Parts(u16);
 
 pub(super) struct Script {
     pub source: String,
@@ -31,13 +34,13 @@ impl Parts {
         self.0 |= 1 << part as u8;
     }
 
-    /// A bit of its own for each combination. A store has the test clock in all its scripts or in none.
-    pub(super) fn bit(self) -> u128 {
-        1 << (self.0 % 128)
+    #[cfg(test)]
+    pub(super) fn remove(&mut self, part: Part) {
+        self.0 &= !(1 << part as u8);
     }
 
     pub(super) fn script(self) -> &'static Script {
-        static SCRIPTS: [OnceLock<Script>; 256] = [const { OnceLock::new() }; 256];
+        static SCRIPTS: [OnceLock<Script>; 1024] = [const { OnceLock::new() }; 1024];
         SCRIPTS[usize::from(self.0)].get_or_init(|| {
             let source = self.source();
             Script { hash: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -47,16 +50,22 @@ impl Parts {
     fn source(self) -> String {
         let has = |part: Part| self.0 & (1 << part as u8) != 0;
         let optional = |part: Part, source: &'static str| if has(part) { source } else { "" };
-        let clock = include_str!("script/clock.lua");
+        let clock = match has(Part::OwnClock) {
+            true => include_str!("script/own_clock.lua"),
+            false => include_str!("script/server_clock.lua"),
+        };
         // Keys then outlive their time by an hour, since Redis expires them by the real clock.
         #[cfg(test)]
-        let clock = if has(Part::TestClock) {
-            "local server_now, SPARE_SECONDS = tonumber(ARGV[#ARGV]), 3600\n"
-        } else {
-            clock
+        let clock = match has(Part::TestClock) {
+            true => {
+                "local server_now, is_own_clock, SPARE_SECONDS = tonumber(ARGV[#ARGV]), false, 3600\n"
+            }
+            false => clock,
         };
         [
             clock,
+            include_str!("script/start.lua"),
+            optional(Part::FastPath, include_str!("script/fast_path.lua")),
             include_str!("script/common.lua"),
             optional(Part::Bucket, include_str!("script/bucket.lua")),
             optional(Part::WarmUp, include_str!("script/warm_up.lua")),
@@ -66,7 +75,7 @@ impl Parts {
             optional(Part::Holds, include_str!("script/holds.lua")),
             include_str!("script/value.lua"),
             include_str!("script/take.lua"),
-            optional(Part::Endings, include_str!("script/endings.lua")),
+            optional(Part::Writes, include_str!("script/writes.lua")),
             include_str!("script/main.lua"),
         ]
         .concat()

@@ -5,22 +5,22 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::config::Config;
-use super::link::Link;
-use super::transport::connection::within;
-use super::transport::url::Url;
+use super::router::Router;
+use super::transport::url::{Topology, Url};
 use crate::error::Error;
-use crate::monitor::snapshot::StoreSnapshot;
+use crate::store::remote::store::RemoteStore;
 use crate::time::nanos;
 
 /// Counts in Redis or Valkey, so that all instances share one limit. See the
 /// [guide](crate::guide::redis).
 ///
-/// It connects on first use, so an app starts while Redis is down. Clones share their connections.
+/// It connects in the background, so an app starts while Redis is down. Clones share their connections,
+/// and count as one instance.
 ///
-/// ```
+/// ```no_run
 /// # use tower_sluice::{Policy, RateLimitLayer, RedisStore};
 /// # let policy = Policy::builder().build()?;
-/// let store = RedisStore::new("redis://localhost")?.instances(4);
+/// let store = RedisStore::new("redis://localhost")?;
 /// let layer = RateLimitLayer::builder(policy).store(store).build()?;
 /// # Ok::<(), tower_sluice::Error>(())
 /// ```
@@ -28,7 +28,7 @@ use crate::time::nanos;
 #[must_use]
 pub struct RedisStore {
     config: Box<Config>,
-    link: Arc<OnceLock<Arc<Link>>>,
+    remote: Arc<OnceLock<Arc<RemoteStore>>>,
 }
 
 impl RedisStore {
@@ -38,34 +38,35 @@ impl RedisStore {
     /// |---|---|
     /// | one | `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]`, or `unix:///PATH` |
     /// | Sentinel | `redis+sentinel://[[USER]:PASSWORD@]HOST:PORT,HOST:PORT/MASTER[/DB]` |
-    /// | Cluster | `redis+cluster://[[USER]:PASSWORD@]HOST:PORT,HOST:PORT` |
+    /// | Cluster | `redis+cluster://[[USER]:PASSWORD@]HOST:PORT,HOST:PORT[/DB]` |
     ///
     /// `rediss` in place of `redis` means TLS. No error or log line shows the password.
     pub fn new(url: &str) -> Result<Self, Error> {
-        Ok(Self { config: Box::new(Config::from_url(url)?), link: Arc::default() })
+        Ok(Self { config: Box::new(Config::from_url(url)?), remote: Arc::default() })
     }
 
     /// What every key's name begins with. Default: `sluice:v1:`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
-        self.with(|config| config.prefix = prefix.into())
+        self.with(|config| config.settings.prefix = prefix.into())
     }
 
     /// How long Redis may stay silent, while it owes an answer, before `on_store_error` decides. It
     /// must be above one round trip. A call may also wait ten times as long in this process's own
     /// queue. From 1 ms to 1 h. Default: 100 ms.
     pub fn deadline(self, time: Duration) -> Self {
-        self.with(|config| config.deadline = nanos(time))
+        self.with(|config| config.settings.deadline = nanos(time))
     }
 
-    /// How many instances share the limits. During an outage each allows 1 / `instances` of
-    /// every limit. Default: 1.
+    /// The least number of instances to assume. They count themselves by a heartbeat, and in an outage
+    /// each allows its share of every limit. So this matters to an instance that starts while Redis is down.
+    /// Default: 1.
     pub fn instances(self, instances: u32) -> Self {
-        self.with(|config| config.instances = instances.into())
+        self.with(|config| config.settings.instances = instances.into())
     }
 
-    /// How long a crashed instance keeps its concurrency slots, from 100 ms to 1 h. Default: 10 s.
+    /// How long a crashed instance keeps its concurrency slots and counts as an instance, from 100 ms to 1 h. Default: 10 s.
     pub fn lease(self, time: Duration) -> Self {
-        self.with(|config| config.lease = nanos(time))
+        self.with(|config| config.settings.lease = nanos(time))
     }
 
     /// The Sentinels' own user (`default` if they have only a password) and password. Those in the
@@ -75,8 +76,9 @@ impl RedisStore {
         self.with(|config| config.access.sentinel_login = login)
     }
 
-    /// Fetches the user name (`default` if there is none) and password for each new connection, in
-    /// place of those in the URL. It is for passwords that expire, such as a cloud's access tokens.
+    /// Fetches the user name (`default` if there is none) and password in place of those in the URL: for
+    /// each new connection, and every minute for an open one to log in again. It is for passwords that expire,
+    /// such as a cloud's access tokens.
     /// Its time counts towards the second that connecting may take, so cache what is slow to get.
     ///
     /// ```
@@ -123,51 +125,42 @@ impl RedisStore {
         self.with(|config| config.access.tls.accepts_any_certificate = accept)
     }
 
-    /// Connects and logs in once, for an app that would rather not start with a wrong address or password.
+    /// Connects, logs in and runs the script once, for an app that would rather not start with a wrong
+    /// address, password or permission.
     pub async fn ping(&self) -> Result<(), Error> {
         self.check()?;
-        let context = &self.link().context;
+        // On a connection of its own, since the store's may be pausing after a failure.
+        let mut config = Config::clone(&self.config);
+        config.settings.deadline = nanos(config.settings.connect_timeout());
         let mut result = Ok(());
-        for seed in &self.config.access.url.seeds {
-            result = match context.connect(seed).await {
-                Ok((mut connection, _)) => {
-                    within(self.config.connect_timeout(), connection.query(redis::cmd("PING")))
-                        .await
-                }
-                Err(error) => Err(error),
-            };
-            if result.is_ok() {
+        for _ in 0..config.access.url.seeds.len() {
+            result = Router::open(config.clone()).ping().await;
+            if result.is_ok() || config.access.url.topology != Topology::Cluster {
                 break;
             }
+            config.access.url.seeds.rotate_left(1);
         }
         result
     }
 
     pub(super) fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
         change(&mut self.config);
-        Self { config: self.config, link: Arc::default() }
+        Self { config: self.config, remote: Arc::default() }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         self.config.check()
     }
 
-    pub(super) fn link(&self) -> &Arc<Link> {
-        self.link.get_or_init(|| Link::new((*self.config).clone()))
-    }
-
-    pub(crate) async fn flush(&self) -> Result<(), Error> {
-        self.link().context.flush().await
-    }
-
-    pub(crate) fn snapshot(&self) -> StoreSnapshot {
-        self.link().snapshot()
+    pub(crate) fn remote(&self) -> &Arc<RemoteStore> {
+        self.remote.get_or_init(|| Router::open(Config::clone(&self.config)))
     }
 }
 
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Url { topology, seeds, .. }, prefix) = (&self.config.access.url, &self.config.prefix);
+        let (Url { topology, seeds, .. }, prefix) =
+            (&self.config.access.url, &self.config.settings.prefix);
         f.debug_struct("RedisStore")
             .field("topology", topology)
             .field("servers", seeds)

@@ -2,71 +2,113 @@
 //! each release sends its own script.
 
 use bytes::{Buf, BufMut};
+use smallvec::SmallVec;
 
 use super::script::{Part, Parts};
-use crate::algorithm::BlockSchedule;
 use crate::algorithm::calendar::Calendar;
-use crate::algorithm::checked::{CheckedLimit, Params};
-use crate::algorithm::interface::{Booking, Level};
 use crate::algorithm::window::Shape;
+use crate::algorithm::{Booking, Level, Params};
 use crate::config::AnchorSource;
+use crate::store::remote::command::{Action, BatchCommands, Command, Record, Terms, Turn, Verdict};
 use crate::time::Nanos;
 
-/// The most window edges in an order. A waiter whose turn lies beyond them asks again when it comes.
+/// The most window edges in a command. A waiter whose turn lies beyond them asks again when it comes.
 const MAX_EDGES: usize = 64;
+/// The first byte of what follows a record for a hold, and for a queued request. A record's is its verdict.
+const OF_HOLDS: u8 = 100;
+const OF_QUEUE: u8 = 101;
 
-/// An operation with its arguments. `script/take.lua` and `script/endings.lua` say what they mean.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Action {
-    Take(Terms),
-    Peek(Terms),
-    GiveBack { booking: Booking, previous_turn: u64, holder: u64, entry: u32 },
-    Settle { booking: Booking, actual: u64, holder: u64, entry: u32 },
-    Reset,
-    Block(Nanos),
-    Renew { holder: u64, has_slots: bool },
+/// What `script/fast_path.lua` may decide of a command.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum FastPath {
+    Nothing,
+    Passes,
+    PassesAndRefusals,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Terms {
-    pub max_wait: Nanos,
-    /// How many may join the key's queue.
-    pub room: u64,
-    /// How many of those are written down, if they wait for slots.
-    pub listed: u64,
-    pub prefetch: u64,
-    pub holder: u64,
-    /// False if `room` leaves places for other takes that are on their way.
-    pub is_room_certain: bool,
+/// A batch as the script's arguments.
+pub(super) struct Arguments {
+    /// What the script needs for it.
+    pub parts: Parts,
+    commands: Vec<u8>,
+    items: Vec<u8>,
+    /// The keys that follow the batch's own, each as its bucket's index and a tenant. `None` stands for all
+    /// new tenants together.
+    tenant_keys: Vec<(usize, Option<u64>)>,
 }
 
-/// What to do at a key. Most of a batch's calls share their orders.
-pub(super) struct Order<'a> {
-    pub action: Action,
-    pub ends_row: bool,
-    pub limit: CheckedLimit,
-    pub lease: Nanos,
-    /// How long the limit's numbers have been in force here.
-    pub age: Nanos,
-    pub cost: u64,
-    /// Whether the key's holds are to be read, and a take is one.
-    pub has_holds: bool,
-    pub anchor_source: AnchorSource,
-    /// The server's date, as far as it is known here.
-    pub date: Nanos,
-    pub block_for: Option<&'a BlockSchedule>,
-    /// Under `fair_by`: the weight, and the indices of the tenant's key and of the strangers'.
-    pub share: Option<(u32, [usize; 2])>,
-}
-
-pub(super) fn micros(time: Nanos) -> u64 {
+fn micros(time: Nanos) -> u64 {
     time / 1_000
 }
 
-impl Order<'_> {
-    /// Also adds the `parts` that the script needs for it.
-    pub(super) fn write(&self, out: &mut Vec<u8>, parts: &mut Parts) {
-        let Self { action, ends_row, limit, lease, age, cost, .. } = self;
+impl Arguments {
+    /// `date` is the server's, as far as it is known here.
+    pub(super) fn of(batch: &BatchCommands<'_>, date: Nanos) -> Self {
+        let mut arguments = Self {
+            parts: Parts::default(),
+            commands: Vec::with_capacity(96 * batch.commands.len()),
+            items: Vec::with_capacity(8 * batch.items.len()),
+            tenant_keys: Vec::new(),
+        };
+        let write = |command| arguments.write_command(command, batch.keys.len(), date);
+        let offsets: SmallVec<[usize; 8]> = batch.commands.iter().map(write).collect();
+        // Lua counts from 1.
+        for item in &batch.items {
+            arguments.items.put_u16_le(item.key as u16 + 1);
+            arguments.items.put_u32_le(offsets[item.command] as u32 + 1);
+            arguments.items.put_u16_le(item.times as u16);
+        }
+        let has_long_logs = batch.keys.iter().any(|(_, is_long_log)| *is_long_log);
+        if fast_path(&batch.commands[0]) != FastPath::Nothing && !has_long_logs {
+            arguments.parts.add(Part::FastPath);
+        }
+        arguments
+    }
+
+    /// With a `time`, the script takes that in place of the server's.
+    pub(super) fn into_command(
+        self,
+        batch: &BatchCommands<'_>,
+        prefix: &str,
+        by_hash: bool,
+        time: Option<Nanos>,
+    ) -> redis::Cmd {
+        let (script, keys) = (self.parts.script(), &batch.keys);
+        let (verb, script) =
+            if by_hash { ("EVALSHA", &script.hash) } else { ("EVAL", &script.source) };
+        let bytes = 64 + script.len() + 80 * keys.len() + self.commands.len() + self.items.len();
+        let mut command = redis::Cmd::with_capacity(keys.len() + 7, bytes);
+        command.arg(verb).arg(script).arg(keys.len() + self.tenant_keys.len());
+        let mut text = Vec::with_capacity(128);
+        for (name, _) in keys {
+            text.clear();
+            name.write(&mut text);
+            command.arg(&text[..]);
+        }
+        // The braces put a tenant's key in its bucket's cluster slot.
+        for (bucket, tenant) in self.tenant_keys {
+            text.clear();
+            text.extend_from_slice(prefix.as_bytes());
+            text.push(b'{');
+            keys[bucket].0.write(&mut text);
+            let tenant = tenant.map_or_else(|| "strangers".to_owned(), |id| format!("{id:016x}"));
+            text.extend_from_slice(b"}:");
+            text.extend_from_slice(tenant.as_bytes());
+            command.arg(&text[..]);
+        }
+        command.arg(&self.commands[..]).arg(&self.items[..]);
+        if keys.iter().any(|(_, is_long_log)| *is_long_log) {
+            text.clear();
+            text.extend(keys.iter().map(|(_, is_long_log)| if *is_long_log { b'L' } else { b'-' }));
+            command.arg(&text[..]);
+        }
+        command.arg(time.map(micros));
+        command
+    }
+
+    /// Returns where it begins. `script/main.lua` reads it.
+    fn write_command(&mut self, command: &Command<'_>, own_keys: usize, date: Nanos) -> usize {
+        let Command { action, ends_call, limit, lease, age, cost, .. } = command;
         let (algorithm, size) = match limit.params {
             Params::Bucket(bucket) => (Part::Bucket, bucket.burst as f64),
             Params::WarmUp(warm_up) => (Part::WarmUp, warm_up.warm_up.div_ceil(1_000) as f64),
@@ -79,73 +121,61 @@ impl Order<'_> {
             },
             _ => (Part::Slots, 0.0),
         };
-        let terms = |terms: Terms| {
-            [micros(terms.max_wait), terms.room, terms.listed, terms.prefetch, terms.holder]
-        };
-        let (operation, arguments) = match *action {
-            Action::Take(asked) => (1, terms(asked)),
-            Action::Peek(asked) => (2, terms(asked)),
-            Action::GiveBack { booking, previous_turn, holder, entry } => {
-                (3, [booking.turn, booking.epoch, previous_turn, holder, entry.into()])
-            }
-            Action::Settle { booking, actual, holder, entry } => {
-                (4, [booking.turn, booking.epoch, actual, holder, entry.into()])
-            }
-            Action::Reset => (5, [0; 5]),
-            Action::Block(time) => (7, [time.div_ceil(1_000), 0, 0, 0, 0]),
-            Action::Renew { holder, has_slots } => (6, [holder, has_slots.into(), 0, 0, 0]),
-        };
-        let period = if limit.has_rate() { limit.period } else { *lease };
-        let extras = self.extras();
-        out.put_slice(&[
+        let (operation, arguments) = operation(action, limit.has_slots());
+        let (extras, offset) = (self.extras(command, own_keys, date), self.commands.len());
+        self.commands.put_slice(&[
             operation,
-            (*ends_row).into(),
+            (*ends_call).into(),
             algorithm as u8 + 1,
             limit.takes_any_cost.into(),
-            self.share.is_some().into(),
+            fast_path(command) as u8,
+            command.tenant.is_some().into(),
             extras.len() as u8,
         ]);
+        let period = if limit.has_rate() { limit.period } else { *lease };
         // A limit of 0 is refused before it gets here, but may still be reset.
-        let numbers = [
-            limit.count.max(1) as f64,
-            period.div_ceil(1_000) as f64,
-            size,
-            micros(*age) as f64,
-            *cost as f64,
-        ];
-        numbers
-            .into_iter()
-            .chain(arguments.map(|argument| argument as f64))
-            .chain(extras)
-            .for_each(|number| out.put_f64_le(number));
-        parts.add(algorithm);
+        let [count, period] = [limit.count.max(1), period.div_ceil(1_000)].map(|it| it as f64);
+        let numbers = [count, period, size, *cost as f64, micros(*age) as f64];
+        let numbers = numbers.into_iter().chain(arguments).chain(extras);
+        numbers.for_each(|number| self.commands.put_f64_le(number));
+        self.parts.add(algorithm);
         if operation > 2 {
-            parts.add(Part::Endings);
-        } else if self.share.is_some() {
-            parts.add(Part::Fair);
+            self.parts.add(Part::Writes);
         }
-        if self.has_holds {
-            parts.add(Part::Holds);
+        if command.tenant.is_some() {
+            self.parts.add(Part::Fair);
         }
+        if command.has_holds {
+            self.parts.add(Part::Holds);
+        }
+        offset
     }
 
-    /// The lease of holds, the calendar, and what a strike or a fair share needs. Mostly empty.
-    fn extras(&self) -> Vec<f64> {
-        let (phase, edges) = self.calendar();
-        let rest = match (self.share, self.action, self.block_for) {
-            (Some((weight, [tenant, strangers])), ..) => {
-                vec![weight.into(), tenant as u64 + 1, strangers as u64 + 1]
+    /// The lease of holds, the calendar, and what a strike, a fair share or a report needs. Mostly empty.
+    fn extras(&mut self, command: &Command<'_>, own_keys: usize, date: Nanos) -> Vec<f64> {
+        let (phase, edges) = calendar(command, date);
+        let schedule = |is_room_certain: bool| {
+            let Some(schedule) = command.block_for else { return Vec::new() };
+            let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
+            let times = times.map(|time| time.div_ceil(1_000));
+            std::iter::once(is_room_certain.into()).chain(times).collect()
+        };
+        let rest: Vec<u64> = match (command.tenant, command.action) {
+            (Some(tenant), _) => {
+                let [own, new] = [Some(tenant.id), None]
+                    .map(|id| (own_keys + self.tenant_key(tenant.key, id) + 1) as u64);
+                vec![tenant.weight.into(), own, new]
             }
-            (_, Action::Take(terms), Some(schedule)) => {
-                let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
-                let times = times.map(|time| time.div_ceil(1_000));
-                std::iter::once(terms.is_room_certain.into()).chain(times).collect()
+            (_, Action::Take(terms)) => schedule(terms.is_room_certain),
+            (_, Action::Block { is_strike: true, .. }) => schedule(true),
+            (_, Action::ReportSlots(report)) => {
+                report.waiters.iter().flat_map(|(number, cost)| [(*number).into(), *cost]).collect()
             }
             _ => Vec::new(),
         };
-        let has_anchor = self.limit.anchor.is_some() && self.can_open_window();
-        let anchor = if has_anchor { 1 + self.anchor_source as u64 } else { 0 };
-        let lease = if self.has_holds { micros(self.lease) } else { 0 };
+        let has_anchor = command.limit.anchor.is_some() && can_open_window(command);
+        let anchor = if has_anchor { 1 + command.anchor_source as u64 } else { 0 };
+        let lease = if command.has_holds { micros(command.lease) } else { 0 };
         let head = [lease, anchor, micros(phase), edges.len() as u64];
         if head == [0; 4] && rest.is_empty() {
             return Vec::new();
@@ -154,93 +184,143 @@ impl Order<'_> {
         numbers.map(|number| number as f64).collect()
     }
 
-    fn can_open_window(&self) -> bool {
-        match self.action {
-            Action::Take(_) | Action::Peek(_) => true,
-            Action::Settle { actual, .. } => actual > self.cost,
-            _ => false,
-        }
+    fn tenant_key(&mut self, bucket: usize, tenant: Option<u64>) -> usize {
+        self.tenant_keys.iter().position(|key| *key == (bucket, tenant)).unwrap_or_else(|| {
+            self.tenant_keys.push((bucket, tenant));
+            self.tenant_keys.len() - 1
+        })
     }
+}
 
-    /// The phase of even edges, or else the edges themselves: from the window before the present one to
-    /// the window after the latest turn that the order may take. So the script needs no calendar.
-    fn calendar(&self) -> (Nanos, Vec<Nanos>) {
-        let Params::Window(window) = self.limit.params else { return Default::default() };
-        if !self.limit.follows_calendar || !self.can_open_window() {
-            return Default::default();
+/// The action's number in `script/start.lua`, and its arguments.
+fn operation(action: &Action<'_>, has_slots: bool) -> (u8, [f64; 6]) {
+    let terms = |terms: Terms| {
+        let most = if has_slots { terms.max_held } else { terms.max_abandoned };
+        [micros(terms.max_wait), terms.room, most, terms.prefetch, terms.holder, 0]
+    };
+    let (operation, arguments) = match *action {
+        Action::Take(asked) => (1, terms(asked)),
+        Action::Peek(asked) => (2, terms(asked)),
+        Action::GiveBack { booking, previous, hold } => {
+            let entry = hold.entry.into();
+            (3, [booking.turn, booking.epoch, hold.holder, entry, previous.at, previous.cost])
         }
-        let max_wait = if let Action::Take(terms) = self.action { terms.max_wait } else { 0 };
-        let count = usize::try_from(max_wait.div_ceil(window.period))
-            .map_or(MAX_EDGES, |windows| windows + 4);
-        match window.calendar() {
-            Calendar::Even { phase, .. } => (phase, Vec::new()),
-            Calendar::Uneven(edges) => {
-                (0, edges.around(self.date, -1).take(count.min(MAX_EDGES)).collect())
+        Action::Settle { booking, actual, hold } => {
+            (4, [booking.turn, booking.epoch, hold.holder, hold.entry.into(), actual, 0])
+        }
+        Action::Reset => (5, [0; 6]),
+        Action::Block { time, .. } => (6, [time.div_ceil(1_000), 0, 0, 0, 0, 0]),
+        Action::RenewHolds { holder } => (7, [holder, 0, 0, 0, 0, 0]),
+        Action::ReportSlots(report) => {
+            let [holder, held, requested] =
+                [report.holder, report.held, report.requested].map(|it| it as f64);
+            return (8, [holder, report.change as f64, held, requested, 0.0, 0.0]);
+        }
+        Action::Charge { amount, expires_in } => {
+            return (9, [amount as f64, micros(expires_in) as f64, 0.0, 0.0, 0.0, 0.0]);
+        }
+    };
+    (operation, arguments.map(|argument| argument as f64))
+}
+
+fn fast_path(command: &Command<'_>) -> FastPath {
+    let has_plain_state = match command.limit.params {
+        Params::Bucket(_) => command.tenant.is_none(),
+        // A plan's anchor is noted in the key's trailer.
+        Params::Window(window) => {
+            window.is_fixed()
+                && (window.anchor.is_none() || command.anchor_source == AnchorSource::Rule)
+        }
+        _ => false,
+    };
+    let is_plain_take = matches!(command.action, Action::Take(terms) if terms.prefetch == 0);
+    match command.block_for {
+        _ if !has_plain_state || !is_plain_take || command.has_holds || command.cost == 0 => {
+            FastPath::Nothing
+        }
+        Some(_) => FastPath::Passes,
+        None => FastPath::PassesAndRefusals,
+    }
+}
+
+fn can_open_window(command: &Command<'_>) -> bool {
+    match command.action {
+        Action::Take(_) | Action::Peek(_) | Action::Charge { .. } => true,
+        Action::Settle { actual, .. } => actual > command.cost,
+        _ => false,
+    }
+}
+
+/// The phase of even edges, or else the edges themselves: from the window before the present one to
+/// the window after the latest turn that the command may take. So the script needs no calendar.
+fn calendar(command: &Command<'_>, date: Nanos) -> (Nanos, Vec<Nanos>) {
+    let Params::Window(window) = command.limit.params else { return Default::default() };
+    if !command.limit.follows_calendar || !can_open_window(command) {
+        return Default::default();
+    }
+    let max_wait = if let Action::Take(terms) = command.action { terms.max_wait } else { 0 };
+    let count =
+        usize::try_from(max_wait.div_ceil(window.period)).map_or(MAX_EDGES, |windows| windows + 4);
+    match window.calendar() {
+        Calendar::Even { phase, .. } => (phase, Vec::new()),
+        Calendar::Uneven(edges) => (0, edges.around(date, -1).take(count.min(MAX_EDGES)).collect()),
+    }
+}
+
+/// `None` if the bytes are not the script's. Numbers out of range saturate, so no stored value can cause
+/// a panic here.
+pub(super) fn read_records(mut bytes: &[u8]) -> Option<Vec<Record>> {
+    let mut records = Vec::<Record>::with_capacity(bytes.len() / 67);
+    while let Ok(kind) = bytes.try_get_u8() {
+        match kind {
+            OF_HOLDS => {
+                let ([held, certain_wait, entry], record) =
+                    (numbers(&mut bytes)?, records.last_mut()?);
+                record.level.held = held.min(record.level.used);
+                (record.certain_wait, record.hold_entry) = (nanos(certain_wait), entry as u32);
             }
+            OF_QUEUE => {
+                let [at, cost] = numbers(&mut bytes)?;
+                records.last_mut()?.previous = Turn { at, cost };
+            }
+            verdict => records.push(read_record(verdict, &mut bytes)?),
         }
     }
+    Some(records)
 }
 
-/// One order at one key, for `times` equal calls. Lua counts from 1.
-pub(super) fn write_step(out: &mut Vec<u8>, key: usize, order: usize, times: usize) {
-    [key + 1, order + 1, times].into_iter().for_each(|number| out.put_u16_le(number as u16));
+fn read_record(verdict: u8, bytes: &mut &[u8]) -> Option<Record> {
+    use Verdict::{Allowed, NoRoom, Passed, Queued, Refused, Struck};
+    let verdicts = [Passed, Queued, Allowed, Refused, Struck, NoRoom];
+    let verdict = *verdicts.get(usize::from(verdict).checked_sub(1)?)?;
+    let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
+    let [wait, turn, epoch, prefetched_or_blocked_for, remaining, used, grows_in, whole_in] =
+        numbers(bytes)?;
+    let (prefetched, blocked_for) = match verdict {
+        Passed | Queued => (prefetched_or_blocked_for, 0),
+        _ => (0, nanos(prefetched_or_blocked_for)),
+    };
+    let (grows_in, whole_in) = (nanos(grows_in), nanos(whole_in));
+    Some(Record {
+        verdict,
+        times,
+        wait: nanos(wait),
+        certain_wait: nanos(wait),
+        level: Level { remaining, used, held: 0, grows_in, whole_in },
+        booking: Booking { turn, epoch },
+        previous: Turn::default(),
+        hold_entry: 0,
+        prefetched,
+        blocked_for,
+        // A report has no booking, and answers in its place.
+        granted: epoch,
+    })
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
-    Passed,
-    Queued,
-    /// The request would pass or wait, and has taken nothing.
-    Allowed,
-    Refused,
-    /// It is refused, and its key has been blocked for that.
-    Struck,
+fn numbers<const COUNT: usize>(bytes: &mut &[u8]) -> Option<[u64; COUNT]> {
+    (bytes.len() >= 8 * COUNT).then(|| std::array::from_fn(|_| bytes.get_f64_le() as u64))
 }
 
-/// What the script says of one key, for `times` equal requests.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Record {
-    pub verdict: Verdict,
-    pub times: usize,
-    pub wait: Nanos,
-    /// The part of `wait` that would remain if every hold were refunded.
-    pub certain_wait: Nanos,
-    pub hold_entry: u32,
-    /// After the last of them.
-    pub level: Level,
-    /// In the script's microseconds, and only ever handed back to it. A queued request that has
-    /// reserved nothing has a turn of 0.
-    pub booking: Booking,
-    /// If it passed, the tokens prefetched. If it is queued, the turn reserved before its own, or for
-    /// slots 1 if it is listed. For a waiter's renewal, how many later leases of ours have slots.
-    /// After a look or a refusal, see [`Self::blocked_for`].
-    pub extra: u64,
-}
-
-impl Record {
-    pub(super) fn blocked_for(&self) -> Nanos {
-        match self.verdict {
-            Verdict::Passed | Verdict::Queued => 0,
-            _ => self.extra.saturating_mul(1_000),
-        }
-    }
-
-    /// It `has_holds` for a take or a peek under a rule that settles. Numbers out of range saturate, so
-    /// no stored value can cause a panic here.
-    pub(super) fn read(bytes: &mut &[u8], has_holds: bool) -> Option<Self> {
-        let verdicts =
-            [Verdict::Passed, Verdict::Queued, Verdict::Allowed, Verdict::Refused, Verdict::Struck];
-        let verdict = *verdicts.get(usize::from(bytes.try_get_u8().ok()?).checked_sub(1)?)?;
-        let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
-        let mut number = || bytes.try_get_f64_le().ok().map(|number| number as u64);
-        let nanos = |micros: u64| micros.saturating_mul(1_000);
-        let wait = nanos(number()?);
-        let (booking, extra) = (Booking { turn: number()?, epoch: number()? }, number()?);
-        let (remaining, used) = (number()?, number()?);
-        let (grows_in, whole_in) = (nanos(number()?), nanos(number()?));
-        let (held, certain_wait, hold_entry) =
-            if has_holds { (number()?, nanos(number()?), number()? as u32) } else { (0, wait, 0) };
-        let level = Level { remaining, used, held: held.min(used), grows_in, whole_in };
-        Some(Self { verdict, times, wait, certain_wait, hold_entry, level, booking, extra })
-    }
+fn nanos(micros: u64) -> Nanos {
+    micros.saturating_mul(1_000)
 }

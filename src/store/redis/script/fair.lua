@@ -1,10 +1,10 @@
 -- A token bucket that is shared between tenants: the twin of src/algorithm/fair_bucket.rs. Each
--- tenant's recent use is a key of its own, and so is that of all strangers together.
+-- tenant's recent use is a key of its own, and so is that of all new tenants together.
 do
   local FADE_REFILLS, MAX_RESERVED_SHARE, TIME_CONSTANTS_KEPT, SEARCH_STEPS = 4, 0.8, 8, 20
   local RESERVED_WHEN_ALONE, MAX_SHARE_ABOVE_RESERVE = 0.05, 0.1
   local USE_MAGIC, USE, USE_BYTES, BURST = 'fs1', '<c3dd', 19, '<dd'
-  -- By index into KEYS. A use has no `tokens` while its tenant is a stranger.
+  -- By index into KEYS. A use has no `tokens` while its tenant is new.
   local uses = {}
 
   local function time_constant(key)
@@ -33,14 +33,14 @@ do
     return key.now + full_in - use.full_at <= key.period / key.count / 2 and use.burst_left or 0
   end
 
-  local function wait(key, order)
-    local share, own = order.share, use_at(key, order.share.tenant)
-    local tokens = own.tokens or use_at(key, share.strangers).tokens or 0
+  local function wait(key, command)
+    local share, own = command.share, use_at(key, command.share.tenant)
+    local tokens = own.tokens or use_at(key, share.new_tenants).tokens or 0
     local full_in, interval = max(0, key.algorithm.close(key) - key.now), key.period / key.count
-    local is_alone = burst_left(key, own, full_in) >= order.cost
-    local above_reserve = min(order.cost, max(1, MAX_SHARE_ABOVE_RESERVE * key.size))
+    local is_alone = burst_left(key, own, full_in) >= command.cost
+    local above_reserve = min(command.cost, max(1, MAX_SHARE_ABOVE_RESERVE * key.size))
     local function may_take_after(time)
-      local part = (tokens * math.exp(-time / time_constant(key)) + order.cost) / (FADE_REFILLS * key.size * share.weight)
+      local part = (tokens * math.exp(-time / time_constant(key)) + command.cost) / (FADE_REFILLS * key.size * share.weight)
       local needed = above_reserve + MAX_RESERVED_SHARE * key.size * min(1, part)
       if is_alone then needed = min(needed, max(3, RESERVED_WHEN_ALONE * key.size)) end
       return key.size - (full_in - time) / interval >= needed
@@ -59,18 +59,18 @@ do
   end
 
   -- Is called before the bucket is charged.
-  local function take(key, order)
-    local own, full_in = use_at(key, order.share.tenant), max(0, key.algorithm.close(key) - key.now)
-    own.burst_left = max(0, burst_left(key, own, full_in) - order.cost)
-    own.full_at = key.now + full_in + order.cost * key.period / key.count
-    if not own.tokens then charge(key, use_at(key, order.share.strangers), order.cost) end
-    charge(key, own, order.cost)
+  local function take(key, command)
+    local own, full_in = use_at(key, command.share.tenant), max(0, key.algorithm.close(key) - key.now)
+    own.burst_left = max(0, burst_left(key, own, full_in) - command.cost)
+    own.full_at = key.now + full_in + command.cost * key.period / key.count
+    if not own.tokens then charge(key, use_at(key, command.share.new_tenants), command.cost) end
+    charge(key, own, command.cost)
   end
 
   local function store_all()
     for index, use in pairs(uses) do
       if use.life then
-        local seconds = string.format('%d', use.life / 1000000 + SPARE_SECONDS)
+        local seconds = string.format('%d', floor(use.life / 1000000 + SPARE_SECONDS))
         call('SETEX', KEYS[index], seconds, pack(USE, USE_MAGIC, use.tokens, server_now) .. pack(BURST, use.burst_left, use.full_at))
       end
     end

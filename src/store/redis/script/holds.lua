@@ -6,7 +6,7 @@
 -- `number`. The instance renews the holder while any of its holds is open. An entry that lapses is
 -- simply dropped, which makes its amount final.
 do
-  local HOLDS_MAGIC, HOLDS_HEAD, HOLDS_HEAD_BYTES, ENTRY, ENTRY_BYTES = 'ho1', '<c3d', 11, '<dddddd', 48
+  local HOLDS_MAGIC, ENTRY, ENTRY_BYTES = 'ho1', '<dddddd', 48
   -- In a sliding log each charge has an epoch of its own. Past this many entries, a holder's charges
   -- share one all the same, and count as held until the last of them expires.
   local MAX_EXACT_ENTRIES = 32
@@ -14,9 +14,9 @@ do
   local RESET_AWAY = -1
 
   local function read(key, bytes, position)
-    if #bytes < position + HOLDS_HEAD_BYTES - 1 then return end
-    local magic, count = unpack_bytes(HOLDS_HEAD, bytes, position)
-    position = position + HOLDS_HEAD_BYTES
+    if #bytes < position + LIST_HEAD_BYTES - 1 then return end
+    local magic, count = unpack_bytes(LIST_HEAD, bytes, position)
+    position = position + LIST_HEAD_BYTES
     if magic ~= HOLDS_MAGIC or not (count * ENTRY_BYTES <= #bytes - position + 1) then return end
     key.holds = {}
     for index = 0, count - 1 do
@@ -38,7 +38,7 @@ do
         last_lapse = max(last_lapse, hold.lapses)
       end
     end
-    return #entries > 0 and pack(HOLDS_HEAD, HOLDS_MAGIC, #entries) .. table.concat(entries) or '', last_lapse
+    return #entries > 0 and pack(LIST_HEAD, HOLDS_MAGIC, #entries) .. table.concat(entries) or '', last_lapse
   end
 
   local function total(key)
@@ -53,17 +53,17 @@ do
 
   -- `epoch` is what the algorithm's `take` has returned, and `amount` may be that of several requests.
   -- Returns the entry's number.
-  local function add(key, order, epoch, amount)
+  local function add(key, command, epoch, amount)
     key.holds, key.held = key.holds or {}, total(key) + amount
     -- Numbers start from the time, so that a list which some writer has dropped is not taken for the old one.
     local number = key.now % 2 ^ 32
     local shares_entry = key.size == 0 and epoch > 0 and #key.holds >= MAX_EXACT_ENTRIES
     for index = #key.holds, 1, -1 do
       local hold = key.holds[index]
-      if hold.holder == order.holder then
+      if hold.holder == command.holder then
         if hold.epoch == hold.booked and (hold.epoch == epoch or shares_entry) then
           hold.booked, hold.epoch = max(hold.epoch, epoch), max(hold.epoch, epoch)
-          hold.amount, hold.lapses = hold.amount + amount, key.now + order.lease
+          hold.amount, hold.lapses = hold.amount + amount, key.now + command.lease
           return hold.number
         end
         -- Only a holder's last entry can be current.
@@ -72,25 +72,25 @@ do
       end
     end
     key.holds[#key.holds + 1] =
-      { holder = order.holder, number = number, booked = epoch, epoch = epoch, amount = amount, lapses = key.now + order.lease }
+      { holder = command.holder, number = number, booked = epoch, epoch = epoch, amount = amount, lapses = key.now + command.lease }
     return number
   end
 
   -- Ends a hold. Returns the epoch that its charge is in now, or nil if a reset has left nothing to
   -- refund. A hold that has lapsed is looked for where it was `booked`.
-  local function remove(key, order, booked)
+  local function remove(key, command, booked)
     for _, hold in ipairs(key.holds or {}) do
-      if hold.holder == order.holder and hold.number == order.entry then
-        hold.amount, key.held, key.changed = max(0, hold.amount - order.cost), nil, true
+      if hold.holder == command.holder and hold.number == command.entry then
+        hold.amount, key.held, key.changed = max(0, hold.amount - command.cost), nil, true
         return hold.epoch ~= RESET_AWAY and booked + hold.epoch - hold.booked or nil
       end
     end
     return booked
   end
 
-  local function renew(key, order)
+  local function renew(key, command)
     for _, hold in ipairs(key.holds or {}) do
-      if hold.holder == order.holder then hold.lapses, key.changed = key.now + order.lease, true end
+      if hold.holder == command.holder then hold.lapses, key.changed = key.now + command.lease, true end
     end
     return true
   end
@@ -111,20 +111,20 @@ do
     follow(key, function() return RESET_AWAY end)
   end
 
-  -- How long the order would wait for the limit and for a block, if every hold were refunded.
-  local function wait_without(key, order)
+  -- How long the command would wait for the limit and for a block, if every hold were refunded.
+  local function wait_without(key, command)
     local algorithm, a, b, count = key.algorithm, key.a, key.b, key.count
     -- In a window the holds are taken to be the newest charges, as they nearly always are.
     if algorithm.capacity then algorithm.refund(key, key.now, 0, total(key)) else key.count = count + total(key) end
-    local turn = algorithm.turn(key, order.cost, order)
+    local turn = algorithm.turn(key, command.cost, command)
     key.a, key.b, key.count = a, b, count
     return max(turn - key.now, time_blocked(key))
   end
 
   -- The part of `wait` that no settlement can take away.
-  local function certain_wait(key, order, wait)
+  local function certain_wait(key, command, wait)
     if wait == 0 or total(key) == 0 then return wait end
-    return max(wait_without(key, order), key.last_turn - key.now)
+    return max(wait_without(key, command), key.last_turn - key.now)
   end
 
   holds = {

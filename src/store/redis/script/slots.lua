@@ -1,7 +1,13 @@
 -- Concurrency. `count` is the slots and `period` the length of a lease. `list` holds `b` leases in
 -- order of arrival: holder, cost, expiry, and 1 if it has its slots or 0 if it waits for them.
--- Each lease expires by itself, so a crashed instance frees its slots while others go on.
+--
+-- An instance has one lease for all the slots that it holds, and one for each of its first few waiters. So
+-- the list grows with the instances and not with the slots. Each lease expires by itself, so a crashed
+-- instance frees its slots while others go on.
 do
+  -- A waiter's holder is its instance's, plus 1 and a number below this.
+  local WAITER_NUMBERS = 2 ^ 32
+
   local function has_room(key, cost)
     return key.used <= max(0, key.count - cost) and time_blocked(key) == 0
   end
@@ -9,7 +15,7 @@ do
   local function hand_over(key)
     for _, lease in ipairs(key.leases) do
       if key.waiting == 0 then return end
-      if lease.granted == 0 and key.by_holder[lease.holder] then
+      if lease.granted == 0 and key.by_holder[lease.holder] == lease then
         if not has_room(key, lease.cost) then return end
         lease.granted, key.used, key.waiting, key.changed = 1, key.used + lease.cost, key.waiting - 1, true
       end
@@ -20,6 +26,12 @@ do
     local lease = { holder = holder, cost = cost, expires = expires, granted = granted }
     key.leases[#key.leases + 1], key.by_holder[holder] = lease, lease
     key.used, key.waiting = key.used + cost * granted, key.waiting + 1 - granted
+    return lease
+  end
+
+  local function remove_lease(key, lease)
+    key.by_holder[lease.holder], key.changed = nil, true
+    key.used, key.waiting = key.used - lease.cost * lease.granted, key.waiting - 1 + lease.granted
   end
 
   local function open(key)
@@ -27,7 +39,8 @@ do
       key.leases, key.by_holder, key.used, key.waiting = {}, {}, 0, 0
       for index = 1, key.b do
         local holder, cost, expires, granted = unpack_bytes('<dddd', key.list, index * 32 - 31)
-        if expires > key.now and is_sane(holder) and is_sane(cost) and (granted == 0 or granted == 1) then
+        local is_sound = is_sane(holder) and is_sane(cost) and (granted == 0 or granted == 1)
+        if expires > key.now and is_sound and not key.by_holder[holder] then
           add_lease(key, holder, cost, min(expires, key.now + key.period), granted)
         end
       end
@@ -35,47 +48,59 @@ do
     hand_over(key)
   end
 
-  -- When a slot will be free cannot be known: any later time means "not now".
-  local function find_turn(key, cost)
-    return key.waiting == 0 and has_room(key, cost) and key.now or key.now + 1
+  local function held_by(key, holder)
+    local lease = key.by_holder[holder]
+    return lease and lease.cost * lease.granted or 0
   end
 
-  local function take(key, turn, cost, holder)
-    add_lease(key, holder, cost, key.now + key.period, turn == key.now and 1 or 0)
+  local function set_held(key, holder, slots, expires)
+    if key.by_holder[holder] then remove_lease(key, key.by_holder[holder]) end
+    if slots > 0 then add_lease(key, holder, slots, expires, 1) end
+    key.changed = true
+  end
+
+  -- When a slot will be free cannot be known: any later time means "not now".
+  local function find_turn(key, cost, command)
+    local passes = key.waiting == 0 and has_room(key, cost)
+    if passes and command then
+      local held = held_by(key, command.holder)
+      passes = held == 0 and command.max_held > 0 or held + cost <= command.max_held
+    end
+    return passes and key.now or key.now + 1
+  end
+
+  local function take(key, _, cost, holder)
+    set_held(key, holder, held_by(key, holder) + cost, key.now + key.period)
     return 0
   end
 
-  local function release(key, holder)
-    local lease = key.by_holder[holder]
-    if lease then
-      key.by_holder[holder], key.changed = nil, true
-      key.used, key.waiting = key.used - lease.cost * lease.granted, key.waiting - 1 + lease.granted
-      hand_over(key)
+  -- See `SlotReport` in remote/command.rs. Says whether the instance had a lease for slots, and returns
+  -- a bit for each waiter that has got its slots. A waiter is polled often, so a young lease is left as it is.
+  local function report(key, command)
+    -- Instances may differ in their leases, and the key's length must cut none short.
+    if command.period > key.period then key.period = command.period end
+    local holder, expires, renew_before = command.holder, key.now + command.period, key.now + command.period * 0.9
+    local own, held = key.by_holder[holder], held_by(key, holder)
+    local slots = max(command.held, min(held + command.change, command.held + command.requested))
+    if slots ~= held or own and (own.expires < renew_before or command.change == 0 and #command.waiters == 0) then
+      set_held(key, holder, slots, expires)
     end
-  end
 
-  -- An instance counts its leases up from a random number of 52 bits, so its own lie close together.
-  local function count_later_holders(key, holder)
-    local count = 0
-    for other, lease in pairs(key.by_holder) do
-      if other > holder and other < holder + 2 ^ 32 then count = count + lease.granted end
+    local waiters, is_listed = {}, {}
+    for index = 1, #command.waiters, 2 do
+      local number, cost = holder + 1 + command.waiters[index], command.waiters[index + 1]
+      local lease = key.by_holder[number] or add_lease(key, number, cost, 0, 0)
+      if lease.expires < renew_before then lease.expires, key.changed = expires, true end
+      waiters[#waiters + 1], is_listed[number] = lease, true
     end
-    return count
-  end
+    for number, lease in pairs(key.by_holder) do
+      if number > holder and number <= holder + WAITER_NUMBERS and not is_listed[number] then remove_lease(key, lease) end
+    end
+    hand_over(key)
 
-  -- Says whether the lease has its slots, and if not, how many later ones of its instance have.
-  -- One that is not listed is added: a waiter at the back, and a holder even over the limit, since
-  -- its request is running. A waiter asks often, so a young lease is left as it is.
-  local function renew(key, holder, cost, has_slots)
-    local lease = key.by_holder[holder]
-    if not lease then
-      take(key, has_slots and key.now or find_turn(key, cost), cost, holder)
-      lease, key.changed = key.by_holder[holder], true
-    elseif lease.expires - key.now < key.period * 0.9 then
-      lease.expires, key.changed = key.now + key.period, true
-    end
-    if lease.granted == 1 then return true end
-    return false, count_later_holders(key, holder)
+    local granted = 0
+    for index = #waiters, 1, -1 do granted = 2 * granted + waiters[index].granted end
+    return own ~= nil, granted
   end
 
   local function level(key)
@@ -85,7 +110,7 @@ do
   local function close(key)
     local entries, last_expiry = {}, 0
     for _, lease in ipairs(key.leases) do
-      if key.by_holder[lease.holder] then
+      if key.by_holder[lease.holder] == lease then
         entries[#entries + 1] = pack('<dddd', lease.holder, lease.cost, lease.expires, lease.granted)
         last_expiry = max(last_expiry, lease.expires)
       end
@@ -97,8 +122,8 @@ do
   local function convert() end
 
   ALGORITHMS[SLOTS] = {
-    entry_bytes = 32, is_leased = true, open = open, turn = find_turn, take = take, release = release,
-    renew = renew, level = level, close = close, convert = convert,
+    entry_bytes = 32, is_leased = true, open = open, turn = find_turn, take = take, report = report,
+    level = level, close = close, convert = convert,
   }
 end
 

@@ -84,6 +84,12 @@ do
     return turn
   end
 
+  local function note_anchor(key)
+    if key.calendar and key.calendar.anchor > RULE_ANCHOR then
+      key.anchor_source = max(key.anchor_source or 0, key.calendar.anchor)
+    end
+  end
+
   local function take(key, turn, cost)
     local newest, amount = 0, 0
     if key.b > 0 then newest, amount = charge_at(key, key.b) end
@@ -95,9 +101,7 @@ do
       set_charge(key, key.b + 1, expires, cost)
     end
     key.a = key.a + cost
-    if key.calendar and key.calendar.anchor > RULE_ANCHOR then
-      key.anchor_source = max(key.anchor_source or 0, key.calendar.anchor)
-    end
+    note_anchor(key)
     return expires
   end
 
@@ -110,6 +114,41 @@ do
       end
       if expires <= charged_expiry then return end
     end
+  end
+
+  -- Adds what passed in an outage to the window that it passed in, or takes a negative amount off. The
+  -- instance has reckoned that window to end at about `ends`.
+  local function charge(key, ends, amount, limit)
+    if key.size <= ALIGNED then
+      ends = end_of_window(key, ends - min(limit.period, key.period) / 2, key.period)
+    elseif key.size > LOG then
+      local cell = ceil(key.period / key.size)
+      ends = min(ends - (ends - key.skew - key.period) % cell + cell, expiry(key, key.now, 0))
+    else
+      ends = min(ends, key.now + key.period)
+    end
+    if ends <= key.now then return end
+    -- Afterwards `index` is that of the newest entry which expires no later.
+    local index = key.b
+    while index > 0 and charge_at(key, index) > ends do index = index - 1 end
+    local is_later_nearer = index < key.b
+      and (index == 0 or charge_at(key, index + 1) - ends < ends - charge_at(key, index))
+    local nearest = is_later_nearer and index + 1 or index
+    -- A fixed window that is open takes the charge, wherever it ends.
+    if key.size < LOG then nearest = min(1, key.b) end
+    local expires, old = 0, 0
+    if nearest > 0 then expires, old = charge_at(key, nearest) end
+    if nearest > 0 and (amount < 0 or key.size < LOG or expires == ends) then
+      amount = max(amount, -old)
+      set_charge(key, nearest, expires, old + amount)
+    elseif amount > 0 then
+      key.list = substring(key.list, 1, index * 16) .. pack('<dd', ends, amount) .. substring(key.list, index * 16 + 1)
+      key.b = key.b + 1
+    else
+      return
+    end
+    key.a = key.a + amount
+    note_anchor(key)
   end
 
   local function level(key, time)
@@ -169,7 +208,7 @@ do
 
   ALGORITHMS[WINDOW] = {
     entry_bytes = 16, is_sound = is_sound, open = open, turn = find_turn, take = take, refund = refund,
-    level = level, close = close, convert = convert, has_other_anchor = has_other_anchor,
+    charge = charge, level = level, close = close, convert = convert, has_other_anchor = has_other_anchor,
   }
 end
 

@@ -89,7 +89,7 @@ async fn memory_and_redis_share_alike() {
     assert!((200..700).contains(&refusals), "{refusals}");
     // All of its keys are in the bucket's cluster slot, and expire.
     let bucket = "sluice:v1:api:token-bucket:e3b0c44298fc1c149afbf4c8996fb924";
-    let mut names: Vec<String> = server.run("KEYS *");
+    let mut names: Vec<String> = server.keys();
     names.sort();
     assert_eq!(
         (names.len(), &*names[0], &names[5]),

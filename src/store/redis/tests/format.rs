@@ -17,7 +17,7 @@ async fn a_key_written_in_place_outlives_its_recovery() {
     let limiter = Limiter::builder(rule(limit)).store(store).build().unwrap();
     for _ in 0..60 {
         limiter.try_acquire((), 1).await.unwrap();
-        let life: u64 = server.run(&format!("PTTL {}", server.run::<Vec<String>>("KEYS *")[0]));
+        let life: u64 = server.run(&format!("PTTL {}", server.keys()[0]));
         let whole_tokens_missing = 99 - limiter.usage(()).await.unwrap().remaining().min(99);
         assert!((whole_tokens_missing * 1000..72_000).contains(&life), "{life}");
     }
@@ -98,7 +98,7 @@ async fn golden_keys_and_values() {
         );
         let limiter = shared(&server, rule, &clock);
         std::mem::forget(limiter.try_acquire(key, 2).await.unwrap());
-        assert_eq!(server.run::<Vec<String>>("KEYS *"), [name.as_str()]);
+        assert_eq!(server.keys(), [name.as_str()]);
         let mut written: Vec<u8> = server.run(&format!("GET {name}"));
         if name.contains("concurrency") {
             written[83..91].copy_from_slice(&77_f64.to_le_bytes());
@@ -142,7 +142,7 @@ async fn fuzzed_values_never_break_the_script() {
         let _first = limiter.reserve((), 2).await.unwrap();
         clock.advance(Duration::from_millis(300));
         let _second = limiter.reserve((), 1).await.unwrap();
-        let name = server.run::<Vec<String>>("KEYS *").remove(0);
+        let name = server.keys().remove(0);
         let sound: Vec<u8> = server.run(&format!("GET {name}"));
         for _ in 0..rounds {
             let mut damaged = sound.clone();
@@ -220,8 +220,7 @@ async fn golden_trailer_and_holds() {
     let _held = limiter.try_acquire((), 1).await.unwrap();
     assert!(limiter.try_acquire((), 2).await.is_err());
 
-    let mut stored: Vec<u8> =
-        server.run(&format!("GET {}", server.run::<Vec<String>>("KEYS *")[0]));
+    let mut stored: Vec<u8> = server.run(&format!("GET {}", server.keys()[0]));
     let holder = stored.len() - 48;
     stored[holder..][..8].copy_from_slice(&77_f64.to_le_bytes());
     let trailer = part(b"ex1", &[1.0, NOW + 60e6, 1.0, 86_400e6]);
@@ -237,7 +236,7 @@ async fn a_trailer_in_its_other_form_is_honoured() {
     let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_month(2))), &clock);
     limiter.try_acquire((), 1).await.unwrap();
     let trailer = part(b"ex1", &[-9.0 * 3600.0 * 32.0 + 16.0, NOW + 60e6, 1.0, 86_400e6]);
-    let name = server.run::<Vec<String>>("KEYS *").remove(0);
+    let name = server.keys().remove(0);
     let stored = [month(NOW + 60e6, 1.0), trailer].concat();
     redis::cmd("SET").arg(name).arg(stored).exec(&mut server.connect()).unwrap();
 
@@ -258,8 +257,7 @@ async fn an_open_window_keeps_its_count_and_its_end_wherever_that_lies() {
         let limit = Limit::fixed_window(rate.parse().unwrap()).aligned(true);
         let limiter = shared(&server, rule(limit), &clock);
         limiter.try_acquire((), 1).await.unwrap();
-        let (name, ends) =
-            (server.run::<Vec<String>>("KEYS *").remove(0), NOW - NOW % period + period);
+        let (name, ends) = (server.keys().remove(0), NOW - NOW % period + period);
         let stored = value(&[NOW, 0.0, 0.0, 0.0, 2.0, period, -2.0, 0.0, 1.0, 1.0, ends, 1.0]);
         redis::cmd("SET").arg(name).arg(stored).exec(&mut server.connect()).unwrap();
         limiter.try_acquire((), 1).await.unwrap();

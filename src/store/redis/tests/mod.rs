@@ -27,7 +27,7 @@ fn store(server: &Server, clock: &ManualClock) -> RedisStore {
     RedisStore::new(&server.url())
         .unwrap()
         .deadline(Duration::from_secs(10))
-        .with(|config| config.test_clock = Some(clock.clone()))
+        .with(|config| config.settings.clock = clock.clone().into())
 }
 
 /// For the tests that all stores share.

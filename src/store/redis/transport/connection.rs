@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::pin::Pin;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
@@ -15,21 +14,19 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::task::unconstrained;
 
 use crate::error::Error;
+use crate::store::remote::backend::BoxFuture;
 
-pub(crate) type BoxFuture<T> = Pin<Box<dyn Future<Output = T> + Send>>;
-
-/// Below the size of the `redis` crate's channel, so that sending never has to wait.
-pub(crate) const MAX_PIPELINES: usize = 32;
-
-pub(crate) struct Connection {
+/// It must have fewer pipelines in flight than the `redis` crate's channel holds, which is 50, so that
+/// sending never has to wait.
+pub(crate) struct Socket {
     commands: MultiplexedConnection,
     /// Reads and writes the socket, and ends when that closes. Its owner polls it, and so knows of
     /// a close before it sends anything more.
-    socket: Option<BoxFuture<()>>,
+    io: Option<BoxFuture<()>>,
     replies: VecDeque<BoxFuture<RedisResult<Vec<Value>>>>,
 }
 
-impl Connection {
+impl Socket {
     pub(super) async fn log_in(
         stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
         login: RedisConnectionInfo,
@@ -37,10 +34,10 @@ impl Connection {
         let config =
             AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
         let login = login.set_skip_set_lib_name();
-        let (commands, socket) = MultiplexedConnection::new_with_config(&login, stream, config)
+        let (commands, io) = MultiplexedConnection::new_with_config(&login, stream, config)
             .await
             .map_err(explain)?;
-        Ok(Self { commands, socket: Some(Box::pin(socket)), replies: VecDeque::new() })
+        Ok(Self { commands, io: Some(Box::pin(io)), replies: VecDeque::new() })
     }
 
     /// It is written at the next [`poll_replies`](Self::poll_replies).
@@ -60,11 +57,11 @@ impl Connection {
     /// The replies to the oldest pipeline. An error means that the connection is lost, which is
     /// reported with nothing in flight too.
     pub(crate) fn poll_replies(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<Value>, Error>> {
-        if self.socket.as_mut().is_some_and(|socket| socket.as_mut().poll(cx).is_ready()) {
-            self.socket = None;
+        if self.io.as_mut().is_some_and(|io| io.as_mut().poll(cx).is_ready()) {
+            self.io = None;
         }
         let Some(oldest) = self.replies.front_mut() else {
-            return match self.socket {
+            return match self.io {
                 Some(_) => Poll::Pending,
                 None => Poll::Ready(Err(Error::new("Redis closed the connection"))),
             };

@@ -7,10 +7,11 @@ use rustls::pki_types::ServerName;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::connection::{BoxFuture, Connection, explain};
+use super::connection::{Socket, explain};
 use super::tls::TlsSettings;
 use super::url::{Address, Url};
 use crate::error::{Error, ensure};
+use crate::store::remote::backend::BoxFuture;
 
 /// Gives a user name and a password.
 pub(crate) type Credentials =
@@ -57,7 +58,7 @@ impl Dialer {
     }
 
     /// Connects to a server that holds data.
-    pub(crate) async fn connect(&self, address: &Address) -> Result<Connection, Error> {
+    pub(crate) async fn connect(&self, address: &Address) -> Result<Socket, Error> {
         let mut login = self.access.url.login.clone();
         if let Some(credentials) = &self.access.credentials {
             let (user, password) = credentials().await?;
@@ -79,14 +80,14 @@ impl Dialer {
         &self,
         address: &Address,
         login: RedisConnectionInfo,
-    ) -> Result<Connection, Error> {
+    ) -> Result<Socket, Error> {
         let failed = |error: std::io::Error| explain(error.into());
         let (host, port) = match address {
             Address::Tcp(host, port) => (host, *port),
             #[cfg(unix)]
             Address::Unix(path) => {
                 let stream = tokio::net::UnixStream::connect(path).await.map_err(failed)?;
-                return Connection::log_in(stream, login).await;
+                return Socket::log_in(stream, login).await;
             }
             #[cfg(not(unix))]
             Address::Unix(_) => return Err(Error::new("this system has no Unix sockets")),
@@ -95,11 +96,11 @@ impl Dialer {
         stream.set_nodelay(true).map_err(failed)?;
         let Access { url, tls, .. } = &self.access;
         if !url.is_tls {
-            return Connection::log_in(stream, login).await;
+            return Socket::log_in(stream, login).await;
         }
         let connector = self.connector.get_or_init(|| tls.connector(&url.seeds)).clone()?;
         let name = ServerName::try_from(host.clone())
             .map_err(|_| Error::new(format!("{host:?} is no host name that TLS can check")))?;
-        Connection::log_in(connector.connect(name, stream).await.map_err(failed)?, login).await
+        Socket::log_in(connector.connect(name, stream).await.map_err(failed)?, login).await
     }
 }

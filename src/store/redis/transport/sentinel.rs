@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use redis::Value;
 
-use super::connection::{Connection, password_wanted, within};
+use super::connection::{Socket, password_wanted, within};
 use super::dialer::Dialer;
 use super::url::Address;
 use crate::error::Error;
@@ -29,7 +29,7 @@ impl Sentinels {
         Self { dialer, master, timeout, preferred: 0.into() }
     }
 
-    pub(crate) async fn connect_to_master(&self) -> Result<(Connection, Address), Error> {
+    pub(crate) async fn connect_to_master(&self) -> Result<(Socket, Address), Error> {
         let mut failure = Error::new("no Sentinel is named");
         for (index, sentinel) in self.in_turn().take(self.dialer.access.url.seeds.len()) {
             match self.connect_through(sentinel).await {
@@ -63,7 +63,7 @@ impl Sentinels {
         self.dialer.access.url.seeds.iter().enumerate().cycle().skip(self.preferred.load(Relaxed))
     }
 
-    async fn connect_through(&self, sentinel: &Address) -> Result<(Connection, Address), Error> {
+    async fn connect_through(&self, sentinel: &Address) -> Result<(Socket, Address), Error> {
         let master = self.ask(sentinel, &mut None).await?;
         let connect = async {
             let mut connection = self.dialer.connect(&master).await?;
@@ -82,11 +82,7 @@ impl Sentinels {
         Ok((within(self.timeout, connect).await?, master))
     }
 
-    async fn ask(
-        &self,
-        sentinel: &Address,
-        open: &mut Option<Connection>,
-    ) -> Result<Address, Error> {
+    async fn ask(&self, sentinel: &Address, open: &mut Option<Socket>) -> Result<Address, Error> {
         let ask = async {
             let login = self.dialer.access.sentinel_login.clone();
             let connection = match open {

@@ -114,9 +114,6 @@ fn split_by_host(base: &str, mode: &str, rest: &str) -> Result<(Topology, Vec<St
         }
         other => other.unwrap_or(database),
     };
-    if topology == Topology::Cluster && !matches!(database, "" | "0") {
-        return Err(malformed("names a database, which a cluster does not have"));
-    }
     let url_of = |host: &str| {
         let has_port = host.contains(':') && !host.ends_with(']');
         let port = if mode == "sentinel" && !has_port { ":26379" } else { "" };
@@ -128,7 +125,7 @@ fn split_by_host(base: &str, mode: &str, rest: &str) -> Result<(Topology, Vec<St
 /// Never quotes the URL: any part of a malformed one could be the password.
 fn malformed(problem: &str) -> Error {
     Error::new(format!(
-        "the Redis URL {problem}, expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], redis+cluster://HOST:PORT,… or \
+        "the Redis URL {problem}, expected redis://[[USER]:PASSWORD@]HOST[:PORT][/DB], redis+cluster://HOST:PORT,…[/DB] or \
          redis+sentinel://HOST:PORT,…/MASTER, with rediss for TLS and special characters percent-encoded"
     ))
 }

@@ -1,0 +1,231 @@
+//! Running batches over one connection to Redis, and telling what each reply means.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, ready};
+
+use redis::{Pipeline, ServerError, Value};
+use smallvec::SmallVec;
+
+use super::config::Config;
+use super::script::{Part, Parts};
+use super::transport::cluster::Redirection;
+use super::transport::connection::{Socket, explain};
+use super::transport::url::Address;
+use super::wire::{self, Arguments};
+use crate::error::Error;
+use crate::store::remote::backend::{BoxFuture, Connection, Outcome};
+use crate::store::remote::command::BatchCommands;
+use crate::store::remote::context::StoreContext;
+use crate::store::remote::queue::Queue;
+use crate::time::Nanos;
+
+/// What a connection needs of the cluster that its node is part of.
+pub(super) trait Cluster: Send + Sync {
+    /// The queue to follow a redirection to. `None` if its node is not known yet.
+    fn follow(&self, redirection: &Redirection, from: &Address) -> Option<Arc<Queue>>;
+
+    /// Finds out in the background who has which slots now.
+    fn refresh(&self);
+}
+
+pub(super) struct RedisConnection {
+    socket: Socket,
+    superseded: BoxFuture<()>,
+    address: Address,
+    config: Arc<Config>,
+    context: Arc<StoreContext>,
+    cluster: Option<Weak<dyn Cluster>>,
+    /// The pipeline that is being put together, and for each of its batches whether `ASKING` precedes it.
+    next: (Pipeline, SmallVec<[bool; 8]>),
+    in_flight: VecDeque<Sent>,
+    /// The scripts that the server is thought to have.
+    loaded: Vec<Parts>,
+    /// Set once the server has refused `TIME` to a script.
+    sends_time: bool,
+    /// How far the server's date is ahead of ours, once it has complained of that. It wraps if it is behind.
+    date_offset: Nanos,
+    /// Gives the user and password when it is time to log in again.
+    next_login: Option<BoxFuture<(String, String)>>,
+}
+
+enum Sent {
+    /// For each batch, whether `ASKING` precedes it. With none it is a `PING`.
+    Batches(SmallVec<[bool; 8]>),
+    Login,
+}
+
+impl RedisConnection {
+    pub(super) fn new(
+        socket: Socket,
+        superseded: BoxFuture<()>,
+        address: &Address,
+        config: &Arc<Config>,
+        context: &Arc<StoreContext>,
+        cluster: Option<Weak<dyn Cluster>>,
+    ) -> Self {
+        Self {
+            socket,
+            superseded,
+            address: address.clone(),
+            config: Arc::clone(config),
+            context: Arc::clone(context),
+            cluster,
+            next: Default::default(),
+            in_flight: VecDeque::new(),
+            loaded: Vec::new(),
+            sends_time: false,
+            date_offset: 0,
+            next_login: next_login(config),
+        }
+    }
+
+    /// Some servers close a connection when the token that it logged in with expires.
+    fn log_in_when_due(&mut self, cx: &mut Context<'_>) {
+        while let Some(Poll::Ready((user, password))) =
+            self.next_login.as_mut().map(|login| login.as_mut().poll(cx))
+        {
+            let mut pipeline = Pipeline::new();
+            pipeline.cmd("AUTH").arg(user).arg(password);
+            self.socket.send(pipeline);
+            self.in_flight.push_back(Sent::Login);
+            self.next_login = next_login(&self.config);
+        }
+    }
+
+    fn outcome(&mut self, reply: Option<Value>) -> Outcome {
+        let records = match reply {
+            Some(Value::ServerError(error)) => return self.outcome_of_error(error),
+            Some(Value::BulkString(bytes)) => wire::read_records(&bytes),
+            _ => None,
+        };
+        let foreign =
+            || Outcome::Unknown(Error::new("Redis gave a reply that is not our script's"));
+        records.map_or_else(foreign, Outcome::Ran)
+    }
+
+    fn outcome_of_error(&mut self, error: ServerError) -> Outcome {
+        let details = error.details().unwrap_or_default();
+        let cluster = self.cluster.as_ref().and_then(Weak::upgrade);
+        if let Some((redirection, cluster)) = Redirection::read(&error, &self.address).zip(cluster)
+        {
+            return match cluster.follow(&redirection, &self.address) {
+                Some(to) => Outcome::Moved { to, is_temporary: redirection.is_temporary },
+                None => Outcome::RetryLater,
+            };
+        }
+        match error.code() {
+            "NOSCRIPT" => {}
+            // The script's keys are on both sides of a slot that is being moved.
+            "TRYAGAIN" => return Outcome::RetryLater,
+            "NOTIME" => self.sends_time = true,
+            // The script's answer to window edges that do not include its own date, in microseconds.
+            "WRONGDATE" => {
+                let date = details.split(' ').next().and_then(|text| text.parse::<u64>().ok());
+                let (date, ours) = (date.unwrap_or(0), self.config.settings.clock.calendar_now());
+                self.date_offset = date.saturating_mul(1_000).wrapping_sub(ours);
+            }
+            // Proxies word this in their own ways, under the code `ERR`.
+            code if code == "CROSSSLOT"
+                || ["same slot", "Cross-slot"].iter().any(|words| details.contains(words)) =>
+            {
+                self.context.has_one_key_per_batch.store(true, Relaxed);
+            }
+            _ => return Outcome::Refused(explain(error.into())),
+        }
+        Outcome::Retry
+    }
+}
+
+fn next_login(config: &Config) -> Option<BoxFuture<(String, String)>> {
+    let (credentials, interval) = (config.access.credentials.clone()?, config.login_interval);
+    Some(Box::pin(async move {
+        loop {
+            tokio::time::sleep(interval).await;
+            match tokio::time::timeout(interval, credentials()).await {
+                Ok(Ok(login)) => return login,
+                Ok(Err(error)) => tracing::warn!(%error, "cannot log in to Redis again"),
+                Err(_) => tracing::warn!("cannot log in to Redis again: `credentials` hangs"),
+            }
+        }
+    }))
+}
+
+impl Connection for RedisConnection {
+    fn add(&mut self, batch: &BatchCommands<'_>) {
+        let settings = &self.config.settings;
+        let date = settings.clock.calendar_now().wrapping_add(self.date_offset);
+        let mut arguments = Arguments::of(batch, date);
+        let mut time = None;
+        if self.sends_time {
+            arguments.parts.add(Part::OwnClock);
+            time = Some(date);
+        }
+        #[cfg(test)]
+        if settings.clock.is_manual() {
+            arguments.parts.add(Part::TestClock);
+            time = Some(settings.clock.now());
+        }
+        #[cfg(test)]
+        if self.config.skips_fast_path {
+            arguments.parts.remove(Part::FastPath);
+        }
+        // `EVAL` both runs and loads the script, on this node alone: `SCRIPT LOAD` would need them all.
+        let is_loaded = self.loaded.contains(&arguments.parts);
+        if !is_loaded {
+            self.loaded.push(arguments.parts);
+        }
+        let (pipeline, askings) = &mut self.next;
+        if batch.is_redirected {
+            pipeline.cmd("ASKING");
+        }
+        let by_hash = is_loaded && !batch.is_retry;
+        pipeline.add_command(arguments.into_command(batch, &settings.prefix, by_hash, time));
+        askings.push(batch.is_redirected);
+    }
+
+    fn send(&mut self) {
+        let (mut pipeline, askings) = std::mem::take(&mut self.next);
+        if askings.is_empty() {
+            pipeline.cmd("PING");
+        }
+        self.socket.send(pipeline);
+        self.in_flight.push_back(Sent::Batches(askings));
+    }
+
+    fn poll_outcomes(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<Outcome>, Error>> {
+        self.log_in_when_due(cx);
+        loop {
+            let mut replies = ready!(self.socket.poll_replies(cx))?.into_iter();
+            let refusal = |reply| match reply {
+                Some(Value::ServerError(error)) => Some(explain(error.into())),
+                _ => None,
+            };
+            let Some(Sent::Batches(askings)) = self.in_flight.pop_front() else {
+                if let Some(error) = refusal(replies.next()) {
+                    tracing::warn!(%error, "cannot log in to Redis again");
+                }
+                continue;
+            };
+            if askings.is_empty() {
+                return Poll::Ready(Ok(Vec::from_iter(
+                    refusal(replies.next()).map(Outcome::Refused),
+                )));
+            }
+            let outcome = |is_asking: bool| {
+                let refused_asking = if is_asking { refusal(replies.next()) } else { None };
+                // Without `ASKING` the node sends the batch back, and the refusal is the true cause.
+                match (refused_asking, replies.next()) {
+                    (Some(error), Some(Value::ServerError(_))) => Outcome::Refused(error),
+                    (_, reply) => self.outcome(reply),
+                }
+            };
+            return Poll::Ready(Ok(askings.into_iter().map(outcome).collect()));
+        }
+    }
+
+    fn poll_superseded(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        self.superseded.as_mut().poll(cx)
+    }
+}

@@ -1,0 +1,278 @@
+//! What a rule decides while its store is out of reach, by its `on_store_error`.
+
+use super::owed::{Change, OwedBlock, OwedCharge, OwedKey};
+use super::share::ShareKey;
+use crate::algorithm::Level;
+use crate::config::{KeyId, OnStoreError};
+use crate::reason::Reason;
+use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
+use crate::store::remote::keyspace::Keyspace;
+use crate::time::{HOUR, Nanos, UNKNOWN_WAIT, scale_up};
+
+/// A limit whose period is longer than this is rationed. It is also the longest wait for a ration's turn.
+const LONG_PERIOD: Nanos = HOUR;
+/// The fleet gives a key this fraction of such a limit in each hour.
+const RATIONS_PER_LIMIT: u64 = 10;
+
+/// If the store `is_answering`, only our own queue had no time for the call. The other instances then use
+/// the whole limit, so a share would come on top of it.
+pub(crate) fn decide(keyspace: &Keyspace, check: &Check, is_answering: bool) -> Decision {
+    match keyspace.rule.on_store_error {
+        OnStoreError::Allow => return allow(keyspace, check),
+        OnStoreError::Local if !is_answering => {}
+        _ => return Decision::Refuse(store_down()),
+    }
+    let known = keyspace.cache.status(&Check { max_wait: 0, ..*check });
+    if known.refusal == Some(Reason::Blocked) {
+        return match known.wait <= check.max_wait {
+            true => Decision::Wait(Receipt::UNCOUNTED, known.level, Until::Retry(known.wait)),
+            false => Decision::Refuse(known),
+        };
+    }
+    if keyspace.has_slots {
+        return take_slots(keyspace, check);
+    }
+    keyspace.with_owed(check, |key| take_tokens(keyspace, check, key, known))
+}
+
+fn store_down() -> Status {
+    Status::refused(Reason::StoreDown, UNKNOWN_WAIT)
+}
+
+fn is_rationed(check: &Check) -> bool {
+    check.plan.numbers.period > LONG_PERIOD
+}
+
+fn share_key<'a>(keyspace: &'a Keyspace, check: &Check) -> ShareKey<'a> {
+    keyspace.share.key(check, keyspace.context.fleet.instances())
+}
+
+/// The key's share, which is started from the `known` level at its first request in an outage.
+fn started_share<'a>(
+    keyspace: &'a Keyspace,
+    check: &Check,
+    key: &mut OwedKey,
+    known: Level,
+) -> ShareKey<'a> {
+    let share = share_key(keyspace, check);
+    // A key that is not kept cannot tell whether it was started, and must not get a share for each request.
+    if !key.is_started && (key.is_kept || share.level().used == 0) {
+        share.start_from(known, is_rationed(check));
+        (key.is_started, key.passed, key.refused) = (true, 0, 0);
+        key.recovers_at = keyspace.context.now().saturating_add(known.whole_in);
+    }
+    key.check = *check;
+    share
+}
+
+fn take_tokens(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, known: Status) -> Decision {
+    let mut share = started_share(keyspace, check, key, known.level);
+    let is_rationed = is_rationed(check);
+    if is_rationed {
+        share.check.max_wait = check.max_wait.min(LONG_PERIOD);
+    }
+    let decision = match !is_rationed || fits_ration(keyspace, check, key) {
+        true => share.acquire(),
+        false => Decision::Refuse(store_down()),
+    };
+    let mut owe = |receipt, wait, level| owe(keyspace, check, key, receipt, wait, level);
+    let status = match decision {
+        Decision::Pass(receipt, level) => return Decision::Pass(owe(receipt, 0, level), level),
+        Decision::Wait(receipt, level, Until::Turn(wait)) => {
+            return Decision::Wait(owe(receipt, wait, level), level, Until::Turn(wait));
+        }
+        Decision::Refuse(status) if !is_rationed => status,
+        // Only the store's own word shows that a quota is spent.
+        Decision::Refuse(_) if known.wait > check.max_wait => known,
+        Decision::Refuse(_) => return Decision::Refuse(store_down()),
+        other => return other,
+    };
+    if status.refusal != Some(Reason::OverLimit) || keyspace.rule.block_for.is_none() {
+        return Decision::Refuse(status);
+    }
+    // A key earns a strike once its requests here would have been too many for the whole limit.
+    key.refused = key.refused.saturating_add(check.cost);
+    let left = known.level.remaining.saturating_sub(key.passed.min(status.level.used));
+    let is_strike = key.refused > left && status.level.held == 0;
+    Decision::Refuse(if is_strike { strike(keyspace, check, key, status) } else { status })
+}
+
+fn fits_ration(keyspace: &Keyspace, check: &Check, key: &mut OwedKey) -> bool {
+    let (context, numbers) = (&keyspace.context, check.plan.numbers);
+    let rations = RATIONS_PER_LIMIT.saturating_mul(context.fleet.instances());
+    let ration = numbers.count.max(numbers.capacity) / rations;
+    key.is_kept && key.ration.allows(check.cost, ration, context.now())
+}
+
+/// Notes a charge that the share has granted, with its turn after `wait`. Returns its receipt.
+fn owe(
+    keyspace: &Keyspace,
+    check: &Check,
+    key: &mut OwedKey,
+    receipt: Receipt,
+    wait: Nanos,
+    level: Level,
+) -> Receipt {
+    let (now, refills) = (keyspace.context.now(), keyspace.rule.limit.refills);
+    let expires_at = now.saturating_add(wait).saturating_add(level.whole_in);
+    let shard = keyspace.pick_shard(check, true);
+    key.recovers_at = key.recovers_at.max(expires_at);
+    key.refused = 0;
+    note_spent(key, 0, check.cost);
+    if keyspace.rule.is_hold(check.cost) {
+        key.open_holds += 1;
+    } else {
+        let due_at = if refills { now } else { now.saturating_add(wait) };
+        let change = Change { amount: signed(check.cost), requests: 1, due_at, expires_at, shard };
+        key.add(change, refills, keyspace.pending());
+    }
+    let is_counted = keyspace.rule.on_store_error == OnStoreError::Local;
+    Receipt { source: Source::Fallback { is_counted, shard, expires_at }, ..receipt }
+}
+
+fn note_spent(key: &mut OwedKey, old: u64, new: u64) {
+    for total in [&mut key.passed, &mut key.ration.spent] {
+        *total = total.saturating_sub(old).saturating_add(new);
+    }
+}
+
+fn signed(amount: u64) -> i64 {
+    i64::try_from(amount).unwrap_or(i64::MAX)
+}
+
+fn strike(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, status: Status) -> Status {
+    let time = keyspace.cache.strike(check);
+    let until = keyspace.context.now().saturating_add(time);
+    key.add_block(OwedBlock { until, is_strike: true, write: keyspace.pending().begin() });
+    Status { wait: status.wait.max(time), level: status.level.blocked_for(time), ..status }
+}
+
+fn slots_receipt(id: u64, is_counted: bool) -> Receipt {
+    let source = Source::Fallback { is_counted, shard: 0, expires_at: 0 };
+    Receipt { id, source, ..Receipt::default() }
+}
+
+fn take_slots(keyspace: &Keyspace, check: &Check) -> Decision {
+    let (context, share) = (&keyspace.context, keyspace.share_of_slots(check));
+    let decision = keyspace.local.with(check.key, |key| {
+        let passes = key.slots.try_take(check, share, keyspace.pending());
+        let used = key.slots.held();
+        let level = Level { remaining: share.saturating_sub(used), used, ..Level::default() };
+        if passes {
+            Decision::Pass(slots_receipt(0, true), level)
+        } else if check.max_wait > 0 && key.slots.waiting() < keyspace.rule.max_queue {
+            let id = context.new_id();
+            let until = key.slots.add_waiter(id, check, context.now());
+            Decision::Wait(slots_receipt(id, true), Level::default(), until)
+        } else {
+            Decision::Refuse(Status::of(UNKNOWN_WAIT, false, Reason::OverLimit, level))
+        }
+    });
+    context.needs_upkeep.notify_one();
+    match decision {
+        Decision::Refuse(status)
+            if keyspace.rule.block_for.is_some()
+                && status.level.used.saturating_add(check.cost) > check.plan.numbers.capacity =>
+        {
+            Decision::Refuse(keyspace.with_owed(check, |key| strike(keyspace, check, key, status)))
+        }
+        decision => decision,
+    }
+}
+
+/// Passes the request. It is owed all the same.
+fn allow(keyspace: &Keyspace, check: &Check) -> Decision {
+    if keyspace.has_slots {
+        keyspace.local.with(check.key, |key| key.slots.take(check, keyspace.pending()));
+        keyspace.context.needs_upkeep.notify_one();
+        return Decision::Pass(slots_receipt(0, false), Level::default());
+    }
+    let known = keyspace.cache.status(check).level;
+    let receipt = keyspace.with_owed(check, |key| {
+        let share = started_share(keyspace, check, key, known);
+        // A bucket's debt would grow for as long as the outage lasts, and then shut the key out.
+        if !keyspace.rule.limit.refills || share.level().used < check.plan.numbers.capacity {
+            share.force();
+        }
+        owe(keyspace, check, key, Receipt::default(), 0, share.level())
+    });
+    Decision::Pass(receipt, Level::default())
+}
+
+/// Decides for the key's waiters, after a report of its slots has failed.
+pub(crate) fn serve_waiters(keyspace: &Keyspace, check: &Check) {
+    let is_blocked =
+        || keyspace.cache.status(&Check { max_wait: 0, ..*check }).refusal == Some(Reason::Blocked);
+    let (pending, now) = (keyspace.pending(), keyspace.context.now());
+    keyspace.local.with(check.key, |key| match keyspace.rule.on_store_error {
+        _ if key.slots.waiting() == 0 => {}
+        OnStoreError::Allow => key.slots.serve(|_| u64::MAX, pending),
+        OnStoreError::Local if is_blocked() => {}
+        OnStoreError::Local => key.slots.serve(|waiter| keyspace.share_of_slots(waiter), pending),
+        _ => key.slots.dismiss_waiters_unheard_since(now.saturating_sub(keyspace.lease)),
+    });
+}
+
+/// Refunds or settles tokens that the fallback has granted. The outage may be long over.
+pub(crate) fn end(keyspace: &Keyspace, check: &Check, receipt: Receipt, ending: Ending) {
+    let Source::Fallback { shard, expires_at, .. } = receipt.source else { return };
+    let actual = if let Ending::Settle(actual) = ending { actual } else { 0 };
+    let (now, refills) = (keyspace.context.now(), keyspace.rule.limit.refills);
+    keyspace.with_owed(check, |key| {
+        let share = share_key(keyspace, check);
+        share.end(receipt, ending);
+        note_spent(key, check.cost, actual);
+        let kept = signed(actual.min(check.cost));
+        let (amount, requests) = if keyspace.rule.is_hold(check.cost) {
+            key.open_holds = key.open_holds.saturating_sub(1);
+            (kept, i64::from(actual > 0))
+        } else {
+            (kept - signed(check.cost), -i64::from(actual == 0))
+        };
+        let change = Change { amount, requests, due_at: now, expires_at, shard };
+        key.add(change, refills, keyspace.pending());
+        // As in memory, an excess is charged at the time of the settlement.
+        if actual > check.cost {
+            let expires_at = now.saturating_add(share.level().whole_in);
+            let amount = signed(actual - check.cost);
+            let change = Change { amount, requests: 0, due_at: now, expires_at, shard };
+            key.add(change, refills, keyspace.pending());
+            key.recovers_at = key.recovers_at.max(expires_at);
+        }
+    });
+}
+
+/// Follows a settlement of what the store has granted, so that an outage starts from the true cost.
+pub(crate) fn follow_settlement(keyspace: &Keyspace, check: &Check, actual: u64) {
+    if keyspace.rule.is_hold(check.cost) || actual > check.cost {
+        keyspace.cache.settle(check, actual);
+        if keyspace.owed.with_known(check.key, |key| key.is_started) == Some(true) {
+            share_key(keyspace, check).follow_settlement(actual);
+        }
+    }
+}
+
+pub(crate) fn note_lost_take(keyspace: &Keyspace, check: &Check) {
+    if keyspace.rule.on_store_error != OnStoreError::Deny {
+        let until = keyspace.context.now() + keyspace.lease;
+        keyspace.with_owed(check, |key| key.note_lost_take(check.cost, until));
+    }
+}
+
+/// Takes out what is to be written for the key now, with the check to write it under.
+pub(crate) fn take_owed(
+    keyspace: &Keyspace,
+    key: KeyId,
+) -> Option<(Check, Vec<OwedCharge>, Option<OwedBlock>)> {
+    keyspace.owed.with_known(key, |key| {
+        let check = Check { cost: 1, max_wait: 0, tenant: None, ..key.check };
+        // The store's bucket has refilled during the outage, and so has the share, by this instance's part.
+        let outstanding = keyspace.rule.limit.refills.then(|| {
+            let share = share_key(keyspace, &check);
+            let numbers = share.check.plan.numbers;
+            scale_up(share.level().whole_in, numbers.count, numbers.period)
+        });
+        let (charges, block) = key.take_due(outstanding, keyspace.context.now())?;
+        Some((check, charges, block))
+    })?
+}

@@ -1,0 +1,292 @@
+//! What a rule's keys are owed from an outage: their charges, summed by window, and their blocks.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use crate::config::KeyId;
+use crate::store::check::Check;
+use crate::store::remote::pending::{PendingWrite, PendingWrites};
+use crate::sync::lock;
+use crate::time::{HOUR, MILLISECOND, Nanos, scale_up};
+
+/// How many keys one round of upkeep looks at.
+const KEYS_PER_ROUND: usize = 1024;
+/// A sliding log's charges are kept apart until a key has this many. Then each joins one that is within
+/// this fraction of the period.
+const EXACT_CHARGES: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct Owed {
+    /// Spares requests the lock while nothing is owed.
+    has_any: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    keys: BTreeMap<KeyId, Box<OwedKey>>,
+    /// Where the next round of upkeep begins.
+    next_key: KeyId,
+}
+
+/// A key that has had a request in an outage, until the store is up to date with it.
+pub(crate) struct OwedKey {
+    /// The latest request, for its numbers.
+    pub(super) check: Check,
+    /// False if the rule has no room for another key. Whatever is added is then given up.
+    pub(super) is_kept: bool,
+    /// Whether its share has been started from the cache, and counts until the key is refreshed.
+    pub(super) is_started: bool,
+    /// From when its share and its charges have all run out.
+    pub(super) recovers_at: Nanos,
+    /// The cost that has passed since its share was started, and that was refused since the last pass.
+    pub(super) passed: u64,
+    pub(super) refused: u64,
+    /// Its holds are owed only once they are final, so that the store never takes an estimate for a true cost.
+    pub(super) open_holds: usize,
+    pub(super) ration: Ration,
+    charges: Vec<OwedCharge>,
+    block: Option<OwedBlock>,
+    /// The cost of the takes that were lost in flight. They may have run, so that much is not charged again.
+    maybe_charged: u64,
+    lost_takes_matter_until: Nanos,
+    refreshes_in_flight: usize,
+}
+
+/// What a key has spent of a long quota in the present hour of an outage.
+#[derive(Default)]
+pub(super) struct Ration {
+    pub spent: u64,
+    ends_at: Nanos,
+}
+
+pub(crate) struct OwedCharge {
+    /// Negative for the refund of a charge that has been sent.
+    pub amount: i64,
+    pub expires_at: Nanos,
+    pub shard: u8,
+    pub write: PendingWrite,
+    /// The time of a waiter's turn, if that lies in a window which has not begun.
+    due_at: Nanos,
+}
+
+/// A change to a key's charges.
+pub(super) struct Change {
+    pub amount: i64,
+    /// How many more requests the charges stand for.
+    pub requests: i64,
+    pub due_at: Nanos,
+    pub expires_at: Nanos,
+    pub shard: u8,
+}
+
+pub(crate) struct OwedBlock {
+    pub until: Nanos,
+    pub is_strike: bool,
+    pub write: PendingWrite,
+}
+
+impl OwedBlock {
+    /// The same block, for another shard.
+    pub(crate) fn copy(&self, all: &Arc<PendingWrites>) -> Self {
+        Self { until: self.until, is_strike: self.is_strike, write: all.begin() }
+    }
+}
+
+impl Owed {
+    #[inline]
+    pub(crate) fn has_any(&self) -> bool {
+        self.has_any.load(Acquire)
+    }
+
+    /// Adds the key if it is new, unless the rule has `max_keys` already.
+    pub(crate) fn with<R>(
+        &self,
+        check: &Check,
+        max_keys: usize,
+        work: impl FnOnce(&mut OwedKey) -> R,
+    ) -> R {
+        let keys = &mut lock(&self.state).keys;
+        let is_full = keys.len() >= max_keys;
+        self.has_any.store(true, Release);
+        match keys.entry(check.key) {
+            Entry::Occupied(entry) => work(entry.into_mut()),
+            Entry::Vacant(_) if is_full => work(&mut OwedKey::new(check, false)),
+            Entry::Vacant(entry) => work(entry.insert(Box::new(OwedKey::new(check, true)))),
+        }
+    }
+
+    pub(crate) fn with_known<R>(
+        &self,
+        key: KeyId,
+        work: impl FnOnce(&mut OwedKey) -> R,
+    ) -> Option<R> {
+        self.has_any().then(|| lock(&self.state).keys.get_mut(&key).map(|key| work(key)))?
+    }
+
+    /// Looks at the next keys in turn, and drops those that are done. Returns the others.
+    pub(crate) fn upkeep(&self, now: Nanos) -> Vec<KeyId> {
+        let State { keys, next_key } = &mut *lock(&self.state);
+        let (mut done, mut open) = (Vec::new(), Vec::new());
+        let mut round = keys.range_mut(*next_key..);
+        for (id, key) in round.by_ref().take(KEYS_PER_ROUND) {
+            key.drop_expired(now);
+            if key.is_done(now) { done.push(*id) } else { open.push(*id) }
+        }
+        *next_key = round.next().map_or(0, |(id, _)| *id);
+        done.iter().for_each(|id| drop(keys.remove(id)));
+        self.has_any.store(!keys.is_empty(), Release);
+        open
+    }
+
+    pub(crate) fn all_keys(&self) -> Vec<KeyId> {
+        lock(&self.state).keys.keys().copied().collect()
+    }
+}
+
+impl OwedKey {
+    fn new(check: &Check, is_kept: bool) -> Self {
+        Self {
+            check: *check,
+            is_kept,
+            is_started: false,
+            recovers_at: 0,
+            passed: 0,
+            refused: 0,
+            open_holds: 0,
+            ration: Ration::default(),
+            charges: Vec::new(),
+            block: None,
+            maybe_charged: 0,
+            lost_takes_matter_until: 0,
+            refreshes_in_flight: 0,
+        }
+    }
+
+    /// Under a limit that `refills`, all of a shard's charges are one.
+    pub(super) fn add(&mut self, change: Change, refills: bool, all: &Arc<PendingWrites>) {
+        let Change { amount, requests, due_at, expires_at, shard } = change;
+        let reach = match self.check.plan.numbers.period / EXACT_CHARGES as u64 {
+            _ if refills => Nanos::MAX,
+            _ if amount > 0 && self.charges.len() < EXACT_CHARGES => MILLISECOND,
+            fraction => fraction,
+        };
+        let distance = |charge: &OwedCharge| charge.expires_at.abs_diff(expires_at);
+        let near = self.charges.iter_mut().filter(|it| it.shard == shard && distance(it) <= reach);
+        if let Some(charge) = near.min_by_key(|charge| distance(charge)) {
+            charge.amount = charge.amount.saturating_add(amount);
+            charge.write.count_requests(requests);
+            if refills {
+                charge.expires_at = charge.expires_at.max(expires_at);
+            }
+        } else if amount != 0 {
+            self.charges.reserve_exact(1);
+            self.charges.push(OwedCharge { amount, expires_at, shard, write: all.begin(), due_at });
+        }
+        self.finish_charges(|charge| charge.amount == 0);
+    }
+
+    /// For a charge whose call has not run.
+    pub(crate) fn put_back(&mut self, charge: OwedCharge) {
+        self.charges.push(charge);
+    }
+
+    /// Of two blocks the later end wins.
+    pub(crate) fn add_block(&mut self, mut block: OwedBlock) {
+        if let Some(old) = self.block.take() {
+            (block.until, block.is_strike) =
+                (block.until.max(old.until), block.is_strike || old.is_strike);
+            std::mem::replace(&mut block.write, old.write).finish();
+        }
+        self.block = Some(block);
+    }
+
+    pub(crate) fn drop_block(&mut self) {
+        self.block.take().into_iter().for_each(|block| block.write.finish());
+    }
+
+    /// The key is kept `until` the fallback has surely decided on the take's request.
+    pub(super) fn note_lost_take(&mut self, cost: u64, until: Nanos) {
+        self.maybe_charged = self.maybe_charged.saturating_add(cost);
+        self.lost_takes_matter_until = until;
+    }
+
+    /// Takes out what is to be written now, and counts the refresh that is to follow it. `None` if there
+    /// is no need for either. Under a limit that refills, `outstanding` is what has not grown back.
+    pub(super) fn take_due(
+        &mut self,
+        outstanding: Option<u64>,
+        now: Nanos,
+    ) -> Option<(Vec<OwedCharge>, Option<OwedBlock>)> {
+        self.drop_expired(now);
+        let total = self.charges.iter().fold(0_u64, |sum, it| sum.saturating_add(it.charged()));
+        for charge in self.charges.iter_mut().filter(|it| it.amount > 0 && it.due_at <= now) {
+            let amount = match outstanding {
+                Some(most) if most < total => scale_up(charge.charged(), most, total),
+                _ => charge.charged(),
+            };
+            let maybe_charged = amount.min(self.maybe_charged);
+            self.maybe_charged -= maybe_charged;
+            charge.amount = (amount - maybe_charged).cast_signed();
+        }
+        self.finish_charges(|charge| charge.amount == 0);
+        let due: Vec<_> = self.charges.extract_if(.., |charge| charge.due_at <= now).collect();
+        let needs_refresh =
+            self.is_started && self.charges.is_empty() && self.refreshes_in_flight == 0;
+        if due.is_empty() && self.block.is_none() && !needs_refresh {
+            return None;
+        }
+        self.refreshes_in_flight += 1;
+        Some((due, self.block.take()))
+    }
+
+    /// If the refresh `was_answered` and nothing more is owed, the cache knows better than the share.
+    pub(crate) fn end_refresh(&mut self, was_answered: bool) {
+        self.refreshes_in_flight = self.refreshes_in_flight.saturating_sub(1);
+        if was_answered && self.refreshes_in_flight == 0 && self.charges.is_empty() {
+            (self.is_started, self.ration) = (false, Ration::default());
+        }
+    }
+
+    /// A window that has ended is owed nothing.
+    fn drop_expired(&mut self, now: Nanos) {
+        self.finish_charges(|charge| charge.expires_at <= now);
+        if self.block.as_ref().is_some_and(|block| block.until <= now) {
+            self.drop_block();
+        }
+    }
+
+    fn finish_charges(&mut self, is_finished: impl Fn(&OwedCharge) -> bool) {
+        let finished = self.charges.extract_if(.., |charge| is_finished(charge));
+        finished.for_each(|charge| charge.write.finish());
+    }
+
+    fn is_done(&self, now: Nanos) -> bool {
+        let is_in_use = (self.is_started && now < self.recovers_at.max(self.ration.ends_at))
+            || now < self.lost_takes_matter_until;
+        self.charges.is_empty()
+            && self.block.is_none()
+            && self.open_holds == 0
+            && self.refreshes_in_flight == 0
+            && !is_in_use
+    }
+}
+
+impl OwedCharge {
+    fn charged(&self) -> u64 {
+        self.amount.max(0).cast_unsigned()
+    }
+}
+
+impl Ration {
+    /// Whether `cost` fits an hour's `ration`. The first request of each hour always does.
+    pub(super) fn allows(&mut self, cost: u64, ration: u64, now: Nanos) -> bool {
+        if now >= self.ends_at {
+            *self = Self { spent: 0, ends_at: now + HOUR };
+        }
+        self.spent == 0 || self.spent.saturating_add(cost) <= ration
+    }
+}

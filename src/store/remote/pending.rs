@@ -1,0 +1,125 @@
+//! Counts the writes that the store is still owed: releases, refunds, settlements, and what passed in an outage.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::error::Error;
+use crate::sync::lock;
+
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const FLUSH_POLL: Duration = Duration::from_millis(1);
+
+pub(super) struct PendingWrites {
+    store_name: &'static str,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    /// Writes are numbered in order of their making.
+    open: BTreeSet<u64>,
+    next_number: u64,
+    /// The sum of the open writes' counts.
+    pending: u64,
+    given_up: u64,
+    given_up_at_last_flush: u64,
+    logged_at: Option<Instant>,
+}
+
+/// Travels with a write. It counts as given up if it is dropped before [`Self::finish`].
+pub(super) struct PendingWrite {
+    all: Arc<PendingWrites>,
+    number: u64,
+    /// How many requests it stands for, since a key's charges from an outage are summed.
+    count: u64,
+    is_finished: bool,
+}
+
+impl PendingWrites {
+    pub(super) fn new(store_name: &'static str) -> Self {
+        Self { store_name, state: Mutex::default() }
+    }
+
+    pub(super) fn begin(self: &Arc<Self>) -> PendingWrite {
+        let mut state = lock(&self.state);
+        let number = state.next_number;
+        state.next_number += 1;
+        state.open.insert(number);
+        state.pending += 1;
+        PendingWrite { all: Arc::clone(self), number, count: 1, is_finished: false }
+    }
+
+    pub(super) fn pending(&self) -> u64 {
+        lock(&self.state).pending
+    }
+
+    pub(super) fn given_up(&self) -> u64 {
+        lock(&self.state).given_up
+    }
+
+    pub(super) fn give_up(&self, count: u64) {
+        let mut state = lock(&self.state);
+        state.given_up += count;
+        if state.logged_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
+            state.logged_at = Some(Instant::now());
+            let (total, store) = (state.given_up, self.store_name);
+            drop(state);
+            tracing::warn!(
+                total,
+                "gave up on a charge or refund that may not have reached {store}"
+            );
+        }
+    }
+
+    /// Waits for the writes begun so far, and not for later ones.
+    pub(super) async fn flush(&self, limit: Duration) -> Result<(), Error> {
+        let (end, started) = (lock(&self.state).next_number, Instant::now());
+        while lock(&self.state).open.first().is_some_and(|oldest| *oldest < end)
+            && started.elapsed() < limit
+        {
+            tokio::time::sleep(FLUSH_POLL).await;
+        }
+        let state = &mut *lock(&self.state);
+        let waiting = state.open.range(..end).count();
+        let given_up =
+            state.given_up - std::mem::replace(&mut state.given_up_at_last_flush, state.given_up);
+        if waiting == 0 && given_up == 0 {
+            return Ok(());
+        }
+        Err(Error::new(format!(
+            "not all charges, releases and refunds have reached {}: {waiting} still waiting, {given_up} given up since \
+             the last flush",
+            self.store_name
+        )))
+    }
+}
+
+impl PendingWrite {
+    /// Changes the number of requests that it stands for, which stays at least 1.
+    pub(super) fn count_requests(&mut self, change: i64) {
+        let count = self.count.saturating_add_signed(change).max(1);
+        let mut state = lock(&self.all.state);
+        state.pending = state.pending + count - self.count;
+        self.count = count;
+    }
+
+    /// The store has it, or no longer needs it.
+    pub(super) fn finish(mut self) {
+        self.is_finished = true;
+    }
+}
+
+impl Drop for PendingWrite {
+    fn drop(&mut self) {
+        // First, so that a flush which finds the write gone also finds it given up.
+        if !self.is_finished {
+            self.all.give_up(self.count);
+        }
+        let mut state = lock(&self.all.state);
+        state.open.remove(&self.number);
+        state.pending -= self.count;
+    }
+}
