@@ -9,11 +9,12 @@ use redis::{Pipeline, ServerError, Value};
 use smallvec::SmallVec;
 
 use super::config::Config;
+use super::reply::ReplyReader;
 use super::script::{Part, Parts};
 use super::transport::cluster::Redirection;
 use super::transport::connection::{Socket, explain};
 use super::transport::url::Address;
-use super::wire::{self, Arguments};
+use super::wire::Arguments;
 use crate::error::Error;
 use crate::store::remote::backend::{BoxFuture, Connection, Outcome};
 use crate::store::remote::command::BatchCommands;
@@ -37,8 +38,8 @@ pub(super) struct RedisConnection {
     config: Arc<Config>,
     context: Arc<StoreContext>,
     cluster: Option<Weak<dyn Cluster>>,
-    /// The pipeline that is being put together, and for each of its batches whether `ASKING` precedes it.
-    next: (Pipeline, SmallVec<[bool; 8]>),
+    /// The pipeline that is being put together.
+    next: (Pipeline, SentBatches),
     in_flight: VecDeque<Sent>,
     /// The scripts that the server is thought to have.
     loaded: Vec<Parts>,
@@ -51,10 +52,13 @@ pub(super) struct RedisConnection {
 }
 
 enum Sent {
-    /// For each batch, whether `ASKING` precedes it. With none it is a `PING`.
-    Batches(SmallVec<[bool; 8]>),
+    /// With none it is a `PING`.
+    Batches(SentBatches),
     Login,
 }
+
+/// For each batch of a pipeline, whether `ASKING` precedes it, and the reader of its reply.
+type SentBatches = SmallVec<[(bool, ReplyReader); 1]>;
 
 impl RedisConnection {
     pub(super) fn new(
@@ -72,7 +76,7 @@ impl RedisConnection {
             config: Arc::clone(config),
             context: Arc::clone(context),
             cluster,
-            next: Default::default(),
+            next: (Pipeline::with_capacity(1), SentBatches::new()),
             in_flight: VecDeque::new(),
             loaded: Vec::new(),
             sends_time: false,
@@ -94,10 +98,10 @@ impl RedisConnection {
         }
     }
 
-    fn outcome(&mut self, reply: Option<Value>) -> Outcome {
+    fn outcome(&mut self, reply: Option<Value>, reader: &ReplyReader) -> Outcome {
         let records = match reply {
             Some(Value::ServerError(error)) => return self.outcome_of_error(error),
-            Some(Value::BulkString(bytes)) => wire::read_records(&bytes),
+            Some(Value::BulkString(bytes)) => reader.read(&bytes),
             _ => None,
         };
         let foreign =
@@ -155,12 +159,12 @@ fn next_login(config: &Config) -> Option<BoxFuture<(String, String)>> {
 impl Connection for RedisConnection {
     fn add(&mut self, batch: &BatchCommands<'_>) {
         let settings = &self.config.settings;
-        let date = settings.clock.calendar_now().wrapping_add(self.date_offset);
-        let mut arguments = Arguments::of(batch, date);
+        let date = || settings.clock.calendar_now().wrapping_add(self.date_offset);
+        let mut arguments = Arguments::of(batch, &date);
         let mut time = None;
         if self.sends_time {
             arguments.parts.add(Part::OwnClock);
-            time = Some(date);
+            time = Some(date());
         }
         #[cfg(test)]
         if settings.clock.is_manual() {
@@ -176,22 +180,23 @@ impl Connection for RedisConnection {
         if !is_loaded {
             self.loaded.push(arguments.parts);
         }
-        let (pipeline, askings) = &mut self.next;
+        let (pipeline, batches) = &mut self.next;
         if batch.is_redirected {
             pipeline.cmd("ASKING");
         }
         let by_hash = is_loaded && !batch.is_retry;
         pipeline.add_command(arguments.into_command(batch, &settings.prefix, by_hash, time));
-        askings.push(batch.is_redirected);
+        batches.push((batch.is_redirected, ReplyReader::new(batch)));
     }
 
     fn send(&mut self) {
-        let (mut pipeline, askings) = std::mem::take(&mut self.next);
-        if askings.is_empty() {
+        let empty = (Pipeline::with_capacity(1), SentBatches::new());
+        let (mut pipeline, batches) = std::mem::replace(&mut self.next, empty);
+        if batches.is_empty() {
             pipeline.cmd("PING");
         }
         self.socket.send(pipeline);
-        self.in_flight.push_back(Sent::Batches(askings));
+        self.in_flight.push_back(Sent::Batches(batches));
     }
 
     fn poll_outcomes(&mut self, cx: &mut Context<'_>) -> Poll<Result<Vec<Outcome>, Error>> {
@@ -202,26 +207,26 @@ impl Connection for RedisConnection {
                 Some(Value::ServerError(error)) => Some(explain(error.into())),
                 _ => None,
             };
-            let Some(Sent::Batches(askings)) = self.in_flight.pop_front() else {
+            let Some(Sent::Batches(batches)) = self.in_flight.pop_front() else {
                 if let Some(error) = refusal(replies.next()) {
                     tracing::warn!(%error, "cannot log in to Redis again");
                 }
                 continue;
             };
-            if askings.is_empty() {
+            if batches.is_empty() {
                 return Poll::Ready(Ok(Vec::from_iter(
                     refusal(replies.next()).map(Outcome::Refused),
                 )));
             }
-            let outcome = |is_asking: bool| {
+            let outcome = |(is_asking, reader): (bool, ReplyReader)| {
                 let refused_asking = if is_asking { refusal(replies.next()) } else { None };
                 // Without `ASKING` the node sends the batch back, and the refusal is the true cause.
                 match (refused_asking, replies.next()) {
                     (Some(error), Some(Value::ServerError(_))) => Outcome::Refused(error),
-                    (_, reply) => self.outcome(reply),
+                    (_, reply) => self.outcome(reply, &reader),
                 }
             };
-            return Poll::Ready(Ok(askings.into_iter().map(outcome).collect()));
+            return Poll::Ready(Ok(batches.into_iter().map(outcome).collect()));
         }
     }
 

@@ -66,6 +66,7 @@ impl Parts {
             clock,
             include_str!("script/start.lua"),
             optional(Part::FastPath, include_str!("script/fast_path.lua")),
+            "if next_item < #items then\n",
             include_str!("script/common.lua"),
             optional(Part::Bucket, include_str!("script/bucket.lua")),
             optional(Part::WarmUp, include_str!("script/warm_up.lua")),
@@ -77,6 +78,8 @@ impl Parts {
             include_str!("script/take.lua"),
             optional(Part::Writes, include_str!("script/writes.lua")),
             include_str!("script/main.lua"),
+            "end\n",
+            include_str!("script/finish.lua"),
         ]
         .concat()
     }

@@ -1,22 +1,19 @@
-//! The bytes that go to the script and come back. Unlike stored values these are no format to keep:
+//! The bytes that go to the script. Unlike stored values these are no format to keep:
 //! each release sends its own script.
 
-use bytes::{Buf, BufMut};
+use bytes::BufMut;
 use smallvec::SmallVec;
 
 use super::script::{Part, Parts};
+use crate::algorithm::Params;
 use crate::algorithm::calendar::Calendar;
 use crate::algorithm::window::Shape;
-use crate::algorithm::{Booking, Level, Params};
 use crate::config::AnchorSource;
-use crate::store::remote::command::{Action, BatchCommands, Command, Record, Terms, Turn, Verdict};
+use crate::store::remote::command::{Action, BatchCommands, Command, Terms};
 use crate::time::Nanos;
 
 /// The most window edges in a command. A waiter whose turn lies beyond them asks again when it comes.
 const MAX_EDGES: usize = 64;
-/// The first byte of what follows a record for a hold, and for a queued request. A record's is its verdict.
-const OF_HOLDS: u8 = 100;
-const OF_QUEUE: u8 = 101;
 
 /// What `script/fast_path.lua` may decide of a command.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -43,10 +40,10 @@ fn micros(time: Nanos) -> u64 {
 
 impl Arguments {
     /// `date` is the server's, as far as it is known here.
-    pub(super) fn of(batch: &BatchCommands<'_>, date: Nanos) -> Self {
+    pub(super) fn of(batch: &BatchCommands<'_>, date: &dyn Fn() -> Nanos) -> Self {
         let mut arguments = Self {
             parts: Parts::default(),
-            commands: Vec::with_capacity(96 * batch.commands.len()),
+            commands: Vec::with_capacity(144 * batch.commands.len()),
             items: Vec::with_capacity(8 * batch.items.len()),
             tenant_keys: Vec::new(),
         };
@@ -107,7 +104,12 @@ impl Arguments {
     }
 
     /// Returns where it begins. `script/main.lua` reads it.
-    fn write_command(&mut self, command: &Command<'_>, own_keys: usize, date: Nanos) -> usize {
+    fn write_command(
+        &mut self,
+        command: &Command<'_>,
+        own_keys: usize,
+        date: &dyn Fn() -> Nanos,
+    ) -> usize {
         let Command { action, ends_call, limit, lease, age, cost, .. } = command;
         let (algorithm, size) = match limit.params {
             Params::Bucket(bucket) => (Part::Bucket, bucket.burst as f64),
@@ -123,21 +125,19 @@ impl Arguments {
         };
         let (operation, arguments) = operation(action, limit.has_slots());
         let (extras, offset) = (self.extras(command, own_keys, date), self.commands.len());
-        self.commands.put_slice(&[
-            operation,
-            (*ends_call).into(),
-            algorithm as u8 + 1,
-            limit.takes_any_cost.into(),
-            fast_path(command) as u8,
-            command.tenant.is_some().into(),
-            extras.len() as u8,
-        ]);
         let period = if limit.has_rate() { limit.period } else { *lease };
         // A limit of 0 is refused before it gets here, but may still be reset.
         let [count, period] = [limit.count.max(1), period.div_ceil(1_000)].map(|it| it as f64);
-        let numbers = [count, period, size, *cost as f64, micros(*age) as f64];
-        let numbers = numbers.into_iter().chain(arguments).chain(extras);
-        numbers.for_each(|number| self.commands.put_f64_le(number));
+        // What the fast path reads comes first. It ends in the fields from `skew` to `size` of a plain value.
+        let out = &mut self.commands;
+        out.put_slice(&[(*ends_call).into(), algorithm as u8 + 1, limit.takes_any_cost.into()]);
+        out.put_u8(fast_path(command) as u8);
+        let numbers = [count, period, size, *cost as f64, 0.0, 0.0, 0.0, count, period, size];
+        out.put_slice(numbers.map(f64::to_le_bytes).as_flattened());
+        out.put_slice(&[operation, command.tenant.is_some().into(), extras.len() as u8]);
+        out.put_f64_le(micros(*age) as f64);
+        out.put_slice(arguments.map(f64::to_le_bytes).as_flattened());
+        extras.iter().for_each(|number| out.put_f64_le(*number));
         self.parts.add(algorithm);
         if operation > 2 {
             self.parts.add(Part::Writes);
@@ -152,7 +152,12 @@ impl Arguments {
     }
 
     /// The lease of holds, the calendar, and what a strike, a fair share or a report needs. Mostly empty.
-    fn extras(&mut self, command: &Command<'_>, own_keys: usize, date: Nanos) -> Vec<f64> {
+    fn extras(
+        &mut self,
+        command: &Command<'_>,
+        own_keys: usize,
+        date: &dyn Fn() -> Nanos,
+    ) -> Vec<f64> {
         let (phase, edges) = calendar(command, date);
         let schedule = |is_room_certain: bool| {
             let Some(schedule) = command.block_for else { return Vec::new() };
@@ -253,7 +258,7 @@ fn can_open_window(command: &Command<'_>) -> bool {
 
 /// The phase of even edges, or else the edges themselves: from the window before the present one to
 /// the window after the latest turn that the command may take. So the script needs no calendar.
-fn calendar(command: &Command<'_>, date: Nanos) -> (Nanos, Vec<Nanos>) {
+fn calendar(command: &Command<'_>, date: &dyn Fn() -> Nanos) -> (Nanos, Vec<Nanos>) {
     let Params::Window(window) = command.limit.params else { return Default::default() };
     if !command.limit.follows_calendar || !can_open_window(command) {
         return Default::default();
@@ -263,64 +268,8 @@ fn calendar(command: &Command<'_>, date: Nanos) -> (Nanos, Vec<Nanos>) {
         usize::try_from(max_wait.div_ceil(window.period)).map_or(MAX_EDGES, |windows| windows + 4);
     match window.calendar() {
         Calendar::Even { phase, .. } => (phase, Vec::new()),
-        Calendar::Uneven(edges) => (0, edges.around(date, -1).take(count.min(MAX_EDGES)).collect()),
-    }
-}
-
-/// `None` if the bytes are not the script's. Numbers out of range saturate, so no stored value can cause
-/// a panic here.
-pub(super) fn read_records(mut bytes: &[u8]) -> Option<Vec<Record>> {
-    let mut records = Vec::<Record>::with_capacity(bytes.len() / 67);
-    while let Ok(kind) = bytes.try_get_u8() {
-        match kind {
-            OF_HOLDS => {
-                let ([held, certain_wait, entry], record) =
-                    (numbers(&mut bytes)?, records.last_mut()?);
-                record.level.held = held.min(record.level.used);
-                (record.certain_wait, record.hold_entry) = (nanos(certain_wait), entry as u32);
-            }
-            OF_QUEUE => {
-                let [at, cost] = numbers(&mut bytes)?;
-                records.last_mut()?.previous = Turn { at, cost };
-            }
-            verdict => records.push(read_record(verdict, &mut bytes)?),
+        Calendar::Uneven(edges) => {
+            (0, edges.around(date(), -1).take(count.min(MAX_EDGES)).collect())
         }
     }
-    Some(records)
-}
-
-fn read_record(verdict: u8, bytes: &mut &[u8]) -> Option<Record> {
-    use Verdict::{Allowed, NoRoom, Passed, Queued, Refused, Struck};
-    let verdicts = [Passed, Queued, Allowed, Refused, Struck, NoRoom];
-    let verdict = *verdicts.get(usize::from(verdict).checked_sub(1)?)?;
-    let times = bytes.try_get_u16_le().ok().filter(|times| *times > 0)?.into();
-    let [wait, turn, epoch, prefetched_or_blocked_for, remaining, used, grows_in, whole_in] =
-        numbers(bytes)?;
-    let (prefetched, blocked_for) = match verdict {
-        Passed | Queued => (prefetched_or_blocked_for, 0),
-        _ => (0, nanos(prefetched_or_blocked_for)),
-    };
-    let (grows_in, whole_in) = (nanos(grows_in), nanos(whole_in));
-    Some(Record {
-        verdict,
-        times,
-        wait: nanos(wait),
-        certain_wait: nanos(wait),
-        level: Level { remaining, used, held: 0, grows_in, whole_in },
-        booking: Booking { turn, epoch },
-        previous: Turn::default(),
-        hold_entry: 0,
-        prefetched,
-        blocked_for,
-        // A report has no booking, and answers in its place.
-        granted: epoch,
-    })
-}
-
-fn numbers<const COUNT: usize>(bytes: &mut &[u8]) -> Option<[u64; COUNT]> {
-    (bytes.len() >= 8 * COUNT).then(|| std::array::from_fn(|_| bytes.get_f64_le() as u64))
-}
-
-fn nanos(micros: u64) -> Nanos {
-    micros.saturating_mul(1_000)
 }

@@ -18,15 +18,15 @@ const RECENT_COMMANDS: usize = 16;
 pub(super) type Group = SmallVec<[Box<Call>; 1]>;
 
 pub(super) struct Batch {
-    pub groups: Vec<Group>,
+    pub groups: SmallVec<[Group; 1]>,
 }
 
 /// The keys that some calls name, and the groups that the calls form.
 struct Layout<'a> {
     /// Each with whether it is a long log.
     keys: Vec<(KeyName<'a>, bool)>,
-    groups: Vec<GroupLayout<'a>>,
-    group_of_call: Vec<usize>,
+    groups: SmallVec<[GroupLayout<'a>; 1]>,
+    group_of_call: SmallVec<[usize; 8]>,
 }
 
 struct GroupLayout<'a> {
@@ -44,12 +44,13 @@ impl Batch {
     ) -> Self {
         let hold_lease = context.hold_lease();
         calls.iter_mut().for_each(|call| call.begin_flight(hold_lease));
-        let mut layout = Layout::of(&calls);
-        let (commands, may_join) = layout.commands(context.now());
-        connection.add(&commands);
-        let Layout { groups, group_of_call, .. } = layout;
-        let mut groups: Vec<Group> =
-            groups.into_iter().map(|group| Group::with_capacity(group.times)).collect();
+        let (mut groups, group_of_call, may_join) = {
+            let mut layout = Layout::of(&calls);
+            let (commands, may_join) = layout.commands(context.now());
+            connection.add(&commands);
+            let groups = layout.groups.iter().map(|group| Group::with_capacity(group.times));
+            (SmallVec::<[Group; 1]>::from_iter(groups), layout.group_of_call, may_join)
+        };
         for (call, group) in calls.into_iter().zip(group_of_call) {
             groups[group].push(call);
         }
@@ -66,14 +67,15 @@ impl Batch {
 
 impl<'a> Layout<'a> {
     fn of(calls: &'a Calls) -> Self {
+        let targets = calls.len() * calls[0].targets.len();
         let mut layout = Self {
-            keys: Vec::with_capacity(calls.len()),
-            groups: Vec::with_capacity(calls.len()),
-            group_of_call: Vec::with_capacity(calls.len()),
+            keys: Vec::with_capacity(targets),
+            groups: SmallVec::with_capacity(calls.len()),
+            group_of_call: SmallVec::with_capacity(calls.len()),
         };
-        let mut indices = HashMap::with_capacity(calls.len() * calls[0].targets.len());
+        let mut indices = HashMap::with_capacity(targets);
         // For each key. A call may merge only into the last group that names its keys, or it would overtake.
-        let mut last_groups: Vec<usize> = Vec::with_capacity(indices.capacity());
+        let mut last_groups = SmallVec::<[usize; 8]>::with_capacity(targets);
         for call in calls {
             let new_group = layout.groups.len();
             let index_of = |target: &'a Target| {
@@ -106,7 +108,7 @@ impl<'a> Layout<'a> {
     /// Also returns the takes that may join a queue or prefetch, each as the index of its group and target.
     fn commands(&mut self, now: Nanos) -> (BatchCommands<'a>, Vec<(usize, usize)>) {
         let mut batch = BatchCommands {
-            commands: Vec::new(),
+            commands: Vec::with_capacity(self.groups[0].keys.len()),
             items: Vec::with_capacity(self.keys.len()),
             keys: std::mem::take(&mut self.keys),
             is_retry: self.groups.iter().any(|group| group.first.retries > 0),

@@ -72,6 +72,7 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
 /// `behind` is how many equal requests passed after this one in the same update.
 fn grant(mut call: Box<Call>, records: &[Record], behind: usize, follow_ups: &mut Calls) {
     let Call { targets, decisions, .. } = &mut *call;
+    decisions.reserve_exact(records.len());
     for (target, record) in targets.iter().zip(records) {
         decisions.push(decision(target, record, behind, follow_ups));
     }

@@ -88,6 +88,7 @@ impl RemoteRule {
         rules: impl Iterator<Item = (&'a Self, &'a Check)>,
     ) -> Box<Call> {
         let (is_take, mut call) = (matches!(operation, Operation::Take), Call::empty(operation));
+        call.targets.reserve_exact(rules.size_hint().1.unwrap_or(0));
         for (Self { keyspace, .. }, check) in rules {
             call.targets.push(Target::new(keyspace, check, keyspace.pick_shard(check, is_take)));
         }

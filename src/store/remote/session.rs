@@ -77,12 +77,22 @@ impl Session {
 
     /// Ready when the connection has ended, with an error if the server is to count as down.
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        // With nothing in flight there is nothing to read, so the other tasks may as well go first.
+        if self.pipelines.is_empty()
+            && !self.has_gathered
+            && self.queue.poll_calls(cx) == Poll::Ready(true)
+        {
+            return self.gather(cx);
+        }
         self.is_closing = self.is_closing || self.connection.poll_superseded(cx).is_ready();
         loop {
             while let Poll::Ready(outcomes) = self.connection.poll_outcomes(cx) {
                 match outcomes {
                     Ok(outcomes) => self.finish_oldest(outcomes),
                     Err(error) => return Poll::Ready(self.lose(error)),
+                }
+                if self.pipelines.is_empty() {
+                    break;
                 }
             }
             while self.timer.as_mut().poll(cx).is_ready() {
@@ -99,12 +109,7 @@ impl Session {
             match self.queue.poll_calls(cx) {
                 Poll::Pending => return Poll::Pending,
                 Poll::Ready(false) => self.is_closing = true,
-                // Tasks that are ready to run get their turn first, and their calls join this pipeline.
-                Poll::Ready(true) if !self.has_gathered => {
-                    self.has_gathered = true;
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
+                Poll::Ready(true) if !self.has_gathered => return self.gather(cx),
                 Poll::Ready(true) if self.queue.has_new_runtime() => self.is_closing = true,
                 Poll::Ready(true) => {
                     self.has_gathered = false;
@@ -115,6 +120,13 @@ impl Session {
                 }
             }
         }
+    }
+
+    /// Gives the tasks that are ready to run their turn, so that their calls join the next pipeline.
+    fn gather<T>(&mut self, cx: &Context<'_>) -> Poll<T> {
+        self.has_gathered = true;
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 
     fn has_room(&self) -> bool {

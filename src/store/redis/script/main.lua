@@ -2,8 +2,8 @@
 -- each of them.
 local commands, position = {}, 1
 while position < #command_bytes do
-  local operation, ends_call, algorithm, pays_later, _, is_fair, extras, count, period, size, cost, age,
-    first, second, third, fourth, fifth, sixth = unpack_bytes('<BBBBBBBddddddddddd', command_bytes, position)
+  local ends_call, algorithm, pays_later, _, count, period, size, cost, _, operation, is_fair, extras, age,
+    first, second, third, fourth, fifth, sixth = unpack_bytes('<BBBBddddc48BBBddddddd', command_bytes, position)
   local command = {
     operation = operation, ends_call = ends_call == 1, algorithm = ALGORITHMS[algorithm], pays_later = pays_later == 1,
     count = count, period = period, size = size, age = age, cost = cost,
@@ -92,6 +92,4 @@ for index, key in pairs(keys) do
   -- The length of a value that was read in part is not known, so it is never written in place.
   if key.changed then store(key, index, not tails[index] and values[index] and #values[index] or 0) end
 end
-write_changed_values()
 if fairness then fairness.store_all() end
-return table.concat(replies, '', 1, reply_count)
