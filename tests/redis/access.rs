@@ -15,7 +15,7 @@ fn a_malformed_url_is_an_error_that_hides_the_password() {
         "redis://user:12/hunter2@a",
         "redis://:hunter2#@a",
         "redis+sentinel://:hunter2@a",
-        "redis+cluster://:hunter2@a/3",
+        "redis+cluster://:hunter2@a/db",
         "redis://:hunter2@a,b",
     ] {
         let message = RedisStore::new(url).unwrap_err().to_string();

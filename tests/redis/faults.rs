@@ -237,16 +237,16 @@ async fn each_outage_mode_applies_from_the_start_until_redis_comes() {
     assert_eq!(passing(&instance(Limit::concurrency(4), OnStoreError::Local), "a", 9).await, 1);
     assert_eq!(passing(&instance(logins.clone(), OnStoreError::Allow), "a", 9).await, 9);
     assert_eq!(passing(&instance(logins, OnStoreError::Deny), "a", 9).await, 0);
-    let large = instance(daily(60), OnStoreError::Local);
+    let large = instance(Limit::token_bucket(Rate::per_hour(60)), OnStoreError::Local);
     large.try_acquire("a", 50).await.unwrap();
     assert!(
         large.try_acquire("a", 1).await.unwrap_err().retry_after().unwrap()
-            > Duration::from_secs(4 * 86_400)
+            > Duration::from_secs(4 * 3600)
     );
 
     server.restart();
     eventually("Redis to be used", async || local.usage("a").await.is_ok()).await;
-    assert_eq!(passing(&local, "a", 9).await, 5);
+    assert_eq!(passing(&local, "b", 9).await, 5);
 }
 
 #[tokio::test]

@@ -230,3 +230,72 @@ async fn a_crowd_of_waiters_that_leaves_at_once_leaves_no_queue() {
     );
     assert!(limiter.usage("a").await.unwrap().wait().unwrap() <= Duration::from_secs(86_400));
 }
+
+#[tokio::test]
+async fn waiters_of_several_instances_that_all_leave_leave_no_queue() {
+    let (server, random) = (Server::start(), &mut fastrand::Rng::with_seed(1));
+    let rate = Rate::per_hour(10);
+    let limits = [Limit::leaky_bucket(rate), Limit::fixed_window(rate), Limit::sliding_log(rate)];
+    for (instances, limit) in
+        [2, 8].into_iter().flat_map(|it| limits.clone().map(|limit| (it, limit)))
+    {
+        let instance = |_| limiter(rule(limit.clone()).max_queue(20), store(&server.url()));
+        let (limiters, key) = (Vec::from_iter((0..instances).map(instance)), instances);
+        limiters[0].acquire(key, 10).await.unwrap();
+        let wait = async || limiters[0].usage(key).await.unwrap().wait().unwrap();
+        let (before, mut turns) = (wait().await, Vec::new());
+        for limiter in limiters.iter().cycle().take(20 * instances) {
+            turns.push(limiter.reserve(key, random.u64(1..4)).await.unwrap());
+        }
+        assert!(wait().await > before * 5);
+        random.shuffle(&mut turns);
+        drop(turns);
+        for limiter in &limiters {
+            limiter.flush().await.unwrap();
+        }
+        assert!(wait().await <= before, "{instances} instances, {limit:?}");
+    }
+}
+
+#[tokio::test]
+async fn clients_that_keep_leaving_at_two_instances_book_a_bounded_queue() {
+    let server = Server::start();
+    let rule = rule(Limit::leaky_bucket(Rate::per_hour(1))).max_queue(5);
+    let limiters = [(); 2].map(|()| limiter(rule.clone(), store(&server.url())));
+    limiters[0].acquire("a", 1).await.unwrap();
+    let mut previous = None;
+    for limiter in limiters.iter().cycle().take(300) {
+        drop(std::mem::replace(&mut previous, limiter.reserve("a", 1).await.ok()));
+        let wait = limiter.usage("a").await.unwrap().wait().unwrap();
+        assert!(wait.as_secs() <= 3600 * (3 + 2 * 5), "{wait:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_request_s_plan_cannot_make_a_log_longer_than_the_cap() {
+    let server = Server::start();
+    let limiter = limiter(rule(Limit::sliding_log(Rate::per_day(5))), store(&server.url()));
+    for (asked, granted, ignored) in [(10_000, 10_000, 0), (10_001, 5, 1)] {
+        let planned = limiter.with_plan(Plan::rate(Rate::per_day(asked)));
+        assert_eq!(remaining(&planned, "a").await, granted);
+        assert_eq!(limiter.snapshot().rules[0].plans_ignored, ignored);
+    }
+}
+
+#[test]
+fn a_manual_clock_is_an_error_for_a_shared_rule() {
+    let server = Server::start();
+    let policy = |local| {
+        let rule = Rule::new("a", tower_sluice::Key::manual(), daily(5)).local(local);
+        Policy::builder().rule(rule).build().unwrap()
+    };
+    let build = |local| {
+        let builder = RateLimitLayer::builder(policy(local)).store(store(&server.url()));
+        builder.clock(tower_sluice::ManualClock::new()).build()
+    };
+    for error in
+        [build(false).unwrap_err(), build(true).unwrap().reload(policy(false)).unwrap_err()]
+    {
+        assert!(error.to_string().contains("`ManualClock` cannot move Redis's clock"), "{error}");
+    }
+}

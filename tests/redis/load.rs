@@ -28,12 +28,6 @@ async fn burst(limiter: &Limiter, keys: usize, calls: usize) -> usize {
     try_join_all(tasks).await.unwrap().iter().flatten().count()
 }
 
-fn script_runs(server: &Server) -> u64 {
-    let stats: String = server.run("INFO commandstats");
-    let (_, rest) = stats.split_once("cmdstat_evalsha:calls=").unwrap_or(("", "0,"));
-    rest.split(',').next().unwrap().parse().unwrap()
-}
-
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_of_ten_thousand_passes_exactly_the_limit() {
     let server = Server::start();
@@ -54,9 +48,10 @@ async fn idle_waiters_cost_redis_little_and_break_no_limit() {
     }
     assert_eq!(turns.iter().filter(|turn| turn.wait().is_some()).count(), 625);
 
-    let (before, started) = (script_runs(&server), Instant::now());
+    let (before, started) = (server.calls_of("evalsha"), Instant::now());
     sleep(ms(1000)).await;
-    let (runs, rounds) = (script_runs(&server) - before, started.elapsed().as_millis() as u64 / 20);
+    let (runs, rounds) =
+        (server.calls_of("evalsha") - before, started.elapsed().as_millis() as u64 / 20);
     // A round of polls is one batch or a few. The leases' renewal may come in between.
     assert!(runs <= 32 * rounds + 100, "{runs} runs in {rounds} rounds");
     assert_eq!((passing(&logins, "a", 5).await, burst(&slots, 625, 625).await), (0, 0));
@@ -78,13 +73,15 @@ async fn spent_logs_of_ten_thousand_stay_spent_and_are_not_read_whole() {
         value.extend([1e4, 1e4].into_iter().chain(entries).flat_map(f64::to_le_bytes));
         redis::cmd("SET").arg(name).arg(value).exec(&mut connection).unwrap();
     }
+    let started = Instant::now();
     server.run::<()>("CONFIG RESETSTAT");
     for _ in 0..5 {
         assert_eq!(burst(&limiter, 200, 2000).await, 0);
         sleep(ms(110)).await;
     }
     assert_eq!(fallbacks(limiter.snapshot()), 0);
-    assert!(!server.run::<String>("INFO commandstats").contains("cmdstat_mget"));
+    // Only the heartbeat is read whole.
+    assert!(server.calls_of("mget") <= started.elapsed().as_secs() + 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -240,4 +237,14 @@ async fn waiters_that_arrive_in_several_flights_are_served_in_order() {
     for turn in waves.into_iter().flatten() {
         timeout(ms(20_000), turn).await.expect("a waiter is stuck").unwrap();
     }
+}
+
+#[tokio::test]
+async fn recovered_keys_leave_the_cache_with_no_request() {
+    let server = Server::start();
+    let limiter = limiter(rule(Limit::token_bucket(Rate::per_second(10))), store(&server.url()));
+    join_all((0..20_000).map(|key| limiter.try_acquire(key, 1))).await;
+    let keys = || limiter.snapshot().rules[0].keys;
+    assert_eq!(keys(), 20_000);
+    eventually("most keys to be swept", async || keys() < 2000).await;
 }

@@ -6,12 +6,17 @@ mod deployments;
 mod examples;
 mod faults;
 mod features;
+mod fleet;
 mod holds;
 mod load;
 mod managed;
+mod other_servers;
 mod outages;
+mod owed;
 mod processes;
 mod shutdown;
+mod simulation;
+mod slots;
 mod storm;
 
 #[path = "../support"]

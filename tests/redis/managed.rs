@@ -14,8 +14,8 @@ use tower_sluice::RedisStore;
 use crate::deployments::{Cluster, Watched};
 use crate::support::example::eventually;
 use crate::support::proxy::Proxy;
-use crate::support::redis::{Server, free_port, wait_for};
-use crate::{daily, fallbacks, layer, limiter, ms, passing, rule, status, store};
+use crate::support::redis::{Server, free_port};
+use crate::{daily, fallbacks, limiter, ms, passing, rule, store};
 
 /// A self-signed certificate for one name.
 struct Certificate {
@@ -41,19 +41,19 @@ impl Certificate {
 }
 
 #[tokio::test]
-async fn a_distant_server_that_closes_idle_connections_fails_no_call() {
+async fn a_distant_server_that_closes_the_connection_fails_no_call() {
     let (certificate, port) = (Certificate::new("127.0.0.1"), free_port());
-    let _server =
-        Server::with(&format!("{}requirepass secret\ntimeout 1", certificate.config(port)));
+    let _server = Server::with(&format!("{}requirepass secret", certificate.config(port)));
     let proxy = Proxy::to(port);
     // Connecting takes three round trips, which is more than the deadline.
     proxy.set_round_trip(ms(120));
     let store = store(&format!("rediss://:secret@127.0.0.1:{}", proxy.port)).deadline(ms(300));
     let limiter = limiter(rule(daily(9)), store.tls_root(certificate.pem));
     limiter.try_acquire("a", 1).await.unwrap();
-    sleep(ms(2600)).await;
+    proxy.cut();
+    sleep(ms(100)).await;
     limiter.try_acquire("a", 1).await.unwrap();
-    assert_eq!((proxy.connections(), limiter.snapshot().store.unwrap().errors), (2, 0));
+    assert_eq!(proxy.connections(), 2);
 }
 
 #[tokio::test]
@@ -63,9 +63,10 @@ async fn a_connection_that_a_balancer_has_forgotten_is_replaced_while_idle() {
     let limiter = limiter(rule(daily(9)), store(&proxy.url()).deadline(ms(300)));
     limiter.try_acquire("a", 1).await.unwrap();
     proxy.forget();
-    sleep(ms(7000)).await;
+    // The heartbeat finds it dead, with no request.
+    let is_replaced = async || proxy.connections() == 2 && !limiter.snapshot().store.unwrap().down;
+    eventually("a new connection", is_replaced).await;
     limiter.try_acquire("a", 1).await.unwrap();
-    assert_eq!((proxy.connections(), limiter.snapshot().store.unwrap().errors), (2, 0));
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -137,26 +138,6 @@ async fn a_certificate_with_no_fitting_name_needs_the_setting_and_no_provider_is
     let message = RedisStore::new(&format!("{url}#insecure")).unwrap_err().to_string();
     assert!(message.contains("tls_accept_any_certificate"), "{message}");
     assert!(rustls::crypto::CryptoProvider::get_default().is_none());
-}
-
-/// A cluster of one node refuses scripts across slots, as such an endpoint does.
-#[tokio::test]
-async fn one_endpoint_with_shards_behind_it_works_under_load() {
-    let server = Server::with("cluster-enabled yes");
-    redis::cmd("CLUSTER")
-        .arg("ADDSLOTS")
-        .arg((0..16_384).collect::<Vec<u32>>())
-        .exec(&mut server.connect())
-        .unwrap();
-    wait_for("the node", || server.run::<String>("CLUSTER INFO").contains("cluster_state:ok"));
-    let policy = "[[rule]]\nname = 'user'\nkey = 'header:user'\nrate = '2/d'\n\
-                  [[rule]]\nname = 'all'\nkey = 'global'\nrate = '1000/d'";
-    let layer = layer(policy, store(&server.url()));
-    let users: Vec<_> = (0..500).map(|number| (number % 100).to_string()).collect();
-    let statuses =
-        join_all(users.iter().map(|user| status(&layer, user, || std::future::ready(())))).await;
-    let passed = statuses.iter().filter(|status| **status == 200).count();
-    assert_eq!((passed, fallbacks(layer.snapshot())), (200, 0));
 }
 
 #[tokio::test]

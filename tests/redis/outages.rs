@@ -25,9 +25,9 @@ async fn has_left(limiter: &Limiter, key: &str, expected: u64) {
 
 #[tokio::test]
 async fn a_fallback_starts_from_what_redis_last_told() {
-    let rate = Rate::per_day(10);
+    let rate = Rate::per_hour(10);
     for limit in [
-        daily(10),
+        Limit::token_bucket(rate),
         Limit::fixed_window(rate),
         Limit::sliding_window(rate),
         Limit::sliding_log(rate),
@@ -66,7 +66,7 @@ async fn slots_come_back_after_a_pause_of_redis() {
 #[tokio::test]
 async fn a_take_whose_reply_is_lost_is_charged_once_and_keeps_no_slot() {
     let server = Server::start();
-    for (limit, left) in [(daily(5), 4), (Limit::concurrency(5), 5)] {
+    for (limit, left, given_up) in [(daily(5), 4, 1), (Limit::concurrency(5), 5, 0)] {
         let proxy = Proxy::to(server.port);
         let store = store(&proxy.url()).lease(Duration::from_secs(3600));
         let direct = limiter(rule(limit.clone()), crate::store(&server.url()));
@@ -78,8 +78,9 @@ async fn a_take_whose_reply_is_lost_is_charged_once_and_keeps_no_slot() {
         has_left(&direct, "a", 4).await;
         proxy.cut();
         assert!(call.await.unwrap().is_err());
-        limiter.flush().await.unwrap();
+        assert_eq!(limiter.flush().await.is_err(), given_up > 0);
         assert_eq!(remaining(&limiter, "a").await, left);
+        assert_eq!(limiter.snapshot().store.unwrap().given_up, given_up);
     }
 }
 

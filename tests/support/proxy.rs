@@ -20,6 +20,8 @@ struct Shared {
     one_way_micros: AtomicU64,
     connections: Mutex<Vec<Arc<Connection>>>,
     is_stopped: AtomicBool,
+    is_down: AtomicBool,
+    is_stalled: AtomicBool,
 }
 
 struct Connection {
@@ -38,6 +40,9 @@ impl Proxy {
             for client in
                 listener.incoming().flatten().take_while(|_| !shared.is_stopped.load(SeqCst))
             {
+                if shared.is_down.load(SeqCst) {
+                    continue;
+                }
                 let Ok(server) = TcpStream::connect(("127.0.0.1", server_port)) else { continue };
                 let connection =
                     Arc::new(Connection { ends: [client, server], is_muted: Default::default() });
@@ -66,6 +71,19 @@ impl Proxy {
         self.each(Connection::close);
     }
 
+    /// While it is down, it has no connections and closes each new one at once.
+    pub fn set_down(&self, is_down: bool) {
+        self.shared.is_down.store(is_down, SeqCst);
+        if is_down {
+            self.cut();
+        }
+    }
+
+    /// While it is stalled, it keeps all bytes back, and loses none.
+    pub fn set_stalled(&self, is_stalled: bool) {
+        self.shared.is_stalled.store(is_stalled, SeqCst);
+    }
+
     /// On the connections that are open, the server's replies no longer arrive.
     pub fn lose_replies(&self) {
         self.each(|connection| connection.is_muted[1].store(true, SeqCst));
@@ -91,8 +109,8 @@ impl Connection {
 fn forward(shared: &Arc<Shared>, connection: &Arc<Connection>, from: usize) {
     _ = connection.ends[from].set_nodelay(true);
     let (sender, receiver) = mpsc::channel();
-    let (shared, reading, writing) =
-        (Arc::clone(shared), Arc::clone(connection), Arc::clone(connection));
+    let (reading, writing) = (Arc::clone(connection), Arc::clone(connection));
+    let (shared, for_writing) = (Arc::clone(shared), Arc::clone(shared));
     spawn(move || {
         let mut buffer = vec![0; 65_536];
         while let Ok(length @ 1..) = (&reading.ends[from]).read(&mut buffer) {
@@ -105,6 +123,9 @@ fn forward(shared: &Arc<Shared>, connection: &Arc<Connection>, from: usize) {
     spawn(move || {
         for (due, bytes) in receiver {
             sleep(due.saturating_duration_since(Instant::now()));
+            while for_writing.is_stalled.load(SeqCst) {
+                sleep(Duration::from_millis(1));
+            }
             _ = (&writing.ends[1 - from]).write_all(&bytes);
         }
         writing.close();
@@ -114,6 +135,7 @@ fn forward(shared: &Arc<Shared>, connection: &Arc<Connection>, from: usize) {
 impl Drop for Proxy {
     fn drop(&mut self) {
         self.shared.is_stopped.store(true, SeqCst);
+        self.set_stalled(false);
         _ = TcpStream::connect(("127.0.0.1", self.port));
         self.cut();
     }

@@ -111,6 +111,13 @@ impl Server {
         redis::Client::open(self.url()).unwrap().get_connection().unwrap()
     }
 
+    /// How often it has run a command, such as `evalsha`.
+    pub fn calls_of(&self, command: &str) -> u64 {
+        let stats: String = self.run("INFO commandstats");
+        let calls = stats.split_once(&format!("cmdstat_{command}:calls="));
+        calls.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
+    }
+
     /// The names of the rules' keys, without the heartbeat's.
     pub fn keys(&self) -> Vec<String> {
         let mut names: Vec<String> = self.run("KEYS *");
