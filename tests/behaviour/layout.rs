@@ -90,6 +90,22 @@ fn folders_import_only_from_those_before_them() {
 }
 
 #[test]
+fn only_the_list_of_stores_knows_redis_and_only_redis_knows_its_protocol() {
+    let is_in_redis = |module: &Module| module.starts_with(&["store".into(), "redis".into()]);
+    let knowing = imports().into_iter().filter(|(_, targets)| targets.iter().any(is_in_redis));
+    let outside: Vec<_> = knowing.map(|(module, _)| module).filter(|it| !is_in_redis(it)).collect();
+    assert_eq!(outside, [["store", "rule_store"]]);
+
+    let mut sources = BTreeMap::new();
+    read_modules(
+        &Path::new(env!("CARGO_MANIFEST_DIR")).join("src/store/remote"),
+        &[],
+        &mut sources,
+    );
+    assert!(sources.len() > 20 && sources.values().all(|source| !source.contains("redis::")));
+}
+
+#[test]
 fn no_files_import_each_other_in_a_circle() {
     // Without a circle, some file always imports none of those that are left.
     let mut left = imports();

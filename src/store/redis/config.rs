@@ -13,6 +13,9 @@ pub(super) struct Config {
     pub access: Access,
     /// How often an open connection logs in again, if the store has `credentials`.
     pub login_interval: Duration,
+    /// Whether the script takes the time of `settings.clock` for the server's.
+    #[cfg(test)]
+    pub has_test_clock: bool,
     /// Makes the general script decide what the fast path would.
     #[cfg(test)]
     pub skips_fast_path: bool,
@@ -24,6 +27,8 @@ impl Config {
             settings: Settings::new("Redis"),
             access: Access::from_url(url)?,
             login_interval: Duration::from_secs(60),
+            #[cfg(test)]
+            has_test_clock: false,
             #[cfg(test)]
             skips_fast_path: false,
         })

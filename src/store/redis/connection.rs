@@ -167,7 +167,7 @@ impl Connection for RedisConnection {
             time = Some(date());
         }
         #[cfg(test)]
-        if settings.clock.is_manual() {
+        if self.config.has_test_clock {
             arguments.parts.add(Part::TestClock);
             time = Some(settings.clock.now());
         }

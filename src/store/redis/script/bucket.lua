@@ -29,8 +29,10 @@ do
   end
 
   local function refund(key, turn, _, amount)
-    if key.size == 0 then
-      amount = max(0, amount - max(0, key.now - turn) * key.count / key.period)
+    -- Time that has drained from a leaky bucket cannot be reused. It moves `a`, which keeps `b` whole.
+    if key.size == 0 and key.now > turn then
+      if (key.now - turn) * key.count >= amount * key.period then return end
+      key.a = key.a + (key.now - turn)
     end
     -- A reserved turn may have put `a` in the future, and a refund can reach back before that.
     if amount > key.b and key.a > key.now then

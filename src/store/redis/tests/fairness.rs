@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::server::Server;
 use super::twins::assert_alike;
-use super::{clock, shared};
+use super::{clock, shared, store_at};
 use crate::{Key, Limit, Limiter, OnStoreError, Plan, Rate, Rule};
 
 fn rule() -> Rule {
@@ -60,11 +60,10 @@ async fn weights_hold_within_five_percent() {
     }
 }
 
-#[tokio::test]
-async fn memory_and_redis_share_alike() {
-    let (server, clock, mut random) = (Server::start(), clock(), Rng::with_seed(2));
-    let memory = Limiter::builder(rule()).clock(clock.clone()).build().unwrap();
-    let both = [memory, shared(&server, rule(), &clock)];
+pub(super) async fn compare(url: &str) {
+    let (clock, mut random) = (clock(), Rng::with_seed(2));
+    let builder = || Limiter::builder(rule()).clock(clock.clone());
+    let both = [builder(), builder().store(store_at(url, &clock))].map(|it| it.build().unwrap());
     let mut refusals = 0;
     for step in 0..400 {
         clock.advance(Duration::from_micros(if step % 100 == 99 {
@@ -87,6 +86,12 @@ async fn memory_and_redis_share_alike() {
         }
     }
     assert!((200..700).contains(&refusals), "{refusals}");
+}
+
+#[tokio::test]
+async fn memory_and_redis_share_alike() {
+    let server = Server::start();
+    compare(&server.url()).await;
     // All of its keys are in the bucket's cluster slot, and expire.
     let bucket = "sluice:v1:api:token-bucket:e3b0c44298fc1c149afbf4c8996fb924";
     let mut names: Vec<String> = server.keys();

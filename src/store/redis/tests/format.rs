@@ -142,6 +142,11 @@ async fn fuzzed_values_never_break_the_script() {
         let _first = limiter.reserve((), 2).await.unwrap();
         clock.advance(Duration::from_millis(300));
         let _second = limiter.reserve((), 1).await.unwrap();
+        // Another instance abandons a turn that is not the newest.
+        let other = shared(&server, rule(limit.clone()), &clock);
+        let turns = (other.reserve((), 4).await, limiter.reserve((), 1).await);
+        drop(turns.0);
+        other.flush().await.unwrap();
         let name = server.keys().remove(0);
         let sound: Vec<u8> = server.run(&format!("GET {name}"));
         for _ in 0..rounds {
@@ -264,4 +269,24 @@ async fn an_open_window_keeps_its_count_and_its_end_wherever_that_lies() {
         let retry_after = limiter.try_acquire((), 1).await.unwrap_err().retry_after();
         assert_eq!(retry_after, Some(Duration::from_micros((ends - NOW) as u64)), "{rate}");
     }
+}
+
+/// The list of abandoned turns follows the trailer, and the heartbeat is a slot's lease.
+#[tokio::test]
+async fn golden_abandoned_turns_and_heartbeat() {
+    let (server, clock) = (Server::start(), clock());
+    let instances =
+        [(); 2].map(|()| shared(&server, rule(Limit::leaky_bucket(Rate::per_second(1))), &clock));
+    instances[0].acquire((), 1).await.unwrap();
+    let turns =
+        (instances[0].reserve((), 2).await.unwrap(), instances[1].reserve((), 1).await.unwrap());
+    drop(turns.0);
+    instances[0].flush().await.unwrap();
+    let stored: Vec<u8> = server.run(&format!("GET {}", server.keys()[0]));
+    let abandoned = part(b"ab1", &[1.0, NOW + 1e6, 2.0, 0.0, 0.0, 0.0, 2.0]);
+    assert_eq!(stored[83..], [part(b"ex1", &[0.0; 4]), abandoned].concat());
+
+    let stored: Vec<u8> = server.run("GET sluice:v1:instances");
+    assert_eq!((&stored[75..83], stored.len()), (&2_f64.to_le_bytes()[..], 83 + 2 * 32));
+    assert_eq!(stored[91..115], value(&[1.0, NOW + 8.9e6, 1.0])[3..]);
 }

@@ -2,10 +2,14 @@
 
 mod decisions;
 mod fairness;
+mod fast_path;
 mod format;
+mod lua_5_4;
+mod outages;
 #[path = "../../../../tests/support/reloads.rs"]
 mod reloads;
 #[path = "../../../../tests/support/redis.rs"]
+#[expect(dead_code, reason = "other tests use the rest")]
 mod server;
 #[path = "../../../../tests/stores/mod.rs"]
 mod stores;
@@ -24,10 +28,13 @@ fn clock() -> ManualClock {
 }
 
 fn store(server: &Server, clock: &ManualClock) -> RedisStore {
-    RedisStore::new(&server.url())
-        .unwrap()
-        .deadline(Duration::from_secs(10))
-        .with(|config| config.settings.clock = clock.clone().into())
+    store_at(&server.url(), clock)
+}
+
+fn store_at(url: &str, clock: &ManualClock) -> RedisStore {
+    RedisStore::new(url).unwrap().deadline(Duration::from_secs(10)).with(|config| {
+        (config.settings.clock, config.has_test_clock) = (clock.clone().into(), true);
+    })
 }
 
 /// For the tests that all stores share.

@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::server::Server;
-use super::{clock, limits, rule, store};
+use super::{clock, limits, rule, store, store_at};
 use crate::{
     Anchor, Key, Limit, Limiter, Permit, Plan, Policy, Rate, RateLimitLayer, Refusal, Rule,
 };
@@ -19,9 +19,14 @@ pub(super) fn assert_alike([memory, redis]: [Option<Duration>; 2], context: &str
     assert!(is_alike, "{context}: {memory:?} in memory, {redis:?} in Redis");
 }
 
-async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, plan: Option<Plan>) {
+pub(super) async fn compare(
+    url: &str,
+    seed: u64,
+    limit: Limit,
+    longest_pause: u64,
+    plan: Option<Plan>,
+) {
     let (random, clock) = (&mut Rng::with_seed(seed), clock());
-    server.run::<()>("FLUSHALL");
     let has_rate = limit.checked().unwrap().has_rate();
     // Leases are renewed on the real clock, so holds are compared only in runs that are shorter than one.
     let is_short = longest_pause < 10_000_000;
@@ -33,7 +38,11 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
             rule.block_for([(); 3].map(|()| block_time(random))).block_memory(block_time(random));
     }
     let builder = || Limiter::builder(rule.clone()).clock(clock.clone());
-    let redis = store(server, &clock).lease(Duration::from_secs(3600));
+    let redis = store_at(url, &clock)
+        .lease(Duration::from_secs(3600))
+        .prefix(format!("{:x}:", fastrand::u64(..)));
+    // Only rules that do not settle can take the fast path, and half of those are kept from it.
+    let redis = redis.with(|config| config.skips_fast_path = seed % 2 == 1);
     let both = [builder(), builder().store(redis)].map(|builder| builder.build().unwrap());
     let (mut permits, mut reserved) = (Vec::<[Permit; 2]>::new(), Vec::new());
     for charge in 0..150 {
@@ -59,8 +68,6 @@ async fn compare(server: &Server, seed: u64, limit: Limit, longest_pause: u64, p
                 assert_alike(pair.each_ref().map(|turn| turn.wait()), context);
                 // Only the newest turn goes back in both.
                 let is_kept = random.bool();
-                // Redis then no longer knows the cost of the turn before, which bounds a surplus.
-                permits.retain(|_| is_kept || pair[0].wait() == Some(Duration::ZERO));
                 reserved.extend(is_kept.then_some(pair));
             }
             2..5 if !permits.is_empty() => {
@@ -111,11 +118,11 @@ async fn memory_and_redis_decide_alike() {
     for seed in (0..6).chain(100..106) {
         let rate = |count| Rate::new(count, Duration::from_secs(1 + seed % 2));
         for limit in limits(rate(5 + seed % 100)) {
-            compare(&server, seed, limit, 1_500_000, None).await;
+            compare(&server.url(), seed, limit, 1_500_000, None).await;
         }
         let warm_up = Limit::token_bucket(rate(4)).warm_up(Duration::from_secs(3));
         for limit in [Limit::token_bucket(rate(4)), Limit::sliding_log(rate(4)), warm_up] {
-            compare(&server, seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
+            compare(&server.url(), seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
         }
         let [own, other] = ["2026-01-31T23:00:01-08:00", "2028-05-09[Europe/Berlin]"]
             .map(|text| text.parse::<Anchor>().unwrap());
@@ -124,8 +131,8 @@ async fn memory_and_redis_decide_alike() {
         {
             let window = || Limit::fixed_window(rate);
             let anchored = Some(Plan::default().anchor(other));
-            compare(&server, seed, window(), longest_pause, anchored.clone()).await;
-            compare(&server, seed, window().anchor(own), longest_pause, anchored).await;
+            compare(&server.url(), seed, window(), longest_pause, anchored.clone()).await;
+            compare(&server.url(), seed, window().anchor(own), longest_pause, anchored).await;
         }
     }
 }
@@ -147,8 +154,8 @@ async fn memory_and_redis_decide_alike_over_several_rules() {
         }
         let layer =
             || RateLimitLayer::builder(policy.clone().build().unwrap()).clock(clock.clone());
-        let both =
-            [layer(), layer().store(store(&server, &clock))].map(|layer| layer.build().unwrap());
+        let redis = store(&server, &clock).with(|config| config.skips_fast_path = seed % 2 == 1);
+        let both = [layer(), layer().store(redis)].map(|layer| layer.build().unwrap());
         for step in 0..80 {
             let context = &format!("seed {seed}, step {step}");
             clock.advance(Duration::from_micros(random.u64(..150_000)));
