@@ -46,7 +46,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: warning, instance: hot }
-            exp_annotations: { summary: "hot gave up on releases, refunds or settlements." }
+            exp_annotations: { summary: "hot gave up on charges or refunds." }
       - alertname: SluiceManyRefused
         eval_time: 15m
         exp_alerts:

@@ -58,7 +58,7 @@ groups:
         expr: sum by (job, instance) (increase(sluice_store_given_up_total[15m])) > 0
         labels: { severity: warning }
         annotations:
-          summary: "{{ $labels.instance }} gave up on releases, refunds or settlements."
+          summary: "{{ $labels.instance }} gave up on charges or refunds."
 
       - alert: SluiceKeyCapReached
         expr: sum by (job, rule) (increase(sluice_keys_forgotten_total[5m])) > 0

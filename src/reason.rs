@@ -16,7 +16,7 @@ pub enum Reason {
     TooManyWaiters,
     /// The rule is at `max_keys`, and the keys it holds have waiters or slots. 503.
     TooManyKeys,
-    /// Redis is out of reach and the rule says `deny`. 503.
+    /// Redis is out of reach and the rule says `deny`, or the key has had its ration of a long quota. 503.
     StoreDown,
     /// It has no key and the rule says `reject`. 400.
     MissingKey,

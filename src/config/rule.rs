@@ -11,10 +11,11 @@ use super::request::{Callback, RequestHead};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnStoreError {
-    /// Counts in memory, against this instance's share of the limit.
+    /// Counts in memory, against this instance's share of the limit, and charges that to Redis afterwards.
+    /// A limit whose period is over an hour is rationed: see the [guide](crate::guide::redis#outages).
     #[default]
     Local,
-    /// Passes everything.
+    /// Passes everything, and charges it to Redis afterwards.
     Allow,
     /// Refuses everything with 503. A ceiling that must never be passed needs this.
     Deny,

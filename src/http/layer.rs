@@ -38,8 +38,8 @@ impl RateLimitLayer {
         self.mode.0.engine.close();
     }
 
-    /// Waits until Redis has every release, refund and settlement made so far, and has the prefetched
-    /// tokens back. Call it before the process exits. In memory it returns at once.
+    /// Waits until Redis has every release, refund and settlement made so far, what passed in an outage, and
+    /// the prefetched tokens. Call it before the process exits. In memory it returns at once.
     ///
     /// It fails if some have not landed after 2 s (longer under a longer `deadline`), or if any have
     /// been given up since the last flush. The error says how many.

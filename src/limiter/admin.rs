@@ -42,7 +42,8 @@ impl Limiter {
     /// Those already waiting in this process wait on, and then leave at the rule's pace. The rule does
     /// not apply under an unlimited plan, so neither does its block.
     ///
-    /// Fails if Redis is out of reach, if `max_keys` leaves no room, or under a shedding rule. A rule by
+    /// Fails if Redis is out of reach, though the block then holds on this instance and is written later.
+    /// Also fails if `max_keys` leaves no room, or under a shedding rule. A rule by
     /// [`global`](crate::Key::global) takes only the key `()`, which blocks everyone.
     pub fn block<K: AsKey>(
         &self,

@@ -282,7 +282,7 @@ async fn a_killed_instance_s_slots_expire_while_traffic_goes_on() {
     let server = Server::start();
     let [mut doomed, survivor] = [(); 2].map(|()| Example::server(&["--redis", &server.url()]));
     eventually("Redis to be used", async || {
-        doomed.get("/").await.status() == 200 && server.keys().len() > 0
+        doomed.get("/").await.status() == 200 && !server.keys().is_empty()
     })
     .await;
     let stream = |app: &Example, ms: u32| {

@@ -80,7 +80,7 @@ async fn slots_are_renewed_and_handed_over_in_order_across_instances() {
     assert!(!late.is_finished());
     drop(held);
     drop(late.await.unwrap().unwrap());
-    eventually("the key to go", async || server.keys().len() == 0).await;
+    eventually("the key to go", async || server.keys().is_empty()).await;
 }
 
 #[tokio::test]

@@ -78,7 +78,7 @@ async fn a_take_whose_reply_is_lost_is_charged_once_and_keeps_no_slot() {
         has_left(&direct, "a", 4).await;
         proxy.cut();
         assert!(call.await.unwrap().is_err());
-        assert_eq!(limiter.flush().await.is_err(), given_up > 0);
+        limiter.flush().await.unwrap();
         assert_eq!(remaining(&limiter, "a").await, left);
         assert_eq!(limiter.snapshot().store.unwrap().given_up, given_up);
     }

@@ -225,16 +225,18 @@ async fn a_charge_of_unknown_fate_is_not_sent_twice() {
 
 #[tokio::test]
 async fn what_is_owed_is_bounded_by_max_keys_and_the_rest_is_counted() {
-    let fleet = Fleet::of(1, &local(Limit::fixed_window(Rate::per_hour(2))).max_keys(100)).await;
-    let limiter = &fleet.instances[0];
-    fleet.cut().await;
-    for key in 0..150 {
-        assert_eq!(passing(limiter, &key.to_string(), 5).await, 2);
+    for limit in [Limit::fixed_window(Rate::per_hour(2)), daily(20)] {
+        let fleet = Fleet::of(1, &local(limit).max_keys(100)).await;
+        let limiter = &fleet.instances[0];
+        fleet.cut().await;
+        for key in 0..150 {
+            assert_eq!(passing(limiter, &key.to_string(), 5).await, 2);
+        }
+        let store = limiter.snapshot().store.unwrap();
+        assert_eq!((store.owed, store.given_up), (200, 100));
+        fleet.mend().await;
+        assert_eq!(fleet.server.keys().len(), 100);
     }
-    let store = limiter.snapshot().store.unwrap();
-    assert_eq!((store.owed, store.given_up), (200, 100));
-    fleet.mend().await;
-    assert_eq!(fleet.server.keys().len(), 100);
 }
 
 #[tokio::test]

@@ -86,5 +86,5 @@ fn three_processes_admit_exactly_the_limit() {
         let both = global("both", "[[rule]]\nname = 'user'\nkey = 'header:user'\nrate = '70/week'");
         assert_eq!(admitted(&url, &both, 64), (500, 70));
     }
-    assert!(cluster.0.iter().all(|node| node.keys().len() > 0));
+    assert!(cluster.0.iter().all(|node| !node.keys().is_empty()));
 }

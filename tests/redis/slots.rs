@@ -118,6 +118,21 @@ async fn waiters_are_served_in_order_across_the_start_and_the_end_of_an_outage()
 }
 
 #[tokio::test]
+async fn a_last_release_that_is_lost_as_an_outage_begins_is_sent_after_it() {
+    let long_lease =
+        |store: tower_sluice::RedisStore| store.deadline(ms(10_000)).lease(ms(3_600_000));
+    let fleet = Fleet::with(1, &local(Limit::concurrency(1)), long_lease).await;
+    let held = fleet.instances[0].acquire("a", 1).await.unwrap();
+    fleet.proxy.forget();
+    drop(held);
+    sleep(ms(100)).await;
+    fleet.cut().await;
+    sleep(ms(100)).await;
+    fleet.mend().await;
+    assert_eq!(fleet.used("a").await, 0);
+}
+
+#[tokio::test]
 async fn reloads_add_no_polling() {
     let server = Server::start();
     let policy = |plan: u64| {

@@ -239,7 +239,7 @@ impl Call {
         let Target { keyspace, check, .. } = &self.targets[0];
         match &mut self.operation {
             Operation::ReportSlots(report) => {
-                keyspace.local.with(check.key, |key| key.slots.note_missed(report));
+                keyspace.local.with(check.key, |key| key.slots.note_missed(report, check));
                 if let Reply::Unreachable(_) = reply {
                     fallback::serve_waiters(keyspace, check);
                 }
@@ -281,7 +281,7 @@ impl Call {
             // Before the caller wakes, and the fallback may pass its request.
             self.targets.iter().for_each(|target| target.note_lost(calls));
             if let Some(target) = self.targets.iter().find(|target| !target.keyspace.has_slots) {
-                target.keyspace.pending().give_up(1);
+                target.keyspace.pending().give_up_take();
             }
         }
         self.time_out(reply);

@@ -39,6 +39,7 @@ impl Driver {
                 pause = PAUSES.1.min(pause * 2);
             }
         }
+        self.queue.close();
         self.has_ended = true;
     }
 

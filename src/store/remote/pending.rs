@@ -25,7 +25,7 @@ struct State {
     /// The sum of the open writes' counts.
     pending: u64,
     given_up: u64,
-    given_up_at_last_flush: u64,
+    given_up_since_flush: u64,
     logged_at: Option<Instant>,
 }
 
@@ -60,9 +60,15 @@ impl PendingWrites {
         lock(&self.state).given_up
     }
 
-    pub(super) fn give_up(&self, count: u64) {
+    /// Counts a request whose take was lost in flight. It is no write that a flush could have waited for.
+    pub(super) fn give_up_take(&self) {
+        self.give_up(1, false);
+    }
+
+    fn give_up(&self, count: u64, fails_flush: bool) {
         let mut state = lock(&self.state);
         state.given_up += count;
+        state.given_up_since_flush += if fails_flush { count } else { 0 };
         if state.logged_at.is_none_or(|at| at.elapsed() >= LOG_INTERVAL) {
             state.logged_at = Some(Instant::now());
             let (total, store) = (state.given_up, self.store_name);
@@ -84,8 +90,7 @@ impl PendingWrites {
         }
         let state = &mut *lock(&self.state);
         let waiting = state.open.range(..end).count();
-        let given_up =
-            state.given_up - std::mem::replace(&mut state.given_up_at_last_flush, state.given_up);
+        let given_up = std::mem::take(&mut state.given_up_since_flush);
         if waiting == 0 && given_up == 0 {
             return Ok(());
         }
@@ -116,7 +121,7 @@ impl Drop for PendingWrite {
     fn drop(&mut self) {
         // First, so that a flush which finds the write gone also finds it given up.
         if !self.is_finished {
-            self.all.give_up(self.count);
+            self.all.give_up(self.count, true);
         }
         let mut state = lock(&self.all.state);
         state.open.remove(&self.number);

@@ -193,6 +193,15 @@ impl Queue {
         driver.into_iter().for_each(Waker::wake);
     }
 
+    /// The driver has ended. A call that was routed here just before that must not wait for it.
+    pub(super) fn close(&self) {
+        let (error, mut state) = (Error::new("the server has left the store"), lock(&self.state));
+        state.outage = Some((error.clone(), self.context.now()));
+        let left = std::mem::take(&mut state.calls);
+        drop(state);
+        left.into_iter().for_each(|call| call.fail(Reply::Unreachable(error.clone())));
+    }
+
     /// Retires the queue, and moves each of its calls to the queue that now has the call's key.
     pub(crate) fn hand_over(&self, queue_for: impl Fn(&KeyName<'_>) -> Arc<Self>) {
         let calls = std::mem::take(&mut lock(&self.state).calls);

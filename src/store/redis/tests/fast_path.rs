@@ -36,7 +36,7 @@ async fn both_ways_answer_and_store_alike_in_batches_of_several_rules() {
             let [bucket, pay_later, _, leaky, fixed, aligned, _, log, _] = limits(rate);
             let limits = [bucket.clone(), bucket, pay_later, leaky, fixed, aligned, month, log];
             let key = Key::header(["user", "team"][random.usize(..2)]);
-            let rule = Rule::new(&format!("r{number}"), key, random.choice(limits).unwrap());
+            let rule = Rule::new(format!("r{number}"), key, random.choice(limits).unwrap());
             let rule = rule.cost(random.u64(1..3)).on_store_error(OnStoreError::Deny);
             let blocks = random.u8(..5) == 0;
             policy =

@@ -52,6 +52,7 @@ pub(crate) struct Report {
     requested: u64,
     waiters: Vec<(u32, u64)>,
     waiter_ids: Vec<u64>,
+    lapses_at: Nanos,
     write: Option<PendingWrite>,
     confirmations: Vec<Confirmation>,
 }
@@ -206,6 +207,7 @@ impl Slots {
             report.waiter_ids.push(*id);
         }
         (self.renew_at, self.lapses_at) = (now + lease / 3, now + lease);
+        report.lapses_at = self.lapses_at;
     }
 
     /// Takes in the answer to a report. True if more waiters have moved up, and so are to be listed.
@@ -227,7 +229,10 @@ impl Slots {
     }
 
     /// For a report that has failed or is late. Another is due as soon as the store is back.
-    pub(crate) fn note_missed(&mut self, report: &mut Report) {
+    pub(crate) fn note_missed(&mut self, report: &mut Report, check: &Check) {
+        // If the report was of the last release, the key has been dropped here meanwhile.
+        self.check.get_or_insert(*check);
+        self.lapses_at = self.lapses_at.max(report.lapses_at);
         if !report.is_filled {
             self.is_report_queued = false;
         }

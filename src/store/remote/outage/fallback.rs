@@ -7,7 +7,7 @@ use crate::config::{KeyId, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
 use crate::store::remote::keyspace::Keyspace;
-use crate::time::{HOUR, Nanos, UNKNOWN_WAIT, scale_up};
+use crate::time::{HOUR, Nanos, UNKNOWN_WAIT};
 
 /// A limit whose period is longer than this is rationed. It is also the longest wait for a ration's turn.
 const LONG_PERIOD: Nanos = HOUR;
@@ -71,7 +71,7 @@ fn take_tokens(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, known: Sta
     if is_rationed {
         share.check.max_wait = check.max_wait.min(LONG_PERIOD);
     }
-    let decision = match !is_rationed || fits_ration(keyspace, check, key) {
+    let decision = match !is_rationed || fits_ration(keyspace, check, key, &share, known.level) {
         true => share.acquire(),
         false => Decision::Refuse(store_down()),
     };
@@ -97,11 +97,23 @@ fn take_tokens(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, known: Sta
     Decision::Refuse(if is_strike { strike(keyspace, check, key, status) } else { status })
 }
 
-fn fits_ration(keyspace: &Keyspace, check: &Check, key: &mut OwedKey) -> bool {
+/// The first request of each hour always does.
+fn fits_ration(
+    keyspace: &Keyspace,
+    check: &Check,
+    key: &mut OwedKey,
+    share: &ShareKey<'_>,
+    known: Level,
+) -> bool {
     let (context, numbers) = (&keyspace.context, check.plan.numbers);
     let rations = RATIONS_PER_LIMIT.saturating_mul(context.fleet.instances());
     let ration = numbers.count.max(numbers.capacity) / rations;
-    key.is_kept && key.ration.allows(check.cost, ration, context.now())
+    key.ration.renew_if_due(context.now());
+    // A key that is not kept has only its share to tell what it has spent, and gets one ration in all.
+    if !key.is_kept {
+        key.ration.spent = share.level().used.saturating_sub(share.part_of(known.used, true));
+    }
+    key.ration.spent == 0 || key.ration.spent.saturating_add(check.cost) <= ration
 }
 
 /// Notes a charge that the share has granted, with its turn after `wait`. Returns its receipt.
@@ -266,13 +278,9 @@ pub(crate) fn take_owed(
 ) -> Option<(Check, Vec<OwedCharge>, Option<OwedBlock>)> {
     keyspace.owed.with_known(key, |key| {
         let check = Check { cost: 1, max_wait: 0, tenant: None, ..key.check };
-        // The store's bucket has refilled during the outage, and so has the share, by this instance's part.
-        let outstanding = keyspace.rule.limit.refills.then(|| {
-            let share = share_key(keyspace, &check);
-            let numbers = share.check.plan.numbers;
-            scale_up(share.level().whole_in, numbers.count, numbers.period)
-        });
-        let (charges, block) = key.take_due(outstanding, keyspace.context.now())?;
+        let share = share_key(keyspace, &check).check.plan.numbers;
+        let refill = keyspace.rule.limit.refills.then_some((share.count, share.period));
+        let (charges, block) = key.take_due(refill, keyspace.context.now())?;
         Some((check, charges, block))
     })?
 }

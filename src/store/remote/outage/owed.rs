@@ -12,6 +12,8 @@ use crate::store::remote::pending::{PendingWrite, PendingWrites};
 use crate::sync::lock;
 use crate::time::{HOUR, MILLISECOND, Nanos, scale_up};
 
+/// The most keys of a rule, unless its `max_keys` is lower. Each takes about 400 bytes.
+const MAX_KEYS: usize = 100_000;
 /// How many keys one round of upkeep looks at.
 const KEYS_PER_ROUND: usize = 1024;
 /// A sliding log's charges are kept apart until a key has this many. Then each joins one that is within
@@ -102,7 +104,7 @@ impl Owed {
         self.has_any.load(Acquire)
     }
 
-    /// Adds the key if it is new, unless the rule has `max_keys` already.
+    /// Adds the key if it is new, unless the rule has as many as it may.
     pub(crate) fn with<R>(
         &self,
         check: &Check,
@@ -110,7 +112,7 @@ impl Owed {
         work: impl FnOnce(&mut OwedKey) -> R,
     ) -> R {
         let keys = &mut lock(&self.state).keys;
-        let is_full = keys.len() >= max_keys;
+        let is_full = keys.len() >= max_keys.min(MAX_KEYS);
         self.has_any.store(true, Release);
         match keys.entry(check.key) {
             Entry::Occupied(entry) => work(entry.into_mut()),
@@ -215,13 +217,18 @@ impl OwedKey {
     }
 
     /// Takes out what is to be written now, and counts the refresh that is to follow it. `None` if there
-    /// is no need for either. Under a limit that refills, `outstanding` is what has not grown back.
+    /// is no need for either.
+    ///
+    /// A bucket in the store has refilled during the outage. So it is charged only what has not grown back
+    /// here, at the rate that `refill` gives as a count and a period.
     pub(super) fn take_due(
         &mut self,
-        outstanding: Option<u64>,
+        refill: Option<(u64, Nanos)>,
         now: Nanos,
     ) -> Option<(Vec<OwedCharge>, Option<OwedBlock>)> {
         self.drop_expired(now);
+        let whole_in = self.charges.iter().map(|charge| charge.expires_at - now).max().unwrap_or(0);
+        let outstanding = refill.map(|(count, period)| scale_up(whole_in, count, period));
         let total = self.charges.iter().fold(0_u64, |sum, it| sum.saturating_add(it.charged()));
         for charge in self.charges.iter_mut().filter(|it| it.amount > 0 && it.due_at <= now) {
             let amount = match outstanding {
@@ -282,11 +289,9 @@ impl OwedCharge {
 }
 
 impl Ration {
-    /// Whether `cost` fits an hour's `ration`. The first request of each hour always does.
-    pub(super) fn allows(&mut self, cost: u64, ration: u64, now: Nanos) -> bool {
+    pub(super) fn renew_if_due(&mut self, now: Nanos) {
         if now >= self.ends_at {
             *self = Self { spent: 0, ends_at: now + HOUR };
         }
-        self.spent == 0 || self.spent.saturating_add(cost) <= ration
     }
 }

@@ -44,20 +44,21 @@ impl Share {
 }
 
 impl ShareKey<'_> {
-    /// Starts the key with its part of what is left at the `whole` level. If that `rounds_down`, the
-    /// fleet's parts add up to no more than what is left. A key that has used nothing gets a whole share.
+    /// Starts the key with its part of the `whole` level.
     pub(super) fn start_from(&self, whole: Level, rounds_down: bool) {
-        let (capacity, instances) = (self.check.plan.numbers.capacity, self.instances);
-        let part_of = |used: u64| {
-            let left = self.whole_capacity.saturating_sub(used);
-            let left =
-                if rounds_down && used > 0 { left / instances } else { left.div_ceil(instances) };
-            let debt = used.saturating_sub(self.whole_capacity).div_ceil(instances);
-            capacity.saturating_sub(left).saturating_add(debt)
-        };
-        let used = part_of(whole.used);
-        let held = used - part_of(whole.used - whole.held);
+        let used = self.part_of(whole.used, rounds_down);
+        let held = used - self.part_of(whole.used - whole.held, rounds_down);
         self.table.store.set_level(&self.check, Level { used, held, ..whole }, None);
+    }
+
+    /// How much of the share is used, if it has its part of what `used` leaves of the whole limit. If that
+    /// `rounds_down`, the fleet's parts add up to no more than is left. An unused key has its whole share.
+    pub(super) fn part_of(&self, used: u64, rounds_down: bool) -> u64 {
+        let (left, instances) = (self.whole_capacity.saturating_sub(used), self.instances);
+        let left =
+            if rounds_down && used > 0 { left / instances } else { left.div_ceil(instances) };
+        let debt = used.saturating_sub(self.whole_capacity).div_ceil(instances);
+        self.check.plan.numbers.capacity.saturating_sub(left).saturating_add(debt)
     }
 
     pub(super) fn acquire(&self) -> Decision {
