@@ -63,7 +63,7 @@ impl Calendar {
     }
 
     /// The first edge after `time`.
-    pub(super) fn end_of_window(&self, time: Nanos) -> Nanos {
+    pub(crate) fn end_of_window(&self, time: Nanos) -> Nanos {
         match self {
             Self::Even { period, phase } => {
                 time.saturating_add(period - (time % period + period - phase) % period)

@@ -25,6 +25,7 @@ pin_project! {
     enum Kind<B> {
         Inner { #[pin] body: B, in_flight: Option<InFlight>, shared_slots: Option<Box<SharedSlots>> },
         Own { bytes: Bytes },
+        Omitted { size: SizeHint },
     }
 }
 
@@ -61,6 +62,11 @@ impl<B> ResponseBody<B> {
         Self { kind: Kind::Inner { body, in_flight, shared_slots } }
     }
 
+    /// Stands for a body that is not sent. In a response to `HEAD`, a server takes the length from its `size`.
+    pub(super) fn omitted(size: SizeHint) -> Self {
+        Self { kind: Kind::Omitted { size } }
+    }
+
     /// The length of the last frame, while that waits.
     fn withheld(&self) -> Option<usize> {
         let Kind::Inner { shared_slots: Some(slots), .. } = &self.kind else { return None };
@@ -93,6 +99,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
             KindProjection::Inner { body, in_flight, shared_slots } => {
                 (body, in_flight, shared_slots)
             }
+            KindProjection::Omitted { .. } => return Poll::Ready(None),
             KindProjection::Own { bytes } if bytes.is_empty() => return Poll::Ready(None),
             KindProjection::Own { bytes } => {
                 return Poll::Ready(Some(Ok(Frame::data(std::mem::take(bytes).into()))));
@@ -144,6 +151,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
         match &self.kind {
             Kind::Inner { body, .. } => body.is_end_stream() && self.withheld().is_none(),
             Kind::Own { bytes } => bytes.is_empty(),
+            Kind::Omitted { size } => size.exact() == Some(0),
         }
     }
 
@@ -153,6 +161,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
                 Some(length) => SizeHint::with_exact(length as u64),
                 None => body.size_hint(),
             },
+            Kind::Omitted { size } => SizeHint::clone(size),
             Kind::Own { bytes } => SizeHint::with_exact(bytes.len() as u64),
         }
     }

@@ -2,10 +2,9 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use http::header::CONTENT_LENGTH;
 use http::response::Parts;
 use http::{Request, Response};
-use http_body::Body;
+use http_body::{Body, SizeHint};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
@@ -18,9 +17,15 @@ pin_project! {
     pub struct ResponseFuture<S: Service<Request<RequestBody>>, RequestBody> {
         #[pin]
         pub(super) inner: LimitedFuture<S, Request<RequestBody>, Arc<CompiledPolicy>>,
-        // The head of a response that has no body to send, while it waits for its slots to be freed.
-        pub(super) ending: Option<Box<(Parts, Releases)>>,
+        pub(super) ending: Option<Box<Ending>>,
     }
+}
+
+/// A response that has no body to send, while it waits for its slots to be freed.
+pub(super) struct Ending {
+    head: Parts,
+    size: SizeHint,
+    releases: Releases,
 }
 
 impl<S, RequestBody, B> Future for ResponseFuture<S, RequestBody>
@@ -45,12 +50,10 @@ where
         let mut releases = None;
         let in_flight = awaited.respond(&mut head, body.is_end_stream(), |it| releases = Some(it));
         if let Some(releases) = releases {
-            // The body is dropped, so that the future need not be able to hold one. In a response to
-            // `HEAD`, a server would have taken the length from it.
-            if let Some(length) = body.size_hint().exact().filter(|length| *length > 0) {
-                head.headers.entry(CONTENT_LENGTH).or_insert(length.into());
-            }
-            *this.ending = Some(Box::new((head, releases)));
+            // The body is dropped, so that the future need not be able to hold one.
+            let size =
+                if body.is_end_stream() { SizeHint::with_exact(0) } else { body.size_hint() };
+            *this.ending = Some(Box::new(Ending { head, size, releases }));
             return poll_ending(this.ending, cx).map(Ok);
         }
         let body = ResponseBody::new(body, in_flight, &head.headers);
@@ -60,11 +63,13 @@ where
 
 #[cold]
 fn poll_ending<B>(
-    ending: &mut Option<Box<(Parts, Releases)>>,
+    ending: &mut Option<Box<Ending>>,
     cx: &mut Context<'_>,
 ) -> Poll<Response<ResponseBody<B>>> {
-    match ending.take_if(|ending| ending.1.poll(cx).is_ready()) {
-        Some(ended) => Poll::Ready(Response::from_parts(ended.0, ResponseBody::default())),
+    match ending.take_if(|ending| ending.releases.poll(cx).is_ready()) {
+        Some(ended) => {
+            Poll::Ready(Response::from_parts(ended.head, ResponseBody::omitted(ended.size)))
+        }
         None => Poll::Pending,
     }
 }

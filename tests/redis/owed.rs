@@ -192,6 +192,62 @@ async fn takes_that_are_answered_late_follow_their_requests() {
 }
 
 #[tokio::test]
+async fn takes_that_are_lost_with_their_connection_follow_their_requests_too() {
+    let rate = Rate::new(5, ms(900_000));
+    for limit in [Limit::sliding_log(rate), Limit::token_bucket(rate), Limit::fixed_window(rate)] {
+        let login = local(limit).settle(true).block_for([HOUR]);
+        let fleet = Fleet::of(1, &login).await;
+        let (direct, mut calls) = (limiter(login, store(&fleet.server.url())), Vec::new());
+        fleet.proxy.lose_replies();
+        for held in [1, 2, 3, 4, 5, 5, 5] {
+            calls.push(tokio::spawn(fleet.instances[0].try_acquire("a", 1)));
+            eventually("the hold", async || direct.usage("a").await.unwrap().held() == held).await;
+        }
+        drop(direct);
+        fleet.cut().await;
+        let permits: Vec<_> = join_all(calls).await.into_iter().flatten().flatten().collect();
+        assert!(!permits.is_empty() && permits.iter().all(|permit| permit.settle(0)));
+        fleet.mend().await;
+        assert_eq!(fleet.instances[0].usage("a").await.unwrap().remaining(), 5);
+    }
+}
+
+#[tokio::test]
+async fn lost_takes_of_a_spent_key_earn_it_no_refund() {
+    let fleet = Fleet::of(1, &monthly(100).settle(true)).await;
+    assert_eq!(fleet.passing("a", 100).await, 100);
+    fleet.mend().await;
+    fleet.proxy.forget();
+    let cut = async {
+        sleep(ms(100)).await;
+        fleet.cut().await;
+    };
+    assert_eq!(tokio::join!(fleet.passing("a", 500), cut).0, 0);
+    fleet.mend().await;
+    assert_eq!(fleet.instances[0].usage("a").await.unwrap().remaining(), 0);
+}
+
+#[tokio::test]
+async fn lost_takes_that_had_no_slot_earn_no_refund() {
+    let fleet = Fleet::of(1, &monthly(1)).await;
+    let store = store(&fleet.proxy.url());
+    let named = |name, limit| limiter(Rule::new(name, Key::manual(), limit), store.clone());
+    let (slots, quota) = (named("slots", Limit::concurrency(2)), named("quota", daily(1000)));
+    quota.try_acquire("a", 500).await.unwrap();
+    fleet.proxy.forget();
+    let claims = (0..400).map(|_| slots.claim("a", 1).and(quota.claim("a", 1)).try_acquire());
+    let cut = async {
+        sleep(ms(100)).await;
+        fleet.cut().await;
+    };
+    let passed = tokio::join!(join_all(claims), cut).0.iter().flatten().count() as u64;
+    fleet.mend().await;
+    quota.flush().await.unwrap();
+    // Two of them may have run.
+    assert_eq!(quota.usage("a").await.unwrap().used(), 500 + passed - 2);
+}
+
+#[tokio::test]
 async fn a_refund_outlasts_an_outage_that_is_longer_than_a_lease() {
     let fleet = Fleet::with(1, &monthly(10_000).settle(true), |store| {
         store.deadline(ms(1000)).lease(ms(300))
@@ -269,4 +325,98 @@ async fn what_is_owed_outlives_its_policy() {
     layer.flush().await.unwrap();
     let direct = limiter(quota, store(&fleet.server.url()));
     assert_eq!(direct.usage("a").await.unwrap().used(), 7);
+}
+
+#[tokio::test]
+async fn a_client_within_the_whole_rate_earns_no_strike_from_its_share() {
+    let bucket = Limit::token_bucket(Rate::per_second(50)).burst(3);
+    for (instances, limit, pause) in
+        [(2, Limit::leaky_bucket(Rate::per_second(10)), 120), (8, bucket, 40)]
+    {
+        let fleet = Fleet::of(instances, &local(limit).block_for([HOUR])).await;
+        let (limiter, mut refusals) = (&fleet.instances[0], Vec::new());
+        fleet.cut().await;
+        for _ in 0..14 {
+            refusals.extend(limiter.try_acquire("lawful", 1).await.err());
+            sleep(ms(pause)).await;
+        }
+        assert!(
+            !refusals.is_empty() && refusals.iter().all(|it| it.retry_after() < Some(ms(1000)))
+        );
+        passing(limiter, "greedy", 10).await;
+        assert_eq!(reason(limiter, "greedy").await, Reason::Blocked);
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_only_reads_lifts_no_ban_and_renews_no_ration() {
+    let fleet = Fleet::of(1, &monthly(100).settle(true)).await;
+    let (limiter, mut held) = (&fleet.instances[0], Vec::new());
+    fleet.server.run::<()>("CONFIG SET maxmemory 1");
+    limiter.block("banned", HOUR).await.unwrap_err();
+    for _ in 0..60 {
+        _ = limiter.usage("banned").await;
+        assert_eq!(reason(limiter, "banned").await, Reason::Blocked);
+        held.extend(limiter.try_acquire("a", 1).await);
+        sleep(ms(10)).await;
+    }
+    assert_eq!(held.len(), 10);
+}
+
+#[tokio::test]
+async fn charges_that_a_server_keeps_refusing_stay_summed() {
+    let fleet = Fleet::of(1, &local(Limit::fixed_window(Rate::per_hour(100_000)))).await;
+    let limiter = &fleet.instances[0];
+    fleet.server.run::<()>("CONFIG SET maxmemory 1");
+    fleet.proxy.set_round_trip(ms(4));
+    let client = async |number: u64| {
+        sleep(ms(number)).await;
+        for _ in 0..100 {
+            limiter.try_acquire("a", 1).await.unwrap();
+            // The takes, and one round of the key's writes.
+            assert!(limiter.snapshot().store.unwrap().backlog < 50);
+        }
+    };
+    join_all((0..10).map(client)).await;
+    fleet.server.run::<()>("CONFIG SET maxmemory 0");
+    fleet.mend().await;
+    assert_eq!(fleet.used("a").await, 1000);
+}
+
+#[tokio::test]
+async fn one_large_request_on_each_instance_cannot_multiply_a_quota() {
+    let fleet = Fleet::of(8, &monthly(1000)).await;
+    fleet.cut().await;
+    for (cost, passes) in [(126, 0), (125, 8)] {
+        let answers = join_all(fleet.instances.iter().map(|it| it.try_acquire("a", cost))).await;
+        assert_eq!(answers.iter().flatten().count(), passes);
+    }
+}
+
+/// It assumes that it is alone, and learns otherwise while it writes.
+#[tokio::test]
+async fn an_instance_that_starts_in_an_outage_is_charged_in_full_for_many_keys() {
+    let rule = local(Limit::token_bucket(Rate::per_hour(8)));
+    let fleet = Fleet::of(3, &rule).await;
+    fleet.cut().await;
+    let late = limiter(rule, store(&fleet.proxy.url()).lease(ms(2000)));
+    for key in 0..30_000 {
+        late.try_acquire(key, 8).await.unwrap();
+    }
+    fleet.mend().await;
+    late.flush().await.unwrap();
+    assert!(late.snapshot().store.unwrap().instances > 1);
+    let usages = join_all((0..30_000).step_by(10).map(|key| late.usage(key))).await;
+    assert!(usages.iter().all(|usage| usage.as_ref().unwrap().used() == 8));
+}
+
+#[tokio::test]
+async fn a_flush_does_not_wait_for_a_turn_in_a_later_window() {
+    let fleet = Fleet::of(1, &local(Limit::fixed_window(Rate::per_hour(1)))).await;
+    let limiter = &fleet.instances[0];
+    fleet.cut().await;
+    let _turns = (limiter.reserve("a", 1).await.unwrap(), limiter.reserve("a", 1).await.unwrap());
+    fleet.proxy.set_down(false);
+    limiter.flush().await.unwrap();
+    assert_eq!((fleet.used("a").await, limiter.snapshot().store.unwrap().owed), (1, 1));
 }

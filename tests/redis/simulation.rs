@@ -44,6 +44,8 @@ enum Fault {
     /// One instance's calls arrive, and their replies do not.
     OneWayPartition,
     Stall,
+    /// Redis answers, and refuses writes.
+    OutOfMemory,
     /// Redis keeps its data.
     Restart,
     Reloads,
@@ -188,6 +190,11 @@ impl World {
                 sleep(lasts).await;
                 self.server.signal("CONT");
             }
+            Fault::OutOfMemory => {
+                self.server.run::<()>("CONFIG SET maxmemory 1");
+                sleep(lasts).await;
+                self.server.run::<()>("CONFIG SET maxmemory 0");
+            }
             Fault::Restart => {
                 block_in_place(|| self.server.kill());
                 sleep(lasts).await;
@@ -236,12 +243,10 @@ impl World {
         }
         let given_up = total_of(self, given_up) - before.0;
         let had_outage = total_of(self, fallbacks) > before.1;
-        let loses_calls = !matches!(
-            fault,
-            Fault::None | Fault::Stall | Fault::Reloads | Fault::Join | Fault::Death
-        );
+        let is_healthy = matches!(fault, Fault::None | Fault::Reloads | Fault::Join | Fault::Death);
+        let loses_calls = !is_healthy && !matches!(fault, Fault::Stall | Fault::OutOfMemory);
         assert!(loses_calls || given_up == 0, "{context}: {given_up} given up");
-        assert!(had_outage || !(loses_calls || fault == Fault::Stall), "{context}: no outage");
+        assert!(had_outage || is_healthy, "{context}: no outage");
         let mut differences = [0; 2];
         for (rule, user, seen) in &users {
             let [admitted, refunded, most_running] =
@@ -295,6 +300,7 @@ async fn redis_counts_what_was_admitted_after_every_recovery() {
             OneIsCut,
             OneWayPartition,
             Stall,
+            OutOfMemory,
             Restart,
             Reloads,
             CutWithReloads,

@@ -27,22 +27,32 @@ async fn take(instances: &[Limiter], calls: usize) -> Vec<Permit> {
 #[tokio::test]
 async fn eight_instances_hold_eight_slots_in_an_outage_and_all_through_its_end() {
     let fleet = Fleet::of(8, &local(Limit::concurrency(8))).await;
-    fleet.cut().await;
-    let held = take(&fleet.instances, 8).await;
-    assert_eq!(held.len(), 8);
-    // By now the instances try to connect at different moments.
-    sleep(ms(1000)).await;
-    fleet.proxy.set_down(false);
-    let started = Instant::now();
-    while started.elapsed() < ms(2500) {
-        assert_eq!(take(&fleet.instances, 2).await.len(), 0);
-        sleep(ms(5)).await;
-    }
-    assert_eq!(fleet.used("a").await, 8);
-    drop(held);
-    fleet.mend().await;
-    eventually("one instance to get all", async || take(&fleet.instances[..1], 9).await.len() == 8)
+    for is_cut in [true, false] {
+        if is_cut {
+            fleet.cut().await
+        } else {
+            fleet.server.run("CONFIG SET maxmemory 1")
+        }
+        let held = take(&fleet.instances, 8).await;
+        assert_eq!(held.len(), 8);
+        // By now the instances try to connect at different moments.
+        sleep(ms(1000)).await;
+        fleet.proxy.set_down(false);
+        fleet.server.run::<()>("CONFIG SET maxmemory 0");
+        let started = Instant::now();
+        while started.elapsed() < ms(2500) {
+            assert_eq!(take(&fleet.instances, 2).await.len(), 0);
+            sleep(ms(5)).await;
+        }
+        assert_eq!(fleet.used("a").await, 8);
+        drop(held);
+        fleet.mend().await;
+        eventually("one instance to get all", async || {
+            take(&fleet.instances[..1], 9).await.len() == 8
+        })
         .await;
+        fleet.mend().await;
+    }
 }
 
 #[tokio::test]
@@ -133,6 +143,20 @@ async fn a_last_release_that_is_lost_as_an_outage_begins_is_sent_after_it() {
 }
 
 #[tokio::test]
+async fn a_waiter_that_has_got_its_slot_does_not_keep_a_request_from_the_free_ones() {
+    let rule = local(Limit::concurrency(10)).block_for([ms(3_600_000)]);
+    let fleet = Fleet::of(2, &rule).await;
+    let [one, other] = &fleet.instances[..] else { unreachable!() };
+    for key in 0..10 {
+        let held = other.acquire(key, 10).await.unwrap();
+        let _waiter = one.reserve(key, 1).await.unwrap();
+        drop(held);
+        other.flush().await.unwrap();
+        one.try_acquire(key, 1).await.unwrap();
+    }
+}
+
+#[tokio::test]
 async fn reloads_add_no_polling() {
     let server = Server::start();
     let policy = |plan: u64| {
@@ -176,6 +200,7 @@ async fn a_client_that_calls_two_instances_in_turn_is_never_refused() {
         ("HEAD", "/whole", "", Some("2")),
         ("GET", "/empty", "", Some("0")),
         ("GET", "/chunked", "ab", None),
+        ("HEAD", "/chunked", "", None),
         ("GET", "/measured", "ab", Some("2")),
     ] {
         for url in urls.iter().cycle().take(6) {

@@ -223,8 +223,8 @@ fn terms(target: &Target, now: Nanos) -> Terms {
             if key.may_join == 0 {
                 terms.prefetch = rule.prefetch.saturating_sub(key.prefetched.tokens);
             }
-            // The server knows only the first few of our waiters, and a request must overtake none.
-            if keyspace.has_slots && key.slots.waiting() == 0 {
+            // The server knows only our first few waiters, so one that can wait joins the others unasked.
+            if keyspace.has_slots && (terms.room == 0 || key.slots.are_all_waiters_listed()) {
                 terms.max_held = keyspace.max_held(check, now);
             }
         });

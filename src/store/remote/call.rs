@@ -11,7 +11,7 @@ use super::key_name::KeyName;
 use super::keyspace::Keyspace;
 use super::local::slots::Report;
 use super::outage::fallback;
-use super::outage::owed::{OwedBlock, OwedCharge};
+use super::outage::owed::{Block, OwedCharge};
 use super::pending::PendingWrite;
 use super::refusals::Statuses;
 use crate::error::Error;
@@ -46,7 +46,7 @@ pub(super) enum Operation {
     /// The report is filled in as the call is sent, so one call serves all changes until then.
     ReportSlots(Box<Report>),
     OwedCharge(Box<OwedCharge>),
-    OwedBlock(Box<OwedBlock>),
+    OwedBlock(Block),
     /// A peek that follows what was owed. Its answer ends the key's outage.
     Refresh,
     /// With whether this instance stays, or leaves the fleet.
@@ -118,12 +118,9 @@ impl Target {
         self.keyspace.local.with(self.check.key, |key| key.may_join += 1);
     }
 
-    /// For a take or a report that may or may not have run. Another report puts the slots right.
-    fn note_lost(&self, calls: &mut Calls) {
+    /// For a take or a report of slots that may or may not have run. Another report puts the count right.
+    fn report_again(&self, calls: &mut Calls) {
         let Self { keyspace, check, .. } = self;
-        if !keyspace.has_slots {
-            return fallback::note_lost_take(keyspace, check);
-        }
         let needs_call = keyspace.local.with(check.key, |key| {
             key.slots.note_change(check, keyspace.pending());
             key.slots.begin_report()
@@ -263,8 +260,9 @@ impl Call {
         self.time_out(reply);
         let Target { keyspace, check, .. } = &self.targets[0];
         match self.operation {
-            Operation::OwedCharge(charge) => keyspace.with_owed(check, |key| key.put_back(*charge)),
-            Operation::OwedBlock(block) => keyspace.with_owed(check, |key| key.add_block(*block)),
+            Operation::OwedCharge(charge) => {
+                keyspace.with_owed(check, |key| key.put_back(*charge, keyspace.rule.limit.refills));
+            }
             Operation::Refresh => keyspace.with_owed(check, |key| key.end_refresh(false)),
             _ => {}
         }
@@ -274,14 +272,20 @@ impl Call {
     /// or a refund is never sent twice, so it is given up.
     pub(super) fn lose(mut self: Box<Self>, error: &Error, calls: &mut Calls) {
         let reply = Reply::Unreachable(error.clone());
-        if let Operation::OwedBlock(_) | Operation::Refresh = self.operation {
+        if let Operation::Refresh = self.operation {
             return self.fail(reply);
         }
         if let Operation::Take | Operation::ReportSlots(_) = self.operation {
-            // Before the caller wakes, and the fallback may pass its request.
-            self.targets.iter().for_each(|target| target.note_lost(calls));
-            if let Some(target) = self.targets.iter().find(|target| !target.keyspace.has_slots) {
-                target.keyspace.pending().give_up_take();
+            let slots = self.targets.iter().filter(|target| target.keyspace.has_slots);
+            slots.for_each(|target| target.report_again(calls));
+        }
+        let rate = self.targets.iter().find(|target| !target.keyspace.has_slots);
+        if let (Operation::Take, Some(rate)) = (&self.operation, rate) {
+            rate.keyspace.pending().give_up_take();
+            if self.targets.iter().all(|it| fallback::had_room(&it.keyspace, &it.check)) {
+                for Target { keyspace, check, shard, .. } in &self.targets {
+                    fallback::undo_lost_take(keyspace, check, *shard);
+                }
             }
         }
         self.time_out(reply);

@@ -60,8 +60,9 @@ fn note_level(Target { keyspace, check, .. }: &Target, record: &Record) {
         let used = level.used.max(check.plan.numbers.capacity);
         level = Level { used, grows_in: record.wait, whole_in: record.wait, ..level };
     }
-    // Only a refusal tells of a block that a waiter is queued behind.
-    let is_block_known = record.verdict != Verdict::Queued;
+    // A queued request is not told of a block, and the store knows nothing of one that it is still owed.
+    let is_block_known = record.verdict != Verdict::Queued
+        && keyspace.owed.with_known(check.key, |key| key.has_block()) != Some(true);
     keyspace.cache.set(check, level, is_block_known.then_some(record.blocked_for));
     // A larger request that was refused now has longer to wait than is remembered.
     if matches!(record.verdict, Verdict::Passed | Verdict::Queued) {
@@ -218,7 +219,12 @@ fn finish_write(call: Box<Call>, record: &Record, follow_ups: &mut Calls) {
         }
         Operation::ReportSlots(report) => note_report(target, *report, record, follow_ups),
         Operation::OwedCharge(charge) => charge.write.finish(),
-        Operation::OwedBlock(block) => block.write.finish(),
+        Operation::OwedBlock(block) => {
+            let shards = keyspace.rule.shards;
+            keyspace
+                .owed
+                .with_known(check.key, |key| key.note_block_written(block, target.shard, shards));
+        }
         Operation::Refresh => keyspace.with_owed(check, |key| key.end_refresh(true)),
         Operation::Heartbeat(_) => {
             context.fleet.note_heartbeat(record.level.used, was_found, context.now());

@@ -34,7 +34,7 @@
 //! | sent | `delivery::grant` finds the caller gone, and undoes it. |
 //! | answered, but unread | `PendingReply::drop` takes it out of the channel, and undoes it. |
 //! | past the deadline | It is undone too. If the fallback has passed the request, that is owed like any other pass. |
-//! | lost with its connection | `Call::lose` frees any slots, and counts the tokens as given up. |
+//! | lost with its connection | `Call::lose` undoes it as if it had passed, and counts it as given up. |
 
 #![allow(
     clippy::vec_box,

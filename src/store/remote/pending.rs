@@ -52,6 +52,13 @@ impl PendingWrites {
         PendingWrite { all: Arc::clone(self), number, count: 1, is_finished: false }
     }
 
+    /// The same, for a write that no flush waits for.
+    pub(super) fn begin_unawaited(self: &Arc<Self>) -> PendingWrite {
+        let write = self.begin();
+        lock(&self.state).open.remove(&write.number);
+        write
+    }
+
     pub(super) fn pending(&self) -> u64 {
         lock(&self.state).pending
     }
@@ -80,16 +87,23 @@ impl PendingWrites {
         }
     }
 
-    /// Waits for the writes begun so far, and not for later ones.
-    pub(super) async fn flush(&self, limit: Duration) -> Result<(), Error> {
-        let (end, started) = (lock(&self.state).next_number, Instant::now());
-        while lock(&self.state).open.first().is_some_and(|oldest| *oldest < end)
-            && started.elapsed() < limit
-        {
+    /// Waits for the writes begun so far, and not for later ones. It fails once a whole `patience` has
+    /// passed in which none of them has ended.
+    pub(super) async fn flush(&self, patience: Duration) -> Result<(), Error> {
+        let end = lock(&self.state).next_number;
+        let count_waiting = || lock(&self.state).open.range(..end).count();
+        let (mut waiting, mut counted_at) = (count_waiting(), Instant::now());
+        while lock(&self.state).open.first().is_some_and(|oldest| *oldest < end) {
+            if counted_at.elapsed() >= patience {
+                if std::mem::replace(&mut waiting, count_waiting()) == waiting {
+                    break;
+                }
+                counted_at = Instant::now();
+            }
             tokio::time::sleep(FLUSH_POLL).await;
         }
+        let waiting = count_waiting();
         let state = &mut *lock(&self.state);
-        let waiting = state.open.range(..end).count();
         let given_up = std::mem::take(&mut state.given_up_since_flush);
         if waiting == 0 && given_up == 0 {
             return Ok(());
@@ -103,6 +117,10 @@ impl PendingWrites {
 }
 
 impl PendingWrite {
+    pub(super) fn requests(&self) -> u64 {
+        self.count
+    }
+
     /// Changes the number of requests that it stands for, which stays at least 1.
     pub(super) fn count_requests(&mut self, change: i64) {
         let count = self.count.saturating_add_signed(change).max(1);

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::call::{Call, Calls, Operation, Reply, Target};
 use super::keyspace::Keyspace;
 use super::outage::fallback;
-use super::outage::owed::OwedBlock;
+use super::outage::owed::Block;
 use super::settings::Settings;
 use super::store::RemoteStore;
 use super::writes;
@@ -221,6 +221,10 @@ impl RemoteRule {
         let until = keyspace.context.now().saturating_add(time);
         keyspace.cache.ban(check, time);
         let result = self.ask_shards(keyspace.rule.shards, || Operation::Block(time), check).await;
+        if result.is_err() {
+            let block = Block { until, is_strike: false };
+            keyspace.with_owed(check, |key| key.add_block(block, keyspace.pending()));
+        }
         // Answers that were on their way know nothing of the block.
         keyspace.cache.ban(check, until.saturating_sub(keyspace.context.now()));
         let tokens =
@@ -229,8 +233,6 @@ impl RemoteRule {
             self.store.return_prefetched(keyspace, vec![(check.key, tokens)]);
         }
         result.map(drop).map_err(|error| {
-            let block = OwedBlock { until, is_strike: false, write: keyspace.pending().begin() };
-            keyspace.with_owed(check, |key| key.add_block(block));
             Error::new(format!("{error}. Only this instance has the block, until it can write it"))
         })
     }

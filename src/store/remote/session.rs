@@ -20,7 +20,7 @@ use super::call::Calls;
 use super::pipeline::{Pipeline, Resend};
 use super::queue::Queue;
 use crate::error::Error;
-use crate::time::{MILLISECOND, Nanos};
+use crate::time::{FOREVER, MILLISECOND, Nanos};
 
 /// In decisions. A server may run all that it has read before it answers any of it.
 const MAX_WORK_IN_FLIGHT: usize = 2048;
@@ -160,6 +160,8 @@ impl Session {
         self.queue.put_back(take(&mut self.resend.now));
         if let Some(error) = failure {
             self.queue.note_failure(&error);
+            // A server that refuses writes has lost reports of slots too, and may take them again at any moment.
+            context.fleet.note_recovery(FOREVER, context.now());
             self.has_failed = true;
             self.server.note_failure();
         }

@@ -98,10 +98,9 @@ pub(super) fn owed(keyspace: &Arc<Keyspace>, key: KeyId) -> Calls {
         calls.push(call(Operation::OwedCharge(Box::new(charge)), shard));
     }
     if let Some(block) = block {
-        for shard in 1..keyspace.rule.shards {
-            calls.push(call(Operation::OwedBlock(Box::new(block.copy(keyspace.pending()))), shard));
-        }
-        calls.push(call(Operation::OwedBlock(Box::new(block)), 0));
+        calls.extend(
+            (0..keyspace.rule.shards).map(|shard| call(Operation::OwedBlock(block), shard)),
+        );
     }
     calls.push(call(Operation::Refresh, 0));
     calls

@@ -55,8 +55,8 @@ local function strike(key, command, wait)
   if command.lease and holds.total(key) > 0 and holds.wait_without(key, command) <= (wait > command.max_wait and command.max_wait or 0) then
     return false
   end
-  -- To be over one instance's share of the slots is no strike.
-  if key.algorithm.is_leased and command.max_held > 0 and key.algorithm.turn(key, command.cost) == key.now then
+  -- To be over `max_held` is no strike.
+  if key.algorithm.is_leased and key.algorithm.turn(key, command.cost) == key.now then
     return false
   end
   add_strike(key, schedule)

@@ -128,27 +128,29 @@ do
       ends = min(ends, key.now + key.period)
     end
     if ends <= key.now then return end
-    -- Afterwards `index` is that of the newest entry which expires no later.
+    if key.b * 16 > #key.list then read_whole_list(key) end
+    -- Afterwards `index` is that of the newest entry which expires no later. A fixed window that is open
+    -- takes the charge, wherever it ends.
     local index = key.b
+    if key.size < LOG and key.b > 0 then ends = charge_at(key, 1) end
     while index > 0 and charge_at(key, index) > ends do index = index - 1 end
-    local is_later_nearer = index < key.b
-      and (index == 0 or charge_at(key, index + 1) - ends < ends - charge_at(key, index))
-    local nearest = is_later_nearer and index + 1 or index
-    -- A fixed window that is open takes the charge, wherever it ends.
-    if key.size < LOG then nearest = min(1, key.b) end
-    local expires, old = 0, 0
-    if nearest > 0 then expires, old = charge_at(key, nearest) end
-    if nearest > 0 and (amount < 0 or key.size < LOG or expires == ends) then
-      amount = max(amount, -old)
-      set_charge(key, nearest, expires, old + amount)
-    elseif amount > 0 then
-      key.list = substring(key.list, 1, index * 16) .. pack('<dd', ends, amount) .. substring(key.list, index * 16 + 1)
-      key.b = key.b + 1
-    else
-      return
+    if amount > 0 then
+      local expires, old = 0, 0
+      if index > 0 then expires, old = charge_at(key, index) end
+      local before = substring(key.list, 1, (expires == ends and index - 1 or index) * 16)
+      key.list = before .. pack('<dd', ends, expires == ends and old + amount or amount) .. substring(key.list, index * 16 + 1)
+      key.a, key.b = key.a + amount, #key.list / 16
+      return note_anchor(key)
     end
-    key.a = key.a + amount
-    note_anchor(key)
+    -- A refund comes out of the entries that are nearest to its window.
+    while amount < 0 and key.b > 0 do
+      local is_later = index < key.b and (index == 0 or charge_at(key, index + 1) - ends < ends - charge_at(key, index))
+      local nearest = is_later and index + 1 or index
+      local expires, old = charge_at(key, nearest)
+      local taken = old > 0 and min(old, -amount) or 0
+      set_charge(key, nearest, expires, taken > 0 and old - taken or 0)
+      key.a, amount, index = key.a - taken, amount + taken, nearest - 1
+    end
   end
 
   local function level(key, time)

@@ -1,13 +1,14 @@
 //! What a rule decides while its store is out of reach, by its `on_store_error`.
 
-use super::owed::{Change, OwedBlock, OwedCharge, OwedKey};
+use super::attempts::Attempts;
+use super::owed::{Block, Change, OwedCharge, OwedKey};
 use super::share::ShareKey;
-use crate::algorithm::Level;
+use crate::algorithm::{CheckedLimit, Level, Params};
 use crate::config::{KeyId, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
 use crate::store::remote::keyspace::Keyspace;
-use crate::time::{HOUR, Nanos, UNKNOWN_WAIT};
+use crate::time::{HOUR, Nanos, UNKNOWN_WAIT, scale_up};
 
 /// A limit whose period is longer than this is rationed. It is also the longest wait for a ration's turn.
 const LONG_PERIOD: Nanos = HOUR;
@@ -58,8 +59,9 @@ fn started_share<'a>(
     // A key that is not kept cannot tell whether it was started, and must not get a share for each request.
     if !key.is_started && (key.is_kept || share.level().used == 0) {
         share.start_from(known, is_rationed(check));
-        (key.is_started, key.passed, key.refused) = (true, 0, 0);
-        key.recovers_at = keyspace.context.now().saturating_add(known.whole_in);
+        let now = keyspace.context.now();
+        (key.is_started, key.attempts) = (true, Attempts::new(known, now));
+        key.recovers_at = now.saturating_add(known.whole_in);
     }
     key.check = *check;
     share
@@ -90,14 +92,14 @@ fn take_tokens(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, known: Sta
     if status.refusal != Some(Reason::OverLimit) || keyspace.rule.block_for.is_none() {
         return Decision::Refuse(status);
     }
-    // A key earns a strike once its requests here would have been too many for the whole limit.
-    key.refused = key.refused.saturating_add(check.cost);
-    let left = known.level.remaining.saturating_sub(key.passed.min(status.level.used));
-    let is_strike = key.refused > left && status.level.held == 0;
+    let (levels, now) = ([known.level, status.level], keyspace.context.now());
+    let is_strike = status.level.held == 0
+        && key.attempts.note_refusal(check, &keyspace.rule.limit, levels, now);
     Decision::Refuse(if is_strike { strike(keyspace, check, key, status) } else { status })
 }
 
-/// The first request of each hour always does.
+/// The first request of each hour may be larger than the ration, but not than the share: one such request
+/// on each instance would add up to more than the limit.
 fn fits_ration(
     keyspace: &Keyspace,
     check: &Check,
@@ -106,14 +108,16 @@ fn fits_ration(
     known: Level,
 ) -> bool {
     let (context, numbers) = (&keyspace.context, check.plan.numbers);
-    let rations = RATIONS_PER_LIMIT.saturating_mul(context.fleet.instances());
-    let ration = numbers.count.max(numbers.capacity) / rations;
+    let (limit, instances) = (numbers.count.max(numbers.capacity), context.fleet.instances());
+    let ration = limit / RATIONS_PER_LIMIT.saturating_mul(instances);
     key.ration.renew_if_due(context.now());
     // A key that is not kept has only its share to tell what it has spent, and gets one ration in all.
     if !key.is_kept {
         key.ration.spent = share.level().used.saturating_sub(share.part_of(known.used, true));
     }
-    key.ration.spent == 0 || key.ration.spent.saturating_add(check.cost) <= ration
+    let is_within_share = instances == 1 || check.cost <= limit.div_ceil(instances);
+    (key.ration.spent == 0 && is_within_share)
+        || key.ration.spent.saturating_add(check.cost) <= ration
 }
 
 /// Notes a charge that the share has granted, with its turn after `wait`. Returns its receipt.
@@ -129,23 +133,18 @@ fn owe(
     let expires_at = now.saturating_add(wait).saturating_add(level.whole_in);
     let shard = keyspace.pick_shard(check, true);
     key.recovers_at = key.recovers_at.max(expires_at);
-    key.refused = 0;
-    note_spent(key, 0, check.cost);
+    key.instances = key.instances.min(keyspace.context.fleet.instances());
+    key.attempts.note_pass(check, now);
+    key.ration.spent = key.ration.spent.saturating_add(check.cost);
     if keyspace.rule.is_hold(check.cost) {
         key.open_holds += 1;
     } else {
-        let due_at = if refills { now } else { now.saturating_add(wait) };
+        let due_at = (wait > 0 && !refills).then(|| now.saturating_add(wait));
         let change = Change { amount: signed(check.cost), requests: 1, due_at, expires_at, shard };
         key.add(change, refills, keyspace.pending());
     }
     let is_counted = keyspace.rule.on_store_error == OnStoreError::Local;
     Receipt { source: Source::Fallback { is_counted, shard, expires_at }, ..receipt }
-}
-
-fn note_spent(key: &mut OwedKey, old: u64, new: u64) {
-    for total in [&mut key.passed, &mut key.ration.spent] {
-        *total = total.saturating_sub(old).saturating_add(new);
-    }
 }
 
 fn signed(amount: u64) -> i64 {
@@ -155,7 +154,7 @@ fn signed(amount: u64) -> i64 {
 fn strike(keyspace: &Keyspace, check: &Check, key: &mut OwedKey, status: Status) -> Status {
     let time = keyspace.cache.strike(check);
     let until = keyspace.context.now().saturating_add(time);
-    key.add_block(OwedBlock { until, is_strike: true, write: keyspace.pending().begin() });
+    key.add_block(Block { until, is_strike: true }, keyspace.pending());
     Status { wait: status.wait.max(time), level: status.level.blocked_for(time), ..status }
 }
 
@@ -233,7 +232,8 @@ pub(crate) fn end(keyspace: &Keyspace, check: &Check, receipt: Receipt, ending: 
     keyspace.with_owed(check, |key| {
         let share = share_key(keyspace, check);
         share.end(receipt, ending);
-        note_spent(key, check.cost, actual);
+        key.attempts.settle(check, actual, now);
+        key.ration.spent = key.ration.spent.saturating_sub(check.cost).saturating_add(actual);
         let kept = signed(actual.min(check.cost));
         let (amount, requests) = if keyspace.rule.is_hold(check.cost) {
             key.open_holds = key.open_holds.saturating_sub(1);
@@ -241,13 +241,13 @@ pub(crate) fn end(keyspace: &Keyspace, check: &Check, receipt: Receipt, ending: 
         } else {
             (kept - signed(check.cost), -i64::from(actual == 0))
         };
-        let change = Change { amount, requests, due_at: now, expires_at, shard };
+        let change = Change { amount, requests, due_at: None, expires_at, shard };
         key.add(change, refills, keyspace.pending());
         // As in memory, an excess is charged at the time of the settlement.
         if actual > check.cost {
             let expires_at = now.saturating_add(share.level().whole_in);
             let amount = signed(actual - check.cost);
-            let change = Change { amount, requests: 0, due_at: now, expires_at, shard };
+            let change = Change { amount, requests: 0, due_at: None, expires_at, shard };
             key.add(change, refills, keyspace.pending());
             key.recovers_at = key.recovers_at.max(expires_at);
         }
@@ -264,21 +264,56 @@ pub(crate) fn follow_settlement(keyspace: &Keyspace, check: &Check, actual: u64)
     }
 }
 
-pub(crate) fn note_lost_take(keyspace: &Keyspace, check: &Check) {
-    if keyspace.rule.on_store_error != OnStoreError::Deny {
-        let until = keyspace.context.now() + keyspace.lease;
-        keyspace.with_owed(check, |key| key.note_lost_take(check.cost, until));
+/// Whether a take that was lost in flight would have passed, by what the store last said and after those
+/// that were lost before it.
+pub(crate) fn had_room(keyspace: &Keyspace, check: &Check) -> bool {
+    let known = keyspace.cache.status(&Check { max_wait: 0, ..*check });
+    let undone = keyspace.owed.with_known(check.key, |key| key.undone).unwrap_or(0);
+    let cost = check.cost.min(check.plan.numbers.capacity);
+    known.refusal != Some(Reason::Blocked) && undone.saturating_add(cost) <= known.level.remaining
+}
+
+/// Owes the refund of a lost take that [`had_room`], as for one that is answered late. If the take has not
+/// run, that leaves the count short, which is better than to charge for a request twice or for a refusal.
+pub(crate) fn undo_lost_take(keyspace: &Keyspace, check: &Check, shard: u8) {
+    keyspace.with_owed(check, |key| key.undone = key.undone.saturating_add(check.cost));
+    // A report puts slots right. And a ceiling must not be passed for a refund that was not due.
+    if keyspace.has_slots || keyspace.rule.on_store_error == OnStoreError::Deny {
+        return;
     }
+    let (known, numbers) = (keyspace.cache.status(check).level, check.plan.numbers);
+    let expires_in = match keyspace.rule.plans.limit_under(&check.plan) {
+        limit if limit.refills => {
+            known.whole_in.saturating_add(scale_up(check.cost, numbers.period, numbers.count))
+        }
+        CheckedLimit { params: Params::Window(window), .. }
+            if window.is_fixed() && known.used > 0 =>
+        {
+            known.whole_in
+        }
+        limit @ CheckedLimit { params: Params::Window(window), .. } if limit.follows_calendar => {
+            let date = keyspace.context.settings.clock.calendar_now();
+            window.calendar().end_of_window(date).saturating_sub(date)
+        }
+        _ => numbers.period,
+    };
+    let now = keyspace.context.now();
+    let (amount, expires_at) = (-signed(check.cost), now.saturating_add(expires_in));
+    keyspace.with_owed(check, |key| {
+        let change = Change { amount, requests: 0, due_at: None, expires_at, shard };
+        key.add(change, keyspace.rule.limit.refills, keyspace.pending());
+    });
 }
 
 /// Takes out what is to be written for the key now, with the check to write it under.
 pub(crate) fn take_owed(
     keyspace: &Keyspace,
     key: KeyId,
-) -> Option<(Check, Vec<OwedCharge>, Option<OwedBlock>)> {
+) -> Option<(Check, Vec<OwedCharge>, Option<Block>)> {
     keyspace.owed.with_known(key, |key| {
         let check = Check { cost: 1, max_wait: 0, tenant: None, ..key.check };
-        let share = share_key(keyspace, &check).check.plan.numbers;
+        let instances = key.instances.min(keyspace.context.fleet.instances());
+        let share = keyspace.share.key(&check, instances).check.plan.numbers;
         let refill = keyspace.rule.limit.refills.then_some((share.count, share.period));
         let (charges, block) = key.take_due(refill, keyspace.context.now())?;
         Some((check, charges, block))

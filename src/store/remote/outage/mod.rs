@@ -4,6 +4,7 @@
 //! [`fallback`] starts it in the [`share`] table with this instance's part of what was left. Whatever then
 //! passes is [`owed`]. The key's outage ends once that is written, and the store has told its new level.
 
+mod attempts;
 pub(super) mod cache;
 pub(super) mod fallback;
 pub(super) mod owed;

@@ -6,6 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
+use super::attempts::Attempts;
 use crate::config::KeyId;
 use crate::store::check::Check;
 use crate::store::remote::pending::{PendingWrite, PendingWrites};
@@ -44,18 +45,18 @@ pub(crate) struct OwedKey {
     pub(super) is_started: bool,
     /// From when its share and its charges have all run out.
     pub(super) recovers_at: Nanos,
-    /// The cost that has passed since its share was started, and that was refused since the last pass.
-    pub(super) passed: u64,
-    pub(super) refused: u64,
+    pub(super) attempts: Attempts,
+    /// The fewest instances that any of its charges was made among. Their share's rate tells what has grown back.
+    pub(super) instances: u64,
     /// Its holds are owed only once they are final, so that the store never takes an estimate for a true cost.
     pub(super) open_holds: usize,
     pub(super) ration: Ration,
     charges: Vec<OwedCharge>,
     block: Option<OwedBlock>,
-    /// The cost of the takes that were lost in flight. They may have run, so that much is not charged again.
-    maybe_charged: u64,
-    lost_takes_matter_until: Nanos,
-    refreshes_in_flight: usize,
+    /// The cost of the takes that were lost in flight, and are undone as if they had passed.
+    pub(super) undone: u64,
+    /// Whether its writes and the refresh after them are on their way. No more follow until they have ended.
+    is_being_written: bool,
 }
 
 /// What a key has spent of a long quota in the present hour of an outage.
@@ -66,7 +67,7 @@ pub(super) struct Ration {
 }
 
 pub(crate) struct OwedCharge {
-    /// Negative for the refund of a charge that has been sent.
+    /// Negative for the refund of a charge that the store has, or may have.
     pub amount: i64,
     pub expires_at: Nanos,
     pub shard: u8,
@@ -80,22 +81,24 @@ pub(super) struct Change {
     pub amount: i64,
     /// How many more requests the charges stand for.
     pub requests: i64,
-    pub due_at: Nanos,
+    /// The time of a waiter's turn, if it has not come.
+    pub due_at: Option<Nanos>,
     pub expires_at: Nanos,
     pub shard: u8,
 }
 
-pub(crate) struct OwedBlock {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Block {
     pub until: Nanos,
     pub is_strike: bool,
-    pub write: PendingWrite,
 }
 
-impl OwedBlock {
-    /// The same block, for another shard.
-    pub(crate) fn copy(&self, all: &Arc<PendingWrites>) -> Self {
-        Self { until: self.until, is_strike: self.is_strike, write: all.begin() }
-    }
+/// It stays with its key until it is written, since a block is safe to send twice.
+struct OwedBlock {
+    block: Block,
+    /// A bit for each shard that has it.
+    written_to: u64,
+    write: PendingWrite,
 }
 
 impl Owed {
@@ -156,21 +159,53 @@ impl OwedKey {
             is_kept,
             is_started: false,
             recovers_at: 0,
-            passed: 0,
-            refused: 0,
+            attempts: Attempts::default(),
+            instances: u64::MAX,
             open_holds: 0,
             ration: Ration::default(),
             charges: Vec::new(),
             block: None,
-            maybe_charged: 0,
-            lost_takes_matter_until: 0,
-            refreshes_in_flight: 0,
+            undone: 0,
+            is_being_written: false,
         }
     }
 
     /// Under a limit that `refills`, all of a shard's charges are one.
     pub(super) fn add(&mut self, change: Change, refills: bool, all: &Arc<PendingWrites>) {
         let Change { amount, requests, due_at, expires_at, shard } = change;
+        if let Some(charge) = self.charge_near(expires_at, shard, amount, refills) {
+            charge.amount = charge.amount.saturating_add(amount);
+            charge.write.count_requests(requests);
+        } else if amount != 0 {
+            // A flush is not to wait for a window that has not begun.
+            let write = if due_at.is_some() { all.begin_unawaited() } else { all.begin() };
+            let due_at = due_at.unwrap_or(0);
+            self.charges.reserve_exact(1);
+            self.charges.push(OwedCharge { amount, expires_at, shard, write, due_at });
+        }
+        self.finish_charges(|charge| charge.amount == 0);
+    }
+
+    /// For a charge whose call has not run.
+    pub(crate) fn put_back(&mut self, mut old: OwedCharge, refills: bool) {
+        let Some(charge) = self.charge_near(old.expires_at, old.shard, old.amount, refills) else {
+            return self.charges.push(old);
+        };
+        charge.amount = charge.amount.saturating_add(old.amount);
+        // A flush may be waiting for the older write.
+        old.write.count_requests(charge.write.requests().cast_signed());
+        std::mem::replace(&mut charge.write, old.write).finish();
+        self.finish_charges(|charge| charge.amount == 0);
+    }
+
+    /// The charge that an `amount` for the window that ends at `expires_at` is to join, if any.
+    fn charge_near(
+        &mut self,
+        expires_at: Nanos,
+        shard: u8,
+        amount: i64,
+        refills: bool,
+    ) -> Option<&mut OwedCharge> {
         let reach = match self.check.plan.numbers.period / EXACT_CHARGES as u64 {
             _ if refills => Nanos::MAX,
             _ if amount > 0 && self.charges.len() < EXACT_CHARGES => MILLISECOND,
@@ -178,46 +213,43 @@ impl OwedKey {
         };
         let distance = |charge: &OwedCharge| charge.expires_at.abs_diff(expires_at);
         let near = self.charges.iter_mut().filter(|it| it.shard == shard && distance(it) <= reach);
-        if let Some(charge) = near.min_by_key(|charge| distance(charge)) {
-            charge.amount = charge.amount.saturating_add(amount);
-            charge.write.count_requests(requests);
-            if refills {
-                charge.expires_at = charge.expires_at.max(expires_at);
-            }
-        } else if amount != 0 {
-            self.charges.reserve_exact(1);
-            self.charges.push(OwedCharge { amount, expires_at, shard, write: all.begin(), due_at });
+        let charge = near.min_by_key(|charge| distance(charge))?;
+        if refills {
+            charge.expires_at = charge.expires_at.max(expires_at);
         }
-        self.finish_charges(|charge| charge.amount == 0);
-    }
-
-    /// For a charge whose call has not run.
-    pub(crate) fn put_back(&mut self, charge: OwedCharge) {
-        self.charges.push(charge);
+        Some(charge)
     }
 
     /// Of two blocks the later end wins.
-    pub(crate) fn add_block(&mut self, mut block: OwedBlock) {
-        if let Some(old) = self.block.take() {
-            (block.until, block.is_strike) =
-                (block.until.max(old.until), block.is_strike || old.is_strike);
-            std::mem::replace(&mut block.write, old.write).finish();
+    pub(crate) fn add_block(&mut self, block: Block, all: &Arc<PendingWrites>) {
+        let owed = self.block.get_or_insert_with(|| OwedBlock {
+            block,
+            written_to: 0,
+            write: all.begin(),
+        });
+        let (until, is_strike) =
+            (block.until.max(owed.block.until), block.is_strike || owed.block.is_strike);
+        (owed.block, owed.written_to) = (Block { until, is_strike }, 0);
+    }
+
+    pub(crate) fn has_block(&self) -> bool {
+        self.block.is_some()
+    }
+
+    pub(crate) fn note_block_written(&mut self, block: Block, shard: u8, shards: u8) {
+        if let Some(owed) = self.block.as_mut().filter(|owed| owed.block == block) {
+            owed.written_to |= 1 << shard;
+            if owed.written_to.count_ones() >= shards.into() {
+                self.drop_block();
+            }
         }
-        self.block = Some(block);
     }
 
     pub(crate) fn drop_block(&mut self) {
         self.block.take().into_iter().for_each(|block| block.write.finish());
     }
 
-    /// The key is kept `until` the fallback has surely decided on the take's request.
-    pub(super) fn note_lost_take(&mut self, cost: u64, until: Nanos) {
-        self.maybe_charged = self.maybe_charged.saturating_add(cost);
-        self.lost_takes_matter_until = until;
-    }
-
-    /// Takes out what is to be written now, and counts the refresh that is to follow it. `None` if there
-    /// is no need for either.
+    /// Takes out what is to be written now. A refresh must follow it. `None` if there is no need for either.
     ///
     /// A bucket in the store has refilled during the outage. So it is charged only what has not grown back
     /// here, at the rate that `refill` gives as a count and a period.
@@ -225,43 +257,42 @@ impl OwedKey {
         &mut self,
         refill: Option<(u64, Nanos)>,
         now: Nanos,
-    ) -> Option<(Vec<OwedCharge>, Option<OwedBlock>)> {
+    ) -> Option<(Vec<OwedCharge>, Option<Block>)> {
+        if self.is_being_written {
+            return None;
+        }
         self.drop_expired(now);
         let whole_in = self.charges.iter().map(|charge| charge.expires_at - now).max().unwrap_or(0);
         let outstanding = refill.map(|(count, period)| scale_up(whole_in, count, period));
         let total = self.charges.iter().fold(0_u64, |sum, it| sum.saturating_add(it.charged()));
-        for charge in self.charges.iter_mut().filter(|it| it.amount > 0 && it.due_at <= now) {
-            let amount = match outstanding {
-                Some(most) if most < total => scale_up(charge.charged(), most, total),
-                _ => charge.charged(),
-            };
-            let maybe_charged = amount.min(self.maybe_charged);
-            self.maybe_charged -= maybe_charged;
-            charge.amount = (amount - maybe_charged).cast_signed();
+        if let Some(most) = outstanding.filter(|most| *most < total) {
+            for charge in self.charges.iter_mut().filter(|charge| charge.amount > 0) {
+                charge.amount = scale_up(charge.charged(), most, total).cast_signed();
+            }
         }
-        self.finish_charges(|charge| charge.amount == 0);
         let due: Vec<_> = self.charges.extract_if(.., |charge| charge.due_at <= now).collect();
-        let needs_refresh =
-            self.is_started && self.charges.is_empty() && self.refreshes_in_flight == 0;
-        if due.is_empty() && self.block.is_none() && !needs_refresh {
-            return None;
-        }
-        self.refreshes_in_flight += 1;
-        Some((due, self.block.take()))
+        let block = self.block.as_ref().map(|owed| owed.block);
+        self.is_being_written =
+            !due.is_empty() || block.is_some() || (self.is_started && self.charges.is_empty());
+        self.is_being_written.then_some((due, block))
     }
 
     /// If the refresh `was_answered` and nothing more is owed, the cache knows better than the share.
     pub(crate) fn end_refresh(&mut self, was_answered: bool) {
-        self.refreshes_in_flight = self.refreshes_in_flight.saturating_sub(1);
-        if was_answered && self.refreshes_in_flight == 0 && self.charges.is_empty() {
-            (self.is_started, self.ration) = (false, Ration::default());
+        self.is_being_written = false;
+        if was_answered && self.charges.is_empty() {
+            (self.is_started, self.undone) = (false, 0);
+            // The store has not counted the open holds, and may still be refusing writes.
+            if self.open_holds == 0 {
+                self.ration = Ration::default();
+            }
         }
     }
 
     /// A window that has ended is owed nothing.
     fn drop_expired(&mut self, now: Nanos) {
         self.finish_charges(|charge| charge.expires_at <= now);
-        if self.block.as_ref().is_some_and(|block| block.until <= now) {
+        if self.block.as_ref().is_some_and(|owed| owed.block.until <= now) {
             self.drop_block();
         }
     }
@@ -272,12 +303,11 @@ impl OwedKey {
     }
 
     fn is_done(&self, now: Nanos) -> bool {
-        let is_in_use = (self.is_started && now < self.recovers_at.max(self.ration.ends_at))
-            || now < self.lost_takes_matter_until;
+        let is_in_use = self.is_started && now < self.recovers_at.max(self.ration.ends_at);
         self.charges.is_empty()
             && self.block.is_none()
             && self.open_holds == 0
-            && self.refreshes_in_flight == 0
+            && !self.is_being_written
             && !is_in_use
     }
 }
