@@ -164,7 +164,8 @@ async fn each_connection_gets_fresh_credentials() {
 async fn a_database_in_the_query_is_honoured() {
     let server = Server::start();
     passing(&limiter(rule(daily(3)), store(&format!("{}?db=5", server.url()))), "a", 1).await;
-    assert!(server.run::<String>("INFO keyspace").contains("db5:keys=1"));
+    let keyspace: String = server.run("INFO keyspace");
+    assert!(keyspace.contains("db5:") && !keyspace.contains("db0:"), "{keyspace}");
     assert!(
         RedisStore::new("redis://host/4?db=5").unwrap_err().to_string().contains("two databases")
     );

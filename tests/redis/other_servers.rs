@@ -185,3 +185,22 @@ async fn one_endpoint_with_shards_behind_it_works_under_load_however_it_words_th
         assert_eq!((passed, fallbacks(layer.snapshot())), (200, 0), "{prefix}");
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_that_refuses_writes_limits_no_slots_on_the_others() {
+    let cluster = block_in_place(Cluster::start);
+    let rule = Rule::new("test", Key::manual(), Limit::concurrency(20));
+    let limiter = limiter(rule, store(&cluster.url()).instances(4));
+    let passes = async || {
+        join_all(
+            (0..12).map(|key| key.to_string()).map(async |key| passing(&limiter, &key, 20).await),
+        )
+        .await
+    };
+    passes().await;
+    limiter.flush().await.unwrap();
+    cluster.0[0].run::<()>("CONFIG SET maxmemory 1");
+    passes().await;
+    let passed = passes().await;
+    assert!(passed.contains(&5) && passed.contains(&20), "{passed:?}");
+}

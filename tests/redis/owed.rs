@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
 use tokio::time::sleep;
-use tower_sluice::{Key, Limit, Limiter, OnStoreError, Policy, Rate, RateLimitLayer, Reason, Rule};
+use tower_sluice::{
+    Key, Limit, Limiter, OnStoreError, Plan, Policy, Rate, RateLimitLayer, Reason, Rule,
+};
 
 use crate::fleet::{Fleet, local};
 use crate::support::example::eventually;
@@ -419,4 +421,93 @@ async fn a_flush_does_not_wait_for_a_turn_in_a_later_window() {
     fleet.proxy.set_down(false);
     limiter.flush().await.unwrap();
     assert_eq!((fleet.used("a").await, limiter.snapshot().store.unwrap().owed), (1, 1));
+}
+
+#[tokio::test]
+async fn an_anchored_month_is_charged_whichever_anchor_the_last_call_brought() {
+    // Ten days apart, so that on any date one window is well ahead of another.
+    let anchors =
+        [5, 15, 25].map(|day| format!("2026-01-{day:02}").parse::<tower_sluice::Anchor>().unwrap());
+    for of_rule in anchors {
+        let fleet =
+            Fleet::of(1, &local(Limit::fixed_window(Rate::per_month(1000)).anchor(of_rule))).await;
+        let plain = &fleet.instances[0];
+        let customers = anchors.map(|anchor| plain.with_plan(Plan::default().anchor(anchor)));
+        for (key, customer) in customers.iter().enumerate() {
+            customer.try_acquire(key, 7).await.unwrap();
+        }
+        fleet.cut().await;
+        for (key, customer) in customers.iter().enumerate() {
+            customer.try_acquire(key, 30).await.and(plain.try_acquire(key, 1).await).unwrap();
+        }
+        fleet.mend().await;
+        for (key, customer) in customers.iter().enumerate() {
+            assert_eq!(customer.usage(key).await.unwrap().used(), 38);
+        }
+    }
+}
+
+#[tokio::test]
+async fn charges_are_spread_over_all_shards() {
+    let fleet = Fleet::of(1, &local(Limit::token_bucket(Rate::per_hour(24))).shards(4)).await;
+    fleet.cut().await;
+    for _ in 0..24 {
+        assert_eq!(fleet.passing("a", 1).await, 1);
+    }
+    fleet.mend().await;
+    assert_eq!(fleet.passing("a", 24).await, 0);
+}
+
+#[tokio::test]
+async fn a_bucket_s_waiters_are_charged_once_if_their_replies_are_lost() {
+    let fleet = Fleet::of(1, &local(Limit::token_bucket(Rate::per_hour(10)))).await;
+    let limiter = &fleet.instances[0];
+    limiter.try_acquire("a", 10).await.unwrap();
+    fleet.proxy.lose_replies();
+    let direct =
+        crate::limiter(local(Limit::token_bucket(Rate::per_hour(10))), store(&fleet.server.url()));
+    let mut calls = Vec::new();
+    for used in 11..=15 {
+        calls.push(tokio::spawn(limiter.reserve("a", 1)));
+        eventually("the turn", async || direct.usage("a").await.unwrap().used() == used).await;
+    }
+    fleet.cut().await;
+    let turns: Vec<_> = join_all(calls).await.into_iter().flatten().flatten().collect();
+    fleet.mend().await;
+    assert_eq!((turns.len(), fleet.used("a").await), (5, 15));
+}
+
+#[tokio::test]
+async fn an_excess_does_not_wait_behind_a_waiter_that_has_left() {
+    let rate = Rate::per_hour(10);
+    for limit in [Limit::fixed_window(rate), Limit::sliding_log(rate)] {
+        let fleet = Fleet::of(1, &local(limit)).await;
+        fleet.cut().await;
+        let permit = fleet.instances[0].try_acquire("a", 5).await.unwrap();
+        let waiter = fleet.instances[0].reserve("a", 6).await.unwrap();
+        permit.settle(9);
+        drop(waiter);
+        fleet.mend().await;
+        assert_eq!(fleet.used("a").await, 9);
+    }
+}
+
+#[tokio::test]
+async fn a_flush_fails_in_time_while_redis_is_down() {
+    let short = |store: tower_sluice::RedisStore| store.deadline(ms(20));
+    let fleet = Fleet::with(1, &local(Limit::token_bucket(Rate::per_minute(60))), short).await;
+    fleet.cut().await;
+    // One of these grows back each second, which is no sign of life.
+    for cost in 1..=30 {
+        fleet.instances[0].try_acquire(cost, cost).await.unwrap();
+    }
+    assert!(fleet.instances[0].flush().await.is_err());
+
+    let fleet = Fleet::with(1, &local(Limit::fixed_window(Rate::new(1, ms(2500)))), short).await;
+    fleet.cut().await;
+    for _ in 0..2 {
+        fleet.instances[0].acquire("a", 1).await.unwrap();
+    }
+    sleep(ms(100)).await;
+    assert!(fleet.instances[0].flush().await.is_err(), "the waiter's turn has come, and is owed");
 }

@@ -36,17 +36,19 @@ struct GroupLayout<'a> {
 }
 
 impl Batch {
-    /// Also adds it to the `connection`'s next pipeline.
+    /// Also adds it to the `connection`'s next pipeline. If it `keeps_to_share`, this instance gets no more
+    /// slots than its share.
     pub(super) fn new(
         mut calls: Calls,
         context: &StoreContext,
+        keeps_to_share: bool,
         connection: &mut dyn Connection,
     ) -> Self {
         let hold_lease = context.hold_lease();
-        calls.iter_mut().for_each(|call| call.begin_flight(hold_lease));
+        calls.iter_mut().for_each(|call| call.begin_flight(hold_lease, keeps_to_share));
         let (mut groups, group_of_call, may_join) = {
             let mut layout = Layout::of(&calls);
-            let (commands, may_join) = layout.commands(context.now());
+            let (commands, may_join) = layout.commands(context.now(), keeps_to_share);
             connection.add(&commands);
             let groups = layout.groups.iter().map(|group| Group::with_capacity(group.times));
             (SmallVec::<[Group; 1]>::from_iter(groups), layout.group_of_call, may_join)
@@ -106,7 +108,11 @@ impl<'a> Layout<'a> {
     }
 
     /// Also returns the takes that may join a queue or prefetch, each as the index of its group and target.
-    fn commands(&mut self, now: Nanos) -> (BatchCommands<'a>, Vec<(usize, usize)>) {
+    fn commands(
+        &mut self,
+        now: Nanos,
+        keeps_to_share: bool,
+    ) -> (BatchCommands<'a>, Vec<(usize, usize)>) {
         let mut batch = BatchCommands {
             commands: Vec::with_capacity(self.groups[0].keys.len()),
             items: Vec::with_capacity(self.keys.len()),
@@ -118,8 +124,10 @@ impl<'a> Layout<'a> {
         for (number, GroupLayout { first, times, keys }) in self.groups.iter().enumerate() {
             for (index, (target, &key)) in first.targets.iter().zip(keys).enumerate() {
                 let Target { keyspace, check, shard, .. } = target;
-                let (action, ends_call) =
-                    (action(&first.operation, target, now), index + 1 == keys.len());
+                let (action, ends_call) = (
+                    action(&first.operation, target, now, keeps_to_share),
+                    index + 1 == keys.len(),
+                );
                 if matches!(action, Action::Take(terms) if terms.room > 0 || terms.prefetch > 0) {
                     may_join.push((number, index));
                 }
@@ -167,15 +175,20 @@ fn command<'a>(
 }
 
 /// Made as the batch leaves, when this process's waiters and prefetched tokens are known.
-fn action<'a>(operation: &'a Operation, target: &Target, now: Nanos) -> Action<'a> {
+fn action<'a>(
+    operation: &'a Operation,
+    target: &Target,
+    now: Nanos,
+    keeps_to_share: bool,
+) -> Action<'a> {
     let holder = holder(target);
     let hold = |receipt: &Receipt| match receipt.source {
         Source::Remote { hold_entry, .. } => HoldRef { holder, entry: hold_entry },
         _ => HoldRef { holder, entry: 0 },
     };
     match operation {
-        Operation::Take => Action::Take(terms(target, now)),
-        Operation::Peek | Operation::Refresh => Action::Peek(terms(target, now)),
+        Operation::Take => Action::Take(terms(target, now, keeps_to_share)),
+        Operation::Peek | Operation::Refresh => Action::Peek(terms(target, now, keeps_to_share)),
         Operation::GiveBack(receipt, previous) => {
             Action::GiveBack { booking: receipt.booking, previous: *previous, hold: hold(receipt) }
         }
@@ -209,7 +222,7 @@ fn holder(Target { keyspace, hold_lease, .. }: &Target) -> u64 {
     }
 }
 
-fn terms(target: &Target, now: Nanos) -> Terms {
+fn terms(target: &Target, now: Nanos, keeps_to_share: bool) -> Terms {
     let Target { keyspace, check, .. } = target;
     let rule = &keyspace.rule;
     let mut terms = Terms { max_wait: check.max_wait, holder: holder(target), ..Terms::default() };
@@ -225,7 +238,7 @@ fn terms(target: &Target, now: Nanos) -> Terms {
             }
             // The server knows only our first few waiters, so one that can wait joins the others unasked.
             if keyspace.has_slots && (terms.room == 0 || key.slots.are_all_waiters_listed()) {
-                terms.max_held = keyspace.max_held(check, now);
+                terms.max_held = keyspace.max_held(check, keeps_to_share);
             }
         });
     }

@@ -209,7 +209,7 @@ impl Call {
     }
 
     /// Is called as the call is sent, in the order in which the server will run the calls.
-    pub(super) fn begin_flight(&mut self, hold_lease: u16) {
+    pub(super) fn begin_flight(&mut self, hold_lease: u16, keeps_to_share: bool) {
         for target in &mut self.targets {
             let Target { keyspace, check, .. } = target;
             match &mut self.operation {
@@ -221,7 +221,7 @@ impl Call {
                 Operation::Take if keyspace.rule.has_holds => target.hold_lease = Some(hold_lease),
                 Operation::ReportSlots(report) => {
                     let now = keyspace.context.now();
-                    let max_held = |waiter: &Check| keyspace.max_held(waiter, now);
+                    let max_held = |waiter: &Check| keyspace.max_held(waiter, keeps_to_share);
                     keyspace.local.with(check.key, |key| {
                         key.slots.fill(report, max_held, now, keyspace.lease)
                     });

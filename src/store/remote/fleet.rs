@@ -15,6 +15,7 @@ const TIME_TO_REJOIN: Nanos = 3 * SECOND;
 const MAX_RECONNECT_LAG: Nanos = 1500 * MILLISECOND;
 /// What it then needs in order to report its slots.
 const TIME_TO_REPORT: Nanos = 200 * MILLISECOND;
+pub(super) const LONGEST_RECOVERY: Nanos = MAX_RECONNECT_LAG + TIME_TO_REPORT;
 
 pub(super) struct Fleet {
     least: u64,
@@ -60,6 +61,6 @@ impl Fleet {
 
     /// Whether other instances may hold slots from an outage that the store has not heard of yet.
     pub(super) fn is_recovering(&self, now: Nanos) -> bool {
-        self.instances() > 1 && now < self.recovering_until.load(Relaxed)
+        now < self.recovering_until.load(Relaxed)
     }
 }

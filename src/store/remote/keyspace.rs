@@ -97,12 +97,9 @@ impl Keyspace {
 
     /// The most slots that the server may grant this instance. Just after an outage that is still its
     /// share, since other instances have yet to report theirs.
-    pub(super) fn max_held(&self, check: &Check, now: Nanos) -> u64 {
+    pub(super) fn max_held(&self, check: &Check, keeps_to_share: bool) -> u64 {
         let has_share = self.rule.on_store_error == OnStoreError::Local;
-        if has_share && self.context.fleet.is_recovering(now) {
-            return self.share_of_slots(check);
-        }
-        u64::MAX
+        if has_share && keeps_to_share { self.share_of_slots(check) } else { u64::MAX }
     }
 
     /// The shards' bursts add up to the whole, and so do their rates.

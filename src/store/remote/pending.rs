@@ -52,7 +52,7 @@ impl PendingWrites {
         PendingWrite { all: Arc::clone(self), number, count: 1, is_finished: false }
     }
 
-    /// The same, for a write that no flush waits for.
+    /// The same, for a write that no flush waits for until [`PendingWrite::begin_awaiting`].
     pub(super) fn begin_unawaited(self: &Arc<Self>) -> PendingWrite {
         let write = self.begin();
         lock(&self.state).open.remove(&write.number);
@@ -87,15 +87,19 @@ impl PendingWrites {
         }
     }
 
-    /// Waits for the writes begun so far, and not for later ones. It fails once a whole `patience` has
-    /// passed in which none of them has ended.
-    pub(super) async fn flush(&self, patience: Duration) -> Result<(), Error> {
+    /// Waits for the writes begun so far, and not for later ones. It fails after a `patience`, unless some
+    /// of them have ended in that time and no server `is_down`.
+    pub(super) async fn flush(
+        &self,
+        patience: Duration,
+        is_down: impl Fn() -> bool,
+    ) -> Result<(), Error> {
         let end = lock(&self.state).next_number;
         let count_waiting = || lock(&self.state).open.range(..end).count();
         let (mut waiting, mut counted_at) = (count_waiting(), Instant::now());
         while lock(&self.state).open.first().is_some_and(|oldest| *oldest < end) {
             if counted_at.elapsed() >= patience {
-                if std::mem::replace(&mut waiting, count_waiting()) == waiting {
+                if std::mem::replace(&mut waiting, count_waiting()) == waiting || is_down() {
                     break;
                 }
                 counted_at = Instant::now();
@@ -117,6 +121,10 @@ impl PendingWrites {
 }
 
 impl PendingWrite {
+    pub(super) fn begin_awaiting(&self) {
+        lock(&self.all.state).open.insert(self.number);
+    }
+
     pub(super) fn requests(&self) -> u64 {
         self.count
     }

@@ -8,8 +8,8 @@ use smallvec::SmallVec;
 use super::backend::{Connection, Outcome};
 use super::batch::Batch;
 use super::call::{Call, Calls, Operation, Reply};
-use super::context::StoreContext;
 use super::delivery::deliver;
+use super::queue::Queue;
 use crate::error::Error;
 use crate::time::Nanos;
 
@@ -40,12 +40,13 @@ impl Pipeline {
     pub(super) fn new(
         calls: Calls,
         work: usize,
-        context: &StoreContext,
+        queue: &Queue,
         connection: &mut dyn Connection,
     ) -> Self {
         let is_timed = calls.iter().any(|call| !matches!(call.operation, Operation::Heartbeat(_)));
+        let (context, keeps_to_share) = (&queue.context, queue.may_lack_slots());
         let mut batches = SmallVec::new();
-        let mut add = |calls| batches.push(Batch::new(calls, context, connection));
+        let mut add = |calls| batches.push(Batch::new(calls, context, keeps_to_share, connection));
         if context.has_one_key_per_batch.load(Relaxed) {
             split_by_key(calls).into_iter().for_each(add);
         } else if !calls.is_empty() {

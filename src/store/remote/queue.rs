@@ -11,6 +11,7 @@ use tokio::runtime::Handle;
 use super::background;
 use super::call::{Call, Calls, Reply};
 use super::context::StoreContext;
+use super::fleet::LONGEST_RECOVERY;
 use super::key_name::KeyName;
 use crate::error::Error;
 use crate::sync::lock;
@@ -55,6 +56,8 @@ struct State {
     is_failing: bool,
     /// The time of the last failure, until the recovery has been logged.
     failed_at: Option<Nanos>,
+    /// When the server last answered with an error.
+    refused_at: Option<Nanos>,
 }
 
 impl Queue {
@@ -159,6 +162,21 @@ impl Queue {
         }
     }
 
+    pub(super) fn note_refusal(&self) {
+        lock(&self.state).refused_at = Some(self.context.now());
+    }
+
+    /// Whether other instances may hold slots that the server has not heard of yet. One that refuses writes
+    /// refuses their reports too, and may take writes again at any moment.
+    pub(super) fn may_lack_slots(&self) -> bool {
+        let fleet = &self.context.fleet;
+        if fleet.instances() == 1 {
+            return false;
+        }
+        let (now, refused_at) = (self.context.now(), lock(&self.state).refused_at);
+        fleet.is_recovering(now) || refused_at.is_some_and(|at| now < at + LONGEST_RECOVERY)
+    }
+
     /// Fails what is queued, and all that comes until the server answers again. Refunds and settlements stay.
     pub(super) fn go_down(&self, error: &Error) {
         self.note_failure(error);
@@ -204,6 +222,9 @@ impl Queue {
 
     /// Retires the queue, and moves each of its calls to the queue that now has the call's key.
     pub(crate) fn hand_over(&self, queue_for: impl Fn(&KeyName<'_>) -> Arc<Self>) {
+        if self.outage().is_some() {
+            self.context.fleet.note_recovery(LONGEST_RECOVERY, self.context.now());
+        }
         let calls = std::mem::take(&mut lock(&self.state).calls);
         self.retire();
         calls.into_iter().for_each(|call| queue_for(&call.first_key_name()).push(call));

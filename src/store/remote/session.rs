@@ -20,7 +20,7 @@ use super::call::Calls;
 use super::pipeline::{Pipeline, Resend};
 use super::queue::Queue;
 use crate::error::Error;
-use crate::time::{FOREVER, MILLISECOND, Nanos};
+use crate::time::{MILLISECOND, Nanos};
 
 /// In decisions. A server may run all that it has read before it answers any of it.
 const MAX_WORK_IN_FLIGHT: usize = 2048;
@@ -138,7 +138,7 @@ impl Session {
 
     /// With no calls it sends a ping.
     fn send(&mut self, calls: Calls, work: usize) {
-        let pipeline = Pipeline::new(calls, work, &self.queue.context, &mut *self.connection);
+        let pipeline = Pipeline::new(calls, work, &self.queue, &mut *self.connection);
         self.connection.send();
         self.pipelines.push_back(pipeline);
         if !self.is_ticking {
@@ -160,8 +160,7 @@ impl Session {
         self.queue.put_back(take(&mut self.resend.now));
         if let Some(error) = failure {
             self.queue.note_failure(&error);
-            // A server that refuses writes has lost reports of slots too, and may take them again at any moment.
-            context.fleet.note_recovery(FOREVER, context.now());
+            self.queue.note_refusal();
             self.has_failed = true;
             self.server.note_failure();
         }

@@ -103,7 +103,8 @@ impl RemoteStore {
     pub(crate) async fn flush(&self) -> Result<(), Error> {
         let settings = &self.context.settings;
         let limit = settings.connect_timeout() + Duration::from_nanos(settings.patience());
-        self.context.pending.flush(limit).await
+        let is_down = || self.backend.queues().iter().any(|queue| queue.is_down());
+        self.context.pending.flush(limit, is_down).await
     }
 
     pub(crate) fn snapshot(&self) -> StoreSnapshot {

@@ -118,9 +118,13 @@ do
 
   -- Adds what passed in an outage to the window that it passed in, or takes a negative amount off. The
   -- instance has reckoned that window to end at about `ends`.
-  local function charge(key, ends, amount, limit)
+  local function charge(key, ends, amount)
     if key.size <= ALIGNED then
-      ends = end_of_window(key, ends - min(limit.period, key.period) / 2, key.period)
+      -- The window may have turned a moment before the instance thinks. If the two differ by more, they
+      -- follow other anchors, and the charge is of the present window.
+      local is_about_to_end = ends - key.now < min(60000000, key.period / 4)
+      if is_about_to_end and end_of_window(key, ends - key.period / 2, key.period) <= key.now then return end
+      ends = end_of_window(key, key.now, key.period)
     elseif key.size > LOG then
       local cell = ceil(key.period / key.size)
       ends = min(ends - (ends - key.skew - key.period) % cell + cell, expiry(key, key.now, 0))

@@ -117,7 +117,7 @@ end
 local function charge(key, command)
   local algorithm, amount = key.algorithm, command.amount
   if not algorithm.capacity then
-    algorithm.charge(key, key.now + command.expires_in, amount, command)
+    algorithm.charge(key, key.now + command.expires_in, amount)
   elseif amount > 0 then
     algorithm.take(key, key.now, amount)
   else

@@ -3,12 +3,12 @@
 use super::attempts::Attempts;
 use super::owed::{Block, Change, OwedCharge, OwedKey};
 use super::share::ShareKey;
-use crate::algorithm::{CheckedLimit, Level, Params};
+use crate::algorithm::{CheckedLimit, Level, Numbers, Params};
 use crate::config::{KeyId, OnStoreError};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Source, Status, Until};
 use crate::store::remote::keyspace::Keyspace;
-use crate::time::{HOUR, Nanos, UNKNOWN_WAIT, scale_up};
+use crate::time::{HOUR, Nanos, UNKNOWN_WAIT, scale_down, scale_up};
 
 /// A limit whose period is longer than this is rationed. It is also the longest wait for a ration's turn.
 const LONG_PERIOD: Nanos = HOUR;
@@ -131,7 +131,8 @@ fn owe(
 ) -> Receipt {
     let (now, refills) = (keyspace.context.now(), keyspace.rule.limit.refills);
     let expires_at = now.saturating_add(wait).saturating_add(level.whole_in);
-    let shard = keyspace.pick_shard(check, true);
+    let shard = (key.last_shard + 1) % keyspace.shards(check.plan);
+    key.last_shard = shard;
     key.recovers_at = key.recovers_at.max(expires_at);
     key.instances = key.instances.min(keyspace.context.fleet.instances());
     key.attempts.note_pass(check, now);
@@ -141,7 +142,7 @@ fn owe(
     } else {
         let due_at = (wait > 0 && !refills).then(|| now.saturating_add(wait));
         let change = Change { amount: signed(check.cost), requests: 1, due_at, expires_at, shard };
-        key.add(change, refills, keyspace.pending());
+        key.add(change, refills, now, keyspace.pending());
     }
     let is_counted = keyspace.rule.on_store_error == OnStoreError::Local;
     Receipt { source: Source::Fallback { is_counted, shard, expires_at }, ..receipt }
@@ -242,13 +243,13 @@ pub(crate) fn end(keyspace: &Keyspace, check: &Check, receipt: Receipt, ending: 
             (kept - signed(check.cost), -i64::from(actual == 0))
         };
         let change = Change { amount, requests, due_at: None, expires_at, shard };
-        key.add(change, refills, keyspace.pending());
+        key.add(change, refills, now, keyspace.pending());
         // As in memory, an excess is charged at the time of the settlement.
         if actual > check.cost {
             let expires_at = now.saturating_add(share.level().whole_in);
             let amount = signed(actual - check.cost);
             let change = Change { amount, requests: 0, due_at: None, expires_at, shard };
-            key.add(change, refills, keyspace.pending());
+            key.add(change, refills, now, keyspace.pending());
             key.recovers_at = key.recovers_at.max(expires_at);
         }
     });
@@ -269,8 +270,13 @@ pub(crate) fn follow_settlement(keyspace: &Keyspace, check: &Check, actual: u64)
 pub(crate) fn had_room(keyspace: &Keyspace, check: &Check) -> bool {
     let known = keyspace.cache.status(&Check { max_wait: 0, ..*check });
     let undone = keyspace.owed.with_known(check.key, |key| key.undone).unwrap_or(0);
-    let cost = check.cost.min(check.plan.numbers.capacity);
-    known.refusal != Some(Reason::Blocked) && undone.saturating_add(cost) <= known.level.remaining
+    let Numbers { count, period, capacity, .. } = check.plan.numbers;
+    // A bucket charges a waiter at once. Of those, a period's worth is the most that is undone.
+    let charges_waiters = keyspace.rule.limit.refills && !is_rationed(check);
+    let awaited =
+        if charges_waiters { scale_down(check.max_wait.min(period), count, period) } else { 0 };
+    let (cost, left) = (check.cost.min(capacity), known.level.remaining.saturating_add(awaited));
+    known.refusal != Some(Reason::Blocked) && undone.saturating_add(cost) <= left
 }
 
 /// Owes the refund of a lost take that [`had_room`], as for one that is answered late. If the take has not
@@ -301,7 +307,7 @@ pub(crate) fn undo_lost_take(keyspace: &Keyspace, check: &Check, shard: u8) {
     let (amount, expires_at) = (-signed(check.cost), now.saturating_add(expires_in));
     keyspace.with_owed(check, |key| {
         let change = Change { amount, requests: 0, due_at: None, expires_at, shard };
-        key.add(change, keyspace.rule.limit.refills, keyspace.pending());
+        key.add(change, keyspace.rule.limit.refills, now, keyspace.pending());
     });
 }
 

@@ -51,6 +51,8 @@ pub(crate) struct OwedKey {
     /// Its holds are owed only once they are final, so that the store never takes an estimate for a true cost.
     pub(super) open_holds: usize,
     pub(super) ration: Ration,
+    /// Its charges go to its shards in turn.
+    pub(super) last_shard: u8,
     charges: Vec<OwedCharge>,
     block: Option<OwedBlock>,
     /// The cost of the takes that were lost in flight, and are undone as if they had passed.
@@ -72,8 +74,8 @@ pub(crate) struct OwedCharge {
     pub expires_at: Nanos,
     pub shard: u8,
     pub write: PendingWrite,
-    /// The time of a waiter's turn, if that lies in a window which has not begun.
-    due_at: Nanos,
+    /// The time of a waiter's turn in a later window. Until then it is not sent, and no flush waits for it.
+    due_at: Option<Nanos>,
 }
 
 /// A change to a key's charges.
@@ -138,7 +140,7 @@ impl Owed {
         let (mut done, mut open) = (Vec::new(), Vec::new());
         let mut round = keys.range_mut(*next_key..);
         for (id, key) in round.by_ref().take(KEYS_PER_ROUND) {
-            key.drop_expired(now);
+            key.catch_up(now);
             if key.is_done(now) { done.push(*id) } else { open.push(*id) }
         }
         *next_key = round.next().map_or(0, |(id, _)| *id);
@@ -163,6 +165,7 @@ impl OwedKey {
             instances: u64::MAX,
             open_holds: 0,
             ration: Ration::default(),
+            last_shard: 0,
             charges: Vec::new(),
             block: None,
             undone: 0,
@@ -171,15 +174,21 @@ impl OwedKey {
     }
 
     /// Under a limit that `refills`, all of a shard's charges are one.
-    pub(super) fn add(&mut self, change: Change, refills: bool, all: &Arc<PendingWrites>) {
+    pub(super) fn add(
+        &mut self,
+        change: Change,
+        refills: bool,
+        now: Nanos,
+        all: &Arc<PendingWrites>,
+    ) {
         let Change { amount, requests, due_at, expires_at, shard } = change;
-        if let Some(charge) = self.charge_near(expires_at, shard, amount, refills) {
+        self.catch_up(now);
+        if let Some(charge) = self.charge_near(expires_at, shard, amount, due_at.is_none(), refills)
+        {
             charge.amount = charge.amount.saturating_add(amount);
             charge.write.count_requests(requests);
         } else if amount != 0 {
-            // A flush is not to wait for a window that has not begun.
             let write = if due_at.is_some() { all.begin_unawaited() } else { all.begin() };
-            let due_at = due_at.unwrap_or(0);
             self.charges.reserve_exact(1);
             self.charges.push(OwedCharge { amount, expires_at, shard, write, due_at });
         }
@@ -188,7 +197,8 @@ impl OwedKey {
 
     /// For a charge whose call has not run.
     pub(crate) fn put_back(&mut self, mut old: OwedCharge, refills: bool) {
-        let Some(charge) = self.charge_near(old.expires_at, old.shard, old.amount, refills) else {
+        let Some(charge) = self.charge_near(old.expires_at, old.shard, old.amount, true, refills)
+        else {
             return self.charges.push(old);
         };
         charge.amount = charge.amount.saturating_add(old.amount);
@@ -204,6 +214,7 @@ impl OwedKey {
         expires_at: Nanos,
         shard: u8,
         amount: i64,
+        is_due: bool,
         refills: bool,
     ) -> Option<&mut OwedCharge> {
         let reach = match self.check.plan.numbers.period / EXACT_CHARGES as u64 {
@@ -213,7 +224,9 @@ impl OwedKey {
         };
         let distance = |charge: &OwedCharge| charge.expires_at.abs_diff(expires_at);
         let near = self.charges.iter_mut().filter(|it| it.shard == shard && distance(it) <= reach);
-        let charge = near.min_by_key(|charge| distance(charge))?;
+        let near = near.filter(|charge| amount < 0 || charge.due_at.is_none() == is_due);
+        // A waiter's refund must find its turn, though an excess may be booked in the same window.
+        let charge = near.min_by_key(|it| (distance(it) / MILLISECOND, it.due_at.is_none()))?;
         if refills {
             charge.expires_at = charge.expires_at.max(expires_at);
         }
@@ -261,7 +274,7 @@ impl OwedKey {
         if self.is_being_written {
             return None;
         }
-        self.drop_expired(now);
+        self.catch_up(now);
         let whole_in = self.charges.iter().map(|charge| charge.expires_at - now).max().unwrap_or(0);
         let outstanding = refill.map(|(count, period)| scale_up(whole_in, count, period));
         let total = self.charges.iter().fold(0_u64, |sum, it| sum.saturating_add(it.charged()));
@@ -270,7 +283,7 @@ impl OwedKey {
                 charge.amount = scale_up(charge.charged(), most, total).cast_signed();
             }
         }
-        let due: Vec<_> = self.charges.extract_if(.., |charge| charge.due_at <= now).collect();
+        let due: Vec<_> = self.charges.extract_if(.., |charge| charge.due_at.is_none()).collect();
         let block = self.block.as_ref().map(|owed| owed.block);
         self.is_being_written =
             !due.is_empty() || block.is_some() || (self.is_started && self.charges.is_empty());
@@ -289,8 +302,13 @@ impl OwedKey {
         }
     }
 
-    /// A window that has ended is owed nothing.
-    fn drop_expired(&mut self, now: Nanos) {
+    /// A window that has ended is owed nothing, and a turn that has come is due.
+    fn catch_up(&mut self, now: Nanos) {
+        for charge in &mut self.charges {
+            if charge.due_at.take_if(|turn| *turn <= now).is_some() {
+                charge.write.begin_awaiting();
+            }
+        }
         self.finish_charges(|charge| charge.expires_at <= now);
         if self.block.as_ref().is_some_and(|owed| owed.block.until <= now) {
             self.drop_block();
