@@ -8,14 +8,23 @@ mod adaptive;
 #[path = "../tests/support/backend.rs"]
 #[expect(dead_code, reason = "the tests use the rest")]
 mod backend;
+#[path = "peers/databases.rs"]
+mod databases;
 #[path = "peers/decisions.rs"]
 mod decisions;
 #[path = "peers/layers.rs"]
 mod layers;
+#[path = "peers/load.rs"]
+mod load;
 #[path = "peers/measure.rs"]
 mod measure;
 #[path = "peers/memory.rs"]
 mod memory;
+#[path = "../tests/support/ports.rs"]
+mod ports;
+#[path = "../tests/support/postgres.rs"]
+#[expect(dead_code, reason = "the tests use the rest")]
+mod postgres;
 #[path = "peers/programs.rs"]
 mod programs;
 #[path = "../tests/support/proxy.rs"]
@@ -39,13 +48,14 @@ mod workloads;
 /// A section prints its details, and returns its headline rows.
 type Section = fn(bool) -> Vec<(&'static str, f64)>;
 
-const HEADLINES: [(&str, Section); 4] = [
+const HEADLINES: [(&str, Section); 5] = [
     ("decisions", decisions::headline),
     ("memory", memory::headline),
     ("layers", layers::headline),
     ("redis", shared::headline),
+    ("databases", databases::headline),
 ];
-const DETAILS: [(&str, fn()); 13] = [
+const DETAILS: [(&str, fn()); 14] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
     ("check", programs::check),
@@ -57,6 +67,7 @@ const DETAILS: [(&str, fn()); 13] = [
     ("adaptive-sockets", sockets::run),
     ("adaptive-cost", adaptive::cost),
     ("round-trips", shared::details),
+    ("disk", databases::bytes_on_disk),
     ("replay", programs::replay),
     ("wrk", programs::server_under_wrk),
 ];

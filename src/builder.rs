@@ -33,7 +33,7 @@ impl<T> Builder<T> {
         Self { limits, options, http: HttpOptions::default(), ipv6_prefix: None }
     }
 
-    /// Where the counts live. Default: memory.
+    /// Where the counts live. Default: memory, for rules whose period is at most a day.
     pub fn store(mut self, store: impl Into<Store>) -> Self {
         self.options.store = store.into();
         self
@@ -130,18 +130,13 @@ impl Builder<Policy> {
         self
     }
 
-    /// Fails if the store cannot honour the policy. It does not wait for Redis.
+    /// Fails if the store cannot honour the policy. It does not wait for a connection.
     pub fn build(self) -> Result<RateLimitLayer, Error> {
         self.check_options()?;
         self.options.check_store(&self.limits.0.rules)?;
-        let layer = self.assemble();
-        layer.mode.0.engine.start()?;
-        Ok(layer)
-    }
-
-    pub(crate) fn assemble(self) -> RateLimitLayer {
         let state = LayerState::new(Engine::new(self.options), &self.limits, self.http);
-        RateLimitLayer { mode: Http(Arc::new(state)) }
+        state.engine.start()?;
+        Ok(RateLimitLayer { mode: Http(Arc::new(state)) })
     }
 }
 
@@ -152,7 +147,7 @@ impl Builder<Rule> {
         self
     }
 
-    /// Checks the rule, and that the store can honour it. It does not wait for Redis.
+    /// Checks the rule, and that the store can honour it. It does not wait for a connection.
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
         let mut rule = self.limits.checked()?;
@@ -172,16 +167,25 @@ impl Builder<Rule> {
 
 impl RateLimitLayer {
     /// A layer that counts in memory.
+    ///
+    /// # Panics
+    ///
+    /// If a rule's period is over a day and the rule is not `local`, since a restart would refill it.
+    /// Choose a [`store`](Builder::store) for such a policy.
+    #[track_caller]
     pub fn new(policy: Policy) -> Self {
-        Self::builder(policy).assemble()
+        match Self::builder(policy).build() {
+            Ok(layer) => layer,
+            Err(error) => panic!("{error}"),
+        }
     }
 
     /// A token bucket for each client address, in a rule named `per-ip`.
     ///
     /// # Panics
     ///
-    /// If [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse the rate. Build a policy
-    /// for a rate that comes from configuration, to get the error instead.
+    /// If [`PolicyBuilder::build`](crate::PolicyBuilder::build) would refuse the rate, or its period is over a day.
+    /// Build a policy for a rate that comes from configuration, to get the error instead.
     #[track_caller]
     pub fn per_ip(rate: Rate) -> Self {
         let rule = Rule::new("per-ip", Key::ip(), Limit::token_bucket(rate));
@@ -205,12 +209,13 @@ impl RateLimitLayer {
 }
 
 impl Limiter {
-    /// A limiter in memory, whose rule is named `limiter`.
+    /// A limiter in memory, whose rule is named `limiter`. For a period of over a day, use
+    /// [`builder`](Self::builder) and choose a store.
     pub fn new(limit: Limit) -> Result<Self, Error> {
         Self::builder(Rule::new("limiter", Key::manual(), limit)).build()
     }
 
-    /// A limiter with more settings. The rule's key is [`Key::manual`], and in Redis its name says
+    /// A limiter with more settings. The rule's key is [`Key::manual`], and in a shared store its name says
     /// which limiters share their counts.
     pub fn builder(rule: Rule) -> Builder<Rule> {
         Builder::new(rule)

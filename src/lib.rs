@@ -28,7 +28,7 @@
 //! | [`Key`] | who is counted |
 //! | [`Rule`] | a name, the requests it covers, a key, one limit, a cost, and how long a request may wait |
 //! | [`Policy`] | rules, exemptions, how to find the client's address, which headers to send |
-//! | [`Store`] | where the counts live: memory or Redis |
+//! | [`Store`] | where the counts live: memory, SQLite, PostgreSQL, Redis or a [database] of your own |
 //! | [`Limiter`] | a keyed limit without HTTP |
 //!
 //! Start with [`guide::servers`] or [`guide::recipes`]. No feature is on by default.
@@ -36,7 +36,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `axum`, `tonic` | the peer's address and the route from their requests. **A key by address needs one of them**, or a `SocketAddr` in the request's extensions. |
-//! | `redis` | `RedisStore` |
+//! | `sqlite`, `postgres` | those URLs in [`Store::from_url`] |
+//! | `redis` | Redis's URLs there, and `RedisStore` |
 //! | `toml` | `PolicyReader` |
 //! | `serde` | `Deserialize` for `Policy` and `Rate`, to keep them in the app's own configuration |
 //! | `metrics`, `metrics-0-24` | `Builder::metrics`, for exporters on version 0.25 or 0.24 of that crate |
@@ -90,6 +91,7 @@ pub mod cli;
         feature = "axum",
         feature = "tonic",
         feature = "redis",
+        feature = "sqlite",
         feature = "toml",
         feature = "serde",
         feature = "metrics",
@@ -129,9 +131,14 @@ pub use monitor::timings::Timings;
 pub use reason::Reason;
 #[cfg(feature = "retry")]
 pub use retry::RetryPolicy;
+pub use store::choice::Store;
 #[cfg(feature = "redis")]
 pub use store::redis::store::RedisStore;
-pub use store::rule_store::Store;
+
+/// What a store of your own implements.
+pub mod database {
+    pub use crate::store::database::interface::{BoxError, Database, Row};
+}
 
 /// The types that a layer makes, which few programs need to name.
 pub mod service {

@@ -5,6 +5,7 @@
 #[expect(dead_code, reason = "other tests use the rest")]
 mod support {
     pub mod example;
+    pub mod ports;
     pub mod redis;
 }
 

@@ -6,22 +6,21 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::ConnectInfo;
-use futures_util::future::try_join_all;
 use http::Request;
 use http::header::AUTHORIZATION;
 use redis::aio::MultiplexedConnection;
 use redis::io::tcp::TcpSettings;
 use redis::{IntoConnectionInfo, Script};
 use tokio::runtime::{Builder, Runtime};
-use tower::{Layer, ServiceExt};
+use tower::ServiceExt;
 use tower_sluice::RedisStore;
 
-use crate::layers::{DIRECT, bare, ours};
-use crate::measure::{compare, geometric_mean, lowest, time_each};
+use crate::layers::{bare, ours};
+use crate::load::Load;
+use crate::measure::{geometric_mean, lowest};
 use crate::proxy::Proxy;
 use crate::server::Server;
 
-const CLIENTS: usize = 10_000;
 const TASKS: [usize; 3] = [1, 16, 512];
 /// Every limit is this large, so that all requests pass, and refills once a minute, so that keys
 /// stay in Redis between their requests.
@@ -61,20 +60,6 @@ const CASES: [Case; 3] = [
     },
 ];
 
-#[derive(Clone, Copy)]
-struct Load {
-    tasks: usize,
-    clients: usize,
-    /// In one round, of all tasks together.
-    requests: usize,
-}
-
-impl Load {
-    fn of(tasks: usize) -> Self {
-        Self { tasks, clients: CLIENTS, requests: (1000 * tasks).min(10_240) }
-    }
-}
-
 struct Bench {
     runtime: Runtime,
     url: String,
@@ -97,29 +82,6 @@ impl Bench {
         Self { runtime, url, connection, rounds }
     }
 
-    /// Nanoseconds a request. Making the requests is not timed.
-    fn time<F: Future<Output = bool> + Send + 'static>(
-        &self,
-        load: Load,
-        passes: impl Fn(Request<Body>) -> F + Clone + Send + 'static,
-    ) -> f64 {
-        let each = load.requests / load.tasks;
-        let task = |_| {
-            let request = |_| DIRECT.request(fastrand::usize(..load.clients));
-            let (requests, passes) = ((0..each).map(request).collect::<Vec<_>>(), passes.clone());
-            async move {
-                for request in requests {
-                    assert!(passes(request).await);
-                }
-            }
-        };
-        let tasks: Vec<_> = (0..load.tasks).map(task).collect();
-        time_each(load.tasks * each, || {
-            let running = tasks.into_iter().map(|task| self.runtime.spawn(task));
-            self.runtime.block_on(try_join_all(running)).unwrap();
-        })
-    }
-
     fn compare(&self, case: Case, load: Load) -> f64 {
         // With `deny`, no fallback can count as a pass. The plain script writes no headers either.
         let rule = |key| {
@@ -132,23 +94,10 @@ impl Bench {
             format!("headers = 'none'\n{}", case.keys.iter().map(rule).collect::<String>());
         let store = RedisStore::new(&self.url).unwrap().deadline(Duration::from_secs(5));
         let layer = ours(&policy).store(store).build().unwrap();
-        let through_layer = move |request| {
-            let response = layer.layer(bare()).oneshot(request);
-            async { response.await.unwrap().status().is_success() }
-        };
         let (script, connection) = (Arc::new(Script::new(PLAIN_GCRA)), self.connection.clone());
         let through_script =
             move |request| plain_call(Arc::clone(&script), connection.clone(), case, request);
-        // So that both sides find their keys in Redis, as they would in a running service.
-        let warm_up = Load { tasks: 512, requests: 4 * load.clients.max(128), ..load };
-        self.time(warm_up, through_layer.clone());
-        self.time(warm_up, through_script.clone());
-        compare(
-            &format!("{}, {} tasks", case.name, load.tasks),
-            self.rounds,
-            || self.time(load, through_layer.clone()),
-            || self.time(load, through_script.clone()),
-        )
+        load.compare(&self.runtime, case.name, self.rounds, layer, through_script)
     }
 }
 

@@ -15,9 +15,9 @@ pub(crate) struct Block {
     pub until: Nanos,
     /// Whether it was set by hand. Any other block is a *lock-out*, which a full table may lift early.
     pub is_ban: bool,
-    strikes: u8,
+    pub strikes: u8,
     /// How long after `until` the strikes still count.
-    remembered_for: Nanos,
+    pub remembered_for: Nanos,
 }
 
 /// A rule's `block_for` and `block_memory`.

@@ -68,6 +68,11 @@ impl Bucket {
         self.pay_later && self.burst == 0
     }
 
+    /// The state that [recovers at](Algorithm::recovers_at) `time`.
+    pub(crate) fn full_at(&self, time: Nanos) -> FullAt {
+        FullAt(self.ticks(time))
+    }
+
     fn ticks(&self, time: Nanos) -> Ticks {
         if self.lag == 0 {
             return time;

@@ -70,7 +70,6 @@ impl CheckedLimit {
     }
 
     /// One of `instances` equal parts of this limit's or a plan's numbers, rounded up.
-    #[cfg(feature = "redis")]
     pub(crate) fn share_of(&self, whole: Numbers, instances: u64) -> Numbers {
         // The request that pays later comes on top of the burst, and is not divided.
         let on_top = u64::from(self.takes_any_cost).min(whole.capacity);

@@ -63,13 +63,20 @@ pub(crate) struct Uses {
 }
 
 #[derive(Clone, Copy, Default)]
-struct RecentUse {
-    tokens: f64,
-    as_of: Nanos,
+pub(crate) struct RecentUse {
+    pub tokens: f64,
+    pub as_of: Nanos,
     /// What was left of the tenant's one burst at `as_of`, if it was alone.
-    burst_left: f64,
+    pub burst_left: f64,
     /// When the bucket was to be full then. If that has moved, another tenant has taken from it.
-    full_at: Nanos,
+    pub full_at: Nanos,
+}
+
+impl RecentUse {
+    /// The same as the use of all unknown tenants, who together are never alone.
+    pub(crate) fn of_many(self) -> Self {
+        Self { burst_left: 0.0, ..self }
+    }
 }
 
 impl FromLimit for FairBucket {
@@ -106,9 +113,7 @@ impl Algorithm for FairBucket {
             let uses = &mut **state.uses.get_or_insert_default();
             let known = self.known(uses, id, now);
             if known.is_none() {
-                // Many tenants together are never alone.
-                let together = self.after_taking(uses.unknown, now, cost, full_in);
-                uses.unknown = RecentUse { burst_left: 0.0, ..together };
+                uses.unknown = self.after_taking(uses.unknown, now, cost, full_in).of_many();
             }
             // Near the cap, generations turn as soon as the young one has caught up with the old.
             let has_caught_up = is_crowded && uses.young.len() >= uses.old.len();
@@ -137,7 +142,7 @@ impl Algorithm for FairBucket {
         self.bucket.convert(&mut state.full_at, &to.bucket, at)
     }
 
-    /// The tenants' recent uses stay, as they do in Redis.
+    /// The tenants' recent uses stay, as they do in a shared store.
     fn reset(&self, state: &mut FairState) {
         state.full_at = FullAt::default();
     }
@@ -165,7 +170,7 @@ impl FairBucket {
     }
 
     /// How long a tenant's use is worth keeping.
-    fn memory(&self) -> Nanos {
+    pub(crate) fn memory(&self) -> Nanos {
         (TIME_CONSTANTS_KEPT * self.time_constant()) as Nanos
     }
 
@@ -192,7 +197,13 @@ impl FairBucket {
     }
 
     /// `full_in` is from before the take.
-    fn after_taking(&self, recent: RecentUse, now: Nanos, cost: u64, full_in: Nanos) -> RecentUse {
+    pub(crate) fn after_taking(
+        &self,
+        recent: RecentUse,
+        now: Nanos,
+        cost: u64,
+        full_in: Nanos,
+    ) -> RecentUse {
         RecentUse {
             tokens: self.tokens_at(recent, now) + cost as f64,
             as_of: now,
@@ -205,7 +216,14 @@ impl FairBucket {
 
     /// How long until a tenant may take `cost` from a bucket that will be full in `full_in`. A full
     /// bucket refuses nobody, so any cost that fits the burst passes in the end.
-    fn wait(&self, recent: RecentUse, weight: u32, cost: u64, now: Nanos, full_in: Nanos) -> Nanos {
+    pub(crate) fn wait(
+        &self,
+        recent: RecentUse,
+        weight: u32,
+        cost: u64,
+        now: Nanos,
+        full_in: Nanos,
+    ) -> Nanos {
         let cost = cost as f64;
         let is_alone = self.burst_left(recent, now, full_in) >= cost;
         let above_reserve = cost.min((MAX_SHARE_ABOVE_RESERVE * self.burst).max(1.0));

@@ -4,7 +4,7 @@
 use super::anchor::Anchor;
 use super::learnt::{Evidence, Learnt};
 use crate::reason::Reason;
-use crate::time::Nanos;
+use crate::time::{MILLISECOND, Nanos};
 
 /// A kind of limit that keeps state for each key. A value holds the numbers, such as a rate and a
 /// burst, which all keys share.
@@ -38,7 +38,6 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
 
     /// Charges a key that has used nothing, so that it stands at about `level`, as another store has told it.
     /// Returns the booking of the newest part, which has all that is held.
-    #[cfg(feature = "redis")]
     fn restore(&self, state: &mut Self::State, now: Nanos, level: Level) -> Booking {
         self.take(state, now, now, level.used)
     }
@@ -166,6 +165,39 @@ pub(crate) struct Conversion {
     pub last_turn: Nanos,
     /// How much of what is charged may yet be refunded.
     pub held: u64,
+}
+
+impl Conversion {
+    /// Puts a change to a slower rate off until the time that the key has reserved is over.
+    ///
+    /// A bucket counts all the time until its last reserved turn, including any block, as tokens taken.
+    /// Converting to a slower rate would stretch that time, and a key that alternates between two plans
+    /// would multiply its wait at each change.
+    pub(crate) fn after_reserved_time<A: Algorithm>(
+        self,
+        (old, state): (&A, &A::State),
+        from: &Properties,
+        to: &Properties,
+        blocked_until: Nanos,
+    ) -> Self {
+        let reserved_until = self.last_turn.max(blocked_until);
+        if reserved_until <= self.now || !to.refills || !is_slower(to.rate(), from.rate()) {
+            return self;
+        }
+        let whole_in = old.level(state, self.now).whole_in;
+        // A faster rate in between may have shortened that time. Then the new rate follows the debt.
+        let now = if whole_in.saturating_add(MILLISECOND) >= reserved_until - self.now {
+            reserved_until
+        } else {
+            old.turn(state, self.now, 0).min(reserved_until)
+        };
+        Self { now, last_turn: self.last_turn.max(now), ..self }
+    }
+}
+
+/// Compares two rates, each a count and a period.
+pub(crate) fn is_slower(rate: (u64, Nanos), than: (u64, Nanos)) -> bool {
+    u128::from(rate.0) * u128::from(than.1) < u128::from(than.0) * u128::from(rate.1)
 }
 
 /// The system's date has been set: the moment that was called `from` is now called `to`.

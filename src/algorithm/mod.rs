@@ -24,7 +24,7 @@ pub(crate) use self::checked::{CheckedLimit, FromLimit, Params};
 pub(crate) use self::fair_bucket::FairBucket;
 pub(crate) use self::interface::{
     Algorithm, Booking, CallResult, Completion, Conversion, DateStep, HeldUntil, KeyState, Level,
-    Moves, Numbers, Properties, Tenant,
+    Moves, Numbers, Properties, Tenant, is_slower,
 };
 pub(crate) use self::learnt::{Evidence, Learnt};
 pub(crate) use self::shed::{Credit, Shedding};

@@ -26,7 +26,7 @@ impl WarmUp {
         Properties { capacity: self.count.min(1), takes_any_cost: true, refills: true, ..quota }
     }
 
-    fn cool_until(&self, key: &mut Warmth, time: Nanos) {
+    pub(crate) fn cool_until(&self, key: &mut Warmth, time: Nanos) {
         if time > key.free_at {
             key.warmth = key.warmth.min(self.warm_up).saturating_sub(time - key.free_at);
             key.free_at = time;
@@ -49,9 +49,9 @@ impl WarmUp {
 
 #[derive(Clone, Default)]
 pub(crate) struct Warmth {
-    free_at: Nanos,
+    pub free_at: Nanos,
     /// Runs past W while the key is busy, so that a refund can retrace its steps.
-    warmth: Nanos,
+    pub warmth: Nanos,
 }
 
 impl Algorithm for WarmUp {

@@ -65,7 +65,7 @@ impl Window {
         Properties { follows_calendar: self.follows_calendar(), anchor: self.anchor, ..quota }
     }
 
-    fn follows_calendar(&self) -> bool {
+    pub(crate) fn follows_calendar(&self) -> bool {
         matches!(self.shape, Shape::Aligned | Shape::Months(_))
     }
 
@@ -80,13 +80,13 @@ impl Window {
     }
 
     #[inline(never)]
-    fn next_edge(&self, time: Nanos) -> Nanos {
+    pub(crate) fn next_edge(&self, time: Nanos) -> Nanos {
         self.calendar().end_of_window(time)
     }
 
     /// When a charge at `turn` expires, given when the newest one does.
     #[inline]
-    fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
+    pub(crate) fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
         let expiry = match self.shape {
             Shape::Log => turn.saturating_add(self.period),
@@ -159,7 +159,6 @@ impl Algorithm for Window {
     }
 
     /// A level tells only when its oldest and its newest charge expire. The others are spread evenly between.
-    #[cfg(feature = "redis")]
     fn restore(&self, entries: &mut Entries, now: Nanos, level: Level) -> Booking {
         const PARTS: u64 = 4;
         let (used, span) =
@@ -238,9 +237,9 @@ impl Algorithm for Window {
 }
 
 #[derive(Clone, Copy, Default)]
-struct Entry {
-    expires: Nanos,
-    amount: u64,
+pub(crate) struct Entry {
+    pub expires: Nanos,
+    pub amount: u64,
 }
 
 /// One key's charges. A key with a single entry, as under a fixed window, allocates nothing.
@@ -269,7 +268,8 @@ impl Entries {
         self.older.as_ref().and_then(|older| older.list.get(index)).unwrap_or(&self.newest)
     }
 
-    fn iter(&self) -> impl Iterator<Item = &Entry> {
+    /// Oldest first. A key with no charges has one entry of zeros.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Entry> {
         let older = self.older.as_ref().map(|older| older.list.iter());
         older.unwrap_or_default().chain([&self.newest])
     }
@@ -330,6 +330,17 @@ impl Entries {
                 list.remove(index);
             }
         }
+    }
+}
+
+/// The entries must come in order of expiry.
+impl FromIterator<Entry> for Entries {
+    fn from_iter<I: IntoIterator<Item = Entry>>(list: I) -> Self {
+        let mut entries = Self::default();
+        for entry in list {
+            entries.push(Entry { amount: entry.amount.min(MAX_TOTAL - entries.total()), ..entry });
+        }
+        entries
     }
 }
 

@@ -37,7 +37,6 @@ impl Clock {
         Self(Source::Tokio { started: tokio::time::Instant::now(), started_at })
     }
 
-    #[cfg(feature = "redis")]
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.0, Source::Manual(_))
     }

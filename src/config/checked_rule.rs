@@ -26,10 +26,6 @@ pub(crate) type RuleName = ArrayString<64>;
 
 /// A [`Rule`](crate::Rule) with its text parsed and its defaults filled in. It holds no counts.
 #[derive(Clone)]
-#[cfg_attr(
-    not(any(feature = "redis", feature = "cli")),
-    expect(dead_code, reason = "policies name Redis settings with or without it")
-)]
 pub(crate) struct CheckedRule {
     pub name: RuleName,
     pub key: Key,

@@ -60,7 +60,6 @@ pub struct KeyWriter {
 
 #[derive(Clone)]
 enum Sink {
-    #[cfg(feature = "redis")]
     Digest(Sha256),
     Label(String),
 }
@@ -100,7 +99,6 @@ impl KeyWriter {
     }
 
     /// The key's hash for Redis, and the result of `write`.
-    #[cfg(feature = "redis")]
     #[inline(never)]
     pub(crate) fn digest<T>(ipv6_prefix: u8, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
         let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), ipv6_prefix);
@@ -174,7 +172,6 @@ impl KeyWriter {
 impl Sink {
     fn write(&mut self, tag: Tag, bytes: &[u8], ipv6_prefix: u8, shows_text: bool) {
         match (self, bytes.try_into()) {
-            #[cfg(feature = "redis")]
             (Self::Digest(digest), _) => {
                 digest.update([tag as u8]);
                 digest.update((bytes.len() as u64).to_be_bytes());

@@ -45,12 +45,11 @@ pub(crate) use self::key_writer::{KeyId, address_bits};
 pub use self::limit::Limit;
 pub use self::plan::Plan;
 pub(crate) use self::plan_choice::IgnoredPlan;
-#[cfg(feature = "redis")]
-pub(crate) use self::plan_table::AnchorSource;
-pub(crate) use self::plan_table::{CheckedPlan, PlanTable};
+pub(crate) use self::plan_table::{AnchorSource, CheckedPlan, PlanTable};
 pub use self::policy::{Headers, Policy};
 pub use self::policy_builder::PolicyBuilder;
 pub use self::rate::Rate;
+pub(crate) use self::rate::{MAX_COUNT, MAX_MONTHS, MAX_PERIOD};
 pub(crate) use self::request::Found;
 pub use self::request::RequestHead;
 pub(crate) use self::route::{Affixes, Route, Segment};

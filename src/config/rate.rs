@@ -7,9 +7,9 @@ use crate::error::{Error, require};
 use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, YEAR, nanos};
 
 /// Redis computes in doubles, which hold whole numbers up to here.
-pub(super) const MAX_COUNT: u64 = 1 << 53;
+pub(crate) const MAX_COUNT: u64 = 1 << 53;
 pub(crate) const MAX_PERIOD: Nanos = 10 * YEAR;
-const MAX_MONTHS: u32 = 120;
+pub(crate) const MAX_MONTHS: u32 = 120;
 
 /// A count per period, from one in ten years to 10⁹ a second. A count of 0 refuses everything.
 ///

@@ -10,7 +10,6 @@ mod options;
 mod refusal;
 pub(crate) mod refusal_mark;
 mod releases;
-#[cfg(feature = "redis")]
 mod remote;
 pub(crate) mod resume;
 mod rule;

@@ -4,7 +4,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::acquisition::{Acquisition, Progress};
 use super::charge::Charge;
-#[cfg(feature = "redis")]
 use super::remote;
 use super::wait::Wakeup;
 use crate::algorithm::Level;
@@ -14,7 +13,6 @@ use crate::time::UNKNOWN_WAIT;
 
 /// Drives the acquisition until the request has passed, is refused or is queued at a rule.
 pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
-    #[cfg(feature = "redis")]
     while acquisition.advance() == Progress::NeedsRoundTrip {
         remote::round_trip(acquisition).await;
     }

@@ -108,7 +108,6 @@ impl ActiveRule {
     /// Like [`Self::key_id`], for the key that `write` writes. Also returns the result of `write`.
     #[inline(always)]
     pub(crate) fn key_id_of<T>(&self, write: impl FnOnce(&mut KeyWriter) -> T) -> (KeyId, T) {
-        #[cfg(feature = "redis")]
         if self.store.is_remote() {
             return KeyWriter::digest(self.ipv6_prefix, write);
         }

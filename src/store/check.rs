@@ -109,10 +109,6 @@ pub(crate) struct Receipt {
 
 /// Where a grant was counted.
 #[derive(Clone, Copy, Debug, Default)]
-#[cfg_attr(
-    not(feature = "redis"),
-    expect(dead_code, reason = "only a shared store has the other sources")
-)]
 #[repr(u8)]
 pub(crate) enum Source {
     #[default]

@@ -94,7 +94,7 @@ fn only_the_list_of_stores_knows_redis_and_only_redis_knows_its_protocol() {
     let is_in_redis = |module: &Module| module.starts_with(&["store".into(), "redis".into()]);
     let knowing = imports().into_iter().filter(|(_, targets)| targets.iter().any(is_in_redis));
     let outside: Vec<_> = knowing.map(|(module, _)| module).filter(|it| !is_in_redis(it)).collect();
-    assert_eq!(outside, [["store", "rule_store"]]);
+    assert_eq!(outside, [["store", "choice"]]);
 
     let mut sources = BTreeMap::new();
     read_modules(

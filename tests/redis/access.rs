@@ -2,7 +2,8 @@ use tower_sluice::{Limit, Rate, RedisStore};
 
 use crate::deployments::Cluster;
 use crate::support::example::Example;
-use crate::support::redis::{Server, free_port};
+use crate::support::ports::free_port;
+use crate::support::redis::Server;
 use crate::{daily, limiter, passing, remaining, rule, store};
 
 #[test]

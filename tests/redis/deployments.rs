@@ -1,6 +1,7 @@
 //! A cluster, and a master with its replica and Sentinel.
 
-use crate::support::redis::{Server, wait_for};
+use crate::support::ports::wait_for;
+use crate::support::redis::Server;
 
 pub struct Cluster(pub Vec<Server>);
 

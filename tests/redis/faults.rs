@@ -11,7 +11,8 @@ use tower_sluice::{Limit, OnStoreError, Rate, Reason, RedisStore};
 
 use crate::deployments::{Cluster, Watched, id};
 use crate::support::example::{Example, eventually, send};
-use crate::support::redis::{Server, free_port};
+use crate::support::ports::free_port;
+use crate::support::redis::Server;
 use crate::{daily, limiter, passing, rule, store};
 
 const DEADLINE: Duration = Duration::from_millis(250);

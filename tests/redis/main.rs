@@ -22,6 +22,7 @@ mod storm;
 #[path = "../support"]
 mod support {
     pub mod example;
+    pub mod ports;
     pub mod proxy;
     pub mod redis;
 }

@@ -13,8 +13,9 @@ use tower_sluice::RedisStore;
 
 use crate::deployments::{Cluster, Watched};
 use crate::support::example::eventually;
+use crate::support::ports::free_port;
 use crate::support::proxy::Proxy;
-use crate::support::redis::{Server, free_port};
+use crate::support::redis::Server;
 use crate::{daily, fallbacks, limiter, ms, passing, rule, store};
 
 /// A self-signed certificate for one name.

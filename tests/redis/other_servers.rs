@@ -10,7 +10,8 @@ use tokio::time::sleep;
 use tower_sluice::{Key, Limit, Rate, Reason, Rule};
 
 use crate::deployments::{Cluster, id};
-use crate::support::redis::{Server, wait_for};
+use crate::support::ports::wait_for;
+use crate::support::redis::Server;
 use crate::{daily, fallbacks, layer, limiter, ms, passing, rule, status, store};
 
 #[tokio::test]

@@ -128,7 +128,10 @@ fn forward(shared: &Arc<Shared>, connection: &Arc<Connection>, from: usize) {
             }
             _ = (&writing.ends[1 - from]).write_all(&bytes);
         }
-        writing.close();
+        // Where replies are lost, so is the server's hanging up.
+        if from == 0 || !writing.is_muted[from].load(SeqCst) {
+            writing.close();
+        }
     });
 }
 

@@ -29,6 +29,7 @@ use crate::http::layer::RateLimitLayer;
 use crate::http::ticket::Ticket;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::Snapshot;
+use crate::store::Store;
 use crate::sync::lock;
 use crate::time::{FOREVER, Nanos};
 
@@ -133,6 +134,7 @@ pub(super) fn replay(
     let requests = Requests::new(&policy, traffic);
     let events = Arc::clone(&engine.events);
     let layer = RateLimitLayer::builder(policy)
+        .store(Store::memory())
         .clock(engine.clock.clone())
         .on_event(move |event| lock(&events).push(event.clone()))
         .build()?;

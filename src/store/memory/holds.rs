@@ -52,7 +52,6 @@ impl Holds {
     }
 
     /// Gives each hold the booking that `take` makes for its cost.
-    #[cfg(feature = "redis")]
     pub(super) fn book_anew(&mut self, mut take: impl FnMut(u64) -> Booking) {
         self.by_id.values_mut().for_each(|(booking, cost)| *booking = take(*cost));
     }

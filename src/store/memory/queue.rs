@@ -4,7 +4,7 @@ use super::holds::Holds;
 use super::stats::TableStats;
 use crate::algorithm::{Algorithm, Block, Booking, Conversion, DateStep, Level, Moves, Properties};
 use crate::store::check::{Check, Decision, Receipt};
-use crate::time::{MILLISECOND, Nanos};
+use crate::time::Nanos;
 
 /// One key's state with its numbers, while its shard is locked.
 pub(super) struct LockedKey<'a, A: Algorithm> {
@@ -47,7 +47,6 @@ impl<A: Algorithm> LockedKey<'_, A> {
     }
 
     /// See [`MemoryStore::set_level`](super::store::MemoryStore::set_level).
-    #[cfg(feature = "redis")]
     pub(super) fn set_level(&mut self, level: Level, blocked_for: Option<Nanos>) {
         let (now, id) = (self.now, Receipt::default().id);
         self.algorithm.reset(self.state);
@@ -73,22 +72,9 @@ impl<A: Algorithm> LockedKey<'_, A> {
         to: &Properties,
         queue: &impl Queue,
     ) -> Conversion {
-        // A bucket counts all the time until its last reserved turn, including any block, as tokens taken.
-        // Converting to a slower rate would stretch that time, so the new rate applies only after it.
-        // Otherwise a key that alternates between two plans would multiply its wait at each change.
-        let last_turn = queue.last_turn().unwrap_or(0).max(self.now);
-        let reserved_for = last_turn.max(self.block.until) - self.now;
-        let mut now = self.now;
-        if reserved_for > 0 && to.refills && is_slower(to.rate(), from.rate()) {
-            let whole_in = old.level(self.state, now).whole_in;
-            // A faster rate in between may have shortened that time. Then the new rate follows the debt.
-            now = if whole_in.saturating_add(MILLISECOND) >= reserved_for {
-                now + reserved_for
-            } else {
-                old.turn(self.state, now, 0).min(now + reserved_for)
-            };
-        }
-        Conversion { now, last_turn: last_turn.max(now), held: self.holds.total() }
+        let (last_turn, held) = (queue.last_turn().unwrap_or(0).max(self.now), self.holds.total());
+        let at = Conversion { now: self.now, last_turn, held };
+        at.after_reserved_time((&old, self.state), from, to, self.block.until)
     }
 
     /// Updates the bookings of holds and waiters, after their charges have moved to other windows.
@@ -104,11 +90,6 @@ impl<A: Algorithm> LockedKey<'_, A> {
         self.rebook(&moves, queue);
         queue.follow_date(step);
     }
-}
-
-/// Compares two rates, each a count and a period.
-pub(super) fn is_slower(rate: (u64, Nanos), than: (u64, Nanos)) -> bool {
-    u128::from(rate.0) * u128::from(than.1) < u128::from(than.0) * u128::from(rate.1)
 }
 
 /// The waiters of one key. The default is empty and allocates nothing, and an empty queue is not kept.

@@ -13,9 +13,7 @@ use super::queue::{LockedKey, Queue};
 use super::request::KeyRequest;
 use super::stats::{Footprint, TableStats};
 use super::table::{Entry, EntryRef, Fingerprint, PlanTag, Table};
-#[cfg(feature = "redis")]
-use crate::algorithm::Level;
-use crate::algorithm::{Algorithm, Block, CheckedLimit, DateStep, FromLimit, KeyState};
+use crate::algorithm::{Algorithm, Block, CheckedLimit, DateStep, FromLimit, KeyState, Level};
 use crate::config::PlanTable;
 use crate::reason::Reason;
 use crate::store::check::{Decision, Ending, Receipt, Status};
@@ -36,9 +34,7 @@ pub(super) trait DynShardState: Send {
     fn acquire(&mut self, request: &KeyRequest<'_>) -> Decision;
     fn peek(&mut self, request: &KeyRequest<'_>) -> Status;
     fn end(&mut self, request: &KeyRequest<'_>, receipt: Receipt, ending: Ending);
-    #[cfg(feature = "redis")]
     fn set_level(&mut self, request: &KeyRequest<'_>, level: Level, blocked_for: Option<Nanos>);
-    #[cfg(feature = "redis")]
     fn strike(&mut self, request: &KeyRequest<'_>) -> Nanos;
     fn reset(&mut self, request: &KeyRequest<'_>) -> bool;
     fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool;
@@ -149,7 +145,6 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         self.update(request.table, found, |key, queue| request.end(key, queue, receipt, ending));
     }
 
-    #[cfg(feature = "redis")]
     fn set_level(&mut self, request: &KeyRequest<'_>, level: Level, blocked_for: Option<Nanos>) {
         let is_blank = level.used == 0 && blocked_for.unwrap_or(0) == 0;
         let found =
@@ -159,7 +154,6 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         }
     }
 
-    #[cfg(feature = "redis")]
     fn strike(&mut self, request: &KeyRequest<'_>) -> Nanos {
         let Some(schedule) = &request.rule.block_for else { return 0 };
         let Some(found) = self.find_or_add(request) else { return 0 };

@@ -14,7 +14,6 @@ use super::stats::TableStats;
 use super::sync::{AtomicUsize, Mutex, lock};
 use super::table::{Fingerprint, Table};
 use super::turn_queue::TurnQueue;
-#[cfg(feature = "redis")]
 use crate::algorithm::Level;
 use crate::algorithm::{
     AdaptiveSlots, Algorithm, Bucket, CheckedLimit, CircuitBreaker, FairBucket, FullAt, Params,
@@ -256,19 +255,16 @@ impl MemoryStore {
 
     /// Puts the key at a level that a shared store has told. What is held there is settled with the default
     /// receipt, and the key's own holds come on top. With no `blocked_for`, its block stays as it is.
-    #[cfg(feature = "redis")]
     pub(crate) fn set_level(&self, check: &Check, level: Level, blocked_for: Option<Nanos>) {
         self.with_time(check, |keys, request| keys.set_level(request, level, blocked_for));
     }
 
     /// Moves the key up the rule's `block_for`, unless it is blocked. Returns the time left of its block.
-    #[cfg(feature = "redis")]
     pub(crate) fn strike(&self, check: &Check) -> Nanos {
         self.with_time(check, |keys, request| keys.strike(request))
     }
 
     /// For a store whose keys are not acquired, which is what sweeps otherwise. It takes a few milliseconds at most.
-    #[cfg(feature = "redis")]
     pub(crate) fn sweep_while_due(&self) {
         let (shards, now) = (&self.shards, self.shards.clock.now());
         let due = (0..256).take_while(|_| shards.list.get().is_some() && shards.is_sweep_due(now));

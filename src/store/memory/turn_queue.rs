@@ -5,8 +5,8 @@
 
 use std::collections::VecDeque;
 
-use super::queue::{LockedKey, Queue, is_slower};
-use crate::algorithm::{Algorithm, Booking, DateStep, Moves};
+use super::queue::{LockedKey, Queue};
+use crate::algorithm::{Algorithm, Booking, DateStep, Moves, is_slower};
 use crate::store::check::{Check, Decision, Receipt, Until};
 use crate::time::{Nanos, scale_down, scale_up};
 

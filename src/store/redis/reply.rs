@@ -94,8 +94,6 @@ fn pass(times: u16, [turn, epoch]: [f64; 2], level: [f64; 4]) -> Record {
     Record {
         verdict: Verdict::Passed,
         times: times.into(),
-        wait: 0,
-        certain_wait: 0,
         level: Level {
             remaining: remaining as u64,
             used: used as u64,
@@ -104,11 +102,7 @@ fn pass(times: u16, [turn, epoch]: [f64; 2], level: [f64; 4]) -> Record {
             whole_in,
         },
         booking: Booking { turn: turn as u64, epoch: epoch as u64 },
-        previous: Turn::default(),
-        hold_entry: 0,
-        prefetched: 0,
-        blocked_for: 0,
-        granted: 0,
+        ..Record::default()
     }
 }
 

@@ -8,6 +8,7 @@ use super::config::Config;
 use super::router::Router;
 use super::transport::url::{Topology, Url};
 use crate::error::Error;
+use crate::store::remote::settings::Settings;
 use crate::store::remote::store::RemoteStore;
 use crate::time::nanos;
 
@@ -146,6 +147,10 @@ impl RedisStore {
     pub(super) fn with(mut self, change: impl FnOnce(&mut Config)) -> Self {
         change(&mut self.config);
         Self { config: self.config, remote: Arc::default() }
+    }
+
+    pub(crate) fn with_settings(self, change: impl FnOnce(&mut Settings)) -> Self {
+        self.with(|config| change(&mut config.settings))
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

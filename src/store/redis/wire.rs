@@ -106,7 +106,7 @@ impl Arguments {
     /// Returns where it begins. `script/main.lua` reads it.
     fn write_command(
         &mut self,
-        command: &Command<'_>,
+        command: &Command,
         own_keys: usize,
         date: &dyn Fn() -> Nanos,
     ) -> usize {
@@ -152,15 +152,10 @@ impl Arguments {
     }
 
     /// The lease of holds, the calendar, and what a strike, a fair share or a report needs. Mostly empty.
-    fn extras(
-        &mut self,
-        command: &Command<'_>,
-        own_keys: usize,
-        date: &dyn Fn() -> Nanos,
-    ) -> Vec<f64> {
+    fn extras(&mut self, command: &Command, own_keys: usize, date: &dyn Fn() -> Nanos) -> Vec<f64> {
         let (phase, edges) = calendar(command, date);
         let schedule = |is_room_certain: bool| {
-            let Some(schedule) = command.block_for else { return Vec::new() };
+            let Some(schedule) = &command.block_for else { return Vec::new() };
             let times = std::iter::once(&schedule.memory).chain(&*schedule.times);
             let times = times.map(|time| time.div_ceil(1_000));
             std::iter::once(is_room_certain.into()).chain(times).collect()
@@ -173,9 +168,11 @@ impl Arguments {
             }
             (_, Action::Take(terms)) => schedule(terms.is_room_certain),
             (_, Action::Block { is_strike: true, .. }) => schedule(true),
-            (_, Action::ReportSlots(report)) => {
-                report.waiters.iter().flat_map(|(number, cost)| [(*number).into(), *cost]).collect()
-            }
+            (_, Action::ReportSlots(_)) => command
+                .waiters
+                .iter()
+                .flat_map(|(number, cost)| [(*number).into(), *cost])
+                .collect(),
             _ => Vec::new(),
         };
         let has_anchor = command.limit.anchor.is_some() && can_open_window(command);
@@ -198,7 +195,7 @@ impl Arguments {
 }
 
 /// The action's number in `script/start.lua`, and its arguments.
-fn operation(action: &Action<'_>, has_slots: bool) -> (u8, [f64; 6]) {
+fn operation(action: &Action, has_slots: bool) -> (u8, [f64; 6]) {
     let terms = |terms: Terms| {
         let most = if has_slots { terms.max_held } else { terms.max_abandoned };
         [micros(terms.max_wait), terms.room, most, terms.prefetch, terms.holder, 0]
@@ -228,7 +225,7 @@ fn operation(action: &Action<'_>, has_slots: bool) -> (u8, [f64; 6]) {
     (operation, arguments.map(|argument| argument as f64))
 }
 
-fn fast_path(command: &Command<'_>) -> FastPath {
+fn fast_path(command: &Command) -> FastPath {
     let has_plain_state = match command.limit.params {
         Params::Bucket(_) => command.tenant.is_none(),
         // A plan's anchor is noted in the key's trailer.
@@ -248,7 +245,7 @@ fn fast_path(command: &Command<'_>) -> FastPath {
     }
 }
 
-fn can_open_window(command: &Command<'_>) -> bool {
+fn can_open_window(command: &Command) -> bool {
     match command.action {
         Action::Take(_) | Action::Peek(_) | Action::Charge { .. } => true,
         Action::Settle { actual, .. } => actual > command.cost,
@@ -258,7 +255,7 @@ fn can_open_window(command: &Command<'_>) -> bool {
 
 /// The phase of even edges, or else the edges themselves: from the window before the present one to
 /// the window after the latest turn that the command may take. So the script needs no calendar.
-fn calendar(command: &Command<'_>, date: &dyn Fn() -> Nanos) -> (Nanos, Vec<Nanos>) {
+fn calendar(command: &Command, date: &dyn Fn() -> Nanos) -> (Nanos, Vec<Nanos>) {
     let Params::Window(window) = command.limit.params else { return Default::default() };
     if !command.limit.follows_calendar || !can_open_window(command) {
         return Default::default();

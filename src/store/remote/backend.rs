@@ -60,5 +60,7 @@ pub(crate) enum Outcome {
         is_temporary: bool,
     },
     Refused(Error),
+    /// The batch has not run, and the server counts as down until a new connection succeeds.
+    Down(Error),
     Unknown(Error),
 }

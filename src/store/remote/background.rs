@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use tokio::runtime::{Builder, Handle, RuntimeFlavor};
+use tokio::task::JoinHandle;
 
 /// One thread for the whole process, started when it is first needed.
 static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
@@ -16,8 +17,8 @@ static RUNTIME: LazyLock<Handle> = LazyLock::new(|| {
 });
 
 /// On a thread of our own, which runs whatever the app's runtimes do.
-pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) {
-    RUNTIME.spawn(task);
+pub(crate) fn spawn<F: Future<Output: Send> + Send + 'static>(task: F) -> JoinHandle<F::Output> {
+    RUNTIME.spawn(task)
 }
 
 /// The caller's runtime, if it has worker threads. A connection there saves each call two hops between

@@ -136,12 +136,14 @@ impl<'a> Layout<'a> {
                     .filter(|_| matches!(action, Action::Take(_) | Action::Peek(_)))
                     .map(|id| Tenant { id, weight: check.plan.weight, key });
                 let rule = std::ptr::from_ref(&**keyspace);
-                let identity = (rule, ends_call, check.cost, *shard, tenant, action, check.plan);
+                let waiters = first.operation.waiters();
+                let identity =
+                    (rule, ends_call, check.cost, *shard, tenant, action, check.plan, waiters);
                 let recent = identities.len().saturating_sub(RECENT_COMMANDS)..identities.len();
                 let known = recent.rev().find(|index| identities[*index] == identity);
                 let command = known.unwrap_or_else(|| {
                     identities.push(identity);
-                    batch.commands.push(command(target, action, ends_call, tenant, now));
+                    batch.commands.push(command(target, action, ends_call, tenant, waiters, now));
                     batch.commands.len() - 1
                 });
                 batch.items.push(Item { key, command, times: *times });
@@ -151,13 +153,14 @@ impl<'a> Layout<'a> {
     }
 }
 
-fn command<'a>(
-    Target { keyspace, check, shard, .. }: &'a Target,
-    action: Action<'a>,
+fn command(
+    Target { keyspace, check, shard, .. }: &Target,
+    action: Action,
     ends_call: bool,
     tenant: Option<Tenant>,
+    waiters: &[(u32, u64)],
     now: Nanos,
-) -> Command<'a> {
+) -> Command {
     let (rule, limit) = (&keyspace.rule, keyspace.limit_of_shard(check.plan, *shard));
     Command {
         action,
@@ -169,18 +172,14 @@ fn command<'a>(
         // A reload may have dropped `settle` while holds are open.
         has_holds: rule.has_holds || matches!(action, Action::RenewHolds { .. }),
         anchor_source: rule.plans.source_of_anchor(&limit),
-        block_for: rule.block_for.as_ref(),
+        block_for: rule.block_for.clone(),
         tenant,
+        waiters: waiters.to_vec(),
     }
 }
 
 /// Made as the batch leaves, when this process's waiters and prefetched tokens are known.
-fn action<'a>(
-    operation: &'a Operation,
-    target: &Target,
-    now: Nanos,
-    keeps_to_share: bool,
-) -> Action<'a> {
+fn action(operation: &Operation, target: &Target, now: Nanos, keeps_to_share: bool) -> Action {
     let holder = holder(target);
     let hold = |receipt: &Receipt| match receipt.source {
         Source::Remote { hold_entry, .. } => HoldRef { holder, entry: hold_entry },
@@ -208,7 +207,7 @@ fn action<'a>(
         Operation::ReportSlots(report) => Action::ReportSlots(report.to_command(holder)),
         Operation::Heartbeat(is_alive) => {
             let held = u64::from(*is_alive);
-            Action::ReportSlots(SlotReport { holder, change: 0, held, requested: 0, waiters: &[] })
+            Action::ReportSlots(SlotReport { holder, change: 0, held, requested: 0 })
         }
     }
 }

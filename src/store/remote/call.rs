@@ -90,6 +90,13 @@ pub(crate) enum Reply {
     Unreachable(Error),
 }
 
+impl Operation {
+    /// Those that a report of slots lists.
+    pub(super) fn waiters(&self) -> &[(u32, u64)] {
+        if let Self::ReportSlots(report) = self { report.waiters() } else { &[] }
+    }
+}
+
 impl Reply {
     /// An error if the call has not been answered by the `store`.
     pub(super) fn into_result(self, store: &str) -> Result<Self, Error> {

@@ -10,7 +10,7 @@ pub(crate) struct BatchCommands<'a> {
     /// Each with whether it is a long sliding log, which is best read in parts.
     pub keys: Vec<(KeyName<'a>, bool)>,
     /// Most of a batch's items share their commands.
-    pub commands: Vec<Command<'a>>,
+    pub commands: Vec<Command>,
     pub items: Vec<Item>,
     /// Whether a server has turned one of its calls down before.
     pub is_retry: bool,
@@ -27,8 +27,9 @@ pub(crate) struct Item {
 }
 
 /// An action, and the numbers that it is done under.
-pub(crate) struct Command<'a> {
-    pub action: Action<'a>,
+#[derive(Clone)]
+pub(crate) struct Command {
+    pub action: Action,
     /// False if the next item is the same request at its next rule. Such items pass all or nothing.
     pub ends_call: bool,
     pub limit: CheckedLimit,
@@ -39,8 +40,10 @@ pub(crate) struct Command<'a> {
     /// Whether the key's holds are to be read, and a take is one.
     pub has_holds: bool,
     pub anchor_source: AnchorSource,
-    pub block_for: Option<&'a BlockSchedule>,
+    pub block_for: Option<BlockSchedule>,
     pub tenant: Option<Tenant>,
+    /// For a report of slots, each waiter's number and cost, oldest first.
+    pub waiters: Vec<(u32, u64)>,
 }
 
 /// Who asks, under `fair_by`.
@@ -54,7 +57,7 @@ pub(crate) struct Tenant {
 
 /// Only a take or a peek moves a key to the command's numbers. Any other action may be of an older policy.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Action<'a> {
+pub(crate) enum Action {
     Take(Terms),
     Peek(Terms),
     /// Undoes a take whose request never reached the service.
@@ -77,7 +80,7 @@ pub(crate) enum Action<'a> {
     RenewHolds {
         holder: u64,
     },
-    ReportSlots(SlotReport<'a>),
+    ReportSlots(SlotReport),
     /// Charges what passed in an outage to the window that ends in `expires_in`, whether or not it fits.
     /// A negative amount is a refund.
     Charge {
@@ -122,20 +125,19 @@ pub(crate) struct HoldRef {
 /// The server adds `change` to the slots under the lease, and then keeps their number from `held` to
 /// `held + requested`. So the count is exact while nothing is lost, and heals after any loss.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct SlotReport<'a> {
+pub(crate) struct SlotReport {
     pub holder: u64,
     /// What the instance has gained or freed since its last report, other than by takes.
     pub change: i64,
     pub held: u64,
     /// The slots of earlier takes whose answers the instance has not seen.
     pub requested: u64,
-    /// Each one's number and cost, oldest first.
-    pub waiters: &'a [(u32, u64)],
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Verdict {
     /// The request has passed, or another action has found what it was meant for.
+    #[default]
     Passed,
     Queued,
     /// The request would pass or wait, and has taken nothing.
@@ -148,7 +150,7 @@ pub(crate) enum Verdict {
 }
 
 /// What a server says of one key, for `times` equal calls.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Record {
     pub verdict: Verdict,
     pub times: usize,

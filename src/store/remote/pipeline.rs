@@ -104,7 +104,7 @@ impl Resend {
         call.targets.iter_mut().for_each(|target| target.end_flight());
         call.retries += 1;
         let error = match outcome {
-            Outcome::Refused(error) => error.clone(),
+            Outcome::Refused(error) | Outcome::Down(error) => error.clone(),
             Outcome::RetryLater => {
                 call.retries = 0;
                 self.later.push(call);

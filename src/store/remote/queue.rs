@@ -62,7 +62,8 @@ struct State {
 
 impl Queue {
     pub(crate) fn new(server: String, context: Arc<StoreContext>) -> Self {
-        Self { server, context, state: Mutex::default() }
+        let state = State { has_chosen_runtime: context.settings.holds_locks, ..State::default() };
+        Self { server, context, state: Mutex::new(state) }
     }
 
     pub(super) fn push(&self, mut call: Box<Call>) {
@@ -115,13 +116,14 @@ impl Queue {
 
     /// The calls of the next pipeline, and their work for the server, counted in decisions.
     ///
-    /// An idle connection first gets half of the queue. If all left together, they would also come
+    /// If it `is_first_of_two`, it gets half of the queue. If all left together, they would also come
     /// back together, and the server and this process would take turns at standing still.
-    pub(super) fn next_pipeline(&self, is_idle: bool) -> (Calls, usize) {
+    pub(super) fn next_pipeline(&self, is_first_of_two: bool) -> (Calls, usize) {
         let now = self.context.now();
         let mut state = lock(&self.state);
         let half = state.calls.len() / 2;
-        let most = if is_idle && half >= MIN_HALF_PIPELINE { half } else { state.calls.len() };
+        let most =
+            if is_first_of_two && half >= MIN_HALF_PIPELINE { half } else { state.calls.len() };
         let (count, log_work) = state.next_pipeline(most.min(MAX_PIPELINE));
         let mut calls: Calls = state.calls.drain(..count).collect();
         drop(state);

@@ -88,7 +88,7 @@ impl Session {
         loop {
             while let Poll::Ready(outcomes) = self.connection.poll_outcomes(cx) {
                 match outcomes {
-                    Ok(outcomes) => self.finish_oldest(outcomes),
+                    Ok(outcomes) => self.finish_oldest(outcomes)?,
                     Err(error) => return Poll::Ready(self.lose(error)),
                 }
                 if self.pipelines.is_empty() {
@@ -113,7 +113,8 @@ impl Session {
                 Poll::Ready(true) if self.queue.has_new_runtime() => self.is_closing = true,
                 Poll::Ready(true) => {
                     self.has_gathered = false;
-                    let (calls, work) = self.queue.next_pipeline(self.pipelines.is_empty());
+                    let is_first_of_two = self.pipelines.is_empty() && self.max_pipelines() > 1;
+                    let (calls, work) = self.queue.next_pipeline(is_first_of_two);
                     if !calls.is_empty() {
                         self.send(calls, work);
                     }
@@ -129,9 +130,13 @@ impl Session {
         Poll::Pending
     }
 
+    fn max_pipelines(&self) -> usize {
+        if self.queue.context.settings.holds_locks { 1 } else { MAX_PIPELINES }
+    }
+
     fn has_room(&self) -> bool {
         !self.is_closing
-            && self.pipelines.len() < MAX_PIPELINES
+            && self.pipelines.len() < self.max_pipelines()
             && self.pipelines.iter().map(|it| it.work).sum::<usize>() < MAX_WORK_IN_FLIGHT
             && self.queue.outage().is_none()
     }
@@ -146,8 +151,15 @@ impl Session {
         }
     }
 
-    fn finish_oldest(&mut self, outcomes: Vec<Outcome>) {
-        let Some(pipeline) = self.pipelines.pop_front() else { return };
+    /// An error if the server is down.
+    fn finish_oldest(&mut self, outcomes: Vec<Outcome>) -> Result<(), Error> {
+        let Some(pipeline) = self.pipelines.pop_front() else { return Ok(()) };
+        if let [Outcome::Down(error)] = &outcomes[..] {
+            let error = error.clone();
+            self.queue.go_down(&error);
+            pipeline.finish(outcomes, &mut self.resend);
+            return Err(error);
+        }
         let context = &self.queue.context;
         (self.silence, self.has_answered) = (0, true);
         // Before the callers wake, so that they find the queue and its figures as they now are.
@@ -164,6 +176,7 @@ impl Session {
             self.has_failed = true;
             self.server.note_failure();
         }
+        Ok(())
     }
 
     /// Returns the session's end, if it has come.

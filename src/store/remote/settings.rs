@@ -16,6 +16,9 @@ pub(crate) struct Settings {
     pub lease: Nanos,
     /// The least number of instances to assume.
     pub instances: u64,
+    /// Whether a batch is a transaction, which holds locks between its round trips. Then only one is in
+    /// flight at a time, and it runs on our own thread, where a busy app cannot hold it up.
+    pub holds_locks: bool,
     /// The system's, since a server runs in real time. Only this crate's tests set another.
     pub clock: Clock,
 }
@@ -28,6 +31,7 @@ impl Settings {
             deadline: 100 * MILLISECOND,
             lease: 10 * SECOND,
             instances: 1,
+            holds_locks: false,
             clock: Clock::default(),
         }
     }

@@ -100,7 +100,7 @@ local function convert(key, is_open, command)
   local time = since > key.as_of and since or key.now
   local reserved_for = max(time_blocked(key), key.last_turn - key.now)
   if key.algorithm.capacity and reserved_for > 0 and command.count * key.period < key.count * command.period then
-    -- A bucket's slower rate applies from its last reserved turn on: see `conversion` in queue.rs.
+    -- A bucket's slower rate applies from its last reserved turn on: see `after_reserved_time` in interface.rs.
     key.algorithm.open(key)
     local _, _, _, whole_in = key.algorithm.level(key, key.now, command)
     time = key.now + reserved_for

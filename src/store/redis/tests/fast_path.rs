@@ -10,8 +10,8 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::server::Server;
 use super::{clock, limits, rule, store, store_at};
+use crate::store::tests::redis::Server;
 use crate::{Key, Limit, Limiter, OnStoreError, Policy, Rate, RateLimitLayer, Rule};
 
 /// The keys under `prefix`, each with its value but for `kept_until`, which a writer is free to choose.

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::server::Server;
 use super::{clock, limits, rule, shared};
 use crate::store::redis::transport::cluster::slot_of;
+use crate::store::tests::redis::Server;
 use crate::{Limit, Limiter, Plan, Rate, RedisStore};
 
 #[tokio::test]

@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::{clock, limits, rule, store_at};
+use super::common::{fairness, twins};
+use super::{clock, limits, rule, seeded_store, store_at};
 use crate::{Limit, Limiter, OnStoreError, Rate, RedisStore};
 
 /// Serves each connection by `server.lua`, with data of its own. It closes the first few at once.
@@ -37,10 +38,17 @@ async fn it_decides_as_memory_does() {
         let more =
             [Limit::sliding_log(Rate::per_second(70)), Limit::fixed_window(Rate::per_month(9))];
         for limit in limits(rate).into_iter().chain(more) {
-            super::twins::compare(&url, seed, limit, 1_500_000, None).await;
+            twins::compare(
+                |clock, seed| seeded_store(&url, clock, seed),
+                seed,
+                limit,
+                1_500_000,
+                None,
+            )
+            .await;
         }
     }
-    super::fairness::compare(&url).await;
+    fairness::compare(|clock| store_at(&url, clock).into()).await;
 }
 
 #[tokio::test]

@@ -1,31 +1,17 @@
 //! The Lua on a real server. These tests feed the script the time, which nothing else can.
 
-mod decisions;
-mod fairness;
+#[path = "../../tests/common/mod.rs"]
+mod common;
 mod fast_path;
 mod format;
 mod lua_5_4;
-mod outages;
-#[path = "../../../../tests/support/reloads.rs"]
-mod reloads;
-#[path = "../../../../tests/support/redis.rs"]
-#[expect(dead_code, reason = "other tests use the rest")]
-mod server;
-#[path = "../../../../tests/stores/mod.rs"]
-mod stores;
-#[cfg(feature = "toml")]
-#[path = "../../../../tests/support/traces.rs"]
-mod traces;
-mod twins;
+mod particular;
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use crate::{Key, Limit, Limiter, ManualClock, OnStoreError, Rate, RedisStore, Rule, Store};
-use server::Server;
-
-fn clock() -> ManualClock {
-    ManualClock::starting_at(SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000))
-}
+use self::common::{clock, limits, rule};
+use crate::store::tests::redis::Server;
+use crate::{Limiter, ManualClock, RedisStore, Rule, Store};
 
 fn store(server: &Server, clock: &ManualClock) -> RedisStore {
     store_at(&server.url(), clock)
@@ -41,35 +27,40 @@ fn store_at(url: &str, clock: &ManualClock) -> RedisStore {
 struct Backend(Server);
 
 impl Backend {
+    const SEEDS: u64 = 6;
+
     fn start() -> Self {
-        Self(Server::start())
+        Self(Server::with("appendonly yes\nappendfsync no"))
+    }
+
+    fn store(&self, clock: &ManualClock) -> Store {
+        store(&self.0, clock).into()
     }
 
     fn empty_store(&self, clock: &ManualClock) -> Store {
-        // A prefix of its own, since an earlier store's last settlements may still be on their way.
-        store(&self.0, clock).prefix(format!("{:x}:", fastrand::u64(..))).into()
+        self.seeded_store(clock, 0)
+    }
+
+    fn seeded_store(&self, clock: &ManualClock, seed: u64) -> Store {
+        seeded_store(&self.0.url(), clock, seed)
+    }
+
+    fn set_down(&mut self, is_down: bool) {
+        if is_down { self.0.kill() } else { self.0.restart() }
+    }
+
+    fn set_stalled(&self, is_stalled: bool) {
+        self.0.signal(if is_stalled { "STOP" } else { "CONT" });
     }
 }
 
-fn rule(limit: Limit) -> Rule {
-    Rule::new("api", Key::manual(), limit).on_store_error(OnStoreError::Deny)
+/// Under odd seeds the general script decides what the fast path would.
+fn seeded_store(url: &str, clock: &ManualClock, seed: u64) -> Store {
+    // A prefix of its own, since an earlier store's last settlements may still be on their way.
+    let store = store_at(url, clock).prefix(format!("{:x}:", fastrand::u64(..)));
+    store.with(|config| config.skips_fast_path = seed % 2 == 1).into()
 }
 
 fn shared(server: &Server, rule: Rule, clock: &ManualClock) -> Limiter {
     Limiter::builder(rule).clock(clock.clone()).store(store(server, clock)).build().unwrap()
-}
-
-fn limits(rate: Rate) -> [Limit; 9] {
-    let bucket = || Limit::token_bucket(rate);
-    [
-        bucket().burst(9),
-        bucket().pay_later(true),
-        bucket().warm_up(Duration::from_secs(3)),
-        Limit::leaky_bucket(rate),
-        Limit::fixed_window(rate),
-        Limit::fixed_window(rate).aligned(true),
-        Limit::sliding_window(rate).cells(4),
-        Limit::sliding_log(rate),
-        Limit::concurrency(6),
-    ]
 }

@@ -8,10 +8,10 @@ use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
 use super::connection::{Socket, explain};
-use super::tls::TlsSettings;
 use super::url::{Address, Url};
 use crate::error::{Error, ensure};
 use crate::store::remote::backend::BoxFuture;
+use crate::store::tls::TlsSettings;
 
 /// Gives a user name and a password.
 pub(crate) type Credentials =
@@ -29,12 +29,13 @@ pub(crate) struct Access {
 
 impl Access {
     pub(crate) fn from_url(url: &str) -> Result<Self, Error> {
-        let (tls, sentinel_login) = Default::default();
+        let tls = TlsSettings::new(["`tls_root`", "`tls_identity`"]);
+        let sentinel_login = RedisConnectionInfo::default();
         Ok(Self { url: Url::parse(url)?, tls, sentinel_login, credentials: None })
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if self.tls == TlsSettings::default() {
+        if self.tls == TlsSettings::new(self.tls.names) {
             return Ok(());
         }
         ensure(
@@ -42,7 +43,15 @@ impl Access {
             "tls_root",
             "and the other TLS settings need a URL that begins with rediss",
         )?;
-        self.tls.connector(&self.url.seeds).map(drop)
+        self.connector().map(drop)
+    }
+
+    fn connector(&self) -> Result<TlsConnector, Error> {
+        let hosts = self.url.seeds.iter().filter_map(|seed| match seed {
+            Address::Tcp(host, _) => Some(host.as_str()),
+            Address::Unix(_) => None,
+        });
+        Ok(Arc::new(self.tls.client_config(&hosts.collect::<Vec<_>>())?).into())
     }
 }
 
@@ -94,11 +103,10 @@ impl Dialer {
         };
         let stream = TcpStream::connect((host.as_str(), port)).await.map_err(failed)?;
         stream.set_nodelay(true).map_err(failed)?;
-        let Access { url, tls, .. } = &self.access;
-        if !url.is_tls {
+        if !self.access.url.is_tls {
             return Socket::log_in(stream, login).await;
         }
-        let connector = self.connector.get_or_init(|| tls.connector(&url.seeds)).clone()?;
+        let connector = self.connector.get_or_init(|| self.access.connector()).clone()?;
         let name = ServerName::try_from(host.clone())
             .map_err(|_| Error::new(format!("{host:?} is no host name that TLS can check")))?;
         Socket::log_in(connector.connect(name, stream).await.map_err(failed)?, login).await

@@ -7,5 +7,4 @@ pub(super) mod cluster;
 pub(super) mod connection;
 pub(super) mod dialer;
 pub(super) mod sentinel;
-pub(super) mod tls;
 pub(super) mod url;

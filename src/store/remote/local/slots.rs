@@ -58,9 +58,13 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(crate) fn to_command(&self, holder: u64) -> SlotReport<'_> {
+    pub(crate) fn to_command(&self, holder: u64) -> SlotReport {
         let Self { change, held, requested, .. } = *self;
-        SlotReport { holder, change, held, requested, waiters: &self.waiters }
+        SlotReport { holder, change, held, requested }
+    }
+
+    pub(crate) fn waiters(&self) -> &[(u32, u64)] {
+        &self.waiters
     }
 }
 

@@ -1,19 +1,18 @@
-//! The Lua against its Rust twins.
+//! Single cases in which a shared store decides as memory does.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::FutureExt;
 
-use super::server::Server;
 use super::twins::assert_alike;
-use super::{clock, limits, rule, shared, store};
+use super::{Backend, clock, limits, rule, shared};
 use crate::{Limit, Limiter, Policy, Rate, RateLimitLayer};
 
 #[cfg(feature = "toml")]
 #[tokio::test]
-async fn the_traces_pass_through_the_lua() {
-    let server = Server::start();
+async fn the_traces_pass_through_the_store() {
+    let server = Backend::start();
     for name in super::traces::NAMES {
         let (policy, clock) = (
             crate::PolicyReader::new().read(super::traces::path(name, "toml")).unwrap(),
@@ -21,7 +20,7 @@ async fn the_traces_pass_through_the_lua() {
         );
         let layer = RateLimitLayer::builder(policy)
             .clock(clock.clone())
-            .store(store(&server, &clock))
+            .store(server.empty_store(&clock))
             .build()
             .unwrap();
         super::traces::check(name, &layer.limiter(name).unwrap(), &clock).await;
@@ -31,9 +30,8 @@ async fn the_traces_pass_through_the_lua() {
 
 #[tokio::test]
 async fn a_step_back_of_the_server_s_clock_neither_locks_nor_refills() {
-    let server = Server::start();
     for limit in limits(Rate::per_second(5)).into_iter().take(8) {
-        server.run::<()>("FLUSHALL");
+        let server = Backend::start();
         let (ahead, behind) = (clock(), clock());
         ahead.advance(Duration::from_secs(600));
         let [before, after] =
@@ -48,7 +46,7 @@ async fn a_step_back_of_the_server_s_clock_neither_locks_nor_refills() {
 
 #[tokio::test]
 async fn an_empty_slow_bucket_recovers_at_the_rate_of_a_new_policy() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     shared(&server, rule(Limit::token_bucket(Rate::per_minute(10))), &clock)
         .try_acquire((), 10)
         .await
@@ -61,7 +59,7 @@ async fn an_empty_slow_bucket_recovers_at_the_rate_of_a_new_policy() {
 
 #[tokio::test]
 async fn a_surplus_lets_nobody_join_a_reserved_turn_over_the_burst() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     let rule = rule(Limit::token_bucket(Rate::per_second(10))).settle(true);
     for limiter in [
         Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap(),
@@ -79,7 +77,7 @@ async fn a_surplus_lets_nobody_join_a_reserved_turn_over_the_burst() {
 
 #[tokio::test]
 async fn a_window_s_waiter_is_not_overtaken_when_another_of_its_turn_leaves() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_second(10))), &clock);
     limiter.acquire((), 8).await.unwrap();
     let (first, second) =
@@ -92,20 +90,20 @@ async fn a_window_s_waiter_is_not_overtaken_when_another_of_its_turn_leaves() {
 
 #[tokio::test]
 async fn a_batch_over_many_keys_decides_as_memory_does() {
-    let (server, clock, random) = (Server::start(), clock(), &mut Rng::with_seed(1));
+    let (server, clock, random) = (Backend::start(), clock(), &mut Rng::with_seed(1));
     let rule = rule(Limit::token_bucket(Rate::per_second(3)).burst(4));
     let memory = Limiter::builder(rule.clone()).clock(clock.clone()).build().unwrap();
-    let redis = shared(&server, rule, &clock);
+    let store = shared(&server, rule, &clock);
     for round in 0..30 {
         let checks: Vec<_> =
             (0..600).map(|_| (random.u16(..400), 1 + random.u64(..9) / 8)).collect();
-        // Redis is frozen while the calls are made. Otherwise a remembered refusal could answer a
+        // The store is frozen while the calls are made. Otherwise a remembered refusal could answer a
         // call ahead of an earlier one that is still on its way.
-        server.signal("STOP");
+        server.set_stalled(true);
         let mut calls: Vec<_> =
-            checks.iter().map(|(key, cost)| Box::pin(redis.try_acquire(*key, *cost))).collect();
+            checks.iter().map(|(key, cost)| Box::pin(store.try_acquire(*key, *cost))).collect();
         assert!(calls.iter_mut().all(|call| call.now_or_never().is_none()));
-        server.signal("CONT");
+        server.set_stalled(false);
         for ((key, cost), call) in checks.into_iter().zip(calls) {
             let answers = [memory.try_acquire(key, cost).await, call.await];
             let waits = answers.map(|answer| answer.err()?.retry_after());
@@ -118,7 +116,7 @@ async fn a_batch_over_many_keys_decides_as_memory_does() {
 
 #[tokio::test]
 async fn a_remembered_refusal_ends_when_a_smaller_request_passes() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     let limiter = shared(&server, rule(Limit::token_bucket(Rate::per_second(1)).burst(3)), &clock);
     limiter.try_acquire((), 2).await.unwrap();
     let wait = async || limiter.try_acquire((), 2).await.unwrap_err().retry_after();
@@ -129,13 +127,13 @@ async fn a_remembered_refusal_ends_when_a_smaller_request_passes() {
 
 #[tokio::test]
 async fn a_reloaded_window_counts_its_charges_under_the_new_period() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     let sliding = [Rate::per_day(1000), Rate::per_second(10)].map(Limit::sliding_window);
     let fixed = [Rate::new(2, Duration::from_secs(3)), Rate::per_hour(2)].map(Limit::fixed_window);
     let policy = |limit: &Limit| Policy::builder().rule(rule(limit.clone())).build().unwrap();
     for ([before, after], spent, idle, passes) in [(sliding, 12, 3, true), (fixed, 2, 5, false)] {
         let layer = RateLimitLayer::builder(policy(&before)).clock(clock.clone());
-        let layer = layer.store(store(&server, &clock)).build().unwrap();
+        let layer = layer.store(server.store(&clock)).build().unwrap();
         let limiter = layer.limiter("api").unwrap();
         limiter.try_acquire((), spent).await.unwrap();
         clock.advance(Duration::from_millis(1));
@@ -147,25 +145,9 @@ async fn a_reloaded_window_counts_its_charges_under_the_new_period() {
 
 #[tokio::test]
 async fn retry_times_are_true_after_any_reload() {
-    let (server, clock) = (Server::start(), clock());
+    let (server, clock) = (Backend::start(), clock());
     let layer = RateLimitLayer::builder(Policy::builder().build().unwrap()).clock(clock.clone());
-    let layer = layer.store(store(&server, &clock)).build().unwrap();
+    let layer = layer.store(server.store(&clock)).build().unwrap();
     super::reloads::retry_times_are_true_after_any_reload(&layer, |time| clock.advance(time)).await;
     assert_eq!(layer.snapshot().rules[0].store_fallbacks, 0);
-}
-
-#[tokio::test]
-async fn windows_follow_the_server_s_date_however_wrong_ours_is() {
-    let server = Server::start();
-    for (key, our_date) in [0, 1_700_000_000, 1_810_000_000, 4_000_000_000].into_iter().enumerate()
-    {
-        // The server's date is 15 January 2027, at 08:00.
-        let clock = clock();
-        clock.set_date(std::time::UNIX_EPOCH + Duration::from_secs(our_date));
-        let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_month(1))), &clock);
-        limiter.try_acquire(key, 1).await.unwrap();
-        let retry_after = limiter.try_acquire(key, 1).await.unwrap_err().retry_after();
-        assert_eq!(retry_after, Some(Duration::from_secs(16 * 86_400 + 16 * 3600)));
-        assert_eq!(limiter.snapshot().store.unwrap().errors, 0);
-    }
 }

@@ -1,4 +1,4 @@
-//! Seeded runs in which memory and Redis must decide alike.
+//! Seeded runs in which memory and a shared store must decide alike.
 
 use std::time::Duration;
 
@@ -6,21 +6,21 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use tower::{Layer, ServiceExt, service_fn};
 
-use super::server::Server;
-use super::{clock, limits, rule, store, store_at};
+use super::{Backend, clock, limits, rule};
 use crate::{
-    Anchor, Key, Limit, Limiter, Permit, Plan, Policy, Rate, RateLimitLayer, Refusal, Rule,
+    Anchor, Key, Limit, Limiter, ManualClock, Permit, Plan, Policy, Rate, RateLimitLayer, Refusal,
+    Rule, Store,
 };
 
-pub(super) fn assert_alike([memory, redis]: [Option<Duration>; 2], context: &str) {
-    let is_alike = memory.zip(redis).map_or(memory == redis, |(memory, redis)| {
-        memory.abs_diff(redis) <= Duration::from_micros(5)
+pub(super) fn assert_alike([memory, shared]: [Option<Duration>; 2], context: &str) {
+    let is_alike = memory.zip(shared).map_or(memory == shared, |(memory, shared)| {
+        memory.abs_diff(shared) <= Duration::from_micros(5)
     });
-    assert!(is_alike, "{context}: {memory:?} in memory, {redis:?} in Redis");
+    assert!(is_alike, "{context}: {memory:?} in memory, {shared:?} in the store");
 }
 
-pub(super) async fn compare(
-    url: &str,
+pub(crate) async fn compare(
+    store: impl Fn(&ManualClock, u64) -> Store,
     seed: u64,
     limit: Limit,
     longest_pause: u64,
@@ -38,12 +38,9 @@ pub(super) async fn compare(
             rule.block_for([(); 3].map(|()| block_time(random))).block_memory(block_time(random));
     }
     let builder = || Limiter::builder(rule.clone()).clock(clock.clone());
-    let redis = store_at(url, &clock)
-        .lease(Duration::from_secs(3600))
-        .prefix(format!("{:x}:", fastrand::u64(..)));
-    // Only rules that do not settle can take the fast path, and half of those are kept from it.
-    let redis = redis.with(|config| config.skips_fast_path = seed % 2 == 1);
-    let both = [builder(), builder().store(redis)].map(|builder| builder.build().unwrap());
+    let shared = store(&clock, seed).lease(Duration::from_secs(3600));
+    let both = [builder().store(Store::memory()), builder().store(shared)]
+        .map(|builder| builder.build().unwrap());
     let (mut permits, mut reserved) = (Vec::<[Permit; 2]>::new(), Vec::new());
     for charge in 0..150 {
         let context = &format!("seed {seed}, charge {charge}, {limit:?}");
@@ -54,16 +51,16 @@ pub(super) async fn compare(
             0
         }));
         let plan = plan.clone().filter(|_| charge / 20 % 2 == 1).unwrap_or(Plan::named("own"));
-        let [memory, redis] = both.each_ref().map(|limiter| limiter.with_plan(plan.clone()));
+        let [memory, shared] = both.each_ref().map(|limiter| limiter.with_plan(plan.clone()));
         let cost = random.u64(1..=3);
-        // Redis forgets a recovered key's numbers, so a plan begins with a take and nothing left to settle.
+        // A shared store forgets a recovered key's numbers, so a plan begins with a take and nothing left to settle.
         let is_new_plan = charge % 20 == 0 && has_rate;
         permits.retain(|_| !is_new_plan);
         match if is_new_plan { 9 } else { random.u8(..10) } {
             0..2 if has_rate => {
                 let pair = [
                     memory.reserve((), cost).await.unwrap(),
-                    redis.reserve((), cost).await.unwrap(),
+                    shared.reserve((), cost).await.unwrap(),
                 ];
                 assert_alike(pair.each_ref().map(|turn| turn.wait()), context);
                 // Only the newest turn goes back in both.
@@ -78,12 +75,12 @@ pub(super) async fn compare(
                     .for_each(|permit| assert_eq!(permit.settle(actual), has_rate));
             }
             5 if random.u8(..8) == 0 => {
-                assert_eq!(memory.reset(()).await, redis.reset(()).await, "{context}");
+                assert_eq!(memory.reset(()).await, shared.reset(()).await, "{context}");
                 permits.retain(|_| !has_rate);
             }
             6 if seed >= 100 && random.bool() => {
                 let time = block_time(random);
-                memory.block((), time).await.and(redis.block((), time).await).unwrap();
+                memory.block((), time).await.and(shared.block((), time).await).unwrap();
             }
             _ => {
                 // Several at once, so that they merge.
@@ -91,7 +88,7 @@ pub(super) async fn compare(
                 let fire = |limiter: &Limiter| {
                     join_all((0..calls).map(|_| limiter.try_acquire((), cost)).collect::<Vec<_>>())
                 };
-                for pair in fire(&memory).await.into_iter().zip(fire(&redis).await) {
+                for pair in fire(&memory).await.into_iter().zip(fire(&shared).await) {
                     assert_alike(
                         [&pair.0, &pair.1]
                             .map(|result| result.as_ref().err().and_then(Refusal::retry_after)),
@@ -104,25 +101,25 @@ pub(super) async fn compare(
                 }
             }
         }
-        let usages = [memory.usage(()).await.unwrap(), redis.usage(()).await.unwrap()];
+        let usages = [memory.usage(()).await.unwrap(), shared.usage(()).await.unwrap()];
         let counts = usages.map(|usage| (usage.used(), usage.held(), usage.remaining()));
         assert_eq!(counts[0], counts[1], "{context}");
         assert_alike(usages.map(|usage| Some(usage.reset_after())), context);
     }
-    std::mem::forget(reserved);
 }
 
 #[tokio::test]
-async fn memory_and_redis_decide_alike() {
-    let server = Server::start();
-    for seed in (0..6).chain(100..106) {
+async fn memory_and_the_store_decide_alike() {
+    let backend = Backend::start();
+    let store = |clock: &ManualClock, seed| backend.seeded_store(clock, seed);
+    for seed in (0..Backend::SEEDS).chain(100..100 + Backend::SEEDS) {
         let rate = |count| Rate::new(count, Duration::from_secs(1 + seed % 2));
         for limit in limits(rate(5 + seed % 100)) {
-            compare(&server.url(), seed, limit, 1_500_000, None).await;
+            compare(store, seed, limit, 1_500_000, None).await;
         }
         let warm_up = Limit::token_bucket(rate(4)).warm_up(Duration::from_secs(3));
         for limit in [Limit::token_bucket(rate(4)), Limit::sliding_log(rate(4)), warm_up] {
-            compare(&server.url(), seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
+            compare(store, seed, limit, 900_000, Some(Plan::rate(rate(8)))).await;
         }
         let [own, other] = ["2026-01-31T23:00:01-08:00", "2028-05-09[Europe/Berlin]"]
             .map(|text| text.parse::<Anchor>().unwrap());
@@ -131,17 +128,16 @@ async fn memory_and_redis_decide_alike() {
         {
             let window = || Limit::fixed_window(rate);
             let anchored = Some(Plan::default().anchor(other));
-            compare(&server.url(), seed, window(), longest_pause, anchored.clone()).await;
-            compare(&server.url(), seed, window().anchor(own), longest_pause, anchored).await;
+            compare(store, seed, window(), longest_pause, anchored.clone()).await;
+            compare(store, seed, window().anchor(own), longest_pause, anchored).await;
         }
     }
 }
 
 #[tokio::test]
-async fn memory_and_redis_decide_alike_over_several_rules() {
-    let server = Server::start();
-    for seed in 0..40 {
-        server.run::<()>("FLUSHALL");
+async fn memory_and_the_store_decide_alike_over_several_rules() {
+    let backend = Backend::start();
+    for seed in 0..Backend::SEEDS * 7 {
         let (random, clock) = (&mut Rng::with_seed(seed), clock());
         let (mut policy, mut names) = (Policy::builder(), Vec::new());
         for number in 0..random.u8(2..6) {
@@ -154,8 +150,8 @@ async fn memory_and_redis_decide_alike_over_several_rules() {
         }
         let layer =
             || RateLimitLayer::builder(policy.clone().build().unwrap()).clock(clock.clone());
-        let redis = store(&server, &clock).with(|config| config.skips_fast_path = seed % 2 == 1);
-        let both = [layer(), layer().store(redis)].map(|layer| layer.build().unwrap());
+        let shared = backend.seeded_store(&clock, seed);
+        let both = [layer(), layer().store(shared)].map(|layer| layer.build().unwrap());
         for step in 0..80 {
             let context = &format!("seed {seed}, step {step}");
             clock.advance(Duration::from_micros(random.u64(..150_000)));
@@ -174,8 +170,8 @@ async fn memory_and_redis_decide_alike_over_several_rules() {
             }
             for (name, key) in names.iter().flat_map(|name| [(name, &user), (name, &team)]) {
                 let usage = both.each_ref().map(|layer| layer.limiter(name).unwrap().usage(key));
-                let [memory, redis] = &join_all(usage).await[..] else { unreachable!() };
-                let remaining = [memory, redis].map(|usage| usage.as_ref().unwrap().remaining());
+                let [memory, shared] = &join_all(usage).await[..] else { unreachable!() };
+                let remaining = [memory, shared].map(|usage| usage.as_ref().unwrap().remaining());
                 assert_eq!(remaining[0], remaining[1], "{context}, {name}");
             }
         }

@@ -1,30 +1,41 @@
-//! Which certificates to trust, and which to show.
+//! Which certificates a shared store's client trusts, and which it shows.
 
 use std::fmt::Display;
 use std::sync::Arc;
 
+use rustls::CertificateError::{NotValidForName, NotValidForNameContext};
+use rustls::Error::InvalidCertificate;
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{self, CryptoProvider};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use tokio_rustls::TlsConnector;
 
-use super::url::Address;
 use crate::error::Error;
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct TlsSettings {
+    /// What the user knows `root` and `identity` as, for errors.
+    pub names: [&'static str; 2],
     /// In PEM. `None` for the system's.
     pub root: Option<Vec<u8>>,
     /// A certificate and its key, in PEM.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
     pub accepts_any_certificate: bool,
+    /// Whether a trusted certificate will do whatever names it has.
+    pub accepts_any_name: bool,
 }
 
 impl TlsSettings {
-    pub(crate) fn connector(&self, seeds: &[Address]) -> Result<TlsConnector, Error> {
+    /// Trusts the system's certificates, and shows none.
+    pub(crate) fn new(names: [&'static str; 2]) -> Self {
+        let (root, identity) = (None, None);
+        Self { names, root, identity, accepts_any_certificate: false, accepts_any_name: false }
+    }
+
+    /// `hosts` are those in the store's URL.
+    pub(crate) fn client_config(&self, hosts: &[&str]) -> Result<ClientConfig, Error> {
         // Installing a provider is left to the app, whose own call would otherwise fail.
         #[allow(
             deprecated,
@@ -32,16 +43,14 @@ impl TlsSettings {
         )]
         let ring = || Arc::new(crypto::ring::default_provider());
         let provider = CryptoProvider::get_default().map_or_else(ring, Arc::clone);
-        let name_of = |seed: &Address| match seed {
-            Address::Tcp(host, _) => ServerName::try_from(host.clone()).ok(),
-            Address::Unix(_) => None,
-        };
+        let name_of = |host: &&str| ServerName::try_from(host.to_string()).ok();
         let is_host_name = |name: &ServerName<'_>| matches!(name, ServerName::DnsName(_));
         let verifier = Verifier {
             trusted: (!self.accepts_any_certificate)
                 .then(|| self.trusted(&provider))
                 .transpose()?,
-            seed_names: seeds.iter().filter_map(name_of).filter(is_host_name).collect(),
+            accepts_any_name: self.accepts_any_name,
+            seed_names: hosts.iter().filter_map(name_of).filter(is_host_name).collect(),
             provider: Arc::clone(&provider),
         };
         let builder = ClientConfig::builder_with_provider(provider)
@@ -49,21 +58,21 @@ impl TlsSettings {
             .map_err(unusable("the rustls provider"))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
-        let config = match &self.identity {
+        match &self.identity {
             Some((chain, key)) => {
-                let chain = certificates(chain, "`tls_identity`")?;
+                let setting = self.names[1];
+                let chain = certificates(chain, setting)?;
                 let key = PrivateKeyDer::from_pem_slice(key)
-                    .map_err(|_| Error::new("`tls_identity` has no key in PEM"))?;
-                builder.with_client_auth_cert(chain, key).map_err(unusable("`tls_identity`"))?
+                    .map_err(|_| Error::new(format!("{setting} has no key in PEM")))?;
+                builder.with_client_auth_cert(chain, key).map_err(unusable(setting))
             }
-            None => builder.with_no_client_auth(),
-        };
-        Ok(Arc::new(config).into())
+            None => Ok(builder.with_no_client_auth()),
+        }
     }
 
     fn trusted(&self, provider: &Arc<CryptoProvider>) -> Result<Arc<WebPkiServerVerifier>, Error> {
         let (certificates, source) = match &self.root {
-            Some(pem) => (certificates(pem, "`tls_root`")?, "`tls_root`"),
+            Some(pem) => (certificates(pem, self.names[0])?, self.names[0]),
             None => (rustls_native_certs::load_native_certs().certs, "the system's certificates"),
         };
         let mut roots = RootCertStore::empty();
@@ -88,6 +97,7 @@ fn unusable<E: Display>(what: &str) -> impl Fn(E) -> Error {
 struct Verifier {
     /// `None` accepts any certificate.
     trusted: Option<Arc<WebPkiServerVerifier>>,
+    accepts_any_name: bool,
     /// A cluster or Sentinel may announce its servers by address, while their certificates have only
     /// the host name that is in the URL.
     seed_names: Vec<ServerName<'static>>,
@@ -106,8 +116,14 @@ impl ServerCertVerifier for Verifier {
         let Some(trusted) = &self.trusted else { return Ok(ServerCertVerified::assertion()) };
         let verify =
             |name: &ServerName<'_>| trusted.verify_server_cert(certificate, chain, name, ocsp, now);
-        verify(name).or_else(|error| match name {
-            ServerName::IpAddress(_) => {
+        // The name is checked last, so an error about it means that the rest is sound.
+        verify(name).or_else(|error| match (&error, name) {
+            (InvalidCertificate(NotValidForName | NotValidForNameContext { .. }), _)
+                if self.accepts_any_name =>
+            {
+                Ok(ServerCertVerified::assertion())
+            }
+            (_, ServerName::IpAddress(_)) => {
                 self.seed_names.iter().find_map(|seed| verify(seed).ok()).ok_or(error)
             }
             _ => Err(error),

@@ -1,13 +1,12 @@
-//! One token bucket that tenants share through Redis.
+//! One token bucket that tenants share through a store.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::server::Server;
 use super::twins::assert_alike;
-use super::{clock, shared, store_at};
-use crate::{Key, Limit, Limiter, OnStoreError, Plan, Rate, Rule};
+use super::{Backend, clock, shared};
+use crate::{Key, Limit, Limiter, ManualClock, OnStoreError, Plan, Rate, Rule, Store};
 
 fn rule() -> Rule {
     let bucket = Limit::token_bucket(Rate::per_second(400)).burst(100);
@@ -19,7 +18,7 @@ fn rule() -> Rule {
 /// Sends Poisson arrivals through three instances for 15 s. Each tenant has a rate and a weight.
 /// Returns what each has offered and passed in the last 10 s.
 async fn simulate(tenants: &[(f64, u32)]) -> Vec<[f64; 2]> {
-    let (server, clock, mut random) = (Server::start(), clock(), Rng::with_seed(1));
+    let (server, clock, mut random) = (Backend::start(), clock(), Rng::with_seed(1));
     let instances = [(); 3].map(|()| shared(&server, rule(), &clock));
     let all: f64 = tenants.iter().map(|(rate, _)| rate).sum();
     let (mut time, mut counts) = (0.0, vec![[0.0; 2]; tenants.len()]);
@@ -60,10 +59,10 @@ async fn weights_hold_within_five_percent() {
     }
 }
 
-pub(super) async fn compare(url: &str) {
+pub(crate) async fn compare(store: impl Fn(&ManualClock) -> Store) {
     let (clock, mut random) = (clock(), Rng::with_seed(2));
     let builder = || Limiter::builder(rule()).clock(clock.clone());
-    let both = [builder(), builder().store(store_at(url, &clock))].map(|it| it.build().unwrap());
+    let both = [builder(), builder().store(store(&clock))].map(|it| it.build().unwrap());
     let mut refusals = 0;
     for step in 0..400 {
         clock.advance(Duration::from_micros(if step % 100 == 99 {
@@ -72,7 +71,7 @@ pub(super) async fn compare(url: &str) {
             random.u64(..20_000)
         }));
         let (tenant, cost) = (random.u32(1..5), random.u64(1..20));
-        let [memory, redis] =
+        let [memory, shared] =
             both.each_ref().map(|limiter| limiter.with_plan(Plan::default().weight(tenant)));
         // Two at once, so that they merge.
         let fire = async |limiter: Limiter| {
@@ -80,7 +79,7 @@ pub(super) async fn compare(url: &str) {
                 tokio::join!(limiter.try_acquire(tenant, cost), limiter.try_acquire(tenant, cost));
             [first, second].map(|result| result.err()?.retry_after())
         };
-        for waits in fire(memory).await.into_iter().zip(fire(redis).await) {
+        for waits in fire(memory).await.into_iter().zip(fire(shared).await) {
             assert_alike(waits.into(), &format!("step {step}"));
             refusals += usize::from(waits.0.is_some());
         }
@@ -89,16 +88,7 @@ pub(super) async fn compare(url: &str) {
 }
 
 #[tokio::test]
-async fn memory_and_redis_share_alike() {
-    let server = Server::start();
-    compare(&server.url()).await;
-    // All of its keys are in the bucket's cluster slot, and expire.
-    let bucket = "sluice:v1:api:token-bucket:e3b0c44298fc1c149afbf4c8996fb924";
-    let mut names: Vec<String> = server.keys();
-    names.sort();
-    assert_eq!(
-        (names.len(), &*names[0], &names[5]),
-        (6, bucket, &format!("sluice:v1:{{{bucket}}}:strangers"))
-    );
-    assert!(names.iter().all(|name| server.run::<i64>(&format!("TTL {name}")) > 0));
+async fn memory_and_the_store_share_alike() {
+    let backend = Backend::start();
+    compare(|clock| backend.store(clock)).await;
 }

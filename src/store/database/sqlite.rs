@@ -1,0 +1,178 @@
+//! The table in an SQLite file. Every call into SQLite is made on a thread that may block.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
+use tokio::task::spawn_blocking;
+
+use super::interface::{BoxError, Database, RolledBack, Row};
+use super::store::DatabaseStore;
+use crate::clock::Clock;
+use crate::error::Error;
+use crate::sync::lock;
+
+pub(super) const CREATE_TABLE: &str = "\
+CREATE TABLE IF NOT EXISTS sluice_limits (
+    key        BLOB PRIMARY KEY,
+    value      BLOB NOT NULL,
+    expires_at INTEGER NOT NULL
+) WITHOUT ROWID";
+
+/// SQLite's own handler sleeps for up to 100 ms between tries, so a busy process would starve the others.
+const LOCK_POLL: Duration = Duration::from_micros(500);
+/// About two seconds.
+const LOCK_TRIES: i32 = 3_500;
+
+pub(super) struct Sqlite {
+    path: Arc<PathBuf>,
+    /// A call takes the connection out, and puts it back only if all went well.
+    pub idle: Mutex<Option<Connection>>,
+}
+
+/// The changes are kept until the commit, which saves a hop between threads.
+pub(super) struct Transaction {
+    connection: Connection,
+    rows: Vec<Row>,
+    deleted: Vec<Vec<u8>>,
+}
+
+/// `rest` is what follows `sqlite:` in the URL.
+pub(crate) fn store(rest: &str) -> Result<DatabaseStore, Error> {
+    let path = path_of(rest).map_err(|problem| Error::new(format!("the SQLite URL {problem}")))?;
+    let place = path.display().to_string();
+    Ok(DatabaseStore::new("SQLite", place, move |_| Arc::new(Sqlite::new(path.clone()))))
+}
+
+fn path_of(rest: &str) -> Result<PathBuf, String> {
+    let rest = rest.strip_prefix("//").unwrap_or(rest);
+    // URLs for sqlx often ask for this mode, which is the only one here.
+    let rest = rest.strip_suffix("?mode=rwc").unwrap_or(rest);
+    if rest.contains('?') {
+        return Err("has options, expected only a path: sqlite://PATH".to_owned());
+    }
+    let path = percent_decode_str(rest).decode_utf8().map_err(|_| "is not in UTF-8")?;
+    if path.is_empty() || path == ":memory:" {
+        return Err("names no file: use sqlite://PATH, or `memory` for counts in memory".to_owned());
+    }
+    std::path::absolute(&*path).map_err(|cause| format!("has no usable path: {cause}"))
+}
+
+impl Sqlite {
+    pub(super) fn new(path: PathBuf) -> Self {
+        Self { path: Arc::new(path), idle: Mutex::default() }
+    }
+
+    pub(super) async fn with_connection<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<(Connection, T), BoxError> {
+        let (idle, path) = (lock(&self.idle).take(), Arc::clone(&self.path));
+        let result = spawn_blocking(move || {
+            let connection = idle.map_or_else(|| open(&path), Ok)?;
+            work(&connection).map(|result| (connection, result))
+        });
+        result.await?.map_err(|cause| self.explain(&cause))
+    }
+
+    fn explain(&self, cause: &rusqlite::Error) -> BoxError {
+        let (path, cause) = (self.path.display().to_string(), cause.to_string());
+        if cause.contains(&path) { cause.into() } else { format!("{path}: {cause}").into() }
+    }
+}
+
+fn wait_for_lock(tries: i32) -> bool {
+    std::thread::sleep(LOCK_POLL);
+    tries < LOCK_TRIES
+}
+
+fn open(path: &PathBuf) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
+    let connection = Connection::open_with_flags(path, flags)?;
+    // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
+    connection.busy_handler(None)?;
+    let mut tries = 0;
+    while let Err(error) = connection.query_row("PRAGMA journal_mode = WAL", [], |_| Ok(())) {
+        tries += 1;
+        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || !wait_for_lock(tries) {
+            return Err(error);
+        }
+    }
+    connection.busy_handler(Some(wait_for_lock))?;
+    connection.execute_batch(&format!("PRAGMA synchronous = NORMAL; {CREATE_TABLE}"))?;
+    Ok(connection)
+}
+
+impl Transaction {
+    fn commit(self) -> rusqlite::Result<Connection> {
+        let Self { connection, rows, deleted } = self;
+        let mut upsert = connection.prepare_cached(
+            "INSERT INTO sluice_limits (key, value, expires_at) VALUES (?, ?, ?)
+             ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at",
+        )?;
+        for row in rows {
+            upsert.execute((row.key, row.value, row.expires_at))?;
+        }
+        let mut delete = connection.prepare_cached("DELETE FROM sluice_limits WHERE key = ?")?;
+        for key in deleted {
+            delete.execute([key])?;
+        }
+        drop((upsert, delete));
+        connection.prepare_cached("COMMIT")?.execute([])?;
+        Ok(connection)
+    }
+}
+
+impl Database for Sqlite {
+    type Transaction = Transaction;
+
+    /// SQLite has one lock for the whole file.
+    async fn read(&self, keys: &[Vec<u8>]) -> Result<(Transaction, i64, Vec<Row>), BoxError> {
+        let keys = keys.to_vec();
+        let read = move |connection: &Connection| {
+            connection.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
+            let mut select = connection
+                .prepare_cached("SELECT value, expires_at FROM sluice_limits WHERE key = ?")?;
+            let mut rows = Vec::with_capacity(keys.len());
+            for key in keys {
+                let found = select.query_row([&key], |row| row.try_into()).optional()?;
+                rows.extend(found.map(|(value, expires_at)| Row { key, value, expires_at }));
+            }
+            Ok(rows)
+        };
+        let (connection, rows) = self.with_connection(read).await?;
+        let now = (Clock::default().calendar_now() / 1_000) as i64;
+        Ok((Transaction { connection, rows: Vec::new(), deleted: Vec::new() }, now, rows))
+    }
+
+    async fn write(
+        &self,
+        transaction: &mut Transaction,
+        rows: Vec<Row>,
+        deleted: Vec<Vec<u8>>,
+    ) -> Result<(), BoxError> {
+        (transaction.rows, transaction.deleted) = (rows, deleted);
+        Ok(())
+    }
+
+    async fn commit(&self, transaction: Transaction) -> Result<(), BoxError> {
+        let committed = spawn_blocking(|| transaction.commit()).await?;
+        *lock(&self.idle) = Some(committed.map_err(|cause| RolledBack(self.explain(&cause)))?);
+        Ok(())
+    }
+
+    async fn list(&self, after: &[u8], limit: u32) -> Result<Vec<(Vec<u8>, i64)>, BoxError> {
+        let after = after.to_vec();
+        let list = move |connection: &Connection| {
+            let mut select = connection.prepare_cached(
+                "SELECT key, expires_at FROM sluice_limits WHERE key > ? ORDER BY key LIMIT ?",
+            )?;
+            select.query_map((after, limit), |row| row.try_into())?.collect()
+        };
+        let (connection, keys) = self.with_connection(list).await?;
+        *lock(&self.idle) = Some(connection);
+        Ok(keys)
+    }
+}
