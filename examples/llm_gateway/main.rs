@@ -2,8 +2,8 @@
 //! from their billing day. A reply holds an estimate on the way in and settles its true length,
 //! also when the client leaves half-way.
 //!
-//! `cargo run --example llm_gateway --features axum`. With the feature `redis`, `-- --redis URL` shares
-//! the counts.
+//! `cargo run --example llm_gateway --features axum,sqlite`. The counts are in the file `gateway.db`, so
+//! they outlast a restart. `-- --store URL` puts them elsewhere.
 
 mod admin;
 mod customers;
@@ -22,7 +22,7 @@ use clap::Parser;
 use customers::Customer;
 use serde_json::{Map, Value, json};
 use tower_sluice::{
-    Error, Headers, Key, Limit, Plan, PlanSource, Policy, Rate, RateLimitLayer, Rule, Ticket,
+    Error, Headers, Key, Limit, Plan, PlanSource, Policy, Rate, RateLimitLayer, Rule, Store, Ticket,
 };
 
 const ESTIMATE: u64 = 400;
@@ -32,10 +32,9 @@ const REPLY_TOKENS: u64 = 50;
 struct Arguments {
     #[arg(default_value = "127.0.0.1:3000")]
     address: String,
-    /// Keeps the counts in this Redis
-    #[cfg(feature = "redis")]
-    #[arg(long, value_name = "URL")]
-    redis: Option<String>,
+    /// Where the counts live
+    #[arg(long, value_name = "URL", default_value = "sqlite://gateway.db")]
+    store: String,
 }
 
 fn policy() -> Result<Policy, Error> {
@@ -119,21 +118,19 @@ async fn usage(
 #[tokio::main]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments = Arguments::parse();
+    let store = Store::from_url(&arguments.store)?.prefix("sluice:gateway:");
+    store.ping().await?;
     let layer = RateLimitLayer::builder(policy()?)
+        .store(store)
         .usage_headers(openai::usage_headers)
-        .refusal_response(|refusal, usual| openai::error_response(refusal, usual, ESTIMATE));
-    #[cfg(feature = "redis")]
-    let layer = match &arguments.redis {
-        Some(url) => layer.store(tower_sluice::RedisStore::new(url)?.prefix("sluice:gateway:")),
-        None => layer,
-    };
-    let layer = layer.build()?;
+        .refusal_response(|refusal, usual| openai::error_response(refusal, usual, ESTIMATE))
+        .build()?;
     let app = Router::new()
         .route("/v1/generate", post(generate))
         .route("/v1/usage", get(usage).with_state(layer.clone()))
         .layer(layer.clone())
         .layer(middleware::map_request(customers::authenticate))
-        .nest("/admin", admin::routes(layer))
+        .nest("/admin", admin::routes(layer.clone()))
         // Outermost, so that guessing keys is limited too.
         .layer(RateLimitLayer::per_ip(Rate::per_second(100)));
 
@@ -151,5 +148,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!(
         "Unban:  curl -X POST -H 'Authorization: Bearer admin-key' {url}/admin/reset/requests/ada"
     );
-    Ok(axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>()).await?)
+    axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
+        .with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await })
+        .await?;
+    // The last settlements may still be on their way.
+    Ok(layer.flush().await?)
 }

@@ -13,7 +13,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use futures_util::FutureExt;
-use tower_sluice::{PolicyReader, RateLimitLayer, RedisStore, Store};
+use tower_sluice::{PolicyReader, RateLimitLayer, Store};
 use tracing_subscriber::EnvFilter;
 
 use crate::backend::Backend;
@@ -29,9 +29,9 @@ struct Arguments {
     /// A policy, reloaded when it changes [default: a bundled one that shows each algorithm]
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Share the limits with other instances through this Redis
+    /// Where the counts live: memory, sqlite://PATH, postgres://HOST/DATABASE or redis://HOST
     #[arg(long, value_name = "URL")]
-    redis: Option<String>,
+    store: Option<String>,
     /// How many requests to /busy/{ms} are worked on at once. The rest queue for a worker
     #[arg(long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..))]
     workers: u16,
@@ -60,12 +60,7 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
         .policy
         .as_ref()
         .map_or_else(|| reader.parse(BUNDLED_POLICY), |path| reader.read(path))?;
-    let store = arguments
-        .redis
-        .as_deref()
-        .map(RedisStore::new)
-        .transpose()?
-        .map_or_else(Store::memory, Store::from);
+    let store = arguments.store.as_deref().map(Store::from_url).transpose()?.unwrap_or_default();
     let layer =
         RateLimitLayer::builder(policy).store(store).metrics("server").most_rejected(5).build()?;
     let _follower =

@@ -91,6 +91,9 @@ fn wait_for_lock(tries: i32) -> bool {
 fn open(path: &PathBuf) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
     let connection = Connection::open_with_flags(path, flags)?;
+    // A commit writes each page that it has changed, and a batch changes one small row on each. The log is
+    // still copied into the file every 4 MB. The size applies only to a new file.
+    connection.execute_batch("PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000")?;
     // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
     connection.busy_handler(None)?;
     let mut tries = 0;

@@ -1,15 +1,15 @@
 //! A transaction on PostgreSQL, in two round trips: one to lock and read, and one to write and commit.
 //!
-//! Nothing outlasts a transaction, such as a named statement or a setting of the session. So a pooler may
-//! give each transaction another connection.
+//! Nothing outlasts a transaction, such as a prepared statement or a setting of the session. So a pooler may
+//! give each transaction another connection. Each round trip is one simple query, which takes the server
+//! less time than the same statements with parameters. Its only data are numbers and hex digits.
 
+use std::fmt::Write;
 use std::sync::Mutex;
 
-use futures_util::future::{join, join3};
 use tokio::task::AbortHandle;
-use tokio_postgres::Client;
 use tokio_postgres::error::{Severity, SqlState};
-use tokio_postgres::types::Type;
+use tokio_postgres::{Client, SimpleQueryMessage, SimpleQueryRow};
 
 use super::url::Access;
 use crate::store::database::interface::{BoxError, Database, RolledBack, Row};
@@ -29,15 +29,6 @@ const LOCK_CLASS: u32 = 0x736c_7569;
 /// Keys share this many locks. With one for each key, a fleet could fill the server's table of locks.
 const LOCKS: u32 = 1024;
 
-const SELECT: &str = "\
-    SELECT key, value, expires_at FROM sluice_limits WHERE key = ANY ($1)
-    UNION ALL SELECT NULL, NULL, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint";
-const UPSERT: &str = "\
-    INSERT INTO sluice_limits (key, value, expires_at) SELECT * FROM unnest($1, $2, $3)
-    ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at";
-const DELETE: &str = "DELETE FROM sluice_limits WHERE key = ANY ($1)";
-const LIST: &str = "SELECT key, expires_at FROM sluice_limits WHERE key > $1 ORDER BY key LIMIT $2";
-
 pub(in crate::store::database) struct Postgres {
     access: Access,
     /// The statements that begin a transaction.
@@ -52,22 +43,53 @@ struct Connection {
     task: AbortHandle,
 }
 
-impl Drop for Connection {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
-}
-
-/// The changes are kept until the commit, and sent with it.
 pub(in crate::store::database) struct Transaction {
     connection: Connection,
-    rows: Vec<Row>,
-    deleted: Vec<Vec<u8>>,
+    /// The statements that write, which are sent with the commit.
+    writes: String,
 }
 
 /// The number of the key's lock. All instances must agree on it, so it is part of the stored format.
 pub(in crate::store::database) fn lock_of(key: &[u8]) -> u32 {
     key.iter().fold(0, |lock, byte| (lock * 31 + u32::from(*byte)) % LOCKS)
+}
+
+/// An escape string means the same under every setting of the server.
+fn literal(bytes: &[u8]) -> String {
+    format!(r"E'\\x{}'", hex::encode(bytes))
+}
+
+fn array_literal(keys: &[Vec<u8>]) -> String {
+    let elements: Vec<_> = keys.iter().map(|key| format!(r"\\\\x{}", hex::encode(key))).collect();
+    format!("E'{{{}}}'", elements.join(","))
+}
+
+fn text(row: &SimpleQueryRow, column: usize) -> Result<&str, BoxError> {
+    Ok(row.try_get(column)?.ok_or("the table has a NULL")?)
+}
+
+fn bytes(row: &SimpleQueryRow, column: usize) -> Result<Vec<u8>, BoxError> {
+    let digits =
+        text(row, column)?.strip_prefix(r"\x").ok_or("a column of the table is not bytea")?;
+    Ok(hex::decode(digits)?)
+}
+
+impl Connection {
+    /// The rows of all the statements, in their order.
+    async fn query(
+        &self,
+        statements: &str,
+    ) -> Result<impl Iterator<Item = SimpleQueryRow> + use<>, BoxError> {
+        let row =
+            |message| if let SimpleQueryMessage::Row(row) = message { Some(row) } else { None };
+        Ok(self.client.simple_query(statements).await?.into_iter().filter_map(row))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }
 
 impl Postgres {
@@ -77,7 +99,7 @@ impl Postgres {
         // the server ends a wait for a lock itself, since it would not notice that the client has left.
         // At a stricter isolation, the rows would be read as they were before the locks were taken.
         let begin = format!(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL enable_seqscan = off;
+            "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL bytea_output = hex; \
              SET LOCAL idle_in_transaction_session_timeout = {}; SET LOCAL lock_timeout = {}",
             (deadline / 2).max(100),
             (deadline * 2).max(1_000),
@@ -97,8 +119,8 @@ impl Postgres {
         let (client, socket) = self.access.config.connect(self.access.connector()?).await?;
         let connection = Connection { client, task: tokio::spawn(socket).abort_handle() };
         // Even with IF NOT EXISTS, creating needs a permission, and fails if another instance does so too.
-        let is_missing = "SELECT to_regclass('sluice_limits') IS NULL";
-        if connection.client.query_typed_one(is_missing, &[]).await?.try_get(0)? {
+        let is_missing = "SELECT WHERE to_regclass('sluice_limits') IS NULL";
+        if connection.query(is_missing).await?.count() > 0 {
             let lock = format!("SELECT pg_advisory_xact_lock({LOCK_CLASS}, {LOCKS})");
             let create = format!("{}; {lock}; {CREATE_TABLE}; COMMIT", self.begin);
             connection.client.batch_execute(&create).await?;
@@ -121,71 +143,75 @@ impl Database for Postgres {
 
     /// Advisory locks need no row, and all instances take them in rising order.
     async fn read(&self, keys: &[Vec<u8>]) -> Result<(Transaction, i64, Vec<Row>), BoxError> {
-        let connection = self.connection().await?;
         let mut locks: Vec<u32> = keys.iter().map(|key| lock_of(key)).collect();
         locks.sort_unstable();
         locks.dedup();
-        let locks = locks.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
-        let begin = format!(
-            "{}; SELECT count(pg_advisory_xact_lock({LOCK_CLASS}, n)) FROM unnest('{{{locks}}}'::int[]) n",
-            self.begin
-        );
-        let client = &connection.client;
-        let (locked, found) = join(
-            client.batch_execute(&begin),
-            client.query_typed(SELECT, &[(&keys, Type::BYTEA_ARRAY)]),
-        )
-        .await;
-        let (mut now, mut rows) = (0, Vec::with_capacity(keys.len()));
-        for row in locked.and(found)? {
-            match row.try_get(0)? {
-                Some(key) => {
-                    rows.push(Row { key, value: row.try_get(1)?, expires_at: row.try_get(2)? })
-                }
-                None => now = row.try_get(2)?,
-            }
+        // The server works out a row's columns from left to right, so the time is read after the locks.
+        let mut statements = format!("{}; SELECT ", self.begin);
+        for lock in &locks {
+            write!(statements, "pg_advisory_xact_lock({LOCK_CLASS}, {lock}), ")?;
         }
-        Ok((Transaction { connection, rows: Vec::new(), deleted: Vec::new() }, now, rows))
+        write!(
+            statements,
+            "date_part('epoch', clock_timestamp()); \
+             SELECT key, value, expires_at FROM sluice_limits WHERE key = ANY ({})",
+            array_literal(keys)
+        )?;
+        let connection = self.connection().await?;
+        let mut found = connection.query(&statements).await?;
+        let seconds: f64 =
+            text(&found.next().ok_or("the server tells no time")?, locks.len())?.parse()?;
+        let row = |row| {
+            Ok(Row {
+                key: bytes(&row, 0)?,
+                value: bytes(&row, 1)?,
+                expires_at: text(&row, 2)?.parse()?,
+            })
+        };
+        let rows = found.map(row).collect::<Result<_, BoxError>>()?;
+        Ok((
+            Transaction { connection, writes: String::new() },
+            (seconds * 1e6).round() as i64,
+            rows,
+        ))
     }
 
     async fn write(
         &self,
-        transaction: &mut Transaction,
+        Transaction { connection, writes }: &mut Transaction,
         rows: Vec<Row>,
         deleted: Vec<Vec<u8>>,
     ) -> Result<(), BoxError> {
-        if transaction.connection.client.is_closed() {
+        // An error here is known to have changed nothing, unlike the same one from the commit.
+        if connection.client.is_closed() {
             return Err("the server has closed the connection".into());
         }
-        (transaction.rows, transaction.deleted) = (rows, deleted);
+        let values = |row: &Row| {
+            format!("({}, {}, {})", literal(&row.key), literal(&row.value), row.expires_at)
+        };
+        if !rows.is_empty() {
+            write!(
+                writes,
+                "INSERT INTO sluice_limits (key, value, expires_at) VALUES {} ON CONFLICT (key) \
+                 DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at; ",
+                rows.iter().map(values).collect::<Vec<_>>().join(",")
+            )?;
+        }
+        if !deleted.is_empty() {
+            write!(
+                writes,
+                "DELETE FROM sluice_limits WHERE key = ANY ({}); ",
+                array_literal(&deleted)
+            )?;
+        }
         Ok(())
     }
 
-    async fn commit(&self, transaction: Transaction) -> Result<(), BoxError> {
-        let Transaction { connection, rows, deleted } = transaction;
-        let client = &connection.client;
-        let upsert = async {
-            if !rows.is_empty() {
-                let keys: Vec<_> = rows.iter().map(|row| &row.key).collect();
-                let values: Vec<_> = rows.iter().map(|row| &row.value).collect();
-                let expiries: Vec<_> = rows.iter().map(|row| row.expires_at).collect();
-                let (bytes, numbers) = (Type::BYTEA_ARRAY, Type::INT8_ARRAY);
-                let columns =
-                    [(&keys as _, bytes.clone()), (&values as _, bytes), (&expiries as _, numbers)];
-                client.execute_typed(UPSERT, &columns).await?;
-            }
-            Ok(())
-        };
-        let delete = async {
-            if !deleted.is_empty() {
-                client.execute_typed(DELETE, &[(&deleted, Type::BYTEA_ARRAY)]).await?;
-            }
-            Ok(())
-        };
-        // The driver sends statements in the order in which they are first polled.
-        let (upserted, deleted, committed) =
-            join3(upsert, delete, client.batch_execute("COMMIT")).await;
-        match upserted.and(deleted).and(committed) {
+    async fn commit(
+        &self,
+        Transaction { connection, writes }: Transaction,
+    ) -> Result<(), BoxError> {
+        match connection.client.batch_execute(&(writes + "COMMIT")).await {
             Ok(()) => *lock(&self.idle) = Some(connection),
             Err(error) if is_rolled_back(&error) => return Err(RolledBack(error.into()).into()),
             Err(error) => return Err(error.into()),
@@ -194,18 +220,15 @@ impl Database for Postgres {
     }
 
     async fn list(&self, after: &[u8], limit: u32) -> Result<Vec<(Vec<u8>, i64)>, BoxError> {
+        // In a transaction, for its settings.
+        let statements = format!(
+            "{}; SELECT key, expires_at FROM sluice_limits WHERE key > {} ORDER BY key LIMIT {limit}; COMMIT",
+            self.begin,
+            literal(after)
+        );
         let connection = self.connection().await?;
-        let client = &connection.client;
-        // In a transaction, for its time limits.
-        let (begun, rows, ended) = join3(
-            client.batch_execute(&self.begin),
-            client.query_typed(LIST, &[(&after, Type::BYTEA), (&i64::from(limit), Type::INT8)]),
-            client.batch_execute("COMMIT"),
-        )
-        .await;
-        let rows = begun.and(rows)?;
-        ended?;
+        let rows = connection.query(&statements).await?;
         *lock(&self.idle) = Some(connection);
-        rows.iter().map(|row| Ok((row.try_get(0)?, row.try_get(1)?))).collect()
+        rows.map(|row| Ok((bytes(&row, 0)?, text(&row, 1)?.parse()?))).collect()
     }
 }
