@@ -20,7 +20,7 @@ const MAX_ATTEMPTS: u32 = 4;
 /// An upstream that asks for more than this is asked again sooner.
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
-/// Give the limiter a `RedisStore`, and the pace and the pauses hold across processes too.
+/// Give the limiter a shared `Store`, and the pace and the pauses hold across processes too.
 #[derive(Clone)]
 struct PoliteClient {
     http: Client,

@@ -1,7 +1,7 @@
 //! Only failed logins count, per address and per user name. Each lock-out is longer than the last, and
 //! a success clears the user's record.
 //!
-//! `cargo run --example login --features axum`. With the feature `redis`, `-- --redis URL` shares the counts.
+//! `cargo run --example login --features axum`. With a store's feature, `-- --store URL` keeps the counts there.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Form, Router};
 use clap::Parser;
-use tower_sluice::{Key, Limit, Limiter, Policy, Rate, RateLimitLayer, Refusal, Rule};
+use tower_sluice::{Key, Limit, Limiter, Policy, Rate, RateLimitLayer, Refusal, Rule, Store};
 
 #[derive(Parser)]
 struct Arguments {
@@ -20,10 +20,9 @@ struct Arguments {
     /// Makes a minute this many milliseconds, to watch the lock-outs grow
     #[arg(default_value_t = 60_000)]
     minute: u64,
-    /// Keeps the counts in this Redis
-    #[cfg(feature = "redis")]
-    #[arg(long, value_name = "URL")]
-    redis: Option<String>,
+    /// Where the counts live
+    #[arg(long, value_name = "URL", default_value = "memory")]
+    store: String,
 }
 
 #[derive(serde::Deserialize)]
@@ -72,13 +71,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         )
         .rule(Rule::new("per-user", Key::manual(), failures(3)).settle(true).block_for(lock_outs))
         .build()?;
-    let layer = RateLimitLayer::builder(policy);
-    #[cfg(feature = "redis")]
-    let layer = match &arguments.redis {
-        Some(url) => layer.store(tower_sluice::RedisStore::new(url)?.prefix("sluice:login:")),
-        None => layer,
-    };
-    let layer = layer.build()?;
+    let store = Store::from_url(&arguments.store)?.prefix("sluice:login:");
+    let layer = RateLimitLayer::builder(policy).store(store).build()?;
     let app = Router::new()
         .route("/login", post(login))
         .with_state(layer.limiter("per-user")?)

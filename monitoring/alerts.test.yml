@@ -36,12 +36,12 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: warning, instance: hot }
-            exp_annotations: { summary: "Over 10,000 calls of hot are queued for Redis." }
+            exp_annotations: { summary: "Over 10,000 calls of hot are queued for its store." }
       - alertname: SluiceStoreOverloaded
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: critical, instance: hot }
-            exp_annotations: { summary: "hot has more calls than Redis can answer in time." }
+            exp_annotations: { summary: "hot has more calls than its store can answer in time." }
       - alertname: SluiceStoreGaveUp
         eval_time: 15m
         exp_alerts:
@@ -71,7 +71,7 @@ tests:
         eval_time: 15m
         exp_alerts:
           - exp_labels: { severity: critical, instance: hot }
-            exp_annotations: { summary: "hot decides without Redis." }
+            exp_annotations: { summary: "hot decides without its store." }
       - alertname: SluiceKeyCapReached
         eval_time: 15m
         exp_alerts:

@@ -39,20 +39,20 @@ groups:
         for: 2m
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} decides without Redis."
+          summary: "{{ $labels.instance }} decides without its store."
 
       - alert: SluiceStoreBacklog
         expr: max by (job, instance) (sluice_store_backlog) > 10000
         for: 2m
         labels: { severity: warning }
         annotations:
-          summary: "Over 10,000 calls of {{ $labels.instance }} are queued for Redis."
+          summary: "Over 10,000 calls of {{ $labels.instance }} are queued for its store."
 
       - alert: SluiceStoreOverloaded
         expr: sum by (job, instance) (increase(sluice_store_overloaded_total[5m])) > 0
         labels: { severity: critical }
         annotations:
-          summary: "{{ $labels.instance }} has more calls than Redis can answer in time."
+          summary: "{{ $labels.instance }} has more calls than its store can answer in time."
 
       - alert: SluiceStoreGaveUp
         expr: sum by (job, instance) (increase(sluice_store_given_up_total[15m])) > 0

@@ -27,6 +27,15 @@ pub mod policy_files {}
 #[doc = include_str!("../docs/command.md")]
 pub mod command {}
 
+#[doc = include_str!("../docs/stores.md")]
+pub mod stores {}
+
+#[doc = include_str!("../docs/own-store.md")]
+pub mod own_store {}
+
+#[doc = include_str!("../docs/database-format.md")]
+pub mod database_format {}
+
 #[doc = include_str!("../docs/redis.md")]
 pub mod redis {}
 

@@ -16,13 +16,13 @@ pub enum Reason {
     TooManyWaiters,
     /// The rule is at `max_keys`, and the keys it holds have waiters or slots. 503.
     TooManyKeys,
-    /// Redis is out of reach and the rule says `deny`, or the key has had its ration of a long quota. 503.
+    /// The store is out of reach and the rule says `deny`, or the key has had its ration of a long quota. 503.
     StoreDown,
     /// It has no key and the rule says `reject`. 400.
     MissingKey,
     /// The server does not pass on the peer's address: a mistake in its set-up. 500.
     MissingPeerAddress,
-    /// A synchronous call on a limit that lives in Redis: a mistake in the program. 500.
+    /// A synchronous call on a limit that lives in a shared store: a mistake in the program. 500.
     NeedsAsync,
     /// It would have had to wait, and the layer or limiter has been closed. 503.
     Closed,
@@ -74,7 +74,7 @@ impl Reason {
                  keys apart, give the rule the key `manual`"
             }
             Self::NeedsAsync => {
-                "the limit is kept in Redis: call try_acquire, not try_acquire_sync"
+                "the limit is kept in a shared store: call try_acquire, not try_acquire_sync"
             }
         }
     }

@@ -57,9 +57,13 @@ impl Deployment {
 
         let released = std::env::var("RELEASED_SERVER").expect("scripts/compat runs this test");
         let (url, path) = (redis.url(), policy.path().to_str().unwrap());
-        let arguments = ["--listen", "127.0.0.1:0", "--redis", &url, "--policy", path];
-        let servers = [PathBuf::from(released), support::example::program("server")]
-            .map(|program| Example::run(&program, &arguments));
+        let servers = [
+            (PathBuf::from(released), "--redis"),
+            (support::example::program("server"), "--store"),
+        ]
+        .map(|(program, flag)| {
+            Example::run(&program, &["--listen", "127.0.0.1:0", flag, &url, "--policy", path])
+        });
         for server in &servers {
             let connects = async || get(server, "/stream/0", "probe").await.status() == 200;
             eventually("a connection to Redis", connects).await;

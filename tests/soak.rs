@@ -121,7 +121,7 @@ async fn memory_stays_flat_the_limit_holds_and_nothing_leaks() {
     let (mut redis, file) = (Server::start(), tempfile::NamedTempFile::new().unwrap());
     std::fs::write(&file, policy(100)).unwrap();
     let server =
-        Example::server(&["--policy", file.path().to_str().unwrap(), "--redis", &redis.url()]);
+        Example::server(&["--policy", file.path().to_str().unwrap(), "--store", &redis.url()]);
     let (started, counts) = (Instant::now(), Arc::<[AtomicU64; 2]>::default());
     let until = started + Duration::from_secs(seconds);
     let clients: Vec<_> = (0..24)

@@ -321,7 +321,7 @@ pub(crate) struct Numbers {
 /// Facts about a limit. Other code asks these, and not which algorithm it is.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Properties {
-    /// The algorithm's word in policy files and Redis keys.
+    /// The algorithm's word in policy files and stored keys.
     pub name: &'static str,
     pub count: u64,
     /// 0 for a limit that has no rate.
@@ -337,7 +337,7 @@ pub(crate) struct Properties {
     pub follows_calendar: bool,
     pub anchor: Option<Anchor>,
     /// False for limits that guard the service and give clients no allowance. Those send no quota
-    /// headers, take no cost, and are never kept in Redis.
+    /// headers, take no cost, and are never kept in a shared store.
     pub has_quota: bool,
     pub can_wait: bool,
     /// `None` if the charge is final once the request is admitted.

@@ -109,8 +109,11 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         ),
         (rule.on_missing_key == Some(OnMissingKey::Reject), "Requests without the key get a 400"),
         (rule.local && rule.limit.has_quota, "Each instance counts by itself"),
-        (rule.on_store_error == OnStoreError::Allow, "While Redis is down, everything passes"),
-        (rule.on_store_error == OnStoreError::Deny, "While Redis is down, everything gets a 503"),
+        (rule.on_store_error == OnStoreError::Allow, "While the store is down, everything passes"),
+        (
+            rule.on_store_error == OnStoreError::Deny,
+            "While the store is down, everything gets a 503",
+        ),
         (rule.shadow, "It is a shadow rule: it only reports what it would do"),
     ];
     sentences.extend(

@@ -12,7 +12,7 @@ use crate::time::{Nanos, YEAR, nanos, since_epoch};
 
 /// The source of time for limits kept in memory. The default is the system's monotonic clock.
 ///
-/// Tests choose [`Clock::tokio`] or a [`ManualClock`]. Limits in Redis use the server's clock, and
+/// Tests choose [`Clock::tokio`] or a [`ManualClock`]. Limits in a shared store use its clock, and
 /// cannot be built with a `ManualClock`.
 #[derive(Clone, Debug, Default)]
 pub struct Clock(Source);

@@ -63,7 +63,7 @@ pub(crate) struct CheckedRule {
     pub count_statuses: Option<BTreeSet<u16>>,
     pub block_for: Option<BlockSchedule>,
     pub shadow: bool,
-    /// Whether the counts stay in memory even if the store is Redis.
+    /// Whether the counts stay in memory even if the store is a shared one.
     pub local: bool,
     /// Whether a layer keeps its counts in a shared store. It is set as the rule comes in force.
     pub is_shared: bool,
@@ -76,7 +76,8 @@ impl CheckedRule {
     /// Refuses a sliding log that is too long for a shared store.
     pub(crate) fn check_shared_log(limit: &CheckedLimit) -> Result<(), Error> {
         if limit.is_log() && limit.count > MAX_SHARED_LOG {
-            let expected = format!("expected at most {MAX_SHARED_LOG} for a sliding log in Redis");
+            let expected =
+                format!("expected at most {MAX_SHARED_LOG} for a sliding log in a shared store");
             let message = format!("`rate` has a count of {}, {expected}", limit.count);
             return Err(Error::about("rate", message));
         }

@@ -20,13 +20,13 @@ const NAT64: u128 = 0x64_ff9b << 64;
 /// `64:ff9b:1::/48` (RFC 8215). Each site chooses where the IPv4 address stands, so all bits count.
 const LOCAL_NAT64: u128 = 0x64_ff9b_0001;
 
-/// A key's hash: a 64-bit fingerprint in memory, and 128 bits of a SHA-256 digest in Redis.
+/// A key's hash: a 64-bit fingerprint in memory, and 128 bits of a SHA-256 digest in a shared store.
 pub(crate) type KeyId = u128;
 
 /// A value that can be counted by: text, bytes, an integer, an address, or a tuple of these.
 ///
 /// Unlike `Hash`, the encoding is the same on every machine and in every release, so instances
-/// that share Redis agree on it. Text and bytes are one kind, and so are all integer types.
+/// that share a store agree on it. Text and bytes are one kind, and so are all integer types.
 ///
 /// ```
 /// use tower_sluice::{AsKey, KeyWriter};
@@ -64,7 +64,7 @@ enum Sink {
     Label(String),
 }
 
-/// The values are part of the Redis format.
+/// The values are part of the stored formats.
 #[derive(Clone, Copy, PartialEq)]
 enum Tag {
     Text = 1,
@@ -98,7 +98,7 @@ impl KeyWriter {
         (writer.fingerprint.into(), result)
     }
 
-    /// The key's hash for Redis, and the result of `write`.
+    /// The key's hash for a shared store, and the result of `write`.
     #[inline(never)]
     pub(crate) fn digest<T>(ipv6_prefix: u8, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
         let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), ipv6_prefix);

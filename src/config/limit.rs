@@ -66,7 +66,7 @@ impl Limit {
     }
 
     /// Exactly the count in any span of one period, at 16 bytes per request in that span. The count
-    /// is at most 100,000, and 10,000 in Redis.
+    /// is at most 100,000, and 10,000 in a shared store.
     pub fn sliding_log(rate: Rate) -> Self {
         Self::of(Kind::Rated(Family::SlidingLog, rate))
     }

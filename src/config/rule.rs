@@ -7,15 +7,15 @@ use super::limit::Limit;
 use super::plan::Plan;
 use super::request::{Callback, RequestHead};
 
-/// What a rule does while Redis is out of reach.
+/// What a rule does while its store is out of reach.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum OnStoreError {
-    /// Counts in memory, against this instance's share of the limit, and charges that to Redis afterwards.
-    /// A limit whose period is over an hour is rationed: see the [guide](crate::guide::redis#outages).
+    /// Counts in memory, against this instance's share of the limit, and charges that to the store afterwards.
+    /// A limit whose period is over an hour is rationed: see the [guide](crate::guide::stores#outages).
     #[default]
     Local,
-    /// Passes everything, and charges it to Redis afterwards.
+    /// Passes everything, and charges it to the store afterwards.
     Allow,
     /// Refuses everything with 503. A ceiling that must never be passed needs this.
     Deny,
@@ -239,27 +239,28 @@ impl Rule {
         self
     }
 
-    /// Counts in memory even if the layer's store is Redis. Default: off.
+    /// Counts in memory even if the layer's store is a shared one. It also accepts that a restart
+    /// forgets a quota. Default: off.
     pub fn local(mut self, local: bool) -> Self {
         self.local = local;
         self
     }
 
-    /// In Redis: takes up to this many tokens ahead and spends them locally. With k instances a span
+    /// In a shared store: takes up to this many tokens ahead and spends them locally. With k instances a span
     /// admits up to k times that many more. For a plain token bucket only. Default: off.
     pub fn prefetch(mut self, tokens: u64) -> Self {
         self.prefetch = Some(tokens);
         self
     }
 
-    /// In Redis: splits each key into up to 64 buckets in different cluster slots, each with its share
+    /// In a shared store: splits each key into up to 64 buckets that Redis Cluster spreads out, each with its share
     /// of the limit. For a plain token bucket only. Default: 1.
     pub fn shards(mut self, shards: u8) -> Self {
         self.shards = Some(shards);
         self
     }
 
-    /// What it does while Redis is out of reach. Default: [`OnStoreError::Local`].
+    /// What it does while its store is out of reach. Default: [`OnStoreError::Local`].
     pub fn on_store_error(mut self, action: OnStoreError) -> Self {
         self.on_store_error = Some(action);
         self

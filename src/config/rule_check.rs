@@ -121,7 +121,7 @@ impl Rule {
         Ok(Some((plan.apply_share(CheckedPlan::own(&limit))?, limit)))
     }
 
-    /// Redis keeps neither the limits that guard one instance, nor the queue of slots with `fair_by`.
+    /// A shared store keeps neither the limits that guard one instance, nor the queue of slots with `fair_by`.
     fn stays_in_memory(&self, limit: &Properties) -> bool {
         self.local || !limit.has_quota || (self.fair_by.is_some() && !limit.has_rate())
     }
@@ -204,7 +204,7 @@ impl Rule {
             ("shards", self.shards.is_some()),
             ("on_store_error", self.on_store_error.is_some()),
         ];
-        let why = "concerns Redis, and this rule is always kept in memory";
+        let why = "concerns a shared store, and this rule is always kept in memory";
         forbid(self.stays_in_memory(limit), &for_redis, why)?;
         let is_plain = limit.refills && !limit.takes_any_cost && !self.waits() && !self.has_holds();
         let why = "needs a plain token bucket that neither waits nor settles";

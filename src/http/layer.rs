@@ -23,7 +23,7 @@ impl RateLimitLayer {
     /// Puts a new policy in force for this layer and its clones, atomically.
     ///
     /// A rule whose name, key and algorithm are unchanged keeps its counts, and reserved turns stand.
-    /// Adding or removing `warm_up`, or in Redis `local` or `shards`, begins them anew.
+    /// Adding or removing `warm_up`, or in a shared store `local` or `shards`, begins them anew.
     ///
     /// New numbers are applied to every key before this returns, so with millions of keys call it off
     /// the runtime's threads. It fails, leaving the old policy, if the store cannot honour the new one.
@@ -38,7 +38,7 @@ impl RateLimitLayer {
         self.mode.0.engine.close();
     }
 
-    /// Waits until Redis has every release, refund and settlement made so far, what passed in an outage, and
+    /// Waits until the store has every release, refund and settlement made so far, what passed in an outage, and
     /// the prefetched tokens. Call it before the process exits. In memory it returns at once.
     ///
     /// It fails if 2 s pass (longer under a longer `deadline`) in which none lands, or if any have

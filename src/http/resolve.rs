@@ -17,7 +17,7 @@ use crate::time::FOREVER;
 pub(super) type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
 
 /// A cache of the keys read from one request. An entry is found by the rule's `key_cache_id` and by
-/// whether the rule is in Redis, since Redis and memory hash a key differently.
+/// whether the rule is in a shared store, since that and memory hash a key differently.
 pub(super) type KeyCache = SmallVec<[((usize, bool), (KeyId, Result<(), Missing>)); 4]>;
 
 /// Adds a matched rule to the acquisition, unless a host, condition, plan or missing key rules it out.

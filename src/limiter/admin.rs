@@ -12,7 +12,7 @@ use crate::store::{Check, Status};
 use crate::time::{FOREVER, nanos};
 
 impl Limiter {
-    /// How the key stands, without spending anything. Fails if Redis is out of reach, or if the rule
+    /// How the key stands, without spending anything. Fails if the store is out of reach, or if the rule
     /// has one count for all and is given a key.
     pub fn usage<K: AsKey>(
         &self,
@@ -42,7 +42,7 @@ impl Limiter {
     /// Those already waiting in this process wait on, and then leave at the rule's pace. The rule does
     /// not apply under an unlimited plan, so neither does its block.
     ///
-    /// Fails if Redis is out of reach, though the block then holds on this instance and is written later.
+    /// Fails if the store is out of reach, though the block then holds on this instance and is written later.
     /// Also fails if `max_keys` leaves no room, or under a shedding rule. A rule by
     /// [`global`](crate::Key::global) takes only the key `()`, which blocks everyone.
     pub fn block<K: AsKey>(
@@ -58,7 +58,7 @@ impl Limiter {
     }
 
     /// Forgets what the key has used, and lifts its block. Says whether it had either. Waiters keep
-    /// their turns, and requests in progress their slots. It fails if Redis is out of reach, and takes
+    /// their turns, and requests in progress their slots. It fails if the store is out of reach, and takes
     /// the same keys as [`block`](Self::block).
     pub fn reset<K: AsKey>(
         &self,

@@ -117,7 +117,7 @@ impl Limiter {
         self.prepare(&key, cost, FOREVER).confirm()
     }
 
-    /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a limit in Redis
+    /// [`try_acquire`](Self::try_acquire) for limits in memory, with no runtime. On a shared limit
     /// it refuses with [`Reason::NeedsAsync`].
     #[inline(always)]
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {

@@ -28,7 +28,7 @@ pub(crate) struct RuleCounters {
     pub queue_drops: AtomicU64,
     pub waiting: AtomicUsize,
     pub waits: Histogram,
-    /// Decisions made without Redis, because it was out of reach.
+    /// Decisions made without the store, because it was out of reach.
     pub store_fallbacks: AtomicU64,
     pub unknown_plan_warning: Once,
     pub unsuitable_plan_warning: Once,

@@ -56,16 +56,16 @@ const COUNTERS: &[(&str, &str)] = &[
     ("sluice_response_failures_total", "Failures of the inner service."),
     ("sluice_failed_reloads_total", "New policies that were refused."),
     ("sluice_calls_without_rule_total", "Calls of a removed rule's limiter."),
-    ("sluice_store_errors_total", "Round trips to Redis that failed."),
-    ("sluice_store_overloaded_total", "Calls that the queue to Redis shed."),
-    ("sluice_store_given_up_total", "Updates that may not have reached Redis."),
+    ("sluice_store_errors_total", "Round trips to the store that failed."),
+    ("sluice_store_overloaded_total", "Calls that the queue to the store shed."),
+    ("sluice_store_given_up_total", "Updates that may not have reached the store."),
     ("sluice_queue_drops_total", "Waiters whose place went to another request."),
 ];
 
 const GAUGES: &[(&str, &str)] = &[
-    ("sluice_store_backlog", "Calls queued for Redis now."),
+    ("sluice_store_backlog", "Calls queued for the store now."),
     ("sluice_store_instances", "Instances that are taken to share the limits."),
-    ("sluice_store_owed", "Charges, releases and refunds yet to reach Redis."),
+    ("sluice_store_owed", "Charges, releases and refunds yet to reach the store."),
     ("sluice_adaptive_limit", "An adaptive rule's slots, over all its keys."),
     ("sluice_adaptive_enforced", "1 while an adaptive limit is being enforced."),
     ("sluice_unloaded_latency_seconds", "An adaptive rule's learnt latency, or 0."),
@@ -75,11 +75,11 @@ const GAUGES: &[(&str, &str)] = &[
     ("sluice_load", "The last reading of a gauge that a rule sheds on."),
     ("sluice_shed_share", "The share of requests that a rule sheds now."),
     ("sluice_in_progress", "Requests in the inner service."),
-    ("sluice_store_down", "1 while a Redis server is treated as down."),
+    ("sluice_store_down", "1 while a server of the store is treated as down."),
 ];
 
 const HISTOGRAMS: &[(&str, &str)] = &[
     ("sluice_wait_seconds", "Waits of delayed requests."),
     ("sluice_response_seconds", "Time until a response begins."),
-    ("sluice_store_seconds", "Round trips to Redis."),
+    ("sluice_store_seconds", "Round trips to the store."),
 ];

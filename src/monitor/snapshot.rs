@@ -20,7 +20,7 @@ pub struct Snapshot {
     /// Calls of a [layer's limiter](crate::RateLimitLayer::limiter) whose rule a reload had removed.
     /// Nothing limited them.
     pub calls_without_rule: u64,
-    /// The connection to Redis, if there is one.
+    /// The connection to a shared store, if there is one.
     pub store: Option<StoreSnapshot>,
 }
 
@@ -73,7 +73,7 @@ pub struct RuleSnapshot {
     pub gauge: Option<GaugeSnapshot>,
     /// The share of requests that a shedding rule turns away or slows now, from 0 to 1.
     pub shed_share: f64,
-    /// Decisions made without Redis, because it was out of reach or the queue to it was too long.
+    /// Decisions made without the store, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: u64,
     /// Requests that got the rule's own numbers because their plan was unknown or did not suit it,
     /// or whose plan had numbers for a rule that does not exist.
@@ -103,7 +103,7 @@ pub struct KeySnapshot {
     pub rejected: u64,
 }
 
-/// How the calls to Redis have gone.
+/// How the calls to the store have gone.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct StoreSnapshot {
@@ -116,11 +116,11 @@ pub struct StoreSnapshot {
     pub errors: u64,
     /// Round trips that succeeded. One may carry many decisions.
     pub round_trips: Timings,
-    /// Calls queued in this process now, with the releases and settlements that wait for Redis's return.
+    /// Calls queued in this process now, with the releases and settlements that wait for the store's return.
     pub backlog: usize,
-    /// Calls that the queue had no time or room for, though Redis was answering.
+    /// Calls that the queue had no time or room for, though the store was answering.
     pub overloaded: u64,
-    /// What has yet to reach Redis: requests that passed in an outage, blocks, releases, refunds and settlements.
+    /// What has yet to reach the store: requests that passed in an outage, blocks, releases, refunds and settlements.
     pub owed: u64,
     /// Those that were given up and may not have reached it, and requests whose call was lost in flight.
     pub given_up: u64,

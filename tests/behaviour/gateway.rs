@@ -8,11 +8,23 @@ use serde_json::{Value, json};
 use crate::harness::header;
 use crate::support::example::{Example, eventually, send, text};
 
-struct Gateway(Example);
+/// The example, and the folder of its SQLite file.
+struct Gateway(Example, tempfile::TempDir);
 
 impl Gateway {
     fn start() -> Self {
-        Self(Example::start("llm_gateway", &["127.0.0.1:0"]))
+        Self::in_folder(tempfile::tempdir().unwrap())
+    }
+
+    fn in_folder(folder: tempfile::TempDir) -> Self {
+        let url = format!("sqlite://{}/gateway.db", folder.path().display());
+        Self(Example::start("llm_gateway", &["127.0.0.1:0", "--store", &url]), folder)
+    }
+
+    /// With `kill -9`.
+    fn restart(self) -> Self {
+        drop(self.0);
+        Self::in_folder(self.1)
     }
 
     async fn call(&self, key: &str, method: &str, path: &str) -> Response<Incoming> {
@@ -106,4 +118,19 @@ async fn support_can_block_and_reset() {
         [admin("reset/nothing/ada").await.status(), admin("reset/requests/42").await.status()],
         [404, 400]
     );
+}
+
+#[tokio::test]
+async fn the_month_and_a_ban_outlast_a_crash() {
+    let gateway = Gateway::start();
+    text(gateway.generate("free").await).await;
+    let used = async |gateway: &Gateway| gateway.usage("free").await["monthly"]["used"].clone();
+    eventually("the settlement", async || used(&gateway).await == 50).await;
+    assert_eq!(gateway.call("admin", "POST", "/admin/block/requests/ada/600").await.status(), 204);
+
+    let gateway = gateway.restart();
+    let refused = gateway.generate("free").await;
+    assert_eq!(json_of(refused).await["error"]["code"], "account_suspended");
+    assert_eq!(gateway.call("admin", "POST", "/admin/reset/requests/ada").await.status(), 200);
+    assert_eq!(used(&gateway).await, 50);
 }

@@ -28,7 +28,7 @@ mod files;
 mod fit;
 mod fuzz;
 mod gates;
-#[cfg(feature = "axum")]
+#[cfg(all(feature = "axum", feature = "sqlite"))]
 mod gateway;
 mod harness;
 mod hosts;

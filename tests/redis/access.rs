@@ -87,7 +87,7 @@ async fn a_refused_password_is_logged_as_that() {
             .to_string()
             .contains("wants a password")
     );
-    let app = Example::server(&["--redis", &url]);
+    let app = Example::server(&["--store", &url]);
     for _ in 0..10 {
         assert_eq!(app.get("/").await.status(), 200);
     }

@@ -9,8 +9,7 @@ use crate::support::redis::Server;
 
 /// The example in memory, and in `redis`.
 fn in_both_stores(name: &str, redis: &Server) -> [Example; 2] {
-    [&["127.0.0.1:0"][..], &["127.0.0.1:0", "--redis", &redis.url()]]
-        .map(|arguments| Example::start(name, arguments))
+    ["memory", &redis.url()].map(|url| Example::start(name, &["127.0.0.1:0", "--store", url]))
 }
 
 fn retry_after<B>(response: &Response<B>) -> Option<u64> {

@@ -281,7 +281,7 @@ fn a_runtime_that_stands_still_or_has_gone_holds_nobody_up() {
 #[tokio::test]
 async fn a_killed_instance_s_slots_expire_while_traffic_goes_on() {
     let server = Server::start();
-    let [mut doomed, survivor] = [(); 2].map(|()| Example::server(&["--redis", &server.url()]));
+    let [mut doomed, survivor] = [(); 2].map(|()| Example::server(&["--store", &server.url()]));
     eventually("Redis to be used", async || {
         doomed.get("/").await.status() == 200 && !server.keys().is_empty()
     })

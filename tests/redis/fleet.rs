@@ -134,7 +134,7 @@ async fn the_metrics_have_the_count_and_what_is_owed() {
     let policy = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&policy, "[[rule]]\nname = 'a'\nroute = '/'\nkey = 'ip'\nrate = '100/h'")
         .unwrap();
-    let arguments = ["--redis", &server.url(), "--policy", policy.path().to_str().unwrap()];
+    let arguments = ["--store", &server.url(), "--policy", policy.path().to_str().unwrap()];
     let [app, _other] = [(); 2].map(|()| Example::server(&arguments));
     let has = async |series: &str, value: f64| {
         eventually(series, async || app.metric(series).await == value).await;

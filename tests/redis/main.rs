@@ -23,6 +23,7 @@ mod storm;
 mod support {
     pub mod example;
     pub mod ports;
+    pub mod processes;
     pub mod proxy;
     pub mod redis;
 }

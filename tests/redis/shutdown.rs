@@ -53,7 +53,7 @@ async fn the_server_example_shuts_down_in_order() {
     std::fs::write(&policy, rule).unwrap();
     for signal in ["TERM", "INT"] {
         let mut app = Example::server(&[
-            "--redis",
+            "--store",
             &server.url(),
             "--policy",
             policy.path().to_str().unwrap(),

@@ -52,7 +52,7 @@ pub trait Database: Send + Sync + 'static {
     ) -> impl Future<Output = Result<(), BoxError>> + Send;
 
     /// The first `limit` keys that sort after `after`, in the order of their bytes, each with its row's
-    /// `expires_at`. Expired rows are listed too, since the store deletes those that it finds here.
+    /// `expires_at`. Expired rows are listed too, since that is how the store finds them.
     fn list(
         &self,
         after: &[u8],

@@ -75,16 +75,19 @@ async fn prepare<D: Database>(
     keys.sort_unstable();
     keys.dedup();
     let (mut transaction, now, found) = database.read(&keys).await?;
-    let is_live = |row: &&Row| row.expires_at > now;
-    let values: HashMap<&[u8], &[u8]> =
-        found.iter().filter(is_live).map(|row| (&*row.key, &*row.value)).collect();
+    let (live, expired): (Vec<_>, Vec<_>) = found.into_iter().partition(|row| row.expires_at > now);
+    let values: HashMap<&[u8], &[u8]> = live.iter().map(|row| (&*row.key, &*row.value)).collect();
     let (records, rows) = batch.decide(u64::try_from(now)?.saturating_mul(1_000), &values)?;
 
     let inserted = rows.iter().filter(|row| !values.contains_key(&*row.key)).count();
     sweep.note_transaction(now, inserted);
+    // A database may lock a key that has no row by inserting an expired one. Those must not pile up.
+    deleted.extend(expired.into_iter().map(|row| row.key));
     if !deleted.is_empty() {
         let written: foldhash::HashSet<_> = rows.iter().map(|row| &row.key).collect();
         deleted.retain(|key| !values.contains_key(&**key) && !written.contains(key));
+        deleted.sort_unstable();
+        deleted.dedup();
     }
     let has_changes = !rows.is_empty() || !deleted.is_empty();
     if has_changes {
