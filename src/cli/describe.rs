@@ -109,6 +109,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
         ),
         (rule.on_missing_key == Some(OnMissingKey::Reject), "Requests without the key get a 400"),
         (rule.local && rule.limit.has_quota, "Each instance counts by itself"),
+        (rule.needs_chosen_store(), "Its period is over a day, so the app must choose a store"),
         (rule.on_store_error == OnStoreError::Allow, "While the store is down, everything passes"),
         (
             rule.on_store_error == OnStoreError::Deny,

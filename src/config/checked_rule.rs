@@ -15,7 +15,7 @@ use super::route::Route;
 use super::rule::OnStoreError;
 use crate::algorithm::{BlockSchedule, CheckedLimit};
 use crate::error::Error;
-use crate::time::Nanos;
+use crate::time::{DAY, Nanos};
 
 /// In a shared store, each request that passes rewrites its key's whole log, at 16 bytes an entry.
 const MAX_SHARED_LOG: u64 = 10_000;
@@ -82,6 +82,11 @@ impl CheckedRule {
             return Err(Error::about("rate", message));
         }
         Ok(())
+    }
+
+    /// Whether it has a long quota, which a restart must not forget unless the user has chosen that.
+    pub(crate) fn needs_chosen_store(&self) -> bool {
+        !self.local && self.plans.limits.iter().any(|limit| limit.period > DAY)
     }
 
     /// Whether a reload from this rule to `new` keeps the counts.

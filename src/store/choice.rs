@@ -18,7 +18,7 @@ use crate::clock::Clock;
 use crate::config::CheckedRule;
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
-use crate::time::{DAY, nanos};
+use crate::time::nanos;
 
 /// Where the counts live: in memory, SQLite, PostgreSQL, Redis or a database of your own. See the
 /// [guide](crate::guide::stores).
@@ -221,9 +221,8 @@ impl Store {
     }
 }
 
-/// A long quota must not be lost in a restart unless the user has chosen that.
 fn check_may_be_forgotten(rule: &CheckedRule) -> Result<(), Error> {
-    if rule.local || rule.plans.limits.iter().all(|limit| limit.period <= DAY) {
+    if !rule.needs_chosen_store() {
         return Ok(());
     }
     Err(Error::about(

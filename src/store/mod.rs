@@ -8,6 +8,7 @@ pub(crate) mod memory;
 pub(crate) mod model_check;
 #[cfg(feature = "redis")]
 pub(crate) mod redis;
+#[cfg_attr(not(feature = "redis"), expect(dead_code, reason = "only Redis has several servers"))]
 pub(crate) mod remote;
 pub(crate) mod rule_store;
 pub(crate) mod shedder;

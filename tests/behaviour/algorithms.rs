@@ -72,6 +72,7 @@ fn a_month_is_the_calendar_s() {
     let february_20_2028 = SystemTime::UNIX_EPOCH + Duration::from_secs(1_834_617_600);
     let clock = ManualClock::starting_at(february_20_2028);
     let limiter = Limiter::builder(manual(Limit::fixed_window(Rate::per_month(2))))
+        .store(tower_sluice::Store::memory())
         .clock(clock.clone())
         .build()
         .unwrap();

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use tower_sluice::{Adaptive, Key, Limit, Limiter, ManualClock, Plan, Rate, Rule};
+use tower_sluice::{Adaptive, Key, Limit, Limiter, ManualClock, Plan, Rate, Rule, Store};
 
 use crate::harness::*;
 
@@ -14,7 +14,7 @@ fn date(text: &str) -> SystemTime {
 
 fn limiter_at(start: SystemTime, rule: Rule) -> (Limiter, ManualClock) {
     let clock = ManualClock::starting_at(start);
-    (Limiter::builder(rule).clock(clock.clone()).build().unwrap(), clock)
+    (Limiter::builder(rule).clock(clock.clone()).store(Store::memory()).build().unwrap(), clock)
 }
 
 fn retry_after(limiter: &Limiter) -> Option<Duration> {

@@ -13,7 +13,7 @@ use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_sluice::service::ResponseBody;
 use tower_sluice::{
     Builder, Key, Limit, Limiter, ManualClock, Policy, PolicyBuilder, Rate, RateLimitLayer, Rule,
-    Ticket,
+    Store, Ticket,
 };
 
 pub type Answer = Response<ResponseBody<String>>;
@@ -66,7 +66,7 @@ pub fn manual(limit: Limit) -> Rule {
 
 pub fn limiter(rule: Rule) -> (Limiter, ManualClock) {
     let clock = ManualClock::new();
-    (Limiter::builder(rule).clock(clock.clone()).build().unwrap(), clock)
+    (Limiter::builder(rule).clock(clock.clone()).store(Store::memory()).build().unwrap(), clock)
 }
 
 /// Its service answers with the status in `x-status`, and passes the ticket on in the response.
@@ -89,12 +89,8 @@ impl App {
         settings: impl FnOnce(Builder<Policy>) -> Builder<Policy>,
     ) -> Self {
         let clock = ManualClock::new();
-        Self {
-            layer: settings(RateLimitLayer::builder(policy.build().unwrap()).clock(clock.clone()))
-                .build()
-                .unwrap(),
-            clock,
-        }
+        let builder = RateLimitLayer::builder(policy.build().unwrap()).store(Store::memory());
+        Self { layer: settings(builder.clock(clock.clone())).build().unwrap(), clock }
     }
 
     pub fn call(&self, request: Head) -> Call {

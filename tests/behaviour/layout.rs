@@ -71,6 +71,8 @@ fn imports() -> BTreeMap<Module, BTreeSet<Module>> {
         let code: Vec<_> = source.lines().filter(|line| !line.trim().starts_with("//")).collect();
         let code = format!(" {}", code.join(" "));
         let trees = code.split(" use ").skip(1).map(|rest| rest.split(';').next().unwrap());
+        // A message may have the word too.
+        let trees = trees.filter(|tree| !tree.contains('"'));
         (module.clone(), trees.flat_map(paths).filter_map(|path| resolve(module, &path)).collect())
     };
     sources.iter().map(imports_of).collect()

@@ -3,8 +3,8 @@
 use std::time::{Duration, SystemTime};
 
 use tower_sluice::{
-    Anchor, Breaker, Key, Limit, ManualClock, Plan, PlanSource, Rate, Reason, Refusal, Rule,
-    Ticket, Usage,
+    Anchor, Breaker, Key, Limit, Limiter, ManualClock, Plan, PlanSource, Rate, RateLimitLayer,
+    Reason, Refusal, Rule, Store, Ticket, Usage,
 };
 
 use crate::harness::*;
@@ -255,4 +255,35 @@ fn a_burst_applies_with_any_plan() {
         assert_eq!(app.passing(50, request), per_second, "{plan:?}");
         assert_eq!(app.layer.snapshot().rules[0].plans_ignored, 0);
     }
+}
+
+#[test]
+fn a_period_of_over_a_day_needs_a_chosen_store() {
+    let over_a_day = Rate::new(5, Duration::from_secs(86_401));
+    for limit in [Limit::fixed_window(Rate::per_month(5)), Limit::token_bucket(over_a_day)] {
+        let builder = |rule| Limiter::builder(rule);
+        let message = builder(manual(limit.clone())).build().unwrap_err().to_string();
+        for part in ["rule \"manual\"", "sqlite://", "Store::memory()", "local = true"] {
+            assert!(message.contains(part), "{message}");
+        }
+        assert!(builder(manual(limit.clone())).store(Store::default()).build().is_err());
+        assert!(builder(manual(limit.clone())).store(Store::memory()).build().is_ok());
+        assert!(builder(manual(limit).local(true)).build().is_ok());
+    }
+    assert!(Limiter::builder(manual(Limit::fixed_window(Rate::per_day(5)))).build().is_ok());
+}
+
+#[test]
+fn a_reload_to_a_long_quota_without_a_store_keeps_the_old_policy() {
+    let of = |rate| policy([manual(Limit::fixed_window(rate))]).build().unwrap();
+    let layer = RateLimitLayer::new(of(Rate::per_day(5)));
+    let message = layer.reload(of(Rate::per_month(100))).unwrap_err().to_string();
+    assert!(message.contains("no store is chosen"), "{message}");
+    assert_eq!(now(layer.limiter("manual").unwrap().usage("a")).unwrap().limit(), Some(5));
+}
+
+#[test]
+#[should_panic = "no store is chosen"]
+fn a_constructor_without_a_result_panics_at_a_long_quota() {
+    _ = RateLimitLayer::per_ip(Rate::new(5, Duration::from_secs(7 * 86_400)));
 }

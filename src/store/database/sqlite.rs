@@ -90,12 +90,13 @@ fn wait_for_lock(tries: i32) -> bool {
 
 fn open(path: &PathBuf) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
-    let connection = Connection::open_with_flags(path, flags)?;
+    #[allow(unused_mut, reason = "the later versions of rusqlite need it")]
+    let mut connection = Connection::open_with_flags(path, flags)?;
     // A commit writes each page that it has changed, and a batch changes one small row on each. The log is
     // still copied into the file every 4 MB. The size applies only to a new file.
     connection.execute_batch("PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000")?;
     // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
-    connection.busy_handler(None)?;
+    connection.busy_timeout(Duration::ZERO)?;
     let mut tries = 0;
     while let Err(error) = connection.query_row("PRAGMA journal_mode = WAL", [], |_| Ok(())) {
         tries += 1;

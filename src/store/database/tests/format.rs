@@ -69,9 +69,9 @@ async fn golden_keys_and_values() {
     let month = Limit::fixed_window(Rate::per_month(4));
     let [half, cell] = [SECOND / 2, SECOND / 10];
     #[rustfmt::skip]
-    let cases: [(Rule, [&str; 2], &[u64], u64, u64); 11] = [
+    let cases = [
         // The rule, what stands before and after the digest, the numbers, how long they matter, and what is left.
-        (rule(bucket().burst(9)), [TOKEN_BUCKET, ""], &[4, SECOND, 9, 0, half], half, 7),
+        (rule(bucket().burst(9)), [TOKEN_BUCKET, ""], &[4, SECOND, 9, 0, half][..], half, 7),
         (rule(bucket().pay_later(true)), [TOKEN_BUCKET, ""], &[4, SECOND, 4, 1, half], half, 3),
         (rule(bucket().burst(9)).shards(2), [TOKEN_BUCKET, "7300"], &[4, 2 * SECOND, 5, 0, SECOND], SECOND, 7),
         (rule(Limit::leaky_bucket(rate)), [LEAKY_BUCKET, ""], &[4, SECOND, 0, 1, half], half, 0),
