@@ -4,7 +4,8 @@
 //! give each transaction another connection. Each round trip is one simple query, which takes the server
 //! less time than the same statements with parameters. Its only data are numbers and hex digits.
 
-use std::fmt::Write;
+use std::collections::BTreeSet;
+use std::fmt::{Display, Write};
 use std::sync::Mutex;
 
 use tokio::task::AbortHandle;
@@ -28,6 +29,8 @@ CREATE TABLE IF NOT EXISTS sluice_limits (
 const LOCK_CLASS: u32 = 0x736c_7569;
 /// Keys share this many locks. With one for each key, a fleet could fill the server's table of locks.
 const LOCKS: u32 = 1024;
+/// Up to this many, a call for each lock takes the server less time than a loop over an array.
+const FEW_LOCKS: usize = 16;
 
 pub(in crate::store::database) struct Postgres {
     access: Access,
@@ -52,6 +55,25 @@ pub(in crate::store::database) struct Transaction {
 /// The number of the key's lock. All instances must agree on it, so it is part of the stored format.
 pub(in crate::store::database) fn lock_of(key: &[u8]) -> u32 {
     key.iter().fold(0, |lock, byte| (lock * 31 + u32::from(*byte)) % LOCKS)
+}
+
+/// Statements whose one row ends with the time after the locks, since the server works out a row from left
+/// to right. Advisory locks need no row, and all instances take them in rising order.
+fn lock_and_tell_time(keys: &[Vec<u8>]) -> String {
+    const TIME: &str = "date_part('epoch', clock_timestamp())";
+    let locks: BTreeSet<u32> = keys.iter().map(|key| lock_of(key)).collect();
+    let call = |lock: &dyn Display| format!("pg_advisory_xact_lock({LOCK_CLASS}, {lock})");
+    if locks.len() <= FEW_LOCKS {
+        let calls: String = locks.iter().map(|lock| call(lock) + ", ").collect();
+        return format!("SELECT {calls}{TIME}");
+    }
+    let numbers: Vec<_> = locks.iter().map(u32::to_string).collect();
+    // For many keys the planner would scan a small table, which is slower than its index.
+    format!(
+        "SET LOCAL enable_seqscan = off; SELECT count({}), {TIME} FROM unnest('{{{}}}'::int[]) n",
+        call(&"n"),
+        numbers.join(",")
+    )
 }
 
 /// An escape string means the same under every setting of the server.
@@ -141,26 +163,17 @@ fn is_rolled_back(error: &tokio_postgres::Error) -> bool {
 impl Database for Postgres {
     type Transaction = Transaction;
 
-    /// Advisory locks need no row, and all instances take them in rising order.
     async fn read(&self, keys: &[Vec<u8>]) -> Result<(Transaction, i64, Vec<Row>), BoxError> {
-        let mut locks: Vec<u32> = keys.iter().map(|key| lock_of(key)).collect();
-        locks.sort_unstable();
-        locks.dedup();
-        // The server works out a row's columns from left to right, so the time is read after the locks.
-        let mut statements = format!("{}; SELECT ", self.begin);
-        for lock in &locks {
-            write!(statements, "pg_advisory_xact_lock({LOCK_CLASS}, {lock}), ")?;
-        }
-        write!(
-            statements,
-            "date_part('epoch', clock_timestamp()); \
-             SELECT key, value, expires_at FROM sluice_limits WHERE key = ANY ({})",
+        let statements = format!(
+            "{}; {}; SELECT key, value, expires_at FROM sluice_limits WHERE key = ANY ({})",
+            self.begin,
+            lock_and_tell_time(keys),
             array_literal(keys)
-        )?;
+        );
         let connection = self.connection().await?;
         let mut found = connection.query(&statements).await?;
-        let seconds: f64 =
-            text(&found.next().ok_or("the server tells no time")?, locks.len())?.parse()?;
+        let time = found.next().ok_or("the server tells no time")?;
+        let seconds: f64 = text(&time, time.len() - 1)?.parse()?;
         let row = |row| {
             Ok(Row {
                 key: bytes(&row, 0)?,
