@@ -89,7 +89,14 @@ fn next_call(acquisition: &Acquisition) -> Indices {
     // A shadow rule is sent alone, since its refusal must not stop the other rules.
     let can_join = |index: &usize| {
         let charge = &charges[*index];
-        !charge.rule.shadow && remote(charge).is_some_and(|(rule, _)| rule.travels_with(first))
+        // The store checks all of a call's rules before it charges any, so one count must not come twice.
+        let has_same_count = |earlier: &usize| {
+            let other = &charges[*earlier];
+            other.check.key == charge.check.key && other.rule.name == charge.rule.name
+        };
+        !undecided.iter().take_while(|earlier| *earlier < index).any(has_same_count)
+            && !charge.rule.shadow
+            && remote(charge).is_some_and(|(rule, _)| rule.travels_with(first))
     };
     undecided.truncate(undecided.iter().copied().take_while(can_join).count().max(1));
     undecided

@@ -41,7 +41,7 @@ impl RateLimitLayer {
     /// Waits until the store has every release, refund and settlement made so far, what passed in an outage, and
     /// the prefetched tokens. Call it before the process exits. In memory it returns at once.
     ///
-    /// It fails if 2 s pass (longer under a longer `deadline`) in which none lands, or if any have
+    /// It fails if 11 s pass (2 s for Redis, and more under a longer `deadline`) in which none lands, or if any have
     /// been given up since the last flush. The error says how many.
     pub async fn flush(&self) -> Result<(), Error> {
         self.mode.0.engine.flush().await

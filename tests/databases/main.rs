@@ -1,6 +1,7 @@
 //! SQLite, PostgreSQL and the manual's own store, through the public API and against real servers. What all
 //! stores must do alike is tested in `src/store/database/tests`.
 
+mod faulty;
 mod mistakes;
 mod own_store;
 mod postgres;
@@ -52,11 +53,13 @@ async fn used(limiter: &Limiter, key: &str) -> u64 {
 /// Three instances ask for the same new keys at once, each in its own order.
 async fn assert_new_keys_are_shared_exactly(store: impl Fn() -> Store) {
     let instances = [(); 3].map(|()| limiter(quota(2), store()));
+    let together = tokio::sync::Barrier::new(3);
     let ask = async |(seed, instance): (u64, &Limiter)| {
         let (mut random, mut passed) = (fastrand::Rng::with_seed(seed), 0);
         for round in 0..30 {
             let mut keys: Vec<_> = (0..50).map(|key| (round, key)).collect();
             random.shuffle(&mut keys);
+            together.wait().await;
             let answers = join_all(keys.into_iter().map(|key| instance.try_acquire(key, 1))).await;
             passed += answers.iter().flatten().count();
         }

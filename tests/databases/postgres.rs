@@ -20,7 +20,7 @@ async fn the_manual_s_migration_is_all_that_a_user_with_few_rights_needs() {
     let manual = include_str!("../../docs/stores.md");
     let migration = manual.split("```sql\n-- PostgreSQL").nth(1).unwrap().split("```").next();
     server.sql(&format!("CREATE USER app PASSWORD 'p@ss?/'; {}", migration.unwrap()));
-    let url = format!("postgresql://app:p%40ss?%2F@127.0.0.1:{}/postgres", server.port);
+    let url = format!("postgresql://app:p%40ss%3F%2F@127.0.0.1:{}/postgres", server.port);
     assert_eq!(passing(&limiter(quota(3), store(&url)), "a", 5).await, 3);
     assert_eq!(used(&limiter(quota(3), store(&server.url())), "a").await, 3);
 }

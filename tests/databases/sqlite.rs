@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::{join_all, try_join_all};
 use rusqlite::Connection;
 
 use crate::{assert_new_keys_are_shared_exactly, limiter, passing, quota, sqlite_url, store, used};
@@ -47,4 +48,60 @@ async fn it_shares_a_file_with_the_app_s_tables_and_takes_the_manual_s_migration
     assert_eq!(passing(&plain, "a", 5).await, 3);
     assert_eq!(used(&for_sqlx, "a").await, 3);
     assert_eq!(app.query_row("SELECT name FROM users", [], |row| row.get(0)), Ok("ada".to_owned()));
+}
+
+#[tokio::test]
+async fn the_log_stays_short_under_several_busy_instances() {
+    let folder = tempfile::tempdir().unwrap();
+    let log = || folder.path().join("limits.db-wal").metadata().unwrap().len();
+    let hammer = async |seed| {
+        let limiter = limiter(quota(1000), store(&sqlite_url(&folder)));
+        let (random, mut longest) = (&mut fastrand::Rng::with_seed(seed), 0);
+        for _ in 0..200 {
+            let calls = (0..256).map(|_| limiter.try_acquire(random.u16(..10_000), 1));
+            try_join_all(calls).await.unwrap();
+            longest = longest.max(log());
+        }
+        longest
+    };
+    // Each batch adds about 200 kB to the log.
+    let longest = join_all((0..3).map(hammer)).await;
+    assert!(longest.iter().all(|bytes| *bytes < 16 << 20), "{longest:?}");
+}
+
+#[tokio::test]
+async fn after_the_file_is_deleted_all_count_in_the_new_one() {
+    let folder = tempfile::tempdir().unwrap();
+    let old = limiter(quota(5), store(&sqlite_url(&folder)).lease(Duration::from_secs(3600)));
+    assert_eq!(passing(&old, "a", 1).await, 1);
+    for name in ["limits.db-shm", "limits.db-wal", "limits.db"] {
+        std::fs::remove_file(folder.path().join(name)).unwrap();
+    }
+    let new = limiter(quota(5), store(&sqlite_url(&folder)));
+    assert_eq!(passing(&new, "a", 2).await, 2);
+    assert_eq!(passing(&old, "a", 9).await, 3);
+    assert_eq!(used(&new, "a").await, 5);
+}
+
+#[tokio::test]
+async fn a_ping_really_writes() {
+    let folder = tempfile::tempdir().unwrap();
+    store(&sqlite_url(&folder)).ping().await.unwrap();
+    let other_process = Connection::open(folder.path().join("limits.db")).unwrap();
+    let version =
+        || other_process.pragma_query_value(None, "data_version", |row| row.get::<_, i64>(0));
+    let before = version().unwrap();
+    store(&sqlite_url(&folder)).ping().await.unwrap();
+    assert_ne!(version().unwrap(), before);
+}
+
+#[tokio::test]
+async fn a_claim_that_names_one_count_twice_cannot_pass_the_limit() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = store(&sqlite_url(&folder));
+    let [one, other] = [(); 2].map(|()| limiter(quota(10), store.clone()));
+    assert!(one.claim("a", 8).and(other.claim("a", 8)).try_acquire().await.is_err());
+    one.flush().await.unwrap();
+    assert!(one.claim("a", 5).and(other.claim("a", 5)).try_acquire().await.is_ok());
+    assert_eq!(used(&one, "a").await, 10);
 }

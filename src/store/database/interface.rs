@@ -44,8 +44,8 @@ pub trait Database: Send + Sync + 'static {
         deleted: Vec<Vec<u8>>,
     ) -> impl Future<Output = Result<(), BoxError>> + Send;
 
-    /// Requests pass only after this has returned. An error from it means that the transaction may or may
-    /// not have been committed, and one from any other method that it has not.
+    /// Requests pass only after this has returned. After an error from it, the store reads the rows again
+    /// to learn whether they were written.
     fn commit(
         &self,
         transaction: Self::Transaction,

@@ -25,6 +25,11 @@ pub(super) fn of_all<'a>(names: impl Iterator<Item = KeyName<'a>>) -> Vec<Vec<u8
     names.map(key_of).collect()
 }
 
+/// What all keys of its rule begin with. `None` for the heartbeat's key.
+pub(super) fn stem_of_rule(key: &[u8]) -> Option<&[u8]> {
+    (key.len() > STEM_BYTES).then(|| &key[..STEM_BYTES])
+}
+
 /// The key of a tenant's recent use of a `bucket`. `None` stands for all new tenants together.
 pub(super) fn of_tenant(bucket: &[u8], tenant: Option<u64>) -> Vec<u8> {
     let mut key = [bucket, b"t"].concat();

@@ -5,6 +5,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use super::interface::{BoxError, Database};
+use super::row_key;
 use crate::time::{Nanos, SECOND};
 
 /// How many rows are looked at for each that is inserted. Under keys that come and go, at most about half
@@ -16,6 +17,7 @@ const LONG_STRETCH: u32 = 2048;
 
 pub(super) struct Sweep {
     after: Vec<u8>,
+    has_met_rule: bool,
     /// How many rows are to be looked at.
     due: u32,
     /// The database's time at the last transaction, and at the last stretch.
@@ -24,11 +26,14 @@ pub(super) struct Sweep {
     was_mostly_expired: bool,
 }
 
+fn random_bytes() -> [u8; 8] {
+    RandomState::new().hash_one(()).to_be_bytes()
+}
+
 impl Sweep {
-    /// It begins anywhere, so that a process that lives briefly does not always sweep the same rows.
     pub(super) fn new(now: i64) -> Self {
-        let after = RandomState::new().hash_one(now).to_be_bytes().into();
-        Self { after, due: 0, now, listed_at: now, was_mostly_expired: false }
+        let after = random_bytes().into();
+        Self { after, has_met_rule: false, due: 0, now, listed_at: now, was_mostly_expired: false }
     }
 
     pub(super) fn note_transaction(&mut self, now: i64, inserted: usize) {
@@ -40,7 +45,16 @@ impl Sweep {
     pub(super) async fn expired_keys(
         &mut self,
         database: &impl Database,
+        keys_of_batch: &[Vec<u8>],
     ) -> Result<Vec<Vec<u8>>, BoxError> {
+        // Processes that live briefly must sweep too, and not all the same rows. So each begins with its first
+        // request, anywhere among the keys of that rule.
+        if !self.has_met_rule
+            && let Some(stem) = keys_of_batch.iter().find_map(|key| row_key::stem_of_rule(key))
+        {
+            self.after = [stem, &random_bytes()].concat();
+            (self.has_met_rule, self.due) = (true, SHORT_STRETCH);
+        }
         let waited: Nanos = self.now.abs_diff(self.listed_at).saturating_mul(1_000);
         if self.due < SHORT_STRETCH && waited < SECOND {
             return Ok(Vec::new());

@@ -1,5 +1,9 @@
 //! The transactions that a store runs: one for each batch, and one that tries a new connection.
 
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -13,7 +17,7 @@ use crate::error::Error;
 use crate::store::remote::backend::Outcome;
 use crate::store::remote::command::Record;
 use crate::store::remote::settings::Settings;
-use crate::time::{FOREVER, YEAR};
+use crate::time::{Nanos, YEAR};
 
 /// The years from 1980 to 2200, in microseconds. A time in any other unit lies outside them.
 const PLAUSIBLE_TIMES: std::ops::Range<i64> = (YEAR / 100) as i64..(YEAR / 1_000 * 230) as i64;
@@ -28,7 +32,8 @@ pub(super) async fn probe(database: &impl Database, settings: &Settings) -> Resu
         if !PLAUSIBLE_TIMES.contains(&now) {
             return Err(format!("its time is {now}, expected microseconds since 1970").into());
         }
-        let row = Row { key, value: vec![FORMAT], expires_at: (FOREVER / 1_000) as i64 };
+        // A new expiry each time, since SQLite does not write a row that is unchanged.
+        let row = Row { key, value: vec![FORMAT], expires_at: now + (YEAR / 1_000 * 100) as i64 };
         database.write(&mut transaction, vec![row], vec![absent]).await?;
         database.commit(transaction).await?;
         database.list(&[], 1).await?;
@@ -47,13 +52,18 @@ pub(super) async fn run(
 ) -> Outcome {
     let mut tries_left = 1;
     loop {
-        let prepared = in_time(settings, prepare(database, batch, sweep)).await;
-        let cause = match prepared {
-            Ok((transaction, records, has_written)) => match database.commit(transaction).await {
-                Ok(()) => return Outcome::Ran(records),
-                Err(cause) if !has_written || cause.is::<RolledBack>() => cause,
-                Err(cause) => return Outcome::Unknown(explain(settings, &cause)),
-            },
+        let cause = match in_time(settings, prepare(database, batch, sweep)).await {
+            Ok((transaction, records, before)) => {
+                let Err(cause) = catching(async { database.commit(transaction).await }).await
+                else {
+                    return Outcome::Ran(records);
+                };
+                match in_time(settings, was_committed(database, batch, &before, &cause)).await {
+                    Ok(true) => return Outcome::Ran(records),
+                    Ok(false) => cause,
+                    Err(_) => return Outcome::Unknown(explain(settings, &cause)),
+                }
+            }
             Err(cause) => cause,
         };
         if tries_left == 0 || cause.is::<TimedOut>() {
@@ -63,21 +73,43 @@ pub(super) async fn run(
     }
 }
 
-/// All but the commit. Also says whether anything was written.
+/// What a transaction has read: the time, and the rows that had not expired.
+struct Reading {
+    now: i64,
+    rows: Vec<Row>,
+}
+
+impl Reading {
+    /// Also returns the expired rows.
+    fn new(now: i64, found: Vec<Row>) -> (Self, Vec<Row>) {
+        let (rows, expired) = found.into_iter().partition(|row| row.expires_at > now);
+        (Self { now, rows }, expired)
+    }
+
+    fn values(&self) -> HashMap<&[u8], &[u8]> {
+        self.rows.iter().map(|row| (&*row.key, &*row.value)).collect()
+    }
+
+    fn nanos(&self) -> Result<Nanos, BoxError> {
+        Ok(u64::try_from(self.now)?.saturating_mul(1_000))
+    }
+}
+
+/// All but the commit.
 async fn prepare<D: Database>(
     database: &D,
     batch: &Batch,
     sweep: &mut Sweep,
-) -> Result<(D::Transaction, Vec<Record>, bool), BoxError> {
-    let mut deleted = sweep.expired_keys(database).await?;
+) -> Result<(D::Transaction, Vec<Record>, Reading), BoxError> {
     let mut keys = batch.row_keys();
+    let mut deleted = sweep.expired_keys(database, &keys).await?;
     keys.extend_from_slice(&deleted);
     keys.sort_unstable();
     keys.dedup();
     let (mut transaction, now, found) = database.read(&keys).await?;
-    let (live, expired): (Vec<_>, Vec<_>) = found.into_iter().partition(|row| row.expires_at > now);
-    let values: HashMap<&[u8], &[u8]> = live.iter().map(|row| (&*row.key, &*row.value)).collect();
-    let (records, rows) = batch.decide(u64::try_from(now)?.saturating_mul(1_000), &values)?;
+    let (reading, expired) = Reading::new(now, found);
+    let values = reading.values();
+    let (records, rows) = batch.decide(reading.nanos()?, &values)?;
 
     let inserted = rows.iter().filter(|row| !values.contains_key(&*row.key)).count();
     sweep.note_transaction(now, inserted);
@@ -89,11 +121,36 @@ async fn prepare<D: Database>(
         deleted.sort_unstable();
         deleted.dedup();
     }
-    let has_changes = !rows.is_empty() || !deleted.is_empty();
-    if has_changes {
+    if !rows.is_empty() || !deleted.is_empty() {
         database.write(&mut transaction, rows, deleted).await?;
     }
-    Ok((transaction, records, has_changes))
+    Ok((transaction, records, reading))
+}
+
+/// After a commit has failed with `cause`, reads its rows again to learn whether it took effect. Each value
+/// holds the time of its write, so one that no other instance has changed since tells. An error if none does.
+async fn was_committed(
+    database: &impl Database,
+    batch: &Batch,
+    before: &Reading,
+    cause: &BoxError,
+) -> Result<bool, BoxError> {
+    let old = before.values();
+    let (_, mut written) = batch.decide(before.nanos()?, &old)?;
+    written.retain(|row| old.get(&*row.key) != Some(&&*row.value));
+    if cause.is::<RolledBack>() || written.is_empty() {
+        return Ok(false);
+    }
+    written.sort_unstable_by(|a, b| a.key.cmp(&b.key));
+    let keys: Vec<_> = written.iter().map(|row| row.key.clone()).collect();
+    let (_, now, found) = database.read(&keys).await?;
+    let (after, _) = Reading::new(now, found);
+    let new = after.values();
+    let tell = |row: &Row| match new.get(&*row.key) {
+        Some(value) if *value == row.value => Some(true),
+        value => (value == old.get(&*row.key) && row.expires_at > now).then_some(false),
+    };
+    Ok(written.iter().find_map(tell).ok_or("all its rows have changed since")?)
 }
 
 #[derive(Debug)]
@@ -113,7 +170,19 @@ async fn in_time<T>(
     work: impl Future<Output = Result<T, BoxError>>,
 ) -> Result<T, BoxError> {
     let limit = 5 * settings.connect_timeout();
-    tokio::time::timeout(limit, work).await.unwrap_or_else(|_| Err(TimedOut(limit).into()))
+    tokio::time::timeout(limit, catching(work))
+        .await
+        .unwrap_or_else(|_| Err(TimedOut(limit).into()))
+}
+
+/// A user's database may panic, as at an `unwrap` in an outage. That is an error like any other.
+async fn catching<T>(work: impl Future<Output = Result<T, BoxError>>) -> Result<T, BoxError> {
+    let mut work = pin!(work);
+    poll_fn(|cx| {
+        let polled = catch_unwind(AssertUnwindSafe(|| work.as_mut().poll(cx)));
+        polled.unwrap_or_else(|_| Poll::Ready(Err("it has panicked".into())))
+    })
+    .await
 }
 
 /// Drivers keep the cause in an error's sources, and some repeat it there.

@@ -8,7 +8,9 @@ impl Database for Limits {
     type Transaction = Transaction<'static, Postgres>;
 
     async fn read(&self, keys: &[Vec<u8>]) -> Result<(Self::Transaction, i64, Vec<Row>), BoxError> {
-        let mut transaction = self.0.begin().await?;
+        let begin = "BEGIN; SET LOCAL lock_timeout = '2s';
+                     SET LOCAL idle_in_transaction_session_timeout = '500ms'";
+        let mut transaction = self.0.begin_with(begin).await?;
         // FOR UPDATE cannot lock a key that has no row. This upsert gives it an expired one.
         let lock = "INSERT INTO limits SELECT unnest($1), '', 0
                     ON CONFLICT (key) DO UPDATE SET value = limits.value RETURNING *";

@@ -115,7 +115,11 @@ impl Drop for Connection {
 }
 
 impl Postgres {
-    pub(in crate::store::database) fn new(access: Access, settings: &Settings) -> Self {
+    pub(in crate::store::database) fn new(mut access: Access, settings: &Settings) -> Self {
+        // Otherwise a host that is gone would leave no time for the next one in the URL.
+        if access.config.get_connect_timeout().is_none() {
+            access.config.connect_timeout(settings.connect_timeout());
+        }
         let deadline = settings.deadline / MILLISECOND;
         // An instance that hangs with its locks is cut off before the others give up on the database. And
         // the server ends a wait for a lock itself, since it would not notice that the client has left.

@@ -26,12 +26,16 @@ fn malformed(problem: impl std::fmt::Display) -> Error {
 
 impl Access {
     pub(in crate::store::database) fn from_url(url: &str) -> Result<Self, Error> {
-        if url.matches('@').count() > 1 {
-            return Err(malformed("has several @: write those in a user or password as %40"));
+        let Some((_, rest)) = url.split_once(':').filter(|(_, rest)| rest.starts_with("//")) else {
+            return Err(malformed("must begin with postgres://"));
+        };
+        // The driver takes all before the first @ for the login, and would show what follows as the host.
+        if rest[2..].rsplit_once('@').is_some_and(|(login, _)| login.contains(['@', '/', '?'])) {
+            return Err(malformed(
+                "is ambiguous: in a user, a password or an option, write @ as %40, / as %2F and ? as %3F",
+            ));
         }
-        // A password may have a question mark.
-        let (login, rest) = url.split_at(url.find('@').unwrap_or(0));
-        let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let (place, query) = url.split_once('?').unwrap_or((url, ""));
         let (mut tls_options, mut others) = ([const { None }; 4], Vec::new());
         for option in query.split('&').filter(|option| !option.is_empty()) {
             let (name, value) = option.split_once('=').unwrap_or((option, ""));
@@ -42,7 +46,7 @@ impl Access {
                 None => others.push(option),
             }
         }
-        let mut config: Config = format!("{login}{place}?{}", others.join("&")).parse().map_err(
+        let mut config: Config = format!("{place}?{}", others.join("&")).parse().map_err(
             |error: tokio_postgres::Error| {
                 malformed(format_args!("is malformed: {}", error.source().unwrap_or(&error)))
             },

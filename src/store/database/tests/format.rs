@@ -8,7 +8,7 @@ use super::sqlite::Backend;
 use super::sqlite::common::{clock, limits, rule};
 use crate::database::Row;
 use crate::store::database::postgres::database::{self as postgres, lock_of};
-use crate::store::database::sqlite;
+use crate::store::database::sqlite::file as sqlite;
 use crate::time::{DAY, HOUR, SECOND};
 use crate::{Key, Limit, Limiter, ManualClock, Plan, Rate, Rule};
 

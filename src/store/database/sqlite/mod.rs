@@ -1,40 +1,30 @@
 //! The table in an SQLite file. Every call into SQLite is made on a thread that may block.
 
+pub(super) mod file;
+
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
-use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension};
 use tokio::task::spawn_blocking;
 
+use self::file::File;
 use super::interface::{BoxError, Database, RolledBack, Row};
 use super::store::DatabaseStore;
 use crate::clock::Clock;
 use crate::error::Error;
 use crate::sync::lock;
 
-pub(super) const CREATE_TABLE: &str = "\
-CREATE TABLE IF NOT EXISTS sluice_limits (
-    key        BLOB PRIMARY KEY,
-    value      BLOB NOT NULL,
-    expires_at INTEGER NOT NULL
-) WITHOUT ROWID";
-
-/// SQLite's own handler sleeps for up to 100 ms between tries, so a busy process would starve the others.
-const LOCK_POLL: Duration = Duration::from_micros(500);
-/// About two seconds.
-const LOCK_TRIES: i32 = 3_500;
-
 pub(super) struct Sqlite {
     path: Arc<PathBuf>,
-    /// A call takes the connection out, and puts it back only if all went well.
-    pub idle: Mutex<Option<Connection>>,
+    /// A call takes the file out, and puts it back only if all went well.
+    pub idle: Mutex<Option<File>>,
 }
 
 /// The changes are kept until the commit, which saves a hop between threads.
 pub(super) struct Transaction {
-    connection: Connection,
+    file: File,
     rows: Vec<Row>,
     deleted: Vec<Vec<u8>>,
 }
@@ -68,11 +58,12 @@ impl Sqlite {
     pub(super) async fn with_connection<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
-    ) -> Result<(Connection, T), BoxError> {
+    ) -> Result<(File, T), BoxError> {
         let (idle, path) = (lock(&self.idle).take(), Arc::clone(&self.path));
         let result = spawn_blocking(move || {
-            let connection = idle.map_or_else(|| open(&path), Ok)?;
-            work(&connection).map(|result| (connection, result))
+            let idle = idle.filter(|file| file.is_still_at(&path));
+            let file = idle.map_or_else(|| File::open(&path), Ok)?;
+            work(&file.connection).map(|result| (file, result))
         });
         result.await?.map_err(|cause| self.explain(&cause))
     }
@@ -83,35 +74,10 @@ impl Sqlite {
     }
 }
 
-fn wait_for_lock(tries: i32) -> bool {
-    std::thread::sleep(LOCK_POLL);
-    tries < LOCK_TRIES
-}
-
-fn open(path: &PathBuf) -> rusqlite::Result<Connection> {
-    let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
-    #[allow(unused_mut, reason = "the later versions of rusqlite need it")]
-    let mut connection = Connection::open_with_flags(path, flags)?;
-    // A commit writes each page that it has changed, and a batch changes one small row on each. The log is
-    // still copied into the file every 4 MB. The size applies only to a new file.
-    connection.execute_batch("PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000")?;
-    // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
-    connection.busy_timeout(Duration::ZERO)?;
-    let mut tries = 0;
-    while let Err(error) = connection.query_row("PRAGMA journal_mode = WAL", [], |_| Ok(())) {
-        tries += 1;
-        if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || !wait_for_lock(tries) {
-            return Err(error);
-        }
-    }
-    connection.busy_handler(Some(wait_for_lock))?;
-    connection.execute_batch(&format!("PRAGMA synchronous = NORMAL; {CREATE_TABLE}"))?;
-    Ok(connection)
-}
-
 impl Transaction {
-    fn commit(self) -> rusqlite::Result<Connection> {
-        let Self { connection, rows, deleted } = self;
+    fn commit(self) -> rusqlite::Result<File> {
+        let Self { mut file, rows, deleted } = self;
+        let connection = &file.connection;
         let mut upsert = connection.prepare_cached(
             "INSERT INTO sluice_limits (key, value, expires_at) VALUES (?, ?, ?)
              ON CONFLICT (key) DO UPDATE SET value = excluded.value, expires_at = excluded.expires_at",
@@ -125,7 +91,8 @@ impl Transaction {
         }
         drop((upsert, delete));
         connection.prepare_cached("COMMIT")?.execute([])?;
-        Ok(connection)
+        file.trim_log();
+        Ok(file)
     }
 }
 
@@ -146,9 +113,9 @@ impl Database for Sqlite {
             }
             Ok(rows)
         };
-        let (connection, rows) = self.with_connection(read).await?;
+        let (file, rows) = self.with_connection(read).await?;
         let now = (Clock::default().calendar_now() / 1_000) as i64;
-        Ok((Transaction { connection, rows: Vec::new(), deleted: Vec::new() }, now, rows))
+        Ok((Transaction { file, rows: Vec::new(), deleted: Vec::new() }, now, rows))
     }
 
     async fn write(
@@ -175,8 +142,8 @@ impl Database for Sqlite {
             )?;
             select.query_map((after, limit), |row| row.try_into())?.collect()
         };
-        let (connection, keys) = self.with_connection(list).await?;
-        *lock(&self.idle) = Some(connection);
+        let (file, keys) = self.with_connection(list).await?;
+        *lock(&self.idle) = Some(file);
         Ok(keys)
     }
 }
