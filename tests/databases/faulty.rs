@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tower_sluice::database::{BoxError, Database, Row};
-use tower_sluice::{Limiter, OnStoreError, Store};
+use tower_sluice::{Limiter, OnStoreError, Reason, Store};
 
 use crate::support::example::eventually;
 use crate::{limiter, passing, quota, used};
@@ -15,6 +15,8 @@ enum Fault {
     /// As on a full disk, where a small transaction still fits.
     CommitOfCountsFails,
     ReplyToCommitIsLost,
+    /// The commit fails, and another instance stores the same bytes within one tick of a coarse clock.
+    AnotherWritesTheSame,
     ReadPanics,
     CommitPanics,
 }
@@ -39,7 +41,11 @@ impl Database for Faulty {
         assert!(!self.has(Fault::ReadPanics), "the pool is closed");
         let rows = self.rows.lock().unwrap();
         let found = keys.iter().filter_map(|key| rows.get(key).cloned()).collect();
-        Ok((Default::default(), jiff::Timestamp::now().as_microsecond(), found))
+        if self.has(Fault::AnotherWritesTheSame) {
+            return Ok((Default::default(), jiff::Timestamp::now().as_second() * 1_000_000, found));
+        }
+        // Never a whole millisecond, which the store would take for a coarse clock.
+        Ok((Default::default(), jiff::Timestamp::now().as_microsecond() | 1, found))
     }
 
     async fn write(
@@ -61,7 +67,9 @@ impl Database for Faulty {
         let mut rows = self.rows.lock().unwrap();
         rows.extend(written.into_iter().map(|row| (row.key.clone(), row)));
         rows.retain(|key, _| !deleted.contains(key));
-        if has_counts && self.has(Fault::ReplyToCommitIsLost) {
+        if has_counts
+            && (self.has(Fault::ReplyToCommitIsLost) || self.has(Fault::AnotherWritesTheSame))
+        {
             Err("cut off".into())
         } else {
             Ok(())
@@ -105,4 +113,13 @@ async fn a_failed_commit_or_a_panic_is_an_outage_that_loses_no_count() {
 async fn a_commit_whose_reply_is_lost_counts_once() {
     let (passed, limiter) = passing_during(Fault::ReplyToCommitIsLost).await;
     assert_eq!((passed, used(&limiter, "a").await), (300, 800));
+}
+
+#[tokio::test]
+async fn another_instance_s_write_is_not_taken_for_a_failed_commit_s() {
+    let database = Faulty::default();
+    *database.fault.lock().unwrap() = Some(Fault::AnotherWritesTheSame);
+    let limiter =
+        limiter(quota(1), Store::from_database(database).deadline(Duration::from_secs(10)));
+    assert_eq!(limiter.try_acquire("a", 1).await.unwrap_err().reason(), Reason::StoreDown);
 }

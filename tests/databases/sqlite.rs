@@ -6,6 +6,7 @@ use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use rusqlite::Connection;
 
+use crate::support::example::eventually;
 use crate::{assert_new_keys_are_shared_exactly, limiter, passing, quota, sqlite_url, store, used};
 
 #[tokio::test]
@@ -66,7 +67,7 @@ async fn the_log_stays_short_under_several_busy_instances() {
     };
     // Each batch adds about 200 kB to the log.
     let longest = join_all((0..3).map(hammer)).await;
-    assert!(longest.iter().all(|bytes| *bytes < 16 << 20), "{longest:?}");
+    assert!(longest.iter().all(|bytes| *bytes < 32 << 20), "{longest:?}");
 }
 
 #[tokio::test]
@@ -104,4 +105,40 @@ async fn a_claim_that_names_one_count_twice_cannot_pass_the_limit() {
     one.flush().await.unwrap();
     assert!(one.claim("a", 5).and(other.claim("a", 5)).try_acquire().await.is_ok());
     assert_eq!(used(&one, "a").await, 10);
+}
+
+#[tokio::test]
+async fn a_backup_that_is_moved_over_the_open_file_is_left_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let [path, backup] = ["limits.db", "backup.db"].map(|name| folder.path().join(name));
+    let limiter = limiter(quota(9), store(&sqlite_url(&folder)).lease(Duration::from_secs(3600)));
+    assert_eq!(passing(&limiter, "a", 2).await, 2);
+    Connection::open(&path).unwrap().execute("VACUUM INTO ?", [backup.to_str()]).unwrap();
+    assert_eq!(passing(&limiter, "a", 3).await, 3);
+    let bytes = std::fs::read(&backup).unwrap();
+    std::fs::rename(backup, &path).unwrap();
+
+    let message = limiter.usage("a").await.unwrap_err().to_string();
+    assert!(message.contains("replaced while open"), "{message}");
+    assert_eq!(std::fs::read(&path).unwrap(), bytes);
+    for name in ["limits.db-shm", "limits.db-wal"] {
+        std::fs::remove_file(folder.path().join(name)).unwrap();
+    }
+    eventually("the backup", async || limiter.usage("a").await.is_ok()).await;
+    assert_eq!(used(&limiter, "a").await, 2);
+}
+
+#[tokio::test]
+async fn counts_soon_reach_the_file_itself() {
+    let folder = tempfile::tempdir().unwrap();
+    let running = limiter(quota(9), store(&sqlite_url(&folder)));
+    assert_eq!(passing(&running, "a", 4).await, 4);
+    let copy_has_them = async || {
+        let other = tempfile::tempdir().unwrap();
+        std::fs::copy(folder.path().join("limits.db"), other.path().join("limits.db")).unwrap();
+        // A copy that is made during a checkpoint may be torn.
+        let usage = limiter(quota(9), store(&sqlite_url(&other))).usage("a").await;
+        usage.is_ok_and(|usage| usage.used() == 4)
+    };
+    eventually("a checkpoint", copy_has_them).await;
 }

@@ -17,7 +17,7 @@ const LONG_STRETCH: u32 = 2048;
 
 pub(super) struct Sweep {
     after: Vec<u8>,
-    has_met_rule: bool,
+    stems_met: foldhash::HashSet<Vec<u8>>,
     /// How many rows are to be looked at.
     due: u32,
     /// The database's time at the last transaction, and at the last stretch.
@@ -32,8 +32,8 @@ fn random_bytes() -> [u8; 8] {
 
 impl Sweep {
     pub(super) fn new(now: i64) -> Self {
-        let after = random_bytes().into();
-        Self { after, has_met_rule: false, due: 0, now, listed_at: now, was_mostly_expired: false }
+        let (after, stems_met) = (random_bytes().into(), Default::default());
+        Self { after, stems_met, due: 0, now, listed_at: now, was_mostly_expired: false }
     }
 
     pub(super) fn note_transaction(&mut self, now: i64, inserted: usize) {
@@ -47,13 +47,15 @@ impl Sweep {
         database: &impl Database,
         keys_of_batch: &[Vec<u8>],
     ) -> Result<Vec<Vec<u8>>, BoxError> {
-        // Processes that live briefly must sweep too, and not all the same rows. So each begins with its first
-        // request, anywhere among the keys of that rule.
-        if !self.has_met_rule
-            && let Some(stem) = keys_of_batch.iter().find_map(|key| row_key::stem_of_rule(key))
-        {
+        // Processes that live briefly must sweep too, and not all the same rows. So a rule's first request
+        // begins a stretch anywhere among that rule's keys.
+        let stems = keys_of_batch.iter().filter_map(|key| row_key::stem_of_rule(key));
+        let new_stems = stems.filter(|stem| !self.stems_met.contains(*stem));
+        let random = RandomState::new();
+        if let Some(stem) = new_stems.min_by_key(|stem| random.hash_one(stem)) {
             self.after = [stem, &random_bytes()].concat();
-            (self.has_met_rule, self.due) = (true, SHORT_STRETCH);
+            self.due = self.due.max(SHORT_STRETCH);
+            self.stems_met.insert(stem.to_vec());
         }
         let waited: Nanos = self.now.abs_diff(self.listed_at).saturating_mul(1_000);
         if self.due < SHORT_STRETCH && waited < SECOND {

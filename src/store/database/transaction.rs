@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::decide::batch::Batch;
-use super::decide::encoding::{FORMAT, check_format};
+use super::decide::encoding::{FORMAT, check_format, written_at};
 use super::interface::{BoxError, Database, RolledBack, Row};
 use super::row_key;
 use super::sweep::Sweep;
@@ -146,8 +146,10 @@ async fn was_committed(
     let (_, now, found) = database.read(&keys).await?;
     let (after, _) = Reading::new(now, found);
     let new = after.values();
+    // On a coarse clock, or one that has just stepped back, another instance can write the very same bytes.
+    let is_unique = |value| before.now % 1_000 != 0 && written_at(value) == Some(before.now);
     let tell = |row: &Row| match new.get(&*row.key) {
-        Some(value) if *value == row.value => Some(true),
+        Some(value) if *value == row.value => is_unique(value).then_some(true),
         value => (value == old.get(&*row.key) && row.expires_at > now).then_some(false),
     };
     Ok(written.iter().find_map(tell).ok_or("all its rows have changed since")?)

@@ -29,6 +29,11 @@ pub(in crate::store::database) fn check_format(value: &[u8]) -> Result<(), Error
     }
 }
 
+/// In microseconds since 1970.
+pub(in crate::store::database) fn written_at(value: &[u8]) -> Option<i64> {
+    Reader::new(value, 0).map(|reader| (reader.written.from / 1_000) as i64)
+}
+
 pub(super) struct Writer {
     bytes: Vec<u8>,
     pub now: Nanos,

@@ -5,6 +5,9 @@ use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use crate::clock::Clock;
+use crate::time::{Nanos, SECOND};
+
 pub(in crate::store::database) const CREATE_TABLE: &str = "\
 CREATE TABLE IF NOT EXISTS sluice_limits (
     key        BLOB PRIMARY KEY,
@@ -16,13 +19,19 @@ CREATE TABLE IF NOT EXISTS sluice_limits (
 const LOCK_POLL: Duration = Duration::from_micros(500);
 /// About two seconds.
 const LOCK_TRIES: i32 = 3_500;
-/// In bytes. A longer log is copied into the file.
+/// In bytes. A longer log starts over, which must wait for other connections' reads.
 const LOG_LIMIT: u64 = 4 << 20;
+const WAIT_FOR_READERS: Duration = Duration::from_millis(100);
 
 pub(in crate::store::database) struct File {
     pub connection: Connection,
     inode: Option<u64>,
     log: PathBuf,
+    log_inode: Option<u64>,
+    /// The log's length at which to try again to start it over.
+    log_limit: u64,
+    /// When this connection wrote the oldest count that may be only in the log.
+    uncopied_since: Option<Nanos>,
 }
 
 fn wait_for_lock(tries: i32) -> bool {
@@ -47,13 +56,20 @@ impl File {
         let connection = Connection::open_with_flags(path, flags)?;
         let mut log = path.canonicalize().unwrap_or_else(|_| path.to_owned()).into_os_string();
         log.push("-wal");
-        let mut file = Self { connection, inode: inode(path), log: log.into() };
+        let mut file = Self {
+            connection,
+            inode: inode(path),
+            log: log.into(),
+            log_inode: None,
+            log_limit: LOG_LIMIT,
+            uncopied_since: None,
+        };
         // A commit writes each page that it has changed, and a batch changes one small row on each. The size
         // applies only to a new file.
         file.connection.execute_batch("PRAGMA page_size = 1024")?;
         // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
         let mut tries = 0;
-        while let Err(error) = file.try_once("PRAGMA journal_mode = WAL") {
+        while let Err(error) = file.pragma("journal_mode = WAL", Duration::ZERO) {
             tries += 1;
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || !wait_for_lock(tries) {
                 return Err(error);
@@ -63,30 +79,46 @@ impl File {
             "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;
              PRAGMA journal_size_limit = {LOG_LIMIT}; {CREATE_TABLE}"
         ))?;
+        file.log_inode = inode(&file.log);
         Ok(file)
     }
 
-    /// Runs a pragma without waiting for a lock. Other statements wait.
-    fn try_once(&mut self, pragma: &str) -> rusqlite::Result<()> {
-        self.connection.busy_timeout(Duration::ZERO)?;
-        let result = self.connection.query_row(pragma, [], |_| Ok(()));
+    /// Waits only so long for a lock, unlike other statements.
+    fn pragma(&mut self, pragma: &str, wait: Duration) -> rusqlite::Result<()> {
+        self.connection.busy_timeout(wait)?;
+        let result = self.connection.query_row(&format!("PRAGMA {pragma}"), [], |_| Ok(()));
         self.connection.busy_handler(Some(wait_for_lock)).and(result)
     }
 
     /// SQLite would go on writing to a file that has been deleted or replaced, where nobody would find the counts.
     pub(super) fn is_still_at(&self, path: &Path) -> bool {
-        let is_there = inode(path) == self.inode;
-        if !is_there {
-            tracing::warn!(path = %path.display(), "the SQLite file was deleted or replaced, with its counts");
-        }
-        is_there
+        inode(path) == self.inode
     }
 
-    /// SQLite's own checkpoints let other processes write meanwhile, so under load the log would never start
-    /// over. This kind holds the write lock. If it fails, the next commit tries again.
-    pub(super) fn trim_log(&mut self) {
-        if self.log.metadata().is_ok_and(|log| log.len() > LOG_LIMIT) {
-            _ = self.try_once("PRAGMA wal_checkpoint(RESTART)");
+    /// Whether another file is at `path`, beside this one's log. SQLite would apply that log to it, and corrupt it.
+    pub(super) fn has_left_its_log_to_another(&self, path: &Path) -> bool {
+        !self.is_still_at(path) && path.exists() && inode(&self.log) == self.log_inode
+    }
+
+    /// Copies the log into the file, if that is due after a commit. A failure only puts it off.
+    pub(super) fn checkpoint(&mut self, has_written_counts: bool) {
+        let (now, length) =
+            (Clock::default().now(), self.log.metadata().map_or(0, |log| log.len()));
+        self.uncopied_since = self.uncopied_since.or(has_written_counts.then_some(now));
+        if length <= LOG_LIMIT {
+            self.log_limit = LOG_LIMIT;
         }
+        let kind = if length > self.log_limit {
+            // Only this kind keeps other processes from writing, so that the log can start over under load.
+            self.log_limit = length + LOG_LIMIT;
+            "RESTART"
+        } else if self.uncopied_since.is_some_and(|since| now.saturating_sub(since) >= SECOND) {
+            // That bounds what is lost in a power cut, or in a copy of the file alone.
+            "PASSIVE"
+        } else {
+            return;
+        };
+        self.uncopied_since = None;
+        _ = self.pragma(&format!("wal_checkpoint({kind})"), WAIT_FOR_READERS);
     }
 }

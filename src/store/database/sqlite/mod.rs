@@ -11,6 +11,7 @@ use tokio::task::spawn_blocking;
 
 use self::file::File;
 use super::interface::{BoxError, Database, RolledBack, Row};
+use super::row_key;
 use super::store::DatabaseStore;
 use crate::clock::Clock;
 use crate::error::Error;
@@ -19,7 +20,7 @@ use crate::sync::lock;
 pub(super) struct Sqlite {
     path: Arc<PathBuf>,
     /// A call takes the file out, and puts it back only if all went well.
-    pub idle: Mutex<Option<File>>,
+    pub idle: Arc<Mutex<Option<File>>>,
 }
 
 /// The changes are kept until the commit, which saves a hop between threads.
@@ -52,23 +53,35 @@ fn path_of(rest: &str) -> Result<PathBuf, String> {
 
 impl Sqlite {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path: Arc::new(path), idle: Mutex::default() }
+        Self { path: Arc::new(path), idle: Arc::default() }
     }
 
     pub(super) async fn with_connection<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<(File, T), BoxError> {
-        let (idle, path) = (lock(&self.idle).take(), Arc::clone(&self.path));
-        let result = spawn_blocking(move || {
-            let idle = idle.filter(|file| file.is_still_at(&path));
-            let file = idle.map_or_else(|| File::open(&path), Ok)?;
-            work(&file.connection).map(|result| (file, result))
+        let (idle, path) = (Arc::clone(&self.idle), Arc::clone(&self.path));
+        let result = spawn_blocking(move || -> Result<_, BoxError> {
+            let known = {
+                let mut idle = lock(&idle);
+                if idle.as_ref().is_some_and(|file| file.has_left_its_log_to_another(&path)) {
+                    return Err("it was replaced while open. Stop the app, and delete its -wal and -shm files".into());
+                }
+                idle.take()
+            };
+            let was_open = known.is_some();
+            let known = known.filter(|file| file.is_still_at(&path));
+            if was_open && known.is_none() {
+                tracing::warn!(path = %path.display(), "the SQLite file was deleted or replaced, with its counts");
+            }
+            let file = known.map_or_else(|| File::open(&path), Ok)?;
+            let result = work(&file.connection)?;
+            Ok((file, result))
         });
         result.await?.map_err(|cause| self.explain(&cause))
     }
 
-    fn explain(&self, cause: &rusqlite::Error) -> BoxError {
+    fn explain(&self, cause: &dyn std::fmt::Display) -> BoxError {
         let (path, cause) = (self.path.display().to_string(), cause.to_string());
         if cause.contains(&path) { cause.into() } else { format!("{path}: {cause}").into() }
     }
@@ -77,6 +90,7 @@ impl Sqlite {
 impl Transaction {
     fn commit(self) -> rusqlite::Result<File> {
         let Self { mut file, rows, deleted } = self;
+        let has_counts = rows.iter().any(|row| row_key::stem_of_rule(&row.key).is_some());
         let connection = &file.connection;
         let mut upsert = connection.prepare_cached(
             "INSERT INTO sluice_limits (key, value, expires_at) VALUES (?, ?, ?)
@@ -91,7 +105,7 @@ impl Transaction {
         }
         drop((upsert, delete));
         connection.prepare_cached("COMMIT")?.execute([])?;
-        file.trim_log();
+        file.checkpoint(has_counts);
         Ok(file)
     }
 }

@@ -44,16 +44,19 @@ async fn it_stays_flat_under_keys_that_come_and_go_and_then_empties() {
 }
 
 #[tokio::test]
-async fn it_stays_flat_under_processes_that_live_for_one_batch() {
+async fn it_stays_flat_under_processes_that_live_for_two_batches() {
     let (backend, clock) = (Backend::start(), clock());
     for second in 0..200 {
-        let builder = Limiter::builder(rule(Limit::token_bucket(Rate::per_second(1))));
-        let brief = builder.clock(clock.clone()).store(backend.store(&clock)).build().unwrap();
+        let store = backend.store(&clock);
+        let build = |limit| Limiter::builder(rule(limit)).clock(clock.clone()).store(store.clone());
+        let lasting = build(Limit::fixed_window(Rate::per_day(1))).build().unwrap();
+        try_join_all((0..10).map(|key| lasting.try_acquire((second, key), 1))).await.unwrap();
+        let brief = build(Limit::token_bucket(Rate::per_second(1))).build().unwrap();
         try_join_all((0..50).map(|key| brief.try_acquire((second, key), 1))).await.unwrap();
         clock.advance(Duration::from_secs(1));
     }
-    // Of the 10,000 rows, 550 are alive.
-    assert!(rows(&backend) < 2_000, "{}", rows(&backend));
+    // Of the 12,000 rows, 2,550 are alive.
+    assert!(rows(&backend) < 4_000, "{}", rows(&backend));
 }
 
 /// SQLite fails at its limit of pages as it does on a full disk.
