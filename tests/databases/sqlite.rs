@@ -1,10 +1,12 @@
 //! What is particular to SQLite: one lock for the file, and calls that block.
 
+use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{join_all, try_join_all};
 use rusqlite::Connection;
+use tempfile::TempDir;
 
 use crate::support::example::eventually;
 use crate::{assert_new_keys_are_shared_exactly, limiter, passing, quota, sqlite_url, store, used};
@@ -120,6 +122,8 @@ async fn a_backup_that_is_moved_over_the_open_file_is_left_as_it_is() {
 
     let message = limiter.usage("a").await.unwrap_err().to_string();
     assert!(message.contains("replaced while open"), "{message}");
+    let message = store(&sqlite_url(&folder)).ping().await.unwrap_err().to_string();
+    assert!(message.contains("replaced while open"), "{message}");
     assert_eq!(std::fs::read(&path).unwrap(), bytes);
     for name in ["limits.db-shm", "limits.db-wal"] {
         std::fs::remove_file(folder.path().join(name)).unwrap();
@@ -129,16 +133,58 @@ async fn a_backup_that_is_moved_over_the_open_file_is_left_as_it_is() {
 }
 
 #[tokio::test]
-async fn counts_soon_reach_the_file_itself() {
+async fn a_log_that_is_deleted_while_open_is_an_outage() {
+    let folder = tempfile::tempdir().unwrap();
+    let limiter = limiter(quota(9), store(&sqlite_url(&folder)));
+    assert_eq!(passing(&limiter, "a", 2).await, 2);
+    std::fs::remove_file(folder.path().join("limits.db-wal")).unwrap();
+    let message = limiter.usage("a").await.unwrap_err().to_string();
+    assert!(message.contains("-wal file was deleted while open"), "{message}");
+}
+
+/// Whether a copy of the file, without its log, has that count.
+async fn file_alone_has(folder: &TempDir, count: u64) -> bool {
+    let other = tempfile::tempdir().unwrap();
+    std::fs::copy(folder.path().join("limits.db"), other.path().join("limits.db")).unwrap();
+    // A copy that is made during a checkpoint may be torn.
+    let usage = limiter(quota(9), store(&sqlite_url(&other))).usage("a").await;
+    usage.is_ok_and(|usage| usage.used() == count)
+}
+
+/// Makes one read of that length after another, until the result is dropped.
+fn keep_reading(folder: &TempDir, length: Duration) -> Sender<()> {
+    const BEGIN_READ: &str = "BEGIN; SELECT 1 FROM sluice_limits LIMIT 1";
+    let app = Connection::open(folder.path().join("limits.db")).unwrap();
+    app.execute_batch(BEGIN_READ).unwrap();
+    let (reading, stop) = channel();
+    std::thread::spawn(move || {
+        while stop.recv_timeout(length) == Err(RecvTimeoutError::Timeout) {
+            app.execute_batch(&format!("COMMIT; {BEGIN_READ}")).unwrap();
+        }
+    });
+    reading
+}
+
+#[tokio::test]
+async fn counts_soon_reach_the_file_itself_beside_short_reads() {
     let folder = tempfile::tempdir().unwrap();
     let running = limiter(quota(9), store(&sqlite_url(&folder)));
-    assert_eq!(passing(&running, "a", 4).await, 4);
-    let copy_has_them = async || {
-        let other = tempfile::tempdir().unwrap();
-        std::fs::copy(folder.path().join("limits.db"), other.path().join("limits.db")).unwrap();
-        // A copy that is made during a checkpoint may be torn.
-        let usage = limiter(quota(9), store(&sqlite_url(&other))).usage("a").await;
-        usage.is_ok_and(|usage| usage.used() == 4)
-    };
-    eventually("a checkpoint", copy_has_them).await;
+    assert_eq!(passing(&running, "a", 1).await, 1);
+    let _reading = keep_reading(&folder, Duration::from_millis(20));
+    assert_eq!(passing(&running, "a", 3).await, 3);
+    eventually("a checkpoint", async || file_alone_has(&folder, 4).await).await;
+}
+
+#[tokio::test]
+async fn counts_reach_the_file_itself_after_a_long_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let running = limiter(quota(9), store(&sqlite_url(&folder)));
+    assert_eq!(passing(&running, "a", 1).await, 1);
+    let reading = keep_reading(&folder, Duration::from_secs(3600));
+    assert_eq!(passing(&running, "a", 3).await, 3);
+    // The checkpoint that is due meanwhile can copy nothing.
+    tokio::time::sleep(Duration::from_secs(3)).await;
+    assert!(!file_alone_has(&folder, 4).await);
+    drop(reading);
+    eventually("a checkpoint", async || file_alone_has(&folder, 4).await).await;
 }

@@ -14,6 +14,8 @@ const ROWS_PER_INSERT: u32 = 4;
 /// One stretch is listed when this many rows are due, or a second after the last.
 const SHORT_STRETCH: u32 = 256;
 const LONG_STRETCH: u32 = 2048;
+/// Only so many rules move the walk, or a stream of new ones would keep it from getting round.
+const MAX_JUMPS: usize = 32;
 
 pub(super) struct Sweep {
     after: Vec<u8>,
@@ -52,7 +54,9 @@ impl Sweep {
         let stems = keys_of_batch.iter().filter_map(|key| row_key::stem_of_rule(key));
         let new_stems = stems.filter(|stem| !self.stems_met.contains(*stem));
         let random = RandomState::new();
-        if let Some(stem) = new_stems.min_by_key(|stem| random.hash_one(stem)) {
+        if self.stems_met.len() < MAX_JUMPS
+            && let Some(stem) = new_stems.min_by_key(|stem| random.hash_one(stem))
+        {
             self.after = [stem, &random_bytes()].concat();
             self.due = self.due.max(SHORT_STRETCH);
             self.stems_met.insert(stem.to_vec());

@@ -1,10 +1,12 @@
 //! An open SQLite file: its settings, its lock and its write-ahead log. Every function here blocks.
 
-use std::path::{Path, PathBuf};
+use std::fs::OpenOptions;
+use std::path::Path;
 use std::time::Duration;
 
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use super::identity::Identity;
 use crate::clock::Clock;
 use crate::time::{Nanos, SECOND};
 
@@ -21,13 +23,12 @@ const LOCK_POLL: Duration = Duration::from_micros(500);
 const LOCK_TRIES: i32 = 3_500;
 /// In bytes. A longer log starts over, which must wait for other connections' reads.
 const LOG_LIMIT: u64 = 4 << 20;
-const WAIT_FOR_READERS: Duration = Duration::from_millis(100);
+const WAIT_FOR_READERS: Nanos = SECOND / 10;
 
 pub(in crate::store::database) struct File {
+    /// It comes first, to be dropped before the connection closes.
+    pub(super) identity: Identity,
     pub connection: Connection,
-    inode: Option<u64>,
-    log: PathBuf,
-    log_inode: Option<u64>,
     /// The log's length at which to try again to start it over.
     log_limit: u64,
     /// When this connection wrote the oldest count that may be only in the log.
@@ -39,86 +40,80 @@ fn wait_for_lock(tries: i32) -> bool {
     tries < LOCK_TRIES
 }
 
-#[cfg(unix)]
-fn inode(path: &Path) -> Option<u64> {
-    path.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::ino)
-}
-
-/// Elsewhere a file cannot be deleted while it is open.
-#[cfg(not(unix))]
-fn inode(_: &Path) -> Option<u64> {
-    None
-}
-
 impl File {
     pub(super) fn open(path: &Path) -> rusqlite::Result<Self> {
         let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
         let connection = Connection::open_with_flags(path, flags)?;
-        let mut log = path.canonicalize().unwrap_or_else(|_| path.to_owned()).into_os_string();
-        log.push("-wal");
-        let mut file = Self {
-            connection,
-            inode: inode(path),
-            log: log.into(),
-            log_inode: None,
-            log_limit: LOG_LIMIT,
-            uncopied_since: None,
-        };
         // A commit writes each page that it has changed, and a batch changes one small row on each. The size
         // applies only to a new file.
-        file.connection.execute_batch("PRAGMA page_size = 1024")?;
+        connection.execute_batch("PRAGMA page_size = 1024")?;
         // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
+        connection.busy_handler(None)?;
         let mut tries = 0;
-        while let Err(error) = file.pragma("journal_mode = WAL", Duration::ZERO) {
+        while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
             tries += 1;
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || !wait_for_lock(tries) {
                 return Err(error);
             }
         }
-        file.connection.execute_batch(&format!(
+        connection.busy_handler(Some(wait_for_lock))?;
+        connection.execute_batch(&format!(
             "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;
              PRAGMA journal_size_limit = {LOG_LIMIT}; {CREATE_TABLE}"
         ))?;
-        file.log_inode = inode(&file.log);
-        Ok(file)
+        let identity = Identity::of(path);
+        Ok(Self { identity, connection, log_limit: LOG_LIMIT, uncopied_since: None })
     }
 
-    /// Waits only so long for a lock, unlike other statements.
-    fn pragma(&mut self, pragma: &str, wait: Duration) -> rusqlite::Result<()> {
-        self.connection.busy_timeout(wait)?;
-        let result = self.connection.query_row(&format!("PRAGMA {pragma}"), [], |_| Ok(()));
-        self.connection.busy_handler(Some(wait_for_lock)).and(result)
+    pub(super) fn note_counts_written(&mut self) {
+        self.uncopied_since.get_or_insert_with(|| Clock::default().now());
     }
 
-    /// SQLite would go on writing to a file that has been deleted or replaced, where nobody would find the counts.
-    pub(super) fn is_still_at(&self, path: &Path) -> bool {
-        inode(path) == self.inode
-    }
-
-    /// Whether another file is at `path`, beside this one's log. SQLite would apply that log to it, and corrupt it.
-    pub(super) fn has_left_its_log_to_another(&self, path: &Path) -> bool {
-        !self.is_still_at(path) && path.exists() && inode(&self.log) == self.log_inode
-    }
-
-    /// Copies the log into the file, if that is due after a commit. A failure only puts it off.
-    pub(super) fn checkpoint(&mut self, has_written_counts: bool) {
-        let (now, length) =
-            (Clock::default().now(), self.log.metadata().map_or(0, |log| log.len()));
-        self.uncopied_since = self.uncopied_since.or(has_written_counts.then_some(now));
+    /// Copies the log into the file, if that is due. A failure only puts it off.
+    ///
+    /// Call it before a write and not after, when every read in progress would keep the newest pages in the log.
+    pub(super) fn checkpoint_if_due(&mut self) {
+        let now = Clock::default().now();
+        let length = self.identity.log().metadata().map_or(0, |log| log.len());
         if length <= LOG_LIMIT {
             self.log_limit = LOG_LIMIT;
         }
-        let kind = if length > self.log_limit {
-            // Only this kind keeps other processes from writing, so that the log can start over under load.
-            self.log_limit = length + LOG_LIMIT;
-            "RESTART"
+        let is_copied = if length > self.log_limit {
+            // If it fails, the limit doubles, so that one long read causes only a few waits.
+            self.log_limit = 2 * length;
+            self.restart_log(now + WAIT_FOR_READERS)
         } else if self.uncopied_since.is_some_and(|since| now.saturating_sub(since) >= SECOND) {
-            // That bounds what is lost in a power cut, or in a copy of the file alone.
-            "PASSIVE"
+            self.checkpoint("PASSIVE")
         } else {
             return;
         };
-        self.uncopied_since = None;
-        _ = self.pragma(&format!("wal_checkpoint({kind})"), WAIT_FOR_READERS);
+        if is_copied {
+            (self.log_limit, self.uncopied_since) = (LOG_LIMIT, None);
+        } else {
+            // A checkpoint would have synced the log, which bounds what a power cut loses.
+            let log = OpenOptions::new().write(true).open(self.identity.log());
+            _ = log.and_then(|log| log.sync_data());
+            self.uncopied_since = Some(now);
+        }
+    }
+
+    /// This kind of checkpoint keeps other processes from writing, so that the log can start over under load.
+    /// Each try is brief, since SQLite waits for one reader's slot, which the next read may take again at once.
+    fn restart_log(&self, deadline: Nanos) -> bool {
+        _ = self.connection.busy_handler(Some(|tries| tries < 4 && wait_for_lock(tries)));
+        let mut is_done = self.checkpoint("RESTART");
+        while !is_done && Clock::default().now() < deadline {
+            std::thread::sleep(LOCK_POLL);
+            is_done = self.checkpoint("RESTART");
+        }
+        _ = self.connection.busy_handler(Some(wait_for_lock));
+        is_done
+    }
+
+    /// Whether it has copied the whole log.
+    fn checkpoint(&self, kind: &str) -> bool {
+        let pragma = format!("PRAGMA wal_checkpoint({kind})");
+        let row = self.connection.query_row(&pragma, [], |row| <(bool, i64, i64)>::try_from(row));
+        row.is_ok_and(|(is_busy, pages, copied)| !is_busy && copied == pages)
     }
 }

@@ -1,8 +1,9 @@
 //! The table in an SQLite file. Every call into SQLite is made on a thread that may block.
 
 pub(super) mod file;
+mod identity;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use percent_encoding::percent_decode_str;
@@ -51,6 +52,18 @@ fn path_of(rest: &str) -> Result<PathBuf, String> {
     std::path::absolute(&*path).map_err(|cause| format!("has no usable path: {cause}"))
 }
 
+/// Takes the idle connection, or opens another if there is none or its file is gone.
+fn take_or_open(idle: &Mutex<Option<File>>, path: &Path) -> Result<File, BoxError> {
+    if let Some(file) = lock(idle).take_if(|file| file.identity.is_current()) {
+        return Ok(file);
+    }
+    identity::check_log_matches(path)?;
+    if lock(idle).take().is_some() {
+        tracing::warn!(path = %path.display(), "the SQLite file was deleted or replaced, with its counts");
+    }
+    Ok(File::open(path)?)
+}
+
 impl Sqlite {
     pub(super) fn new(path: PathBuf) -> Self {
         Self { path: Arc::new(path), idle: Arc::default() }
@@ -62,19 +75,8 @@ impl Sqlite {
     ) -> Result<(File, T), BoxError> {
         let (idle, path) = (Arc::clone(&self.idle), Arc::clone(&self.path));
         let result = spawn_blocking(move || -> Result<_, BoxError> {
-            let known = {
-                let mut idle = lock(&idle);
-                if idle.as_ref().is_some_and(|file| file.has_left_its_log_to_another(&path)) {
-                    return Err("it was replaced while open. Stop the app, and delete its -wal and -shm files".into());
-                }
-                idle.take()
-            };
-            let was_open = known.is_some();
-            let known = known.filter(|file| file.is_still_at(&path));
-            if was_open && known.is_none() {
-                tracing::warn!(path = %path.display(), "the SQLite file was deleted or replaced, with its counts");
-            }
-            let file = known.map_or_else(|| File::open(&path), Ok)?;
+            let mut file = take_or_open(&idle, &path)?;
+            file.checkpoint_if_due();
             let result = work(&file.connection)?;
             Ok((file, result))
         });
@@ -105,7 +107,9 @@ impl Transaction {
         }
         drop((upsert, delete));
         connection.prepare_cached("COMMIT")?.execute([])?;
-        file.checkpoint(has_counts);
+        if has_counts {
+            file.note_counts_written();
+        }
         Ok(file)
     }
 }

@@ -13,7 +13,7 @@ use super::sqlite::Backend;
 use super::sqlite::common::{clock, rule};
 use crate::database::{BoxError, Database, Row};
 use crate::store::database::sqlite::Sqlite;
-use crate::{Limit, Limiter, OnStoreError, Rate, Reason, Store};
+use crate::{Key, Limit, Limiter, OnStoreError, Rate, Reason, Rule, Store};
 
 fn rows(backend: &Backend) -> u32 {
     backend.connect().query_row("SELECT count(*) FROM sluice_limits", [], |row| row.get(0)).unwrap()
@@ -57,6 +57,24 @@ async fn it_stays_flat_under_processes_that_live_for_two_batches() {
     }
     // Of the 12,000 rows, 2,550 are alive.
     assert!(rows(&backend) < 4_000, "{}", rows(&backend));
+}
+
+#[tokio::test]
+async fn it_stays_flat_beside_a_stream_of_new_rules() {
+    let (backend, clock) = (Backend::start(), clock());
+    let store = backend.store(&clock);
+    let build = |name: String| {
+        let rule = Rule::new(name, Key::manual(), Limit::token_bucket(Rate::per_second(1)));
+        Limiter::builder(rule).clock(clock.clone()).store(store.clone()).build().unwrap()
+    };
+    let busy = build("busy".to_owned());
+    for step in 0..400 {
+        try_join_all((0..200).map(|key| busy.try_acquire((step, key), 1))).await.unwrap();
+        build(format!("new-{step}")).try_acquire("a", 1).await.unwrap();
+        clock.advance(Duration::from_millis(200));
+    }
+    // Of the 80,400 rows, about 11,000 are alive.
+    assert!(rows(&backend) < 2 * 11_000, "{}", rows(&backend));
 }
 
 /// SQLite fails at its limit of pages as it does on a full disk.
