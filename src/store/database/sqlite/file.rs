@@ -40,15 +40,20 @@ fn wait_for_lock(tries: i32) -> bool {
     tries < LOCK_TRIES
 }
 
+/// Only newer versions of rusqlite need the `&mut`.
+fn on_busy(connection: &mut Connection, should_retry: fn(i32) -> bool) -> rusqlite::Result<()> {
+    connection.busy_handler(Some(should_retry))
+}
+
 impl File {
     pub(super) fn open(path: &Path) -> rusqlite::Result<Self> {
         let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
-        let connection = Connection::open_with_flags(path, flags)?;
+        let mut connection = Connection::open_with_flags(path, flags)?;
         // A commit writes each page that it has changed, and a batch changes one small row on each. The size
         // applies only to a new file.
         connection.execute_batch("PRAGMA page_size = 1024")?;
         // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
-        connection.busy_handler(None)?;
+        on_busy(&mut connection, |_| false)?;
         let mut tries = 0;
         while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
             tries += 1;
@@ -56,7 +61,7 @@ impl File {
                 return Err(error);
             }
         }
-        connection.busy_handler(Some(wait_for_lock))?;
+        on_busy(&mut connection, wait_for_lock)?;
         connection.execute_batch(&format!(
             "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;
              PRAGMA journal_size_limit = {LOG_LIMIT}; {CREATE_TABLE}"
@@ -99,14 +104,14 @@ impl File {
 
     /// This kind of checkpoint keeps other processes from writing, so that the log can start over under load.
     /// Each try is brief, since SQLite waits for one reader's slot, which the next read may take again at once.
-    fn restart_log(&self, deadline: Nanos) -> bool {
-        _ = self.connection.busy_handler(Some(|tries| tries < 4 && wait_for_lock(tries)));
+    fn restart_log(&mut self, deadline: Nanos) -> bool {
+        _ = on_busy(&mut self.connection, |tries| tries < 4 && wait_for_lock(tries));
         let mut is_done = self.checkpoint("RESTART");
         while !is_done && Clock::default().now() < deadline {
             std::thread::sleep(LOCK_POLL);
             is_done = self.checkpoint("RESTART");
         }
-        _ = self.connection.busy_handler(Some(wait_for_lock));
+        _ = on_busy(&mut self.connection, wait_for_lock);
         is_done
     }
 
