@@ -4,7 +4,7 @@ use std::fs::OpenOptions;
 use std::path::Path;
 use std::time::Duration;
 
-use rusqlite::{Connection, ErrorCode, OpenFlags};
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension};
 
 use super::identity::Identity;
 use crate::clock::Clock;
@@ -45,27 +45,32 @@ fn on_busy(connection: &mut Connection, should_retry: fn(i32) -> bool) -> rusqli
     connection.busy_handler(Some(should_retry))
 }
 
+/// Some pragmas return a row, which `execute_batch` refuses if the app turns on rusqlite's `extra_check`.
+fn set_pragma(connection: &Connection, setting: &str) -> rusqlite::Result<()> {
+    connection.query_row(&format!("PRAGMA {setting}"), [], |_| Ok(())).optional().map(drop)
+}
+
 impl File {
     pub(super) fn open(path: &Path) -> rusqlite::Result<Self> {
         let flags = OpenFlags::default().difference(OpenFlags::SQLITE_OPEN_URI);
         let mut connection = Connection::open_with_flags(path, flags)?;
         // A commit writes each page that it has changed, and a batch changes one small row on each. The size
         // applies only to a new file.
-        connection.execute_batch("PRAGMA page_size = 1024")?;
+        set_pragma(&connection, "page_size = 1024")?;
         // Processes that switch a new file to WAL together get SQLITE_BUSY with no call of the handler.
         on_busy(&mut connection, |_| false)?;
         let mut tries = 0;
-        while let Err(error) = connection.execute_batch("PRAGMA journal_mode = WAL") {
+        while let Err(error) = set_pragma(&connection, "journal_mode = WAL") {
             tries += 1;
             if error.sqlite_error_code() != Some(ErrorCode::DatabaseBusy) || !wait_for_lock(tries) {
                 return Err(error);
             }
         }
         on_busy(&mut connection, wait_for_lock)?;
-        connection.execute_batch(&format!(
-            "PRAGMA synchronous = NORMAL; PRAGMA wal_autocheckpoint = 0;
-             PRAGMA journal_size_limit = {LOG_LIMIT}; {CREATE_TABLE}"
-        ))?;
+        set_pragma(&connection, "synchronous = NORMAL")?;
+        set_pragma(&connection, "wal_autocheckpoint = 0")?;
+        set_pragma(&connection, &format!("journal_size_limit = {LOG_LIMIT}"))?;
+        connection.execute_batch(CREATE_TABLE)?;
         let identity = Identity::of(path);
         Ok(Self { identity, connection, log_limit: LOG_LIMIT, uncopied_since: None })
     }
