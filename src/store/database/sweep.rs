@@ -14,11 +14,13 @@ const ROWS_PER_INSERT: u32 = 4;
 /// One stretch is listed when this many rows are due, or a second after the last.
 const SHORT_STRETCH: u32 = 256;
 const LONG_STRETCH: u32 = 2048;
-/// Only so many rules move the walk, or a stream of new ones would keep it from getting round.
+/// The walk jumps to the keys of each new rule, up to this many. With no bound, a stream of new rules would keep
+/// it from ever reaching the end of the table.
 const MAX_JUMPS: usize = 32;
 
 pub(super) struct Sweep {
     after: Vec<u8>,
+    /// The key prefixes of the rules that the walk has jumped to.
     stems_met: foldhash::HashSet<Vec<u8>>,
     /// How many rows are to be looked at.
     due: u32,

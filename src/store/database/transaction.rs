@@ -128,17 +128,20 @@ async fn prepare<D: Database>(
 }
 
 /// After a commit has failed with `cause`, reads its rows again to learn whether it took effect. Each value
-/// holds the time of its write, so one that no other instance has changed since tells. An error if none does.
+/// holds the time of its write, so any row that no other instance has changed since is proof. Fails if there is none.
 async fn was_committed(
     database: &impl Database,
     batch: &Batch,
     before: &Reading,
     cause: &BoxError,
 ) -> Result<bool, BoxError> {
+    if cause.is::<RolledBack>() {
+        return Ok(false);
+    }
     let old = before.values();
     let (_, mut written) = batch.decide(before.nanos()?, &old)?;
     written.retain(|row| old.get(&*row.key) != Some(&&*row.value));
-    if cause.is::<RolledBack>() || written.is_empty() {
+    if written.is_empty() {
         return Ok(false);
     }
     written.sort_unstable_by(|a, b| a.key.cmp(&b.key));
@@ -148,11 +151,11 @@ async fn was_committed(
     let new = after.values();
     // On a coarse clock, or one that has just stepped back, another instance can write the very same bytes.
     let is_unique = |value| before.now % 1_000 != 0 && written_at(value) == Some(before.now);
-    let tell = |row: &Row| match new.get(&*row.key) {
+    let proof_in = |row: &Row| match new.get(&*row.key) {
         Some(value) if *value == row.value => is_unique(value).then_some(true),
         value => (value == old.get(&*row.key) && row.expires_at > now).then_some(false),
     };
-    Ok(written.iter().find_map(tell).ok_or("all its rows have changed since")?)
+    Ok(written.iter().find_map(proof_in).ok_or("all its rows have changed since")?)
 }
 
 #[derive(Debug)]

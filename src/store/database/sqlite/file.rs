@@ -26,7 +26,7 @@ const LOG_LIMIT: u64 = 4 << 20;
 const WAIT_FOR_READERS: Nanos = SECOND / 10;
 
 pub(in crate::store::database) struct File {
-    /// It comes first, to be dropped before the connection closes.
+    /// Declared before `connection`, so that it is dropped before closing deletes the log.
     pub(super) identity: Identity,
     pub connection: Connection,
     /// The log's length at which to try again to start it over.
@@ -81,7 +81,7 @@ impl File {
 
     /// Copies the log into the file, if that is due. A failure only puts it off.
     ///
-    /// Call it before a write and not after, when every read in progress would keep the newest pages in the log.
+    /// Call it before a write. Just after one, any read in progress would keep the new pages in the log.
     pub(super) fn checkpoint_if_due(&mut self) {
         let now = Clock::default().now();
         let length = self.identity.log().metadata().map_or(0, |log| log.len());
@@ -107,7 +107,7 @@ impl File {
         }
     }
 
-    /// This kind of checkpoint keeps other processes from writing, so that the log can start over under load.
+    /// A `RESTART` checkpoint keeps other processes from writing, so that the log can start over under load.
     /// Each try is brief, since SQLite waits for one reader's slot, which the next read may take again at once.
     fn restart_log(&mut self, deadline: Nanos) -> bool {
         _ = on_busy(&mut self.connection, |tries| tries < 4 && wait_for_lock(tries));
@@ -120,7 +120,7 @@ impl File {
         is_done
     }
 
-    /// Whether it has copied the whole log.
+    /// Runs a checkpoint, and returns whether it copied the whole log.
     fn checkpoint(&self, kind: &str) -> bool {
         let pragma = format!("PRAGMA wal_checkpoint({kind})");
         let row = self.connection.query_row(&pragma, [], |row| <(bool, i64, i64)>::try_from(row));

@@ -5,10 +5,10 @@ use std::sync::Mutex;
 
 use crate::sync::lock;
 
-/// What this process has open. Another connection, such as a ping's, must see the same danger as the first.
+/// The files that this process has open. A new connection, such as a ping's, is checked against them.
 static OPEN: Mutex<Vec<Inodes>> = Mutex::new(Vec::new());
 
-/// Keep it only while the file is open. Closing deletes the log, and frees the inodes' numbers for other files.
+/// The file and the log that a connection has open, listed in `OPEN` until this is dropped.
 pub(super) struct Identity(Inodes);
 
 #[derive(Clone, PartialEq)]
@@ -31,9 +31,12 @@ fn inode(_: &Path) -> Option<u64> {
 }
 
 impl Inodes {
-    /// Whether the file is, and whether its log is.
-    fn still_there(&self) -> (bool, bool) {
-        (inode(&self.path) == self.inode, inode(&self.log) == self.log_inode)
+    fn is_same_file(&self) -> bool {
+        inode(&self.path) == self.inode
+    }
+
+    fn is_same_log(&self) -> bool {
+        inode(&self.log) == self.log_inode
     }
 }
 
@@ -52,7 +55,7 @@ impl Identity {
     }
 
     pub(super) fn is_current(&self) -> bool {
-        self.0.still_there() == (true, true)
+        self.0.is_same_file() && self.0.is_same_log()
     }
 }
 
@@ -69,7 +72,7 @@ impl Drop for Identity {
 /// or with two logs, is soon corrupt.
 pub(super) fn check_log_matches(path: &Path) -> Result<(), &'static str> {
     for open in lock(&OPEN).iter().filter(|open| open.path == path) {
-        match open.still_there() {
+        match (open.is_same_file(), open.is_same_log()) {
             (true, false) => return Err("its -wal file was deleted while open. Restart the app"),
             (false, true) if path.exists() => {
                 return Err(
