@@ -55,9 +55,10 @@ const HEADLINES: [(&str, Section); 5] = [
     ("redis", shared::headline),
     ("databases", databases::headline),
 ];
-const DETAILS: [(&str, fn()); 14] = [
+const DETAILS: [(&str, fn()); 15] = [
     ("hasher", decisions::against_fast_hasher),
     ("algorithms", decisions::other_algorithms),
+    ("bans", decisions::bans),
     ("check", programs::check),
     ("stalls", scale::slowest_call),
     ("waiters", scale::waiters_apart),

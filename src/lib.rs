@@ -115,7 +115,7 @@ pub use config::{
     OnMissingKey, OnStoreError, ParsedKey, Plan, PlanSource, Policy, PolicyBuilder, Rate,
     RequestHead, Rule,
 };
-pub use engine::{Refusal, Usage};
+pub use engine::{BlockList, BlockedKey, Refusal, Usage};
 pub use error::Error;
 pub use limiter::call_error::CallError;
 pub use limiter::claim::Claim;

@@ -6,6 +6,7 @@ use std::num::NonZeroU32;
 use std::sync::Barrier;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
 use tower_sluice::{AsKey, Breaker, Gauge, Limit, Limiter, Rate};
 
@@ -147,5 +148,25 @@ pub fn other_algorithms() {
             side(Limit::token_bucket(fast)),
             side(limit),
         );
+    }
+}
+
+/// Each ratio is how many decisions of a rule with bans take as long as one of a rule that never had any.
+pub fn bans() {
+    let load = &Load::new(1, 10_000, address);
+    let side = |bans: usize, lasts: Duration| {
+        let limiter = Limiter::new(Limit::token_bucket(Rate::per_second(1_000_000_000))).unwrap();
+        for number in 0..bans {
+            limiter.block(address(20_000 + number), lasts).now_or_never().unwrap().unwrap();
+        }
+        move || load.run(1, 0, true, &|key| limiter.try_acquire_sync(key, 1).is_ok())
+    };
+    let hour = Duration::from_secs(3600);
+    for (name, bans, lasts) in [
+        ("bans that have ended", 10_000, Duration::from_micros(1)),
+        ("1 ban", 1, hour),
+        ("10,000 bans", 10_000, hour),
+    ] {
+        compare(&format!("{name} against none"), 15, side(bans, lasts), side(0, hour));
     }
 }

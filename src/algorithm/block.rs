@@ -1,5 +1,5 @@
-//! A block: a key has no turn before a given time. It serves bans, lock-outs that grow, and an
-//! upstream's `Retry-After`, under any algorithm.
+//! A block: a key has no turn before a given time. It serves lock-outs that grow and an upstream's
+//! `Retry-After`, under any algorithm. Bans by hand are listed apart, in `store::blocks`.
 //!
 //! With `block_for = ["1min", "10min"]`, a refusal for being over the limit is a *strike*. The first
 //! blocks the key for a minute, and each later one for ten. A request during a block is no strike.
@@ -13,8 +13,6 @@ use crate::time::Nanos;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Block {
     pub until: Nanos,
-    /// Whether it was set by hand. Any other block is a *lock-out*, which a full table may lift early.
-    pub is_ban: bool,
     pub strikes: u8,
     /// How long after `until` the strikes still count.
     pub remembered_for: Nanos,
@@ -39,11 +37,10 @@ impl Block {
     }
 
     /// Blocks do not add up: the later end wins.
-    pub(crate) fn extend(&mut self, now: Nanos, time: Nanos, is_ban: bool) {
+    pub(crate) fn extend(&mut self, now: Nanos, time: Nanos) {
         if self.forgotten_at() <= now {
             *self = Self::default();
         }
-        self.is_ban = is_ban || (self.is_ban && self.until > now);
         self.until = self.until.max(now.saturating_add(time));
     }
 
@@ -54,7 +51,7 @@ impl Block {
         let until = now.saturating_add(schedule.times[strikes - 1]);
         // With a single time there is no list to move up, and so nothing to remember.
         let remembered_for = if schedule.times.len() > 1 { schedule.memory } else { 0 };
-        *self = Self { until, is_ban: false, strikes: strikes as u8, remembered_for };
+        *self = Self { until, strikes: strikes as u8, remembered_for };
     }
 
     /// The same block on another clock.

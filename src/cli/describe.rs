@@ -115,6 +115,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
             rule.on_store_error == OnStoreError::Deny,
             "While the store is down, everything gets a 503",
         ),
+        (rule.show_key, "Events and listings show its keys as they are"),
         (rule.shadow, "It is a shadow rule: it only reports what it would do"),
     ];
     sentences.extend(

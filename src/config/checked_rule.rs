@@ -63,6 +63,7 @@ pub(crate) struct CheckedRule {
     pub count_statuses: Option<BTreeSet<u16>>,
     pub block_for: Option<BlockSchedule>,
     pub shadow: bool,
+    pub show_key: bool,
     /// Whether the counts stay in memory even if the store is a shared one.
     pub local: bool,
     /// Whether a layer keeps its counts in a shared store. It is set as the rule comes in force.

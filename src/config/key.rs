@@ -39,6 +39,14 @@ pub(crate) enum KeyKind {
     First(Vec<Key>),
 }
 
+impl KeyKind {
+    /// Whether labels show its text. Any other text could be a secret, and becomes a digest.
+    pub(crate) fn is_shown(&self) -> bool {
+        use KeyKind::{Custom, Host, Param, Route};
+        matches!(self, Route | Host | Param(_) | Custom { is_readable: true, .. })
+    }
+}
+
 /// What a rule does with a request that lacks its key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -99,8 +107,8 @@ impl Key {
         Self(KeyKind::Param(name.to_owned()))
     }
 
-    /// A request extension, such as the user from an auth layer. Events show it as it is, so for a
-    /// secret use [`from_fn`](Self::from_fn).
+    /// A request extension, such as the user from an auth layer. Events and listings show it as it is,
+    /// so for a secret use [`from_fn`](Self::from_fn).
     pub fn extension<T: AsKey + Send + Sync + 'static>() -> Self {
         let write = |request: &RequestHead<'_>, writer: &mut KeyWriter| {
             request.extensions.get::<T>().map(|key| key.write_key(writer)).is_some()

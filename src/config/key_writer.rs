@@ -1,7 +1,6 @@
-//! Hashing a key's parts into a [`KeyId`], or writing them as a readable label.
+//! Hashing a key's parts into a [`KeyId`], or listing them.
 
 use std::borrow::Cow;
-use std::fmt::Write as _;
 use std::hash::{BuildHasher, Hasher, RandomState};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::{Arc, LazyLock};
@@ -10,6 +9,9 @@ use foldhash::SharedSeed;
 use foldhash::fast::FoldHasher;
 use sha2::{Digest, Sha256};
 
+use super::key_label::{LOCAL_NAT64, label};
+use super::key_parts::{ParsedKey, Part};
+
 /// The network that providers commonly give one customer.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
@@ -17,10 +19,8 @@ pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 const MAPPED: u128 = 0xffff;
 /// `64:ff9b::/96`, which translators put before IPv4 clients (RFC 6052).
 const NAT64: u128 = 0x64_ff9b << 64;
-/// `64:ff9b:1::/48` (RFC 8215). Each site chooses where the IPv4 address stands, so all bits count.
-const LOCAL_NAT64: u128 = 0x64_ff9b_0001;
 
-/// A key's hash: a 64-bit fingerprint in memory, and 128 bits of a SHA-256 digest in a shared store.
+/// A key's hash: a 64-bit fingerprint in memory, and 128 bits of a SHA-256 digest for all rules of a shared store.
 pub(crate) type KeyId = u128;
 
 /// A value that can be counted by: text, bytes, an integer, an address, or a tuple of these.
@@ -61,7 +61,8 @@ pub struct KeyWriter {
 #[derive(Clone)]
 enum Sink {
     Digest(Sha256),
-    Label(String),
+    /// With the key that has written the parts, if it was read from text.
+    Parts(Vec<Part>, Option<ParsedKey>),
 }
 
 /// The values are part of the stored formats.
@@ -104,17 +105,42 @@ impl KeyWriter {
         let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), ipv6_prefix);
         let result = write(&mut writer);
         let Some(Sink::Digest(digest)) = writer.sink.as_deref_mut() else { unreachable!() };
-        (KeyId::from_be_bytes(leading_bytes(&digest.finalize_reset())), result)
+        let start = *digest.finalize_reset().first_chunk().expect("a digest has 32 bytes");
+        (KeyId::from_be_bytes(start), result)
     }
 
-    /// The key as operators see it.
-    pub(crate) fn label(ipv6_prefix: u8, write: impl FnOnce(&mut Self)) -> String {
-        let mut writer = Self::new(Some(Box::new(Sink::Label(String::new()))), ipv6_prefix);
+    /// The key as operators see it. With `show_key`, no text becomes a digest.
+    pub(crate) fn label(ipv6_prefix: u8, show_key: bool, write: impl FnOnce(&mut Self)) -> String {
+        label(&Self::parts(ipv6_prefix, write).0, ipv6_prefix, show_key)
+    }
+
+    /// The key's values, and the `ParsedKey` that it is, if it is one.
+    pub(crate) fn parts(
+        ipv6_prefix: u8,
+        write: impl FnOnce(&mut Self),
+    ) -> (Vec<Part>, Option<ParsedKey>) {
+        let mut writer = Self::new(Some(Box::new(Sink::Parts(Vec::new(), None))), ipv6_prefix);
         write(&mut writer);
-        match writer.sink.map(|sink| *sink) {
-            Some(Sink::Label(label)) if !label.is_empty() => label,
-            _ => "(all)".to_owned(),
+        let Some(Sink::Parts(parts, parsed)) = writer.sink.map(|sink| *sink) else {
+            unreachable!()
+        };
+        // It may be only one value of a tuple.
+        let parsed = parsed.filter(|key| key.readings[0].len() == parts.len());
+        (parts, parsed)
+    }
+
+    pub(crate) fn reading(&mut self, parts: &[Part]) {
+        for part in parts {
+            self.shows_text = matches!(part, Part::ShownText(_));
+            match part {
+                Part::Text(text) | Part::ShownText(text) => self.text(text),
+                Part::Number(number) => self.word(Tag::Number, number.cast_unsigned()),
+                Part::Address(address) => address.write_key(self),
+                Part::Alternative(number) => self.alternative(*number),
+                Part::Missing => self.missing(),
+            }
         }
+        self.shows_text = false;
     }
 
     /// A copy, to try an alternative on.
@@ -149,7 +175,7 @@ impl KeyWriter {
     #[inline]
     fn text(&mut self, text: &[u8]) {
         if let Some(sink) = &mut self.sink {
-            return sink.write(Tag::Text, text, self.ipv6_prefix, self.shows_text);
+            return sink.write(Tag::Text, text, self.shows_text);
         }
         let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
         hasher.write(text);
@@ -160,7 +186,7 @@ impl KeyWriter {
     #[inline]
     fn word(&mut self, tag: Tag, word: u128) {
         if let Some(sink) = &mut self.sink {
-            return sink.write(tag, &word.to_be_bytes(), self.ipv6_prefix, self.shows_text);
+            return sink.write(tag, &word.to_be_bytes(), self.shows_text);
         }
         let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
         hasher.write_u128(word);
@@ -170,50 +196,33 @@ impl KeyWriter {
 }
 
 impl Sink {
-    fn write(&mut self, tag: Tag, bytes: &[u8], ipv6_prefix: u8, shows_text: bool) {
-        match (self, bytes.try_into()) {
-            (Self::Digest(digest), _) => {
+    fn write(&mut self, tag: Tag, bytes: &[u8], shows_text: bool) {
+        let word = || bytes.try_into().map_or(0, u128::from_be_bytes);
+        match self {
+            Self::Digest(digest) => {
                 digest.update([tag as u8]);
                 digest.update((bytes.len() as u64).to_be_bytes());
                 digest.update(bytes);
             }
-            (Self::Label(label), Ok(word)) if tag != Tag::Text => {
-                label_word(label, tag, u128::from_be_bytes(word), ipv6_prefix);
-            }
-            (Self::Label(label), _) => label_text(label, bytes, shows_text),
+            Self::Parts(parts, _) => parts.push(match tag {
+                Tag::Text if shows_text => Part::ShownText(bytes.to_vec()),
+                Tag::Text => Part::Text(bytes.to_vec()),
+                Tag::Number => Part::Number(word().cast_signed()),
+                Tag::Address => Part::Address(Ipv6Addr::from_bits(word()).to_canonical()),
+                Tag::Alternative => Part::Alternative(word() as usize),
+                Tag::Missing => Part::Missing,
+            }),
         }
     }
 }
 
-fn leading_bytes<const N: usize>(digest: &[u8]) -> [u8; N] {
-    *digest.first_chunk().expect("a digest has 32 bytes")
-}
-
-fn label_text(label: &mut String, text: &[u8], shown: bool) {
-    const MAX_SHOWN: usize = 100;
-    if shown {
-        let start = String::from_utf8_lossy(&text[..text.len().min(MAX_SHOWN)]);
-        append(label, format_args!("{start}{}", if text.len() > MAX_SHOWN { "…" } else { "" }));
-    } else {
-        let start = u32::from_be_bytes(leading_bytes(&Sha256::digest(text)));
-        append(label, format_args!("#{start:08x}"));
+impl AsKey for ParsedKey {
+    fn write_key(&self, key: &mut KeyWriter) {
+        if let Some(Sink::Parts(_, parsed)) = key.sink.as_deref_mut() {
+            *parsed = Some(self.clone());
+        }
+        key.reading(&self.readings[0]);
     }
-}
-
-fn label_word(label: &mut String, tag: Tag, word: u128, ipv6_prefix: u8) {
-    match (tag, Ipv6Addr::from_bits(word).to_canonical()) {
-        (Tag::Address, IpAddr::V4(address)) => append(label, address),
-        (Tag::Address, address) if word >> 80 == LOCAL_NAT64 => append(label, address),
-        (Tag::Address, network) => append(label, format_args!("{network}/{ipv6_prefix}")),
-        (Tag::Number, _) => append(label, word.cast_signed()),
-        (Tag::Missing, _) => append(label, "(missing)"),
-        (Tag::Alternative | Tag::Text, _) => {}
-    }
-}
-
-fn append(label: &mut String, part: impl std::fmt::Display) {
-    let separator = if label.is_empty() { "" } else { " " };
-    let _ = write!(label, "{separator}{part}");
 }
 
 opaque_debug!(KeyWriter);

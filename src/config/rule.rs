@@ -50,6 +50,7 @@ pub struct Rule {
     pub(crate) block_memory: Option<Duration>,
     pub(crate) max_keys: Option<usize>,
     pub(crate) shadow: bool,
+    pub(crate) show_key: bool,
     pub(crate) local: bool,
     pub(crate) prefetch: Option<u64>,
     pub(crate) shards: Option<u8>,
@@ -82,6 +83,7 @@ impl Rule {
             block_memory: None,
             max_keys: None,
             shadow: false,
+            show_key: false,
             local: false,
             prefetch: None,
             shards: None,
@@ -236,6 +238,13 @@ impl Rule {
     /// Keeps count and reports what it would have done, but affects no request or header. Default: off.
     pub fn shadow(mut self, shadow: bool) -> Self {
         self.shadow = shadow;
+        self
+    }
+
+    /// Marks the key as no secret, such as a user's name. Events and listings then show its text in place of
+    /// a digest, and a shared store keeps that text while the key is blocked. Default: off.
+    pub fn show_key(mut self, show: bool) -> Self {
+        self.show_key = show;
         self
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::checked_rule::{CheckedRule, RuleName};
 use super::cost::PlanSource;
 use super::host::HostPattern;
+use super::key::KeyKind;
 use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan::Plan;
 use super::plan_table::{CheckedPlan, PlanTable};
@@ -40,6 +41,13 @@ impl Rule {
         let routes = parse("route", &self.routes)?;
         self.key.check("key", &routes)?;
         self.fair_by.iter().try_for_each(|tenant| tenant.check("fair_by", &routes))?;
+        let keys = self.fair_by.iter().chain([&self.key]).flat_map(|key| key.leaves());
+        let has_token = keys.into_iter().any(|leaf| matches!(leaf, KeyKind::Bearer));
+        forbid(
+            has_token,
+            &[("show_key", self.show_key)],
+            "would show a bearer token, which is a secret",
+        )?;
         self.check_fairness(&limit)?;
         self.check_manual()?;
         self.check_cost(&limit)?;
@@ -83,6 +91,7 @@ impl Rule {
             count_statuses: self.count_statuses.as_ref().map(|list| list.iter().copied().collect()),
             block_for: self.block_schedule(&limit)?,
             shadow: self.shadow,
+            show_key: self.show_key,
             local: self.stays_in_memory(&limit),
             prefetch: self.prefetch.unwrap_or(0),
             shards: self.shards.unwrap_or(1),

@@ -17,6 +17,7 @@ use super::rule::ActiveRule;
 use super::wait::Wait;
 use crate::algorithm::Level;
 use crate::clock::CachedTime;
+use crate::config::KeyId;
 use crate::reason::Reason;
 use crate::store::{Check, Decision, Ending, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -30,11 +31,15 @@ pub(crate) enum Progress {
     Refused,
     Waiting,
     NeedsRoundTrip,
+    /// The request would pass, but its store has just been opened, and the bans have not been read yet.
+    NeedsBans,
 }
 
 /// One request's charges, and how far it has come through them.
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub charges: SmallVec<R::InlineCharges>,
+    /// The rules that do not count the request, each with its key. Only their bans apply.
+    pub(super) unlimited: Vec<(R, KeyId)>,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
@@ -57,13 +62,16 @@ pub(crate) struct Needs {
     /// The request is a piece of a body that has begun. It waits without a place in the waiting room,
     /// so that neither `max_waiters` nor `close` can cut the body off.
     pub no_waiting_room: bool,
+    /// One of the policy's rules lets requests wait.
+    pub may_sleep: bool,
 }
 
 impl<R: RuleRef> Acquisition<R> {
     #[inline]
     pub(crate) fn new() -> Self {
         let (current, is_refused, wait, arrived_at, is_adaptive, needs) = Default::default();
-        Self { charges: SmallVec::new(), current, is_refused, wait, arrived_at, is_adaptive, needs }
+        let (charges, unlimited) = (SmallVec::new(), Vec::new());
+        Self { charges, unlimited, current, is_refused, wait, arrived_at, is_adaptive, needs }
     }
 
     /// Adds a rule for the request to pass. `refusal` is set if the rule is already known to refuse it.
@@ -94,9 +102,16 @@ impl<R: RuleRef> Acquisition<R> {
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
         let mut now = CachedTime::default();
+        let may_meet_bans = self.may_meet_bans();
+        // This is read first, so that bans which come in between are not missed.
+        let lacks_bans = may_meet_bans && self.rule_without_its_bans().is_some();
+        if may_meet_bans {
+            self.apply_bans();
+        }
         while !self.is_refused && self.wait.is_none() {
-            match self.pass_while_possible(&mut now) {
+            match self.pass_while_possible(&mut now, may_meet_bans) {
                 None if self.current < self.charges.len() => return Progress::NeedsRoundTrip,
+                None if lacks_bans => return Progress::NeedsBans,
                 None if self.is_adaptive && self.must_yield(&mut now) => return Progress::Yielding,
                 None => return Progress::Passed,
                 Some(decision) => self.apply(decision),
@@ -108,12 +123,19 @@ impl<R: RuleRef> Acquisition<R> {
     /// Returns the first decision that is not a pass, or `None` if all the remaining rules pass or the
     /// current one needs a round trip.
     #[inline(always)]
-    fn pass_while_possible(&mut self, now: &mut CachedTime) -> Option<Decision> {
-        let waited = if self.arrived_at.is_some() { self.time_since_arrival() } else { 0 };
+    fn pass_while_possible(
+        &mut self,
+        now: &mut CachedTime,
+        may_meet_bans: bool,
+    ) -> Option<Decision> {
+        let waited = self.time_waited();
         for charge in &mut self.charges[self.current..] {
             debug_assert!(charge.status.refusal.is_none() || charge.rule().shadow, "it is refused");
             if charge.status.refusal.is_none() {
                 charge.check.max_wait = charge.max_wait.saturating_sub(waited);
+                if may_meet_bans && let Some(decision) = charge.wait_for_ban() {
+                    return Some(decision);
+                }
                 if !R::SHARES_ONE_CLOCK {
                     *now = CachedTime::default();
                 }
@@ -204,6 +226,11 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn time_waited(&mut self) -> Nanos {
+        if self.arrived_at.is_some() { self.time_since_arrival() } else { 0 }
+    }
+
     /// The time since this method was first called, which counts as the request's arrival.
     pub(super) fn time_since_arrival(&mut self) -> Nanos {
         let now = self.charges[0].rule().clock().now();
@@ -270,9 +297,12 @@ impl<R: RuleRef> Acquisition<R> {
     /// Moves the charges into an acquisition that owns its rules, and so can outlive the call.
     pub(crate) fn detach(&mut self) -> Acquisition {
         let charges = self.charges.drain(..).map(|charge| charge.to_owned()).collect();
+        let owned = |(rule, key): (R, KeyId)| (Arc::clone(rule.borrow()), key);
+        let unlimited = self.unlimited.drain(..).map(owned).collect();
         let Self { current, is_refused, arrived_at, is_adaptive, needs, .. } = *self;
         Acquisition {
             charges,
+            unlimited,
             current,
             is_refused,
             wait: self.wait.take(),
@@ -282,9 +312,11 @@ impl<R: RuleRef> Acquisition<R> {
         }
     }
 
-    /// The time until the request's reserved turn: 0 if it does not wait, and `None` if the time is unknown.
+    /// The time until the request's reserved turn, or its ban's end: 0 if it does not wait, and `None` if the time is unknown.
     pub(crate) fn reserved_wait(&self) -> Option<Nanos> {
-        self.wait.as_ref().map_or(Some(0), |wait| wait.turn())
+        let Some(wait) = &self.wait else { return Some(0) };
+        wait.turn()
+            .or_else(|| Some(self.charges[self.current].banned_for()).filter(|left| *left > 0))
     }
 
     #[cold]

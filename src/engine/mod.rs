@@ -1,11 +1,14 @@
 //! Taking a request through its rules: acquire, wait, roll back, commit, settle. Nothing here knows HTTP.
 
 mod acquisition;
+mod bans;
+mod blocked;
 mod call_timer;
 mod charge;
 mod future;
 mod grant;
 mod in_flight;
+mod operator;
 mod options;
 mod refusal;
 pub(crate) mod refusal_mark;
@@ -26,10 +29,12 @@ use std::sync::{Arc, Mutex};
 use arc_swap::ArcSwap;
 
 pub(crate) use self::acquisition::{Acquisition, Needs, Progress};
+pub use self::blocked::{BlockList, BlockedKey};
 pub(crate) use self::charge::{Charge, RuleRef, settle_all, tightest};
 pub(crate) use self::future::{Decided, Frontend, LimitedFuture};
 pub(crate) use self::grant::{Grant, OpenCharges};
 pub(crate) use self::in_flight::{InFlight, poll_guarded};
+pub(crate) use self::operator::Counts;
 use self::options::Environment;
 pub(crate) use self::options::Options;
 pub(crate) use self::refusal::LayerStyle;
@@ -68,7 +73,11 @@ impl Engine {
             calls: CallCounters::new(options.time_responses.then_some(&options.clock)),
             #[cfg(any(feature = "metrics", feature = "metrics-0-24"))]
             publisher: options.metrics.clone().map(Publisher::new),
-            environment: Arc::new(Environment { options, waiting_room: Default::default() }),
+            environment: Arc::new(Environment {
+                blocks: options.store.open_blocks(&options.clock),
+                waiting_room: Default::default(),
+                options,
+            }),
             rules: ArcSwap::default(),
             installing: Mutex::default(),
             failed_reloads: 0.into(),
@@ -104,6 +113,7 @@ impl Engine {
         let by_name = active.iter().map(|rule| (rule.name, Arc::clone(rule)));
         self.rules.store(Arc::new(by_name.collect()));
         lock(&self.missed_rules).clear();
+        self.environment.blocks.sweep();
         publish(active)
     }
 

@@ -6,6 +6,7 @@ use crate::config::CheckedRule;
 use crate::error::Error;
 use crate::monitor::event::Event;
 use crate::store::Store;
+use crate::store::blocks::registry::Registry;
 
 pub(crate) type Observer = Arc<dyn Fn(&Event) + Send + Sync>;
 
@@ -33,4 +34,5 @@ impl Options {
 pub(super) struct Environment {
     pub options: Options,
     pub waiting_room: WaitingRoom,
+    pub blocks: Arc<Registry>,
 }

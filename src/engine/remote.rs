@@ -42,7 +42,9 @@ pub(super) async fn round_trip(acquisition: &mut Acquisition) {
         }
         Reply::Statuses(statuses) => apply_statuses(acquisition, &indices, &statuses),
         Reply::TooManyTargets => {}
-        Reply::Done(_) => unreachable!("a take or a peek is answered with decisions or statuses"),
+        Reply::Done(_) | Reply::Answer(_) => {
+            unreachable!("a take or a peek is answered with decisions or statuses")
+        }
         Reply::Overloaded => fall_back(acquisition, &indices, true),
         Reply::Unreachable(_) => fall_back(acquisition, &indices, false),
     }
@@ -66,10 +68,11 @@ fn move_local_refusal_ahead(acquisition: &mut Acquisition) -> bool {
     position.inspect(|index| undecided[..=*index].rotate_right(1)).is_some()
 }
 
-/// Only a quota refusal by a shared rule is worth a round trip to peek. Any other uses [`estimate`].
+/// Only a quota refusal by a shared rule is worth a round trip to peek. Any other, and a ban, uses [`estimate`].
 fn is_refused_by_store(acquisition: &Acquisition) -> bool {
     let charge = &acquisition.charges[acquisition.current];
     remote(charge).is_some()
+        && charge.banned_for() == 0
         && (!charge.has_status
             || matches!(charge.status.refusal, Some(Reason::OverLimit | Reason::Blocked)))
 }
@@ -86,7 +89,7 @@ fn next_call(acquisition: &Acquisition) -> Indices {
     let Some((first, _)) = undecided.first().and_then(|index| remote(&charges[*index])) else {
         unreachable!("only a shared rule needs a round trip")
     };
-    // A shadow rule is sent alone, since its refusal must not stop the other rules.
+    // A shadow rule is sent alone, since its refusal must not stop the other rules. So is one whose ban is waited for.
     let can_join = |index: &usize| {
         let charge = &charges[*index];
         // The store checks all of a call's rules before it charges any, so one count must not come twice.
@@ -96,6 +99,7 @@ fn next_call(acquisition: &Acquisition) -> Indices {
         };
         !undecided.iter().take_while(|earlier| *earlier < index).any(has_same_count)
             && !charge.rule.shadow
+            && (acquisition.is_refused || charge.banned_for() == 0)
             && remote(charge).is_some_and(|(rule, _)| rule.travels_with(first))
     };
     undecided.truncate(undecided.iter().copied().take_while(can_join).count().max(1));

@@ -13,10 +13,17 @@ use crate::time::UNKNOWN_WAIT;
 
 /// Drives the acquisition until the request has passed, is refused or is queued at a rule.
 pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
-    while acquisition.advance() == Progress::NeedsRoundTrip {
-        remote::round_trip(acquisition).await;
+    loop {
+        match acquisition.advance() {
+            Progress::NeedsRoundTrip => remote::round_trip(acquisition).await,
+            Progress::NeedsBans => {
+                if let Some(rule) = acquisition.rule_without_its_bans() {
+                    Box::pin(rule.bans_loaded()).await;
+                }
+            }
+            progress => return progress,
+        }
     }
-    acquisition.advance()
 }
 
 /// Drives the acquisition, through all its waits, until the request has passed or is refused.
@@ -35,10 +42,11 @@ pub(crate) async fn finish(acquisition: &mut Acquisition, may_yield: bool) {
         let since_arrival = acquisition.time_since_arrival();
         let charge = &mut acquisition.charges[acquisition.current];
         // The key may have been blocked while the request slept. Asking a shared store takes a round trip,
-        // so the store is asked only if this process may have blocked a key meanwhile.
+        // so the store is asked only if a key may have been locked out or paused meanwhile.
         let is_blocked = matches!(wakeup, Wakeup::Granted)
-            && charge.rule().may_have_blocked_within(since_arrival)
-            && Box::pin(is_blocked(charge)).await;
+            && (charge.banned_for() > 0
+                || charge.rule().may_have_blocked_within(since_arrival)
+                    && Box::pin(is_blocked(charge)).await);
         acquisition.wait = None;
         charge.waited = Some(charge.waited.unwrap_or(0).saturating_add(waited));
         match wakeup {

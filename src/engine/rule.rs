@@ -13,14 +13,14 @@ use super::rule_names::RuleNames;
 use super::usage::Usage;
 use crate::algorithm::Level;
 use crate::clock::Clock;
-use crate::config::rate::MAX_PERIOD;
 use crate::config::{AsKey, CheckedPlan, CheckedRule, Gauge, IgnoredPlan, KeyId, KeyWriter, Plan};
-use crate::error::Error;
 use crate::monitor::counters::RuleCounters;
 use crate::monitor::event::{Event, Outcome};
 use crate::monitor::snapshot::{GaugeSnapshot, RuleSnapshot};
 use crate::monitor::timings::{Distribution, Timings};
 use crate::reason::Reason;
+use crate::store::blocks::rule::RuleBlocks;
+use crate::store::remote::store::RemoteStore;
 use crate::store::{Check, RuleStore, Status};
 use crate::sync::Once;
 use crate::time::Nanos;
@@ -39,6 +39,9 @@ pub(crate) struct ActiveRule {
     pub index: usize,
     checked: Arc<CheckedRule>,
     pub store: RuleStore,
+    pub blocks: Arc<RuleBlocks>,
+    /// Whether its keys are hashed to digests. Under a shared store even a local rule's are, since its bans are shared.
+    pub has_digests: bool,
     pub counters: Arc<RuleCounters>,
     pub(super) environment: Arc<Environment>,
     pub(super) short_name: ShortName,
@@ -90,6 +93,8 @@ impl ActiveRule {
         Self {
             index,
             store: store.open(&checked, clock, same_counts.map(|old| &old.store)),
+            blocks: environment.blocks.rule(checked.name),
+            has_digests: store.remote().is_some(),
             counters,
             environment: Arc::clone(environment),
             short_name: ShortName::from(&checked.name).unwrap_or_default(),
@@ -99,7 +104,7 @@ impl ActiveRule {
         }
     }
 
-    /// The key's hash in the rule's store: a fingerprint in memory, a digest in a shared store.
+    /// The key's hash: a fingerprint, or a digest if the rule [has those](Self::has_digests).
     #[inline(always)]
     pub(crate) fn key_id(&self, key: &impl AsKey) -> KeyId {
         self.key_id_of(|writer| key.write_key(writer)).0
@@ -108,7 +113,7 @@ impl ActiveRule {
     /// Like [`Self::key_id`], for the key that `write` writes. Also returns the result of `write`.
     #[inline(always)]
     pub(crate) fn key_id_of<T>(&self, write: impl FnOnce(&mut KeyWriter) -> T) -> (KeyId, T) {
-        if self.store.is_remote() {
+        if self.has_digests {
             return KeyWriter::digest(self.ipv6_prefix, write);
         }
         KeyWriter::fingerprint(self.ipv6_prefix, write)
@@ -160,7 +165,7 @@ impl ActiveRule {
 
     /// The key that `write` writes, for people to read.
     pub(crate) fn label(&self, write: impl FnOnce(&mut KeyWriter)) -> String {
-        KeyWriter::label(self.ipv6_prefix, write)
+        KeyWriter::label(self.ipv6_prefix, self.show_key, write)
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -219,13 +224,17 @@ impl ActiveRule {
         }
     }
 
-    pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
-        let result = self.store.block(check, time.min(MAX_PERIOD)).await;
-        self.counters.last_blocked_before.fetch_max(self.clock().now() + 1, Relaxed);
-        result.map_err(|error| error.in_rule(&self.name))
+    /// The layer's shared store, which has the rule's bans even if its counts are local.
+    pub(super) fn remote(&self) -> Option<&Arc<RemoteStore>> {
+        self.environment.options.store.remote()
     }
 
-    /// Whether this process may have blocked one of the rule's keys in the last `time`.
+    /// Waits until the first reading of a shared store's bans has succeeded or failed.
+    pub(crate) async fn bans_loaded(&self) {
+        self.environment.blocks.loaded().await;
+    }
+
+    /// Whether this process may have locked out or paused one of the rule's keys in the last `time`.
     pub(super) fn may_have_blocked_within(&self, time: Nanos) -> bool {
         let since = self.clock().now().saturating_sub(time);
         self.block_for.is_some() || self.counters.last_blocked_before.load(Relaxed) > since
@@ -245,7 +254,7 @@ impl ActiveRule {
     }
 
     /// Counts a refusal, or a delay if `reason` is `None`. `label` gives the readable key, and is
-    /// called only if the rule [is watched](Self::is_watched).
+    /// called only if the rule [is watched](Self::is_watched) or the key has just been found locked out.
     #[inline(always)]
     pub(crate) fn count_event(
         &self,
@@ -260,9 +269,38 @@ impl ActiveRule {
             self.counters.count(Outcome::Delay);
             self.counters.waits.record(wait);
         }
-        if self.is_watched() {
-            self.emit_event(key, label(self), reason, wait);
+        let may_be_locked_out = match reason {
+            Some(Reason::OverLimit) => self.block_for.is_some(),
+            reason => reason == Some(Reason::Blocked),
+        };
+        let needs_label = may_be_locked_out && self.lacks_label(key, wait);
+        if needs_label || self.is_watched() {
+            let label = label(self);
+            if needs_label {
+                self.note_lock_out(key, label.clone(), wait);
+            }
+            self.emit_event(key, label, reason, wait);
         }
+    }
+
+    /// Whether a listing could not name a key that may be locked out for `time`. Any refusal under a lock-out
+    /// tells its label, so one that the store has lost, or that an older release has set, is listed again.
+    #[cold]
+    fn lacks_label(&self, key: KeyId, time: Nanos) -> bool {
+        let ends = self.blocks.now().saturating_add(time);
+        self.blocks.banned_for(key) == 0
+            && self.blocks.labels().get(key).is_none_or(|it| it.until < ends)
+    }
+
+    /// The `label` is empty if a limiter's call has not kept it.
+    #[cold]
+    pub(super) fn note_lock_out(&self, key: KeyId, label: String, time: Nanos) {
+        let Some(label) = Some(label).filter(|label| !label.is_empty()) else { return };
+        let mut labels = self.blocks.labels();
+        let remote = self.remote().filter(|_| self.is_shared);
+        labels.unwritten.extend(remote.map(|_| key));
+        labels.insert(key, label.into(), self.blocks.now().saturating_add(time));
+        remote.inspect(|remote| remote.blocks().write_labels());
     }
 
     #[cold]

@@ -29,6 +29,11 @@ impl Usage {
         Self::new(numbers, Level { remaining: u64::MAX, ..Level::default() }, 0)
     }
 
+    /// For an unlimited key whose ban has this much `time` left, if any.
+    pub(crate) fn banned_for(self, time: Nanos) -> Self {
+        if time == 0 { self } else { Self { remaining: 0, wait: time, whole_in: time, ..self } }
+    }
+
     /// `wait` is that of a request of cost 1.
     #[inline]
     pub(crate) fn new(numbers: Numbers, level: Level, wait: Nanos) -> Self {
@@ -77,7 +82,7 @@ impl Usage {
     }
 
     /// How much of the limit is neither used nor held. It is 0 while the key is blocked, and
-    /// `u64::MAX` where there is no limit.
+    /// otherwise `u64::MAX` where there is no limit.
     pub fn remaining(&self) -> u64 {
         self.remaining
     }

@@ -53,7 +53,7 @@ impl Wait {
         check: &Check,
         needs_place: bool,
     ) -> Result<Self, Reason> {
-        let Environment { waiting_room, options } = &*rule.environment;
+        let Environment { waiting_room, options, .. } = &*rule.environment;
         let max_per_key = matches!(until, Until::Retry(_)).then_some(rule.max_queue);
         let enter =
             || waiting_room.enter((rule.index, check.key), max_per_key, options.max_waiters);

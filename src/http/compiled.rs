@@ -50,6 +50,7 @@ impl CompiledPolicy {
     ) -> Self {
         let (rewrite, usage_hook) = (rewrite.clone(), usage_hook.clone());
         let all_charges = *tickets || usage_hook.is_some();
+        let may_sleep = rules.iter().any(|rule| rule.max_wait.is_some());
         let fields = |rule: &Arc<ActiveRule>| {
             // A manual rule answers no requests.
             let limits = rule.plans.limits.iter().filter(|_| !rule.is_manual());
@@ -59,7 +60,7 @@ impl CompiledPolicy {
             policy: policy.clone(),
             engine: Arc::clone(engine),
             style: RefusalStyle { headers: policy.0.headers, usage_hook, rewrite },
-            needs: Needs { all_charges, ticket: *tickets, no_waiting_room: false },
+            needs: Needs { all_charges, ticket: *tickets, no_waiting_room: false, may_sleep },
             plan_headers: rules.iter().map(fields).collect(),
             rules,
             matcher: RuleMatcher::new(policy),

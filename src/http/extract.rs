@@ -34,9 +34,7 @@ impl<'a> KeyReader<'a> {
 
     pub(super) fn write(&self, key: &Key, writer: &mut KeyWriter) -> Result<(), Missing> {
         let request = self.request;
-        let is_readable = matches!(key.0, KeyKind::Custom { is_readable: true, .. });
-        writer.shows_text =
-            is_readable || matches!(key.0, KeyKind::Route | KeyKind::Host | KeyKind::Param(_));
+        writer.shows_text = key.0.is_shown();
         match &key.0 {
             KeyKind::Global | KeyKind::Manual => Ok(()),
             KeyKind::Ip => write_address(request.client_to_count(), writer),

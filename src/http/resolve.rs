@@ -16,9 +16,8 @@ use crate::time::FOREVER;
 
 pub(super) type BorrowedAcquisition<'a> = Acquisition<&'a Arc<ActiveRule>>;
 
-/// A cache of the keys read from one request. An entry is found by the rule's `key_cache_id` and by
-/// whether the rule is in a shared store, since that and memory hash a key differently.
-pub(super) type KeyCache = SmallVec<[((usize, bool), (KeyId, Result<(), Missing>)); 4]>;
+/// A cache of the keys read from one request. An entry is found by the rule's `key_cache_id`.
+pub(super) type KeyCache = SmallVec<[(usize, (KeyId, Result<(), Missing>)); 4]>;
 
 /// Adds a matched rule to the acquisition, unless a host, condition, plan or missing key rules it out.
 #[inline]
@@ -37,7 +36,7 @@ pub(super) fn add_rule<'a>(
     let chosen;
     let plan = if checked.plan_source.is_some() {
         chosen = checked.plan_of(head, &|cause| rule.count_ignored_plan(cause));
-        let Some(plan) = &chosen else { return };
+        let Some(plan) = &chosen else { return add_unlimited(acquisition, rule, reader, known) };
         plan
     } else {
         &checked.own_plan
@@ -56,6 +55,31 @@ pub(super) fn add_rule<'a>(
     acquisition.push(rule, Check { key, tenant, cost, plan: *plan, max_wait }, refusal);
 }
 
+/// A ban holds under an unlimited plan too. The key is read only if the rule has bans, or if one could come
+/// while the request sleeps at another rule.
+#[inline(never)]
+fn add_unlimited<'a>(
+    acquisition: &mut BorrowedAcquisition<'a>,
+    rule: &'a Arc<ActiveRule>,
+    reader: &KeyReader<'_>,
+    known: &mut KeyCache,
+) {
+    if !rule.blocks.may_have_bans() && !acquisition.needs.may_sleep {
+        return;
+    }
+    let key = match key_of(rule, reader, known) {
+        (key, Ok(())) => key,
+        (_, Err(missing))
+            if missing != Missing::GivenTwice
+                && rule.on_missing_key == Some(OnMissingKey::Skip) =>
+        {
+            return;
+        }
+        _ => rule.key_id_of(|writer| reader.write_missing(&rule.key, writer)).0,
+    };
+    acquisition.push_unlimited(rule, key);
+}
+
 /// A request that names several hosts comes under the rule if any of them does.
 #[inline(never)]
 fn meets_conditions(rule: &ActiveRule, request: &RequestView<'_>) -> bool {
@@ -70,7 +94,7 @@ fn key_of(
     reader: &KeyReader,
     known: &mut KeyCache,
 ) -> (KeyId, Result<(), Missing>) {
-    let source = rule.key_cache_id.map(|first| (first, rule.store.is_remote()));
+    let source = rule.key_cache_id;
     if let Some((_, key)) = source.and_then(|own| known.iter().find(|(other, _)| *other == own)) {
         return *key;
     }

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::handle::Limiter;
+use super::handle::{Limiter, Unlimited};
 use super::permit::Permit;
 use super::reservation::{CallContext, Reservation};
-use crate::config::AsKey;
+use crate::config::{AsKey, KeyId};
 use crate::engine::{Acquisition, ActiveRule, Charge, Refusal, Usage};
 use crate::store::Check;
 use crate::time::{FOREVER, nanos};
@@ -15,6 +15,7 @@ use crate::time::{FOREVER, nanos};
 #[must_use = "nothing is taken until it is acquired"]
 pub struct Claim {
     checks: Vec<(Arc<ActiveRule>, Check)>,
+    unlimited: Vec<(Arc<ActiveRule>, KeyId)>,
     context: CallContext,
     /// Whether one of the limiters is a rate limit that does not count this call, as under an unlimited plan.
     has_uncounted_rate: bool,
@@ -35,14 +36,18 @@ impl Limiter {
     /// # Ok(()) }
     /// ```
     pub fn claim(&self, key: impl AsKey, cost: u64) -> Claim {
-        let (checked, mut context) = (self.rule_and_check(&key, cost, FOREVER), self.context());
-        if let Some((rule, _)) = &checked {
-            context.add_label(rule, &key);
-        }
+        let (checks, unlimited, context) = (Vec::new(), Vec::new(), self.context());
         // A rule that a reload has removed may have been a rate.
-        let has_uncounted_rate =
-            checked.is_none() && self.rule().map_or(true, |rule| rule.limit.has_rate());
-        Claim { checks: checked.into_iter().collect(), context, has_uncounted_rate }
+        let mut claim = Claim { checks, unlimited, context, has_uncounted_rate: true };
+        if let Some((rule, check)) = self.rule_and_check(&key, cost, FOREVER) {
+            claim.context.add_label(&rule, &key);
+            claim.has_uncounted_rate = check.is_err() && rule.limit.has_rate();
+            match check {
+                Ok(check) => claim.checks.push((rule, check)),
+                Err(Unlimited(key)) => claim.unlimited.push((rule, key)),
+            }
+        }
+        claim
     }
 }
 
@@ -63,6 +68,7 @@ impl Claim {
                 None => self.checks.push((rule, check)),
             }
         }
+        self.unlimited.extend(other.unlimited);
         self.context.labels.extend(other.context.labels);
         self.has_uncounted_rate |= other.has_uncounted_rate;
         self
@@ -87,6 +93,7 @@ impl Claim {
                 (rule.needless_key(&check), check.max_wait.min(nanos(max_wait)));
             acquisition.push(rule, Check { max_wait, ..check }, refusal);
         }
+        self.unlimited.into_iter().for_each(|(rule, key)| acquisition.push_unlimited(rule, key));
         let mut permit = Reservation { acquisition, context: self.context }.take_turn().await?;
         permit.has_uncounted_rate = self.has_uncounted_rate;
         Ok(permit)

@@ -8,7 +8,7 @@ use super::reservation::{CallContext, Reservation};
 use super::rule_id::Registration;
 use crate::algorithm::Level;
 use crate::clock::CachedTime;
-use crate::config::{AsKey, CheckedPlan, KeyWriter, Plan};
+use crate::config::{AsKey, CheckedPlan, KeyId, KeyWriter, Plan};
 use crate::engine::{Acquisition, ActiveRule, Charge, Engine, Grant, LayerStyle, Refusal};
 use crate::error::Error;
 use crate::http::{RateLimitLayer, StyleSource};
@@ -18,6 +18,9 @@ use crate::store::{Check, Decision, Receipt, Status};
 use crate::time::{FOREVER, Nanos, nanos};
 
 type Admission = Result<Permit, Refusal>;
+
+/// The key of a call under an unlimited plan, which only a ban can refuse.
+pub(super) struct Unlimited(pub KeyId);
 
 /// A keyed limit without HTTP: for handlers, producers, consumers and outbound calls.
 ///
@@ -123,6 +126,8 @@ impl Limiter {
     pub fn try_acquire_sync(&self, key: impl AsKey, cost: u64) -> Result<Permit, Refusal> {
         if let (RuleSource::Own(rule, registration), None) = (&self.rule, &self.plan)
             && let Some(store) = rule.store.lock_free()
+            && !rule.has_digests
+            && !rule.blocks.may_have_bans()
         {
             let (id, ()) = KeyWriter::fingerprint(rule.ipv6_prefix, |writer| key.write_key(writer));
             let check = Check::plain(rule, id, cost);
@@ -149,11 +154,16 @@ impl Limiter {
     /// roll back or resume, so no `Acquisition` is needed.
     #[inline(never)]
     fn decide_now(&self, key: impl AsKey, cost: u64) -> Admission {
-        let Some((rule, plan)) = self.rule_and_plan() else { return Ok(Permit::EMPTY) };
-        let check = rule.check_for(&key, cost, plan, 0);
-        let status = match rule.needless_key(&check) {
+        let Some(rule) = self.rule_in_force() else { return Ok(Permit::EMPTY) };
+        let plan = self.plan_under(&rule);
+        let check = rule.check_for(&key, cost, plan.unwrap_or(rule.own_plan), 0);
+        let banned_for = rule.blocks.banned_for(check.key);
+        let status = match plan.and_then(|_| rule.needless_key(&check)) {
             Some(reason) => Status::refused(reason, 0),
-            None if !rule.fits(cost, &plan) => rule.never_fits(check),
+            None if plan.is_none() && banned_for == 0 => return Ok(Permit::EMPTY),
+            None if plan.is_none() => Status::default().banned_for(banned_for),
+            None if !rule.fits(cost, &check.plan) => rule.never_fits(check),
+            None if banned_for > 0 => rule.status_under_ban(&check, banned_for),
             None => match rule.store.acquire(&check, &mut CachedTime::default()) {
                 Some(Decision::Pass(receipt, level)) => {
                     return Ok(self.permit(&rule, check, receipt, level));
@@ -213,8 +223,16 @@ impl Limiter {
         let (mut acquisition, mut context) = (Acquisition::new(), self.context());
         if let Some((rule, check)) = self.rule_and_check(key, cost, max_wait) {
             context.add_label(&rule, key);
-            let refusal = rule.needless_key(&check);
-            acquisition.push(rule, check, refusal);
+            match check {
+                Ok(check) => {
+                    let refusal = rule.needless_key(&check);
+                    acquisition.push(rule, check, refusal);
+                }
+                Err(Unlimited(key)) if rule.blocks.may_have_bans() => {
+                    acquisition.push_unlimited(rule, key)
+                }
+                Err(_) => {}
+            }
         }
         Reservation { acquisition, context }
     }
@@ -224,7 +242,7 @@ impl Limiter {
     }
 
     /// Fails if a reload has removed the rule.
-    pub(super) fn rule(&self) -> Result<Arc<ActiveRule>, Error> {
+    pub(crate) fn rule(&self) -> Result<Arc<ActiveRule>, Error> {
         let removed = |name| Error::new("a reload has removed it").in_rule(name);
         match &self.rule {
             RuleSource::Own(rule, _) => Ok(Arc::clone(rule)),
@@ -232,27 +250,33 @@ impl Limiter {
         }
     }
 
-    /// `None` if no limit applies: the plan is unlimited, or a reload has removed the rule.
+    /// The rule for a call. `None` if a reload has removed it, which is counted.
     #[inline(always)]
-    pub(super) fn rule_and_plan(&self) -> Option<(Cow<'_, Arc<ActiveRule>>, CheckedPlan)> {
-        let rule = match &self.rule {
-            RuleSource::Own(rule, _) => Cow::Borrowed(rule),
-            RuleSource::Layer(name, _) => Cow::Owned(self.engine.rule_for_limiter(name)?),
-        };
-        let plan = rule.resolve_plan(self.plan.as_deref())?;
-        Some((rule, plan))
+    pub(super) fn rule_in_force(&self) -> Option<Cow<'_, Arc<ActiveRule>>> {
+        match &self.rule {
+            RuleSource::Own(rule, _) => Some(Cow::Borrowed(rule)),
+            RuleSource::Layer(name, _) => self.engine.rule_for_limiter(name).map(Cow::Owned),
+        }
     }
 
+    /// `None` if the plan is unlimited.
+    #[inline(always)]
+    pub(super) fn plan_under(&self, rule: &ActiveRule) -> Option<CheckedPlan> {
+        rule.resolve_plan(self.plan.as_deref())
+    }
+
+    /// `None` if a reload has removed the rule.
     pub(super) fn rule_and_check(
         &self,
         key: &impl AsKey,
         cost: u64,
         max_wait: Nanos,
-    ) -> Option<(Arc<ActiveRule>, Check)> {
-        let (rule, plan) = self.rule_and_plan()?;
-        let max_wait = max_wait.min(rule.max_wait.unwrap_or(FOREVER));
-        let check = rule.check_for(key, cost, plan, max_wait);
-        Some((rule.into_owned(), check))
+    ) -> Option<(Arc<ActiveRule>, Result<Check, Unlimited>)> {
+        let rule = self.rule_in_force()?.into_owned();
+        let (plan, max_wait) =
+            (self.plan_under(&rule), max_wait.min(rule.max_wait.unwrap_or(FOREVER)));
+        let check = rule.check_for(key, cost, plan.unwrap_or(rule.own_plan), max_wait);
+        Some((rule, plan.map(|_| check).ok_or(Unlimited(check.key))))
     }
 
     fn style(&self) -> Option<&LayerStyle> {

@@ -5,6 +5,7 @@ pub(crate) mod call_error;
 pub(crate) mod calls;
 pub(crate) mod claim;
 pub(crate) mod handle;
+mod naming;
 #[cfg(feature = "stream")]
 pub(crate) mod paced;
 pub(crate) mod paced_body;

@@ -62,7 +62,8 @@ impl Limiter {
 
     /// The size is worked out anew for each piece, since a reload may have changed the numbers.
     fn piece_size(&self) -> u64 {
-        let Some((rule, plan)) = self.rule_and_plan() else { return u64::MAX };
+        let Some(rule) = self.rule_in_force() else { return u64::MAX };
+        let Some(plan) = self.plan_under(&rule) else { return u64::MAX };
         let limit = plan.numbers;
         let even = scale_down(limit.count, PIECE_TIME, limit.period);
         let size =

@@ -20,14 +20,14 @@ pub struct Reservation {
 
 /// What a limiter's call needs in order to report its outcome, once the key is no longer borrowed.
 pub(super) struct CallContext {
-    /// The readable key under each rule that [is watched](ActiveRule::is_watched).
+    /// The readable key under each rule that [is watched](ActiveRule::is_watched), or may lock it out.
     pub labels: Vec<(Arc<ActiveRule>, String)>,
     pub style: Option<LayerStyle>,
 }
 
 impl CallContext {
     pub(super) fn add_label(&mut self, rule: &Arc<ActiveRule>, key: &impl AsKey) {
-        if rule.is_watched() {
+        if rule.is_watched() || rule.block_for.is_some() {
             self.labels.push((Arc::clone(rule), rule.label(|writer| key.write_key(writer))));
         }
     }
@@ -45,8 +45,8 @@ impl CallContext {
 }
 
 impl Reservation {
-    /// The wait from when it was reserved. `None` where it waits for a slot, a gauge or the settling of
-    /// holds, and so for an unknown time.
+    /// The wait from when it was reserved, or the time left of a ban that it waits for. `None` where it waits
+    /// for a slot, a gauge or the settling of holds, and so for an unknown time.
     pub fn wait(&self) -> Option<Duration> {
         self.acquisition.reserved_wait().map(Duration::from_nanos)
     }

@@ -95,6 +95,11 @@ impl RuleCounters {
         }
     }
 
+    /// The most rejected keys that have this `label`.
+    pub(crate) fn rejected_as(&self, label: &str) -> Vec<KeyId> {
+        self.most_rejected.iter().flat_map(|keys| lock(keys).find(label)).collect()
+    }
+
     pub(crate) fn most_rejected(&self) -> Vec<KeySnapshot> {
         let keys = self.most_rejected.iter().flat_map(|keys| lock(keys).list());
         keys.map(|(key, rejected)| KeySnapshot { key, rejected }).collect()

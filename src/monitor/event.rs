@@ -51,7 +51,8 @@ impl Event {
     }
 
     /// The key, for people to read. Addresses, routes, hosts, path parameters, extensions and numbers are
-    /// shown. Other text could be a secret, and appears as `#` and the first 8 hex digits of its SHA-256.
+    /// shown. Other text could be a secret, and appears as `#` and the first 8 hex digits of its SHA-256,
+    /// unless the rule has [`show_key`](crate::Rule::show_key).
     ///
     /// A client may have written it: escape it wherever it goes.
     pub fn key(&self) -> &str {

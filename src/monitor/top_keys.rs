@@ -39,6 +39,10 @@ impl TopKeys {
         }
     }
 
+    pub(super) fn find(&self, label: &str) -> Vec<KeyId> {
+        self.tracked.iter().filter(|known| known.label == label).map(|known| known.key).collect()
+    }
+
     /// Reports only what it saw itself, so a count is never too high.
     pub(super) fn list(&self) -> Vec<(String, u64)> {
         let mut tracked: Vec<_> = self.tracked.iter().collect();

@@ -13,6 +13,7 @@ use self::asked_wait::asked_wait;
 use crate::config::AsKey;
 use crate::error::Error;
 use crate::limiter::handle::Limiter;
+use crate::time::nanos;
 
 /// Retries HTTP requests after the time that the server asks for, or else with exponential back-off,
 /// both with jitter. The time comes from `retry-after-ms` or `Retry-After`, or else from the reset
@@ -151,8 +152,8 @@ impl<RequestBody: Clone, B, E> tower::retry::Policy<Request<RequestBody>, Respon
 
 impl Limiter {
     /// Makes all who share this limiter pause as an upstream asks. If a response is a 429 or a 503 with
-    /// a retry time, it [blocks](Self::block) the key for that time, but no longer than `longest`.
-    /// It reads the same headers as [`RetryPolicy`].
+    /// a retry time, it blocks the key for that time, but no longer than `longest`. That is no
+    /// [ban](Self::block): it does not apply under an unlimited plan, and is listed as a lock-out. It reads the same headers as [`RetryPolicy`].
     ///
     /// Returns whether it did, which is when the request is worth sending again.
     pub fn pause_as_asked<K: AsKey>(
@@ -164,10 +165,17 @@ impl Limiter {
     ) -> impl Future<Output = Result<bool, Error>> + Send + use<K> {
         let asked =
             if let 429 | 503 = status.as_u16() { asked_wait(status, headers) } else { None };
-        let blocking = asked.map(|time| self.block(key, time.min(longest)));
+        let pause = asked.map(|time| {
+            let rule = self.rule()?;
+            let (id, label) = (rule.key_id(&key), rule.label(|writer| key.write_key(writer)));
+            Ok::<_, Error>((rule, id, label, nanos(time.min(longest))))
+        });
         async move {
-            let Some(blocking) = blocking else { return Ok(false) };
-            blocking.await.map(|()| true)
+            let Some((rule, key, label, time)) = pause.transpose()? else { return Ok(false) };
+            rule.pause(key, label, time)
+                .await
+                .map(|()| true)
+                .map_err(|error| error.in_rule(&rule.name))
         }
     }
 }

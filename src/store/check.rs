@@ -92,6 +92,20 @@ impl Status {
         Self { refusal: Some(reason), wait, level: Level::default() }
     }
 
+    /// The time left of the key's block, in the status of a request that may not wait.
+    pub(crate) fn blocked_for(&self) -> Nanos {
+        if self.refusal == Some(Reason::Blocked) { self.level.grows_in } else { 0 }
+    }
+
+    /// The same for a key that also has a ban, with this much `time` left.
+    pub(crate) fn banned_for(self, time: Nanos) -> Self {
+        if time == 0 {
+            return self;
+        }
+        let level = self.level.blocked_for(time.max(self.blocked_for()));
+        Self { refusal: Some(Reason::Blocked), wait: self.wait.max(time), level }
+    }
+
     /// A request that would have to wait for `wait`, and is refused for `reason` unless it `may_wait`.
     pub(crate) fn of(wait: Nanos, may_wait: bool, reason: Reason, level: Level) -> Self {
         Self { refusal: (wait > 0 && !may_wait).then_some(reason), wait, level }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::blocks::registry::Registry;
 use super::database::interface::Database;
 use super::database::store::DatabaseStore;
 use super::memory::store::MemoryStore;
@@ -137,6 +138,12 @@ impl Store {
         }
     }
 
+    /// For a process that only looks after keys, and must not count as an instance.
+    #[cfg(feature = "cli")]
+    pub(crate) fn for_operator(self) -> Self {
+        self.with_settings(|settings| settings.is_instance = false)
+    }
+
     pub(super) fn with_settings(self, change: impl FnOnce(&mut Settings)) -> Self {
         match self.0 {
             Kind::Unchosen | Kind::Memory => self,
@@ -147,7 +154,7 @@ impl Store {
     }
 
     /// `None` for memory.
-    fn remote(&self) -> Option<&Arc<RemoteStore>> {
+    pub(crate) fn remote(&self) -> Option<&Arc<RemoteStore>> {
         match &self.0 {
             Kind::Unchosen | Kind::Memory => None,
             Kind::Database(store) => Some(store.remote()),
@@ -214,10 +221,17 @@ impl Store {
         if let Some(remote) = self.remote_for(rule) {
             return RuleStore::Remote(RemoteRule::new(remote, rule));
         }
-        RuleStore::Memory(match previous {
-            Some(RuleStore::Memory(memory)) => memory.carry_over(Arc::clone(rule)),
-            _ => MemoryStore::new(Arc::clone(rule), clock.clone()),
-        })
+        let previous =
+            if let Some(RuleStore::Memory(memory)) = previous { Some(memory) } else { None };
+        RuleStore::Memory(MemoryStore::following(previous, Arc::clone(rule), clock))
+    }
+
+    /// Where a layer or limiter finds its rules' bans. A shared store begins to read its own.
+    pub(crate) fn open_blocks(&self, clock: &Clock) -> Arc<Registry> {
+        match self.remote() {
+            Some(remote) => Arc::clone(&remote.blocks().registry),
+            None => Registry::new(clock.clone(), false),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where counts live. A store keeps state for each key, and applies an algorithm to it atomically.
 
+pub(crate) mod blocks;
 pub(crate) mod check;
 pub(crate) mod choice;
 pub(crate) mod database;

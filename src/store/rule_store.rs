@@ -46,6 +46,15 @@ impl RuleStore {
         }
     }
 
+    /// Like [`Self::peek`], from what a shared store last said.
+    pub(crate) fn estimate(&self, check: &Check) -> Status {
+        if let Self::Remote(rule) = self {
+            rule.estimate(check)
+        } else {
+            self.peek(check).unwrap_or_default()
+        }
+    }
+
     pub(crate) fn end(&self, check: &Check, receipt: Receipt, ending: Ending) {
         match self {
             Self::Memory(memory) => memory.end(check, receipt, ending),
@@ -80,13 +89,40 @@ impl RuleStore {
         }
     }
 
-    pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+    /// Raises the key's final count to the check's cost.
+    pub(crate) async fn raise_used(&self, check: &Check) -> Result<(), Error> {
         match self {
-            Self::Memory(memory) if memory.block(check, time, true) => Ok(()),
-            Self::Memory(_) => Err(Error::new("no room to block another key: raise `max_keys`")),
-            Self::Shed(_) => Err(Error::new("shedding keeps no keys, so none can be blocked")),
-            Self::Remote(rule) => rule.block(check, time).await,
+            Self::Memory(memory) => memory.raise_used(check).then_some(()).ok_or_else(no_room),
+            Self::Shed(_) => Err(keeps_no_keys()),
+            Self::Remote(rule) => rule.raise_used(check).await,
         }
+    }
+
+    /// Sets the block in the key's own state, as a lock-out does. That is no ban.
+    pub(crate) async fn pause(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+        match self {
+            Self::Memory(memory) => memory.block(check, time).then_some(()).ok_or_else(no_room),
+            Self::Shed(_) => Err(keeps_no_keys()),
+            Self::Remote(rule) => rule.pause(check, time).await,
+        }
+    }
+
+    /// Lifts the block in the key's own state. False if it had none.
+    pub(crate) async fn unblock(&self, check: &Check) -> Result<bool, Error> {
+        match self {
+            Self::Memory(memory) => Ok(memory.unblock(check)),
+            Self::Shed(_) => Ok(false),
+            Self::Remote(rule) => rule.unblock(check).await,
+        }
+    }
+
+    /// The time left of the block in each key's own state.
+    pub(crate) async fn blocked_for(&self, checks: &[Check]) -> Result<Vec<Nanos>, Error> {
+        let statuses = match self {
+            Self::Remote(rule) => rule.peek_each(checks).await?,
+            _ => checks.iter().map(|check| self.estimate(check)).collect(),
+        };
+        Ok(statuses.iter().map(Status::blocked_for).collect())
     }
 
     pub(crate) fn return_prefetched(&self) {
@@ -119,12 +155,15 @@ impl RuleStore {
         if let Self::Shed(shedder) = self { shedder.share_shed() } else { 0.0 }
     }
 
-    #[inline]
-    pub(crate) fn is_remote(&self) -> bool {
-        !matches!(self, Self::Memory(_) | Self::Shed(_))
-    }
-
     pub(crate) fn as_remote(&self) -> Option<&RemoteRule> {
         if let Self::Remote(rule) = self { Some(rule) } else { None }
     }
+}
+
+fn no_room() -> Error {
+    Error::new("no room for another key: raise `max_keys`")
+}
+
+fn keeps_no_keys() -> Error {
+    Error::new("shedding keeps no keys")
 }

@@ -66,7 +66,8 @@ fn a_block_shows_in_the_usage_outlives_a_reload_and_is_lifted_by_a_reset() {
     assert_eq!(refusal(&limiter), None);
 
     let shedding = Limiter::new(Limit::shed(&Gauge::new("jobs"), 1, 2)).unwrap();
-    assert!(now(shedding.block((), ms(1))).unwrap_err().to_string().contains("keeps no keys"));
+    now(shedding.block((), ms(60_000))).unwrap();
+    assert_eq!(refusal(&shedding).map(|(reason, _)| reason), Some(Reason::Blocked));
 }
 
 #[test]
@@ -151,7 +152,7 @@ fn a_slot_that_is_freed_during_a_block_is_handed_over_at_its_end() {
 }
 
 #[test]
-fn a_flood_frees_no_blocked_key_and_blocks_stay_under_the_cap() {
+fn a_flood_frees_no_banned_key_and_bans_take_no_room_in_the_table() {
     let (limiter, clock) = limiter(manual(bucket(1)).max_keys(100));
     now(limiter.block((), ms(600_000))).unwrap();
     for key in 0..20_000 {
@@ -160,15 +161,12 @@ fn a_flood_frees_no_blocked_key_and_blocks_stay_under_the_cap() {
     }
     assert_eq!(refusal(&limiter), Some((Reason::Blocked, 500)));
 
-    let failures =
-        (0..200).filter_map(|key| now(limiter.block(key, ms(1000))).err()).collect::<Vec<_>>();
-    assert!(failures.len() == 101 && failures[0].to_string().contains("raise `max_keys`"));
+    (0..200).for_each(|key| now(limiter.block(key, ms(1000))).unwrap());
+    assert!((0..200).all(|key| limiter.try_acquire_sync(key, 1).is_err()));
+    assert!(limiter.try_acquire_sync("newcomer", 1).is_ok());
     assert_eq!(limiter.snapshot().rules[0].keys, 100);
-    for _ in 0..30 {
-        clock.advance(ms(1000));
-        refusal(&limiter);
-    }
-    assert_eq!(limiter.snapshot().rules[0].keys, 1);
+    clock.advance(ms(1000));
+    assert_eq!(now(limiter.blocked()).unwrap().keys.len(), 1);
 }
 
 #[cfg(feature = "retry")]
@@ -189,6 +187,63 @@ fn an_upstream_s_retry_time_pauses_the_key_up_to_the_longest() {
     }
 }
 
+/// For a second. Waiters join the key's queue behind a pause, as they do not behind a ban.
+#[cfg(feature = "retry")]
+fn pause(limiter: &Limiter, key: &str) {
+    let headers = http::HeaderMap::from_iter([(http::header::RETRY_AFTER, 1.into())]);
+    let status = http::StatusCode::TOO_MANY_REQUESTS;
+    assert!(now(limiter.pause_as_asked(key, status, &headers, ms(1000))).unwrap());
+}
+
+#[test]
+fn a_waiter_goes_on_within_a_second_of_the_lifting_and_holds_up_nobody() {
+    for limit in limits().into_iter().take(6) {
+        let (limiter, clock) = limiter(manual(limit.clone()));
+        now(limiter.block((), ms(3_600_000))).unwrap();
+        let reservation = now(limiter.reserve((), 1)).unwrap();
+        assert_eq!(reservation.wait(), Some(ms(3_600_000)));
+        let mut waiter = reservation.into_future();
+        assert!(poll(&mut waiter).is_none() && now(limiter.unblock(())).unwrap());
+        assert_eq!(refusal(&limiter), None, "{limit:?}");
+        clock.advance(ms(1000));
+        assert!(poll(&mut waiter).unwrap().is_ok(), "{limit:?}");
+    }
+}
+
+#[test]
+fn a_sleeper_meets_a_ban_under_any_of_its_rules_and_is_charged_nothing() {
+    let month = || Limit::sliding_log(Rate::per_hour(9));
+    let unlimited = tower_sluice::PlanSource::from_fn(|_| Some(tower_sluice::Plan::unlimited()));
+    for banned in ["earlier", "unlimited", "later"] {
+        let app = App::new([
+            Rule::new("earlier", Key::ip(), month()),
+            Rule::new("unlimited", Key::ip(), month()).plan(unlimited.clone()),
+            per_ip(bucket(1)).max_wait(ms(2000)),
+            Rule::new("later", Key::ip(), month()),
+        ]);
+        let (_first, mut sleeper) = (app.answer(get("/")), app.call(get("/")));
+        assert!(poll(&mut sleeper).is_none());
+        now(app.layer.limiter(banned).unwrap().block(CLIENT, ms(61_000))).unwrap();
+        app.clock.advance(ms(1000));
+        assert_eq!(header(&now(sleeper), "retry-after"), "60", "{banned}");
+        assert_eq!(now(app.layer.limiter("earlier").unwrap().usage(CLIENT)).unwrap().used(), 1);
+    }
+}
+
+#[cfg(feature = "retry")]
+#[test]
+fn a_pause_is_listed_as_a_lock_out_and_can_be_lifted() {
+    let (limiter, _clock) = limiter(manual(bucket(10)).show_key(true));
+    pause(&limiter, "a.example");
+    let listed = now(limiter.blocked()).unwrap().keys.remove(0);
+    assert_eq!((&*listed.key, listed.time_left, listed.is_ban), ("a.example", ms(1000), false));
+    assert!(
+        now(limiter.unblock(listed.key)).unwrap()
+            && limiter.try_acquire_sync("a.example", 1).is_ok()
+    );
+}
+
+#[cfg(feature = "retry")]
 #[test]
 fn a_shadow_waiter_does_not_hold_up_its_key_after_a_block() {
     for is_behind_a_refusal in [false, true] {
@@ -198,7 +253,7 @@ fn a_shadow_waiter_does_not_hold_up_its_key_after_a_block() {
         };
         let app = App::new(rules(true));
         let [rate, slots] = ["manual", "slots"].map(|name| app.layer.limiter(name).unwrap());
-        now(slots.block("a", ms(1000))).unwrap();
+        pause(&slots, "a");
         let _went_ahead = now(slots.acquire("a", 1)).unwrap();
         app.clock.advance(ms(60_000));
         app.layer.reload(policy(rules(false)).build().unwrap()).unwrap();
@@ -212,10 +267,11 @@ fn a_shadow_waiter_does_not_hold_up_its_key_after_a_block() {
     }
 }
 
+#[cfg(feature = "retry")]
 #[test]
 fn a_reservation_that_is_not_awaited_does_not_hold_up_its_key_after_a_block() {
     let (limiter, clock) = limiter(manual(Limit::concurrency(5)));
-    now(limiter.block("a", ms(1000))).unwrap();
+    pause(&limiter, "a");
     let _reservation = now(limiter.reserve("a", 2)).unwrap();
     clock.advance(ms(2000));
     let _passed = limiter.try_acquire_sync("a", 3).unwrap();

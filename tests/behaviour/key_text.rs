@@ -40,7 +40,7 @@ fn text_that_cannot_be_such_a_key_is_an_error_that_does_not_quote_it() {
         (Key::bearer().and(Key::route()), "secret", "2 values"),
         (Key::ip().and(Key::route()), "192.0.2.1 GET /secret", "a pattern with no method"),
         (Key::header("a").or(Key::header("b")), "secret", "header:b=VALUE"),
-        (Key::manual(), "42", "number:"),
+        (Key::manual(), "number:secret", "a number"),
     ] {
         let error = App::new([once(key)])
             .layer

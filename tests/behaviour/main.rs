@@ -40,6 +40,7 @@ mod long_lived;
 mod memory;
 mod mistakes;
 mod monitoring;
+mod naming;
 mod overload;
 #[cfg(all(feature = "axum", feature = "toml"))]
 mod placements;

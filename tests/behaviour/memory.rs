@@ -126,7 +126,8 @@ fn in_a_table_full_of_blocks_the_lock_out_that_ends_soonest_makes_room() {
     let rule = manual(Limit::sliding_log(Rate::per_minute(1))).block_for([hour]).max_keys(100);
     let (limiter, clock) = limiter(rule);
     let is_blocked = |key| now(limiter.usage(key)).unwrap().wait() > Some(ms(60_000));
-    for key in 0..100 {
+    // Bans take no room in the table.
+    for key in 0..110 {
         if key < 10 {
             now(limiter.block(key, hour)).unwrap();
         } else {
@@ -138,13 +139,13 @@ fn in_a_table_full_of_blocks_the_lock_out_that_ends_soonest_makes_room() {
         clock.advance(ms(10));
     }
     // Newcomers pass, and are counted: they do not evict each other.
-    flood(&limiter, 100..105);
-    assert!((100..105).all(|key| now(limiter.usage(key)).unwrap().used() == 1));
-    assert_eq!((0..100).filter(|key| !is_blocked(*key)).collect::<Vec<_>>(), [10, 11, 12, 13, 14]);
+    flood(&limiter, 110..115);
+    assert!((110..115).all(|key| now(limiter.usage(key)).unwrap().used() == 1));
+    assert_eq!((0..110).filter(|key| !is_blocked(*key)).collect::<Vec<_>>(), [10, 11, 12, 13, 14]);
     assert_eq!(keys(&limiter), (100, 5));
     // Once a quarter of the table is free of lock-outs, a flood of light keys frees nobody.
-    flood(&limiter, 105..10_000);
-    assert_eq!((0..100).filter(|key| is_blocked(*key)).count(), 85);
+    flood(&limiter, 115..10_000);
+    assert_eq!((10..110).filter(|key| is_blocked(*key)).count(), 75);
     assert!((0..10).all(is_blocked));
 }
 

@@ -59,7 +59,7 @@ fn events_show_addresses_and_hide_secrets() {
     });
     let expected = [
         ("2001:db8::/56".to_owned(), Outcome::Delay, false),
-        ("#2bb80d53 <b>\nERROR forged".to_owned(), Outcome::Reject, true),
+        ("#2bb80d53 \"<b>\nERROR forged\"".to_owned(), Outcome::Reject, true),
     ];
     assert_eq!(*events.lock().unwrap(), expected);
     assert!(
@@ -139,7 +139,7 @@ fn a_wait_that_would_not_help_is_none() {
         layer.on_event(move |event| sender.send(event.wait()).unwrap())
     });
     app.volley(1);
-    let usage = now(app.layer.limiter("per-ip").unwrap().usage(())).unwrap();
+    let usage = now(app.layer.limiter("per-ip").unwrap().usage("192.0.2.1")).unwrap();
     assert_eq!((waits.try_recv(), usage.wait()), (Ok(None), None));
 }
 

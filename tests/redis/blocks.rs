@@ -6,8 +6,10 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 use tower_sluice::{Key, Limit, OnStoreError, Rate, RateLimitLayer, Reason, Rule};
 
+use crate::deployments::Cluster;
+use crate::support::example::eventually;
 use crate::support::redis::Server;
-use crate::{daily, limiter, ms, remaining, round_trips, rule, status, store};
+use crate::{daily, limiter, ms, passing, remaining, round_trips, rule, status, store};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
@@ -37,7 +39,8 @@ async fn a_block_on_one_instance_refuses_on_another_with_the_true_time() {
             (0, true)
         );
         assert!(other.reset("a").await.unwrap());
-        assert!(one.try_acquire("a", 1).await.is_ok(), "{rule:?}");
+        assert!(other.try_acquire("a", 1).await.is_ok(), "{rule:?}");
+        eventually("the lifting", async || one.try_acquire("a", 1).await.is_ok()).await;
     }
 }
 
@@ -143,4 +146,55 @@ async fn a_claim_is_one_call_on_one_store_and_all_or_nothing_on_two() {
         );
     }
     assert_eq!(servers[1].keys().len(), 1);
+}
+
+#[tokio::test]
+async fn bans_and_listings_work_on_a_cluster_and_without_the_server_s_time() {
+    let (cluster, timeless) =
+        (Cluster::start(), Server::with("user default on nopass ~* +@all -time"));
+    for url in [cluster.url(), timeless.url()] {
+        let rule = rule(daily(1)).block_for([HOUR * 48]).show_key(true);
+        let [one, other] = [(); 2].map(|()| limiter(rule.clone(), store(&url)));
+        for user in 0..20 {
+            assert_eq!(passing(&one, &format!("locked-{user}"), 2).await, 1);
+            one.block(format!("banned-{user}"), HOUR).await.unwrap();
+        }
+        eventually("the labels", async || other.blocked().await.unwrap().keys.len() == 40).await;
+        for blocked in other.blocked().await.unwrap().keys {
+            let time = if blocked.is_ban { HOUR } else { HOUR * 48 };
+            assert!((time - ms(60_000)..=time).contains(&blocked.time_left), "{blocked:?}");
+            assert!(other.unblock(blocked.key).await.unwrap());
+        }
+        assert_eq!(one.blocked().await.unwrap().keys, []);
+        assert_eq!(one.snapshot().store.unwrap().errors, 0, "{url}");
+    }
+}
+
+#[tokio::test]
+async fn a_lifted_ban_does_not_come_back_in_an_outage() {
+    let server = Server::start();
+    let rule = rule(Limit::token_bucket(Rate::per_second(9))).on_store_error(OnStoreError::Local);
+    let [one, other] = [(); 2].map(|()| limiter(rule.clone(), store(&server.url())));
+    one.block("a", HOUR).await.unwrap();
+    assert_eq!(other.blocked().await.unwrap().keys.len(), 1);
+    // This is where the other instance meets the ban's copy in the key's state.
+    assert_eq!(remaining(&other, "a").await, 0);
+    assert!(one.unblock("a").await.unwrap());
+    assert_eq!(other.blocked().await.unwrap().keys, []);
+    drop(server);
+    assert!(other.try_acquire("a", 1).await.is_ok());
+}
+
+#[tokio::test]
+async fn an_outage_starts_from_a_raised_count_and_a_failed_reset_keeps_it() {
+    let server = Server::start();
+    let limiter = limiter(
+        rule(daily(100)).shards(4).on_store_error(OnStoreError::Local),
+        store(&server.url()),
+    );
+    limiter.raise_used("a", 100).await.unwrap();
+    assert_eq!(limiter.usage("a").await.unwrap().used(), 100);
+    drop(server);
+    assert!(limiter.reset("a").await.is_err() && limiter.raise_used("a", 1).await.is_err());
+    assert_eq!(passing(&limiter, "a", 5).await, 0);
 }

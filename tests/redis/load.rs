@@ -80,8 +80,8 @@ async fn spent_logs_of_ten_thousand_stay_spent_and_are_not_read_whole() {
         sleep(ms(110)).await;
     }
     assert_eq!(fallbacks(limiter.snapshot()), 0);
-    // Only the heartbeat is read whole.
-    assert!(server.calls_of("mget") <= started.elapsed().as_secs() + 1);
+    // Only the heartbeat and the head of the bans are read whole.
+    assert!(server.calls_of("mget") <= 2 * (started.elapsed().as_secs() + 1));
 }
 
 #[tokio::test(flavor = "multi_thread")]

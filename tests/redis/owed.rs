@@ -162,9 +162,10 @@ async fn a_lock_out_and_a_ban_from_an_outage_last_on_every_instance() {
     assert_eq!((passing(one, "modest", 6).await, passing(one, "greedy", 7).await), (3, 3));
     assert_eq!(reason(one, "greedy").await, Reason::Blocked);
     let message = one.block("banned", HOUR * 2).await.unwrap_err().to_string();
-    assert!(message.contains("Only this instance has the block"), "{message}");
+    assert!(message.contains("Only this instance has the ban"), "{message}");
     assert!(one.block("pardoned", HOUR).await.is_err() && one.reset("pardoned").await.is_err());
     fleet.mend().await;
+    assert_eq!(other.blocked().await.unwrap().keys.iter().filter(|it| it.is_ban).count(), 1);
     for key in ["greedy", "banned"] {
         let refusal = other.try_acquire(key, 1).await.unwrap_err();
         assert_eq!(refusal.reason(), Reason::Blocked);

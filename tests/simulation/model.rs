@@ -52,8 +52,8 @@ pub struct KeyModel {
     may_have_final_charge: bool,
     /// The highest count that a plan or a reload has given the key since it last had no requests.
     most_slots: u64,
-    /// Each ban's and lock-out's step and end, and whether it is a ban.
-    blocks: Vec<(usize, Duration, bool)>,
+    /// Each lock-out's step and end.
+    blocks: Vec<(usize, Duration)>,
     may_be_blocked_until: Duration,
 }
 
@@ -129,7 +129,7 @@ impl KeyModel {
             self.entry(call).amount = 0;
             return false;
         }
-        for (step, until, _) in &self.blocks {
+        for (step, until) in &self.blocks {
             assert!(
                 entry.arrived.step <= *step || now.time >= *until,
                 "it passed a block that lasts until {until:?}"
@@ -236,7 +236,7 @@ impl KeyModel {
                     .any(|entry| entry.rule.settles() && !entry.is_over && entry.call != call);
                 // One that has waited for a slot in vain is no strike.
                 if !has_holds && arrived.step == now.step {
-                    self.blocks.push((now.step, now.time + shortest, false));
+                    self.blocks.push((now.step, now.time + shortest));
                 }
             }
             _ => {}
@@ -280,9 +280,9 @@ impl KeyModel {
         }
     }
 
-    pub fn ban(&mut self, time: Duration, now: Moment) {
-        self.blocks.push((now.step, now.time + time, true));
-        self.may_be_blocked_until = self.may_be_blocked_until.max(now.time + time);
+    pub fn unblock(&mut self) {
+        self.may_be_blocked_until = Duration::ZERO;
+        self.blocks.clear();
     }
 
     pub fn reset(&mut self, now: Moment) {
@@ -291,10 +291,10 @@ impl KeyModel {
         self.blocks.clear();
     }
 
-    /// The key may have been evicted, unless it is banned.
+    /// The key may have been evicted.
     pub fn excuse_eviction(&mut self, now: Moment) {
         (self.excused_until, self.reset_at) = (now.step, now.step);
-        self.blocks.retain(|(.., is_ban)| *is_ban);
+        self.blocks.clear();
     }
 
     /// A reload converts every key, with no request.

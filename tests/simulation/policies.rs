@@ -167,7 +167,7 @@ impl RuleSpec {
         let needs_route = ["'route'", "'param:page'"].contains(&self.key);
         let anchors = ANCHORS.map(|anchor| format!("'{anchor}'"));
         // Each word with where it suits, its chance in percent, and its values.
-        let table: [(&str, bool, u8, &[&str]); 29] = [
+        let table: [(&str, bool, u8, &[&str]); 30] = [
             ("route", true, if needs_route { 100 } else { 10 }, &["'GET /a/{page}'"]),
             ("except", true, 5, &["'/a/1'"]),
             ("host", true, 5, &["'x.example'"]),
@@ -194,6 +194,7 @@ impl RuleSpec {
             ("block_memory", has_quota, 10, &["'10min'"]),
             ("max_keys", true, 30, &["40"]),
             ("shadow", true, 5, &["true"]),
+            ("show_key", true, 10, &["true"]),
             ("local", true, 5, &["true"]),
             ("on_store_error", has_quota, 5, &["'local'", "'allow'", "'deny'"]),
             (pick(random, &["prefetch", "shards"]), is_bucket, 50, &["2"]),

@@ -9,7 +9,7 @@ use tower_sluice::Plan;
 use crate::policies::{ANCHORS, Kind, PRO, RuleSpec};
 
 pub const CLIENTS: u32 = 3;
-/// The key of the requests that lack theirs. No text names it.
+/// The key of the requests that lack theirs.
 pub const MISSING: &str = "(missing)";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -18,7 +18,7 @@ use jiff::{SignedDuration, Timestamp};
 use tower::{Layer, Service, service_fn};
 use tower_sluice::service::ResponseBody;
 use tower_sluice::{
-    Gauge, Limiter, ManualClock, ParsedKey, Permit, RateLimitLayer, Refusal, Store, Ticket,
+    Gauge, Limiter, ManualClock, ParsedKey, Permit, RateLimitLayer, Reason, Refusal, Store, Ticket,
 };
 
 use crate::model::{Entry, KeyModel, Moment};
@@ -57,6 +57,10 @@ enum Event {
         client: u32,
         time: Duration,
     },
+    Unblock {
+        rule: usize,
+        client: u32,
+    },
     Reset {
         rule: usize,
         client: u32,
@@ -87,6 +91,8 @@ struct Call {
     /// Its body has not been read.
     response: Option<Response<ResponseBody<String>>>,
     keys: Vec<(Rc<RuleSpec>, Rc<RefCell<KeyModel>>)>,
+    /// The rules' names and keys whose bans apply to it, also under an unlimited plan.
+    bannable: Vec<(String, String)>,
     /// The number of the policy that it arrived under.
     policy: usize,
 }
@@ -120,7 +126,8 @@ impl Totals {
     }
 
     pub fn assert_nothing_is_rare(&self) {
-        let refusals = ["OverLimit", "Blocked", "Overloaded", "BreakerOpen", "Shed", "Closed"];
+        let refusals =
+            ["OverLimit", "Blocked", "banned", "Overloaded", "BreakerOpen", "Shed", "Closed"];
         for what in ["limit checked", "refused by holds", "waited", "kept through a flood"]
             .iter()
             .chain(&refusals)
@@ -139,6 +146,8 @@ pub struct World {
     /// Every policy so far. The last is in force.
     policies: Vec<PolicySpec>,
     rules: Vec<RuleModel>,
+    /// When each ban ends, by the rule's name and the key. No reload changes them.
+    bans: BTreeMap<(String, String), Duration>,
     tiers: [Tier; CLIENTS as usize],
     calls: BTreeMap<usize, Call>,
     calls_made: usize,
@@ -163,6 +172,7 @@ impl World {
             layer: builder.build().unwrap(),
             rules: spec.rules.iter().map(RuleModel::new).collect(),
             policies: vec![spec],
+            bans: BTreeMap::new(),
             tiers: Default::default(),
             calls: BTreeMap::new(),
             calls_made: 0,
@@ -233,7 +243,8 @@ impl World {
                     .unwrap();
                 Event::ChangePlan { client: client as usize, tier }
             }
-            (635..647, _) => Event::Ban { rule, client, time: ban },
+            (635..644, _) => Event::Ban { rule, client, time: ban },
+            (644..647, _) => Event::Unblock { rule, client },
             (647..657, _) => Event::Reset { rule, client },
             (657..663, _) => Event::Flood,
             (663..678, _) => Event::Load(random.f64() * 9.0),
@@ -274,16 +285,27 @@ impl World {
             Event::Ban { rule, client, time } => {
                 let name = Visit::plain(client).key(&self.rules[rule].spec);
                 let (limiter, key) = self.name(rule, &name);
-                // Shedding keeps no keys, and a full table may have no room.
-                if now(limiter.block(key, time)).is_ok() {
-                    self.rules[rule].key(&name).borrow_mut().ban(time, self.now);
+                let spec = &self.rules[rule].spec;
+                assert_eq!(now(limiter.block(key, time)).is_ok(), !spec.has("shadow"));
+                if !spec.has("shadow") {
+                    let until = self.bans.entry((spec.name.clone(), name)).or_default();
+                    *until = (self.now.time + time).max(*until);
                 }
+            }
+            Event::Unblock { rule, client } => {
+                let name = Visit::plain(client).key(&self.rules[rule].spec);
+                let (limiter, key) = self.name(rule, &name);
+                let was_blocked = now(limiter.unblock(key)).unwrap();
+                self.rules[rule].key(&name).borrow_mut().unblock();
+                let ban = self.bans.remove(&(self.rules[rule].spec.name.clone(), name));
+                assert!(was_blocked || ban <= Some(self.now.time), "its ban was not found");
             }
             Event::Reset { rule, client } => {
                 let name = Visit::plain(client).key(&self.rules[rule].spec);
                 let (limiter, key) = self.name(rule, &name);
                 now(limiter.reset(key)).unwrap();
                 self.rules[rule].key(&name).borrow_mut().reset(self.now);
+                self.bans.remove(&(self.rules[rule].spec.name.clone(), name));
             }
             Event::Flood => self.flood(),
             Event::Load(load) => self.gauge.set(load),
@@ -302,9 +324,12 @@ impl World {
     fn start(&mut self, visit: Visit, manual: Option<usize>) -> usize {
         let (number, handler) = (self.calls_made, Rc::<RefCell<Handler>>::default());
         self.calls_made += 1;
-        let mut keys = Vec::new();
+        let (mut keys, mut bannable) = (Vec::new(), Vec::new());
         for (index, rule) in self.rules.iter_mut().enumerate() {
             let is_asked = manual.map_or(!rule.spec.is_manual(), |manual| manual == index);
+            let if_limited = Visit { tier: Tier::Basic, ..visit }.ask(&rule.spec);
+            let covered = if_limited.filter(|_| is_asked && !rule.spec.has("shadow"));
+            bannable.extend(covered.map(|ask| (rule.spec.name.clone(), ask.key)));
             if let Some(ask) = visit.ask(&rule.spec).filter(|_| is_asked) {
                 let key = rule.key(&ask.key);
                 key.borrow_mut().arrive(Entry::new(number, Rc::clone(&rule.spec), ask, self.now));
@@ -319,7 +344,16 @@ impl World {
             (Some(future), Arc::new(Alarm(true.into())), self.policies.len());
         self.calls.insert(
             number,
-            Call { future, alarm, handler, is_admitted: false, response: None, keys, policy },
+            Call {
+                future,
+                alarm,
+                handler,
+                is_admitted: false,
+                response: None,
+                keys,
+                bannable,
+                policy,
+            },
         );
         self.poll_calls();
         if let Some(call) = self.calls.get(&number).filter(|call| !call.is_admitted) {
@@ -399,10 +433,17 @@ impl World {
         call.keys.iter().filter(|(spec, _)| is_current(spec)).cloned().collect()
     }
 
+    /// The names of the call's rules that have a ban of its key.
+    fn banned_under(&self, call: usize) -> impl Iterator<Item = &String> {
+        let is_banned = |name: &&(String, String)| self.bans.get(*name) > Some(&self.now.time);
+        self.calls[&call].bannable.iter().filter(is_banned).map(|(rule, _)| rule)
+    }
+
     fn note_admission(&mut self, number: usize) {
         let call = self.calls.get_mut(&number).unwrap();
         if call.handler.borrow().is_called && !std::mem::replace(&mut call.is_admitted, true) {
             self.history.push(format!("  call {number} is admitted"));
+            assert_eq!(self.banned_under(number).next(), None, "it has passed a ban");
             for (_, key) in self.current_keys(number) {
                 if key.borrow_mut().admit(number, self.now) {
                     self.totals.count("limit checked");
@@ -414,6 +455,11 @@ impl World {
     fn note_refusal(&mut self, number: usize, refusal: &Refusal) {
         self.history.push(format!("  call {number}: {refusal:?}"));
         self.totals.count(format!("{:?}", refusal.reason()));
+        let is_banned = self.banned_under(number).any(|rule| rule == refusal.rule());
+        if is_banned && refusal.reason() == Reason::Blocked {
+            self.totals.count("banned");
+            return self.end(number);
+        }
         let applies = self.calls[&number].keys.iter().any(|(spec, _)| spec.name == refusal.rule());
         assert!(applies, "it was refused by a rule that does not apply");
         let any_waits = self.calls[&number].keys.iter().any(|(spec, _)| spec.waits());

@@ -227,22 +227,32 @@ async fn any_permit_settles_and_each_rule_of_a_claim_gets_its_own_cost() {
     }
 }
 
+/// Waiters reserve their turns behind a pause, as they do not behind a ban.
+#[cfg(feature = "retry")]
+async fn pause(app: &App, time: u64) {
+    let headers = http::HeaderMap::from_iter([(http::header::RETRY_AFTER, time.into())]);
+    let status = http::StatusCode::TOO_MANY_REQUESTS;
+    assert!(app.limiter.pause_as_asked((), status, &headers, seconds(time)).await.unwrap());
+}
+
+#[cfg(feature = "retry")]
 #[tokio::test]
 async fn a_slower_rate_does_not_stretch_a_block_that_a_waiter_stands_behind() {
     let backend = Backend::start();
     let app = App::new(&backend, manual(Limit::token_bucket(Rate::per_second(100)).burst(1)));
-    app.limiter.block((), seconds(3600)).await.unwrap();
+    pause(&app, 3600).await;
     let _first = app.limiter.reserve((), 1).await.unwrap();
     app.layer.reload(policy(manual(Limit::token_bucket(Rate::per_second(1))))).unwrap();
     assert_eq!(app.limiter.reserve((), 1).await.unwrap().wait(), Some(seconds(3601)));
 }
 
+#[cfg(feature = "retry")]
 #[tokio::test]
 async fn a_slower_rate_does_not_stretch_a_block_after_a_faster_one() {
     let backend = Backend::start();
     let per_second = |count| manual(Limit::token_bucket(Rate::per_second(count)).burst(1));
     let app = App::new(&backend, per_second(100));
-    app.limiter.block((), seconds(3600)).await.unwrap();
+    pause(&app, 3600).await;
     let _first = app.limiter.reserve((), 1).await.unwrap();
     for count in [200, 1] {
         app.layer.reload(policy(per_second(count))).unwrap();
@@ -269,11 +279,12 @@ async fn waiters_of_two_plans_at_one_key_wait_no_longer_than_under_the_slower() 
     assert!(wait <= seconds(8), "{wait:?}");
 }
 
+#[cfg(feature = "retry")]
 #[tokio::test]
 async fn a_waiter_that_leaves_during_a_block_gives_back_what_it_drained() {
     let backend = Backend::start();
     let app = App::new(&backend, manual(Limit::token_bucket(Rate::per_hour(10))));
-    app.limiter.block((), Duration::from_secs(5)).await.unwrap();
+    pause(&app, 5).await;
     drop(app.limiter.reserve((), 1).await.unwrap());
     app.layer.flush().await.unwrap();
     app.clock.advance(seconds(5));

@@ -1,5 +1,6 @@
 //! What every store must do alike. The module that includes this one gives it a `Backend`.
 
+mod bans;
 mod calendars;
 mod fair_bucket;
 mod holds;

@@ -95,10 +95,10 @@ impl Server {
         calls.map_or(0, |(_, rest)| rest.split(',').next().unwrap().parse().unwrap())
     }
 
-    /// The names of the rules' keys, without the heartbeat's.
+    /// The names of the rules' keys, without the heartbeat's and the list of blocks.
     pub fn keys(&self) -> Vec<String> {
         let mut names: Vec<String> = self.run("KEYS *");
-        names.retain(|name| !name.ends_with("instances"));
+        names.retain(|name| !name.ends_with("instances") && !name.contains("{blocks}"));
         names
     }
 

@@ -52,6 +52,7 @@ const WORDS: &[&str] = &[
     "block_memory",
     "max_keys",
     "shadow",
+    "show_key",
     "local",
     "prefetch",
     "shards",
@@ -124,6 +125,7 @@ pub(super) fn read(item: Item<'_>, names: &dyn Names) -> Result<Rule, Fault> {
     rule = table.apply(rule, "block_memory", Item::duration, Rule::block_memory)?;
     rule = table.apply(rule, "max_keys", Item::number, Rule::max_keys)?;
     rule = table.apply(rule, "shadow", Item::flag, Rule::shadow)?;
+    rule = table.apply(rule, "show_key", Item::flag, Rule::show_key)?;
     rule = table.apply(rule, "local", Item::flag, Rule::local)?;
     rule = table.apply(rule, "prefetch", Item::number, Rule::prefetch)?;
     rule = table.apply(rule, "shards", Item::number, Rule::shards)?;

@@ -10,6 +10,7 @@ use super::transaction;
 use crate::error::Error;
 use crate::store::remote::backend::{BoxFuture, Connection, Outcome, Server};
 use crate::store::remote::command::BatchCommands;
+use crate::store::remote::query::Query;
 use crate::store::remote::settings::Settings;
 
 /// A database keeps its own connections. So to connect is only to try it.
@@ -18,10 +19,11 @@ pub(super) struct DatabaseServer<D> {
     pub settings: Settings,
 }
 
-/// It is given one pipeline at a time, of at most one batch.
+/// It is given one pipeline at a time, of at most one batch and then any queries.
 struct DatabaseConnection<D> {
     server: Arc<DatabaseServer<D>>,
     next: Option<Batch>,
+    next_queries: Vec<Arc<Query>>,
     /// `None` while a transaction has it.
     sweep: Option<Sweep>,
     running: Option<BoxFuture<(Vec<Outcome>, Sweep)>>,
@@ -32,7 +34,9 @@ impl<D: Database> Server for DatabaseServer<D> {
         Box::pin(async move {
             let sweep =
                 Some(Sweep::new(transaction::probe(&*self.database, &self.settings).await?));
-            Ok(Box::new(DatabaseConnection { server: self, next: None, sweep, running: None }) as _)
+            let (next, next_queries, running) = Default::default();
+            Ok(Box::new(DatabaseConnection { server: self, next, next_queries, sweep, running })
+                as _)
         })
     }
 
@@ -44,14 +48,27 @@ impl<D: Database> Connection for DatabaseConnection<D> {
         self.next = Some(Batch::new(batch));
     }
 
+    fn add_query(&mut self, query: &Arc<Query>, _is_retry: bool, _is_redirected: bool) {
+        self.next_queries.push(Arc::clone(query));
+    }
+
     /// A pipeline with no batch needs no round trip, since connecting has just proved the database.
     fn send(&mut self) {
         let (server, batch) = (Arc::clone(&self.server), self.next.take());
+        let queries = std::mem::take(&mut self.next_queries);
         let mut sweep = self.sweep.take().expect("one pipeline is in flight at a time");
         self.running = Some(Box::pin(async move {
-            let Some(batch) = batch else { return (Vec::new(), sweep) };
-            let DatabaseServer { database, settings } = &*server;
-            (vec![transaction::run(&**database, settings, &batch, &mut sweep).await], sweep)
+            let (DatabaseServer { database, settings }, mut outcomes) = (&*server, Vec::new());
+            if let Some(batch) = batch {
+                outcomes.push(transaction::run(&**database, settings, &batch, &mut sweep).await);
+            }
+            for query in queries {
+                outcomes.push(match outcomes.last() {
+                    Some(Outcome::Down(error)) => Outcome::Down(error.clone()),
+                    _ => transaction::run_query(&**database, settings, &query, &mut sweep).await,
+                });
+            }
+            (outcomes, sweep)
         }));
     }
 

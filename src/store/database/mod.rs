@@ -2,7 +2,8 @@
 //!
 //! The [`store`] has one [`connection`], which runs each batch as a [`transaction`] of the public
 //! [`interface`]: it locks and reads the batch's rows, lets [`decide`] apply the algorithms, and writes what
-//! has changed. The same transaction deletes the expired rows that the [`sweep`] has found. SQLite and
+//! has changed. The same transaction deletes the expired rows that the [`sweep`] has found. A [`query`] is a
+//! transaction of its own. SQLite and
 //! PostgreSQL implement the interface as a user's own database does.
 
 mod connection;
@@ -10,6 +11,7 @@ mod decide;
 pub(crate) mod interface;
 #[cfg(feature = "postgres")]
 pub(super) mod postgres;
+mod query;
 mod row_key;
 #[cfg(feature = "sqlite")]
 pub(super) mod sqlite;

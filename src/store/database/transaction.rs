@@ -1,4 +1,4 @@
-//! The transactions that a store runs: one for each batch, and one that tries a new connection.
+//! The transactions that a store runs: one for each batch or query, and one that tries a new connection.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -11,11 +11,12 @@ use foldhash::HashMap;
 use super::decide::batch::Batch;
 use super::decide::encoding::{FORMAT, check_format, written_at};
 use super::interface::{BoxError, Database, RolledBack, Row};
-use super::row_key;
 use super::sweep::Sweep;
+use super::{query, row_key};
 use crate::error::Error;
 use crate::store::remote::backend::Outcome;
 use crate::store::remote::command::Record;
+use crate::store::remote::query::Query;
 use crate::store::remote::settings::Settings;
 use crate::time::{Nanos, YEAR};
 
@@ -71,6 +72,20 @@ pub(super) async fn run(
         }
         tries_left -= 1;
     }
+}
+
+/// A query is safe to run twice, so any failure but a timeout gets a second try.
+pub(super) async fn run_query(
+    database: &impl Database,
+    settings: &Settings,
+    query: &Query,
+    sweep: &mut Sweep,
+) -> Outcome {
+    let mut result = in_time(settings, query::answer(database, query, sweep)).await;
+    if result.as_ref().is_err_and(|cause| !cause.is::<TimedOut>()) {
+        result = in_time(settings, query::answer(database, query, sweep)).await;
+    }
+    result.map_or_else(|cause| Outcome::Down(explain(settings, &cause)), Outcome::Answered)
 }
 
 /// What a transaction has read: the time, and the rows that had not expired.

@@ -1,4 +1,4 @@
-//! The blocks of a shard's keys. Lock-outs (blocks that are not bans) are also ordered by their end.
+//! The blocks of a shard's keys. They are also ordered by their end, for eviction.
 //!
 //! Blocks are kept in steady (monotonic) time, even in a shard that runs on the date. So a step of the
 //! date does not change how long a block lasts.
@@ -36,9 +36,7 @@ impl Blocks {
         if block != Block::default() {
             let block = block.shifted(self.to_shard_time.reversed());
             self.by_key.insert(key, block);
-            if !block.is_ban {
-                self.lock_outs.insert((block.until, key));
-            }
+            self.lock_outs.insert((block.until, key));
         }
     }
 

@@ -60,7 +60,7 @@ impl<A: Algorithm> LockedKey<'_, A> {
         }
         match blocked_for {
             Some(0) => self.block.until = self.block.until.min(now),
-            Some(time) => self.block.extend(now, time, false),
+            Some(time) => self.block.extend(now, time),
             None => {}
         }
     }

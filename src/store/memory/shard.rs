@@ -37,7 +37,9 @@ pub(super) trait DynShardState: Send {
     fn set_level(&mut self, request: &KeyRequest<'_>, level: Level, blocked_for: Option<Nanos>);
     fn strike(&mut self, request: &KeyRequest<'_>) -> Nanos;
     fn reset(&mut self, request: &KeyRequest<'_>) -> bool;
-    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool;
+    fn raise_used(&mut self, request: &KeyRequest<'_>) -> bool;
+    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos) -> bool;
+    fn unblock(&mut self, request: &KeyRequest<'_>) -> bool;
     fn wake_unless_blocked(&mut self, request: &KeyRequest<'_>) -> Nanos;
     /// Carries every key over to the numbers of a reloaded rule.
     fn convert(&mut self, table: &Table, plans: &Arc<PlanTable>);
@@ -177,13 +179,34 @@ impl<A: Algorithm + FromLimit, Q: Queue> DynShardState for ShardState<A, Q> {
         })
     }
 
-    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos, is_ban: bool) -> bool {
+    fn raise_used(&mut self, request: &KeyRequest<'_>) -> bool {
+        let found = self.find_or_add(request).and_then(|found| self.switch_plan(request, found));
+        let Some(found) = found else { return false };
+        self.update(request.table, found, |key, _| {
+            let Level { used, held, .. } = key.level(key.now);
+            if let missing @ 1.. = request.check.cost.saturating_sub(used - held) {
+                key.take(key.now, missing);
+            }
+        });
+        true
+    }
+
+    fn block(&mut self, request: &KeyRequest<'_>, time: Nanos) -> bool {
         let Some(found) = self.find_or_add(request) else { return false };
         self.update(request.table, found, |key, queue| {
-            key.block.extend(key.now, time, is_ban);
+            key.block.extend(key.now, time);
             queue.on_block();
         });
         true
+    }
+
+    fn unblock(&mut self, request: &KeyRequest<'_>) -> bool {
+        let Some(found) = request.table.find(request.key) else { return false };
+        self.update(request.table, found, |key, queue| {
+            let was_blocked = take(key.block).time_left(key.now) > 0;
+            queue.wake(key);
+            was_blocked
+        })
     }
 
     fn wake_unless_blocked(&mut self, request: &KeyRequest<'_>) -> Nanos {

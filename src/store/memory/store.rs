@@ -20,7 +20,7 @@ use crate::algorithm::{
     Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
-use crate::config::{CheckedRule, PlanTable};
+use crate::config::{AsKey, CheckedRule, KeyId, KeyWriter, PlanTable};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
 use crate::time::{Nanos, SECOND};
@@ -106,6 +106,18 @@ impl MemoryStore {
         Self::with_shards(Arc::new(shards), rule)
     }
 
+    /// A store for `rule`, with the keys of the `previous` one if there is one.
+    pub(crate) fn following(
+        previous: Option<&Self>,
+        rule: Arc<CheckedRule>,
+        clock: &Clock,
+    ) -> Self {
+        match previous {
+            Some(old) => old.carry_over(rule),
+            None => Self::new(rule, clock.clone()),
+        }
+    }
+
     fn with_shards(shards: Arc<Shards>, rule: Arc<CheckedRule>) -> Self {
         let (generation, limits) = (shards.generation.load(Acquire), &rule.plans.limits);
         if limits.iter().any(|limit| limit.follows_calendar) {
@@ -182,9 +194,10 @@ impl MemoryStore {
     ) -> Option<(Receipt, Status)> {
         let (tag, shards) = (check.plan.table_index?, &*self.shards);
         let bucket = self.buckets.get(usize::from(tag))?;
-        let table = &shard_for(shards.list.get()?, check).get()?.table;
+        let hash = seeded_hash(check.key);
+        let table = &shard_for(shards.list.get()?, hash).get()?.table;
         let departures = table.departures();
-        let mut found = table.find_tagged(Fingerprint::new(check.key as u64), tag)?;
+        let mut found = table.find_tagged(Fingerprint::new(hash), tag)?;
         // To refuse, the clock must have been read after the word. Otherwise another thread could
         // have stored a time later than ours, and we would refuse a request that fits.
         let mut is_time_fresh = !now.has_been_read();
@@ -276,9 +289,19 @@ impl MemoryStore {
         self.with_time(check, |keys, request| keys.reset(request))
     }
 
+    /// Charges what the key's final count lacks of the check's cost. False if the key is new and there is no room for it.
+    pub(crate) fn raise_used(&self, check: &Check) -> bool {
+        self.with_time(check, |keys, request| keys.raise_used(request))
+    }
+
     /// False if the key is new and there is no room for it.
-    pub(crate) fn block(&self, check: &Check, time: Nanos, is_ban: bool) -> bool {
-        self.with_time(check, |keys, request| keys.block(request, time, is_ban))
+    pub(crate) fn block(&self, check: &Check, time: Nanos) -> bool {
+        self.with_time(check, |keys, request| keys.block(request, time))
+    }
+
+    /// Lifts the key's block, and forgets its strikes. False if it was not blocked.
+    pub(crate) fn unblock(&self, check: &Check) -> bool {
+        self.with_time(check, |keys, request| keys.unblock(request))
     }
 
     /// Hands free slots to the key's waiters if its block has ended. Returns the time left of the block.
@@ -331,7 +354,8 @@ impl MemoryStore {
         work: impl FnOnce(&mut dyn DynShardState, &KeyRequest) -> R,
     ) -> R {
         let new_list = || (0..self.shards.count).map(|_| OnceLock::new()).collect();
-        let cell = shard_for(self.shards.list.get_or_init(new_list), check);
+        let hash = seeded_hash(check.key);
+        let cell = shard_for(self.shards.list.get_or_init(new_list), hash);
         let Shard { table, keys } = &**cell.get().unwrap_or_else(|| {
             let plans = lock(&self.shards.newest_plans);
             let (is_fair, stats) = (self.rule.fair_by.is_some(), Arc::clone(&self.shards.stats));
@@ -340,11 +364,22 @@ impl MemoryStore {
         if check.plan.numbers.anchor.is_some() && !self.shards.follows_calendar.load(Relaxed) {
             self.shards.follows_calendar.store(true, Relaxed);
         }
-        let (key, clock) = (Fingerprint::new(check.key as u64), &self.shards.clock);
+        let (key, clock) = (Fingerprint::new(hash), &self.shards.clock);
         work(&mut *lock(keys), &KeyRequest { table, key, check, rule: &self.rule, clock })
     }
 }
 
-fn shard_for<'a, T>(list: &'a [T], check: &Check) -> &'a T {
-    &list[check.key as usize & (list.len() - 1)]
+/// A fingerprint is seeded already. Anyone can compute a digest, and so could aim keys at one slot.
+#[inline(always)]
+fn seeded_hash(key: KeyId) -> u64 {
+    u64::try_from(key).unwrap_or_else(|_| fingerprint_of_digest(key))
+}
+
+#[inline(never)]
+fn fingerprint_of_digest(digest: KeyId) -> u64 {
+    KeyWriter::fingerprint(0, |writer| digest.write_key(writer)).0 as u64
+}
+
+fn shard_for<T>(list: &[T], hash: u64) -> &T {
+    &list[hash as usize & (list.len() - 1)]
 }

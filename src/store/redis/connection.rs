@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
 
-use redis::{Pipeline, ServerError, Value};
+use redis::{Cmd, Pipeline, ServerError, Value};
 use smallvec::SmallVec;
 
 use super::config::Config;
+use super::query;
 use super::reply::ReplyReader;
 use super::script::{Part, Parts};
 use super::transport::cluster::Redirection;
@@ -19,6 +20,7 @@ use crate::error::Error;
 use crate::store::remote::backend::{BoxFuture, Connection, Outcome};
 use crate::store::remote::command::BatchCommands;
 use crate::store::remote::context::StoreContext;
+use crate::store::remote::query::Query;
 use crate::store::remote::queue::Queue;
 use crate::time::Nanos;
 
@@ -58,7 +60,12 @@ enum Sent {
 }
 
 /// For each batch of a pipeline, whether `ASKING` precedes it, and the reader of its reply.
-type SentBatches = SmallVec<[(bool, ReplyReader); 1]>;
+type SentBatches = SmallVec<[(bool, Reader); 1]>;
+
+enum Reader {
+    Batch(ReplyReader),
+    Query(Arc<Query>),
+}
 
 impl RedisConnection {
     pub(super) fn new(
@@ -98,15 +105,55 @@ impl RedisConnection {
         }
     }
 
-    fn outcome(&mut self, reply: Option<Value>, reader: &ReplyReader) -> Outcome {
-        let records = match reply {
-            Some(Value::ServerError(error)) => return self.outcome_of_error(error),
-            Some(Value::BulkString(bytes)) => reader.read(&bytes),
+    /// The server's date, as far as it is known here.
+    fn date(&self) -> Nanos {
+        self.config.settings.clock.calendar_now().wrapping_add(self.date_offset)
+    }
+
+    /// Returns the time to send, if the script is not to read the server's.
+    fn choose_clock(&self, parts: &mut Parts) -> Option<Nanos> {
+        #[cfg(test)]
+        if self.config.has_test_clock {
+            parts.add(Part::TestClock);
+            return Some(self.config.settings.clock.now());
+        }
+        self.sends_time.then(|| {
+            parts.add(Part::OwnClock);
+            self.date()
+        })
+    }
+
+    /// Whether the server has the script already. If not, `EVAL` both runs and loads it, on this node
+    /// alone: `SCRIPT LOAD` would need them all.
+    fn note_loaded(&mut self, parts: Parts) -> bool {
+        let is_loaded = self.loaded.contains(&parts);
+        if !is_loaded {
+            self.loaded.push(parts);
+        }
+        is_loaded
+    }
+
+    fn push(&mut self, command: Cmd, is_redirected: bool, reader: Reader) {
+        let (pipeline, batches) = &mut self.next;
+        if is_redirected {
+            pipeline.cmd("ASKING");
+        }
+        pipeline.add_command(command);
+        batches.push((is_redirected, reader));
+    }
+
+    fn outcome(&mut self, reply: Option<Value>, reader: &Reader) -> Outcome {
+        let outcome = match (reply, reader) {
+            (Some(Value::ServerError(error)), _) => return self.outcome_of_error(error),
+            (Some(Value::BulkString(bytes)), Reader::Batch(reader)) => {
+                reader.read(&bytes).map(Outcome::Ran)
+            }
+            (Some(reply), Reader::Query(query)) => query::read(query, reply).map(Outcome::Answered),
             _ => None,
         };
         let foreign =
             || Outcome::Unknown(Error::new("Redis gave a reply that is not our script's"));
-        records.map_or_else(foreign, Outcome::Ran)
+        outcome.unwrap_or_else(foreign)
     }
 
     fn outcome_of_error(&mut self, error: ServerError) -> Outcome {
@@ -158,35 +205,26 @@ fn next_login(config: &Config) -> Option<BoxFuture<(String, String)>> {
 
 impl Connection for RedisConnection {
     fn add(&mut self, batch: &BatchCommands<'_>) {
-        let settings = &self.config.settings;
-        let date = || settings.clock.calendar_now().wrapping_add(self.date_offset);
-        let mut arguments = Arguments::of(batch, &date);
-        let mut time = None;
-        if self.sends_time {
-            arguments.parts.add(Part::OwnClock);
-            time = Some(date());
-        }
-        #[cfg(test)]
-        if self.config.has_test_clock {
-            arguments.parts.add(Part::TestClock);
-            time = Some(settings.clock.now());
-        }
+        let mut arguments = Arguments::of(batch, &|| self.date());
+        let time = self.choose_clock(&mut arguments.parts);
         #[cfg(test)]
         if self.config.skips_fast_path {
             arguments.parts.remove(Part::FastPath);
         }
-        // `EVAL` both runs and loads the script, on this node alone: `SCRIPT LOAD` would need them all.
-        let is_loaded = self.loaded.contains(&arguments.parts);
-        if !is_loaded {
-            self.loaded.push(arguments.parts);
-        }
-        let (pipeline, batches) = &mut self.next;
-        if batch.is_redirected {
-            pipeline.cmd("ASKING");
-        }
-        let by_hash = is_loaded && !batch.is_retry;
-        pipeline.add_command(arguments.into_command(batch, &settings.prefix, by_hash, time));
-        batches.push((batch.is_redirected, ReplyReader::new(batch)));
+        let by_hash = self.note_loaded(arguments.parts) && !batch.is_retry;
+        let command = arguments.into_command(batch, &self.config.settings.prefix, by_hash, time);
+        self.push(command, batch.is_redirected, Reader::Batch(ReplyReader::new(batch)));
+    }
+
+    fn add_query(&mut self, query: &Arc<Query>, is_retry: bool, is_redirected: bool) {
+        let mut parts = Parts::default();
+        parts.add(Part::Query);
+        let time = self.choose_clock(&mut parts);
+        let (verb, script) = parts.script().call(self.note_loaded(parts) && !is_retry);
+        let mut command = redis::cmd(verb);
+        query::write(query, command.arg(script));
+        command.arg(time.map(|time| time / 1_000));
+        self.push(command, is_redirected, Reader::Query(Arc::clone(query)));
     }
 
     fn send(&mut self) {
@@ -218,7 +256,7 @@ impl Connection for RedisConnection {
                     refusal(replies.next()).map(Outcome::Refused),
                 )));
             }
-            let outcome = |(is_asking, reader): (bool, ReplyReader)| {
+            let outcome = |(is_asking, reader): (bool, Reader)| {
                 let refused_asking = if is_asking { refusal(replies.next()) } else { None };
                 // Without `ASKING` the node sends the batch back, and the refusal is the true cause.
                 match (refused_asking, replies.next()) {

@@ -6,6 +6,7 @@
 
 mod config;
 mod connection;
+mod query;
 mod reply;
 mod router;
 mod script;

@@ -14,6 +14,8 @@ pub(super) enum Part {
     Fair,
     Holds,
     FastPath,
+    /// A script of its own, which shares only the clock.
+    Query,
     /// Takes this instance's time from the last argument, for a server that does not tell its own.
     OwnClock,
     /// Takes the last argument for the server's time.
@@ -29,6 +31,13 @@ pub(super) struct Script {
     pub hash: String,
 }
 
+impl Script {
+    /// The verb that runs it, and that verb's first argument.
+    pub(super) fn call(&self, by_hash: bool) -> (&str, &str) {
+        if by_hash { ("EVALSHA", &self.hash) } else { ("EVAL", &self.source) }
+    }
+}
+
 impl Parts {
     pub(super) fn add(&mut self, part: Part) {
         self.0 |= 1 << part as u8;
@@ -40,7 +49,7 @@ impl Parts {
     }
 
     pub(super) fn script(self) -> &'static Script {
-        static SCRIPTS: [OnceLock<Script>; 1024] = [const { OnceLock::new() }; 1024];
+        static SCRIPTS: [OnceLock<Script>; 2048] = [const { OnceLock::new() }; 2048];
         SCRIPTS[usize::from(self.0)].get_or_init(|| {
             let source = self.source();
             Script { hash: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -62,6 +71,9 @@ impl Parts {
             }
             false => clock,
         };
+        if has(Part::Query) {
+            return [clock, include_str!("script/query.lua")].concat();
+        }
         [
             clock,
             include_str!("script/start.lua"),

@@ -70,9 +70,7 @@ impl Arguments {
         by_hash: bool,
         time: Option<Nanos>,
     ) -> redis::Cmd {
-        let (script, keys) = (self.parts.script(), &batch.keys);
-        let (verb, script) =
-            if by_hash { ("EVALSHA", &script.hash) } else { ("EVAL", &script.source) };
+        let ((verb, script), keys) = (self.parts.script().call(by_hash), &batch.keys);
         let bytes = 64 + script.len() + 80 * keys.len() + self.commands.len() + self.items.len();
         let mut command = redis::Cmd::with_capacity(keys.len() + 7, bytes);
         command.arg(verb).arg(script).arg(keys.len() + self.tenant_keys.len());
@@ -211,6 +209,8 @@ fn operation(action: &Action, has_slots: bool) -> (u8, [f64; 6]) {
             (4, [booking.turn, booking.epoch, hold.holder, hold.entry.into(), actual, 0])
         }
         Action::Reset => (5, [0; 6]),
+        Action::Unblock => (10, [0; 6]),
+        Action::Raise => (11, [0; 6]),
         Action::Block { time, .. } => (6, [time.div_ceil(1_000), 0, 0, 0, 0, 0]),
         Action::RenewHolds { holder } => (7, [holder, 0, 0, 0, 0, 0]),
         Action::ReportSlots(report) => {
@@ -247,7 +247,7 @@ fn fast_path(command: &Command) -> FastPath {
 
 fn can_open_window(command: &Command) -> bool {
     match command.action {
-        Action::Take(_) | Action::Peek(_) | Action::Charge { .. } => true,
+        Action::Take(_) | Action::Peek(_) | Action::Charge { .. } | Action::Raise => true,
         Action::Settle { actual, .. } => actual > command.cost,
         _ => false,
     }

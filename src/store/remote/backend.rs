@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 
 use super::command::{BatchCommands, Record};
 use super::key_name::KeyName;
+use super::query::{Answer, Query};
 use super::queue::Queue;
 use crate::error::Error;
 
@@ -36,6 +37,9 @@ pub(crate) trait Connection: Send {
     /// Adds a batch to the next pipeline.
     fn add(&mut self, batch: &BatchCommands<'_>);
 
+    /// Adds a query to the next pipeline, where it counts as a batch. The flags are as in [`BatchCommands`].
+    fn add_query(&mut self, query: &Arc<Query>, is_retry: bool, is_redirected: bool);
+
     /// Sends the pipeline. One with no batches only asks whether the server is there.
     fn send(&mut self);
 
@@ -47,9 +51,10 @@ pub(crate) trait Connection: Send {
     fn poll_superseded(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 }
 
-/// What became of a batch. Only `Ran` and `Unknown` can have changed anything.
+/// What became of a batch. Only `Ran`, `Answered` and `Unknown` can have changed anything.
 pub(crate) enum Outcome {
     Ran(Vec<Record>),
+    Answered(Answer),
     /// The connection has learnt what the server needs, so the batch can be sent again at once.
     Retry,
     /// The server is healthy, but cannot run this batch yet.

@@ -1,7 +1,7 @@
 //! The calls that a server runs atomically. Equal calls for one key become one item.
 
 use foldhash::{HashMap, HashMapExt};
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::backend::Connection;
 use super::call::{Call, Calls, Operation, Target};
@@ -60,6 +60,14 @@ impl Batch {
             groups[group].iter_mut().for_each(|call| call.targets[target].keep_room());
         }
         Self { groups }
+    }
+
+    /// For a call whose operation is a query.
+    pub(super) fn of_query(call: Box<Call>, connection: &mut dyn Connection) -> Self {
+        if let Operation::Query(query) = &call.operation {
+            connection.add_query(query, call.retries > 0, call.is_redirected);
+        }
+        Self { groups: smallvec![smallvec![call]] }
     }
 
     pub(super) fn into_calls(self) -> impl Iterator<Item = Box<Call>> {
@@ -170,7 +178,7 @@ fn command(
         age: now.saturating_sub(keyspace.since),
         cost: check.cost,
         // A reload may have dropped `settle` while holds are open.
-        has_holds: rule.has_holds || matches!(action, Action::RenewHolds { .. }),
+        has_holds: rule.has_holds || matches!(action, Action::RenewHolds { .. } | Action::Unblock),
         anchor_source: rule.plans.source_of_anchor(&limit),
         block_for: rule.block_for.clone(),
         tenant,
@@ -195,6 +203,9 @@ fn action(operation: &Operation, target: &Target, now: Nanos, keeps_to_share: bo
             Action::Settle { booking: receipt.booking, actual: *actual, hold: hold(receipt) }
         }
         Operation::Reset => Action::Reset,
+        Operation::Raise => Action::Raise,
+        Operation::Unblock => Action::Unblock,
+        Operation::Query(_) => unreachable!("a query is a batch of its own"),
         Operation::Block(time) => Action::Block { time: *time, is_strike: false },
         Operation::OwedBlock(block) => {
             Action::Block { time: block.until.saturating_sub(now), is_strike: block.is_strike }

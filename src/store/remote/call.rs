@@ -13,6 +13,7 @@ use super::local::slots::Report;
 use super::outage::fallback;
 use super::outage::owed::{Block, OwedCharge};
 use super::pending::PendingWrite;
+use super::query::{Answer, Query};
 use super::refusals::Statuses;
 use crate::error::Error;
 use crate::store::check::{Check, Decision, Receipt};
@@ -41,7 +42,9 @@ pub(super) enum Operation {
     /// With the true cost.
     Settle(Receipt, u64),
     Reset,
+    Raise,
     Block(Nanos),
+    Unblock,
     RenewHolds,
     /// The report is filled in as the call is sent, so one call serves all changes until then.
     ReportSlots(Box<Report>),
@@ -51,6 +54,8 @@ pub(super) enum Operation {
     Refresh,
     /// With whether this instance stays, or leaves the fleet.
     Heartbeat(bool),
+    /// It is a batch of its own, and its target only tells its server.
+    Query(Arc<Query>),
 }
 
 pub(crate) struct Call {
@@ -83,6 +88,7 @@ pub(crate) enum Reply {
     Statuses(Statuses),
     /// After any other operation, with whether it found what it was meant for.
     Done(bool),
+    Answer(Answer),
     /// The server takes one key at a time, and has not run the call.
     TooManyTargets,
     /// The server is answering, but our queue had no time or room for the call.
@@ -181,6 +187,10 @@ impl Call {
 
     pub(super) fn report_of_slots(keyspace: &Arc<Keyspace>, check: &Check) -> Box<Self> {
         Self::new(Operation::ReportSlots(Box::default()), Target::new(keyspace, check, 0))
+    }
+
+    pub(super) fn is_query(&self) -> bool {
+        matches!(self.operation, Operation::Query(_))
     }
 
     pub(super) fn first_key_name(&self) -> KeyName<'_> {

@@ -55,7 +55,7 @@ pub(crate) struct Tenant {
     pub key: usize,
 }
 
-/// Only a take or a peek moves a key to the command's numbers. Any other action may be of an older policy.
+/// Only a take, a peek or a raise moves a key to the command's numbers. Any other action may be of an older policy.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Action {
     Take(Terms),
@@ -72,6 +72,10 @@ pub(crate) enum Action {
         hold: HoldRef,
     },
     Reset,
+    /// Charges what the key's final count lacks of the command's cost.
+    Raise,
+    /// Lifts the key's block, and forgets its strikes.
+    Unblock,
     /// If it `is_strike` and the key is not blocked, the key also moves up the rule's `block_for`.
     Block {
         time: Nanos,

@@ -17,6 +17,8 @@ pub(crate) struct StoreContext {
     pub settings: Settings,
     /// Set by a backend whose keys may lie on different servers.
     pub has_one_key_per_batch: AtomicBool,
+    /// Set once this instance sends heartbeats, which it does from its first shared rule on.
+    pub(super) has_joined: AtomicBool,
     pub(super) hasher: RandomState,
     pub(super) fleet: Fleet,
     pub(super) pending: Arc<PendingWrites>,
@@ -35,6 +37,7 @@ impl StoreContext {
         let hasher = RandomState::new();
         Self {
             has_one_key_per_batch: false.into(),
+            has_joined: false.into(),
             fleet: Fleet::new(settings.instances),
             pending: Arc::new(PendingWrites::new(settings.name)),
             needs_upkeep: Notify::new(),

@@ -18,10 +18,12 @@
 //! | the number of instances | [`fleet`], fed by the heartbeat | with the store |
 //! | this process's slots, waiters, holds and prefetched tokens | [`local`] | across reloads, while a key has any |
 //! | what the store last said of a key, and its block | [`outage`]'s cache | across reloads, until the key has recovered |
+//! | the copy of the list of bans | [`blocks`], by a [`query`] each second | with the store |
 //! | a charge or block from an outage | its key's entry in [`outage`], or the call that carries it | until it is written |
 //! | a refund or settlement | its call, which stays queued through an outage | until it is written |
 //!
 //! One task for each store renews leases, polls for waiters, writes what is owed and sends the heartbeat.
+//! Another keeps the bans.
 //!
 //! # When the caller of a take leaves
 //!
@@ -45,6 +47,7 @@
 pub(super) mod backend;
 pub(super) mod background;
 mod batch;
+pub(crate) mod blocks;
 mod call;
 pub(super) mod command;
 pub(super) mod context;
@@ -57,12 +60,13 @@ mod local;
 mod outage;
 mod pending;
 mod pipeline;
+pub(super) mod query;
 pub(super) mod queue;
 mod refusals;
 mod rule;
 mod session;
 pub(super) mod settings;
-pub(super) mod store;
+pub(crate) mod store;
 mod writes;
 
 pub(crate) use self::call::{MAX_TARGETS, Reply};

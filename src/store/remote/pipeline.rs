@@ -22,7 +22,7 @@ pub(super) struct Pipeline {
     pub sent_at: Nanos,
     /// What it costs the server, in decisions.
     pub work: usize,
-    /// False for a ping or a heartbeat alone, which are left out of the timings.
+    /// False for a ping, a heartbeat or a query alone, which are left out of the timings.
     pub is_timed: bool,
 }
 
@@ -38,11 +38,12 @@ pub(super) struct Resend {
 impl Pipeline {
     /// Adds the calls to the `connection`'s next pipeline, which is still to be sent.
     pub(super) fn new(
-        calls: Calls,
+        mut calls: Calls,
         work: usize,
         queue: &Queue,
         connection: &mut dyn Connection,
     ) -> Self {
+        let queries: Calls = calls.extract_if(.., |call| call.is_query()).collect();
         let is_timed = calls.iter().any(|call| !matches!(call.operation, Operation::Heartbeat(_)));
         let (context, keeps_to_share) = (&queue.context, queue.may_lack_slots());
         let mut batches = SmallVec::new();
@@ -52,6 +53,7 @@ impl Pipeline {
         } else if !calls.is_empty() {
             add(calls);
         }
+        batches.extend(queries.into_iter().map(|call| Batch::of_query(call, connection)));
         Self { batches, sent_at: context.now(), work, is_timed }
     }
 
@@ -69,6 +71,11 @@ impl Pipeline {
             let Some(batch) = batches.next() else { break };
             match outcome {
                 Outcome::Ran(records) => deliver(batch, &records, &mut resend.now),
+                Outcome::Answered(answer) => {
+                    if let Some(caller) = batch.into_calls().find_map(|call| call.caller) {
+                        _ = caller.send(Reply::Answer(answer));
+                    }
+                }
                 Outcome::Unknown(error) => batch
                     .into_calls()
                     .for_each(|it| it.lose(&error, &mut resend.on_next_connection)),

@@ -68,11 +68,13 @@ impl Queue {
 
     pub(super) fn push(&self, mut call: Box<Call>) {
         let mut state = lock(&self.state);
-        let is_request = call.caller.is_some();
+        let (is_request, is_query) = (call.caller.is_some(), call.is_query());
         if let Some((error, _)) = state.outage.clone().filter(|_| call.kept_until.is_none()) {
             drop(state);
             call.fail(Reply::Unreachable(error));
-        } else if state.calls.len() >= if is_request { MAX_QUEUE } else { 2 * MAX_QUEUE } {
+        } else if !is_query
+            && state.calls.len() >= if is_request { MAX_QUEUE } else { 2 * MAX_QUEUE }
+        {
             drop(state);
             self.turn_away(call);
         } else {
@@ -81,7 +83,13 @@ impl Queue {
                 state.has_chosen_runtime = state.new_runtime.is_some();
             }
             call.queued_at = state.listened;
-            state.calls.push_back(call);
+            // A ban is needed most in a flood, so a query does not wait behind one. Each has a caller who waits
+            // for it, so they are few.
+            if is_query {
+                state.calls.push_front(call)
+            } else {
+                state.calls.push_back(call)
+            }
             let driver = state.driver.take();
             drop(state);
             driver.into_iter().for_each(Waker::wake);

@@ -204,35 +204,78 @@ impl RemoteRule {
         Ok(whole)
     }
 
-    /// False if there was nothing to forget. Even if it fails, it lifts the block on this instance.
+    /// A peek at each key's first shard, all in one round trip.
+    pub(crate) async fn peek_each(&self, checks: &[Check]) -> Result<Vec<Status>, Error> {
+        let peek = |check| Call::new(Operation::Peek, Target::new(&self.keyspace, check, 0));
+        let status =
+            |reply| if let Reply::Statuses(all) = reply { all[0] } else { Status::default() };
+        Ok(self.ask_all(checks.iter().map(peek)).await?.into_iter().map(status).collect())
+    }
+
+    /// False if there was nothing to forget.
     pub(crate) async fn reset(&self, check: &Check) -> Result<bool, Error> {
+        let was_found = self.lift(|| Operation::Reset, check).await?;
+        self.keyspace.cache.reset(check);
+        Ok(was_found)
+    }
+
+    /// False if the key was not blocked.
+    pub(crate) async fn unblock(&self, check: &Check) -> Result<bool, Error> {
+        let was_found = self.lift(|| Operation::Unblock, check).await?;
+        self.keyspace.cache.unblock(check);
+        Ok(was_found)
+    }
+
+    /// Even if the store is out of reach, this drops a block that it is still owed.
+    async fn lift(&self, operation: impl Fn() -> Operation, check: &Check) -> Result<bool, Error> {
         let keyspace = &self.keyspace;
-        keyspace.owed.with_known(check.key, |key| key.drop_block());
-        keyspace.cache.reset(check);
-        let replies = self.ask_shards(keyspace.rule.shards, || Operation::Reset, check).await?;
-        // Answers that were on their way have filled the cache again.
-        keyspace.cache.reset(check);
+        if keyspace.owed.with_known(check.key, |key| key.drop_block()) == Some(true) {
+            keyspace.cache.unblock(check);
+        }
+        let replies = self.ask_shards(keyspace.rule.shards, operation, check).await?;
         Ok(replies.iter().any(|reply| matches!(reply, Reply::Done(true))))
     }
 
-    /// If the store cannot be reached, the block holds on this instance and is owed.
+    /// Each shard is raised to its part.
+    pub(crate) async fn raise_used(&self, check: &Check) -> Result<(), Error> {
+        let shards = self.keyspace.shards(check.plan);
+        let raise = |shard: u8| {
+            let (whole, shards) = (check.cost, u64::from(shards));
+            let cost = whole / shards + u64::from(u64::from(shard) < whole % shards);
+            Call::new(
+                Operation::Raise,
+                Target::new(&self.keyspace, &Check { cost, ..*check }, shard),
+            )
+        };
+        self.ask_all((0..shards).map(raise)).await?;
+        // The peek brings the cache up to date, so that an outage starts from the raised count.
+        _ = self.look_up(&Check { cost: 1, ..*check }).await;
+        Ok(())
+    }
+
+    /// Sets the block in the key's own state, where any instance of any release meets it at once.
     pub(crate) async fn block(&self, check: &Check, time: Nanos) -> Result<(), Error> {
+        self.ask_shards(self.keyspace.rule.shards, || Operation::Block(time), check).await.map(drop)
+    }
+
+    /// Like [`Self::block`]. If the store cannot be reached, the block holds on this instance and is owed.
+    pub(crate) async fn pause(&self, check: &Check, time: Nanos) -> Result<(), Error> {
         let keyspace = &self.keyspace;
         let until = keyspace.context.now().saturating_add(time);
-        keyspace.cache.ban(check, time);
-        let result = self.ask_shards(keyspace.rule.shards, || Operation::Block(time), check).await;
+        keyspace.cache.block(check, time);
+        let result = self.block(check, time).await;
         if result.is_err() {
             let block = Block { until, is_strike: false };
             keyspace.with_owed(check, |key| key.add_block(block, keyspace.pending()));
         }
         // Answers that were on their way know nothing of the block.
-        keyspace.cache.ban(check, until.saturating_sub(keyspace.context.now()));
+        keyspace.cache.block(check, until.saturating_sub(keyspace.context.now()));
         let tokens =
             keyspace.local.with(check.key, |key| std::mem::take(&mut key.prefetched.tokens));
         if tokens > 0 {
             self.store.return_prefetched(keyspace, vec![(check.key, tokens)]);
         }
-        result.map(drop).map_err(|error| {
+        result.map_err(|error| {
             Error::new(format!("{error}. Only this instance has the block, until it can write it"))
         })
     }
@@ -243,10 +286,13 @@ impl RemoteRule {
         operation: impl Fn() -> Operation,
         check: &Check,
     ) -> Result<Vec<Reply>, Error> {
-        let ask =
-            |shard| self.ask(Call::new(operation(), Target::new(&self.keyspace, check, shard)));
+        let call = |shard| Call::new(operation(), Target::new(&self.keyspace, check, shard));
+        self.ask_all((0..shards).map(call)).await
+    }
+
+    async fn ask_all(&self, calls: impl Iterator<Item = Box<Call>>) -> Result<Vec<Reply>, Error> {
         let mut replies = Vec::new();
-        for pending in (0..shards).map(ask).collect::<Vec<_>>() {
+        for pending in calls.map(|call| self.ask(call)).collect::<Vec<_>>() {
             replies.push(pending.await.into_result(self.store.context.settings.name)?);
         }
         Ok(replies)

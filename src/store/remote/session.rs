@@ -10,6 +10,7 @@ use std::collections::VecDeque;
 use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -154,7 +155,7 @@ impl Session {
     /// An error if the server is down.
     fn finish_oldest(&mut self, outcomes: Vec<Outcome>) -> Result<(), Error> {
         let Some(pipeline) = self.pipelines.pop_front() else { return Ok(()) };
-        if let [Outcome::Down(error)] = &outcomes[..] {
+        if let [.., Outcome::Down(error)] = &outcomes[..] {
             let error = error.clone();
             self.queue.go_down(&error);
             pipeline.finish(outcomes, &mut self.resend);
@@ -163,7 +164,7 @@ impl Session {
         let context = &self.queue.context;
         (self.silence, self.has_answered) = (0, true);
         // Before the callers wake, so that they find the queue and its figures as they now are.
-        let is_success = outcomes.iter().all(|outcome| matches!(outcome, Outcome::Ran(_)));
+        let is_success = is_success(&outcomes, context.has_joined.load(Relaxed));
         self.queue.note_answer(is_success);
         if is_success && pipeline.is_timed {
             context.round_trips.record(context.now().saturating_sub(pipeline.sent_at));
@@ -257,6 +258,13 @@ impl Session {
         let repairs = &mut self.resend.on_next_connection;
         self.pipelines.drain(..).for_each(|pipeline| pipeline.lose(error, repairs));
     }
+}
+
+/// A server that refuses writes still answers queries. So where a heartbeat will tell, those alone end no failure.
+fn is_success(outcomes: &[Outcome], has_heartbeat: bool) -> bool {
+    let is_only_queries = matches!(outcomes, [Outcome::Answered(_), ..]);
+    outcomes.iter().all(|outcome| matches!(outcome, Outcome::Ran(_) | Outcome::Answered(_)))
+        && !(is_only_queries && has_heartbeat)
 }
 
 impl Drop for Session {

@@ -19,6 +19,8 @@ pub(crate) struct Settings {
     /// Whether a batch is a transaction, which holds locks between its round trips. Then only one is in
     /// flight at a time, and it runs on our own thread, where a busy app cannot hold it up.
     pub holds_locks: bool,
+    /// False for the `sluice` command, which sends no heartbeat.
+    pub is_instance: bool,
     /// The system's, since a server runs in real time. Only this crate's tests set another.
     pub clock: Clock,
 }
@@ -32,6 +34,7 @@ impl Settings {
             lease: 10 * SECOND,
             instances: 1,
             holds_locks: false,
+            is_instance: true,
             clock: Clock::default(),
         }
     }

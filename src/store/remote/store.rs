@@ -2,19 +2,22 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, Once, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::backend::Backend;
+use super::blocks::client::Client;
+use super::blocks::shared::SharedBlocks;
+use super::blocks::task;
 use super::call::{Call, Operation, Reply, Target};
 use super::context::StoreContext;
 use super::keyspace::Keyspace;
 use super::queue::Queue;
 use super::{background, writes};
-use crate::config::{CheckedRule, Key, KeyId, Limit, Rule};
+use crate::config::{CheckedRule, Key, KeyId, Limit, Rate, Rule};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 use crate::monitor::timings::{Distribution, Timings};
@@ -31,8 +34,8 @@ pub(crate) struct RemoteStore {
     /// counts in the store, in any layer and under any policy, so also share their state here.
     keyspaces: Mutex<HashMap<(String, bool), Arc<Keyspace>>>,
     heartbeat: Arc<Keyspace>,
-    /// Done once this instance has joined the fleet, which it does with its first shared rule.
-    joined: Once,
+    /// Started by the first layer or limiter.
+    blocks: OnceLock<Arc<SharedBlocks>>,
 }
 
 impl RemoteStore {
@@ -44,20 +47,85 @@ impl RemoteStore {
         // Others see it lapse only at their own next heartbeat, which must still be within a lease.
         heartbeat.lease -= context.settings.heartbeat_interval() * 11 / 10;
         let (keyspaces, heartbeat) = (Mutex::default(), Arc::new(heartbeat));
-        Arc::new(Self { context, backend, keyspaces, heartbeat, joined: Once::new() })
+        Arc::new(Self { context, backend, keyspaces, heartbeat, blocks: OnceLock::new() })
     }
 
     pub(super) fn open(self: &Arc<Self>, rule: &Arc<CheckedRule>) -> Arc<Keyspace> {
-        self.joined.call_once(|| {
+        if self.context.settings.is_instance && !self.context.has_joined.swap(true, Relaxed) {
             self.send(self.heartbeat(true));
             background::spawn(keep_up(Arc::downgrade(self), Arc::clone(&self.context)));
-        });
-        let stem = format!("{}{}:{}:", self.context.settings.prefix, rule.name, rule.limit.name);
+        }
+        let stem = self.stem(rule);
         let (mut keyspaces, id) = (lock(&self.keyspaces), (stem, rule.fair_by.is_some()));
         let previous = keyspaces.get(&id).map(Arc::as_ref);
         let keyspace = Arc::new(Keyspace::new(Arc::clone(&self.context), rule, &id.0, previous));
         keyspaces.insert(id, Arc::clone(&keyspace));
         keyspace
+    }
+
+    fn stem(&self, rule: &CheckedRule) -> String {
+        format!("{}{}:{}:", self.context.settings.prefix, rule.name, rule.limit.name)
+    }
+
+    pub(crate) fn blocks(self: &Arc<Self>) -> &SharedBlocks {
+        self.blocks.get_or_init(|| {
+            let client = Client::new(&self.context, &self.backend, &self.heartbeat.rule);
+            let (shared, store) = (SharedBlocks::new(client), Arc::downgrade(self));
+            let on_lift = move |rule: &str, keys: &[KeyId]| {
+                store.upgrade().inspect(|store| store.forget_blocks(rule, keys));
+            };
+            background::spawn(task::run(Arc::clone(&shared), on_lift));
+            shared
+        })
+    }
+
+    /// The cache may have met the copy of a ban in its key's state, and would uphold that in an outage.
+    fn forget_blocks(&self, rule: &str, keys: &[KeyId]) {
+        for keyspace in lock(&self.keyspaces).values().filter(|it| it.rule.name == *rule) {
+            keys.iter()
+                .for_each(|key| keyspace.cache.unblock(&Check::plain(&keyspace.rule, *key, 1)));
+        }
+    }
+
+    /// Lifts the keys' blocks under every algorithm that the rule may have had. Otherwise the copy of a ban
+    /// would come back with a reload to the algorithm that it was set under.
+    pub(crate) async fn unblock_under_any_algorithm(
+        &self,
+        rule: &str,
+        keys: &[KeyId],
+    ) -> Result<(), Error> {
+        let rate = Rate::per_second(1);
+        let mut calls = Vec::new();
+        for limit in [
+            Limit::token_bucket(rate),
+            Limit::token_bucket(rate).warm_up(Duration::from_secs(1)),
+            Limit::leaky_bucket(rate),
+            Limit::fixed_window(rate),
+            Limit::sliding_window(rate),
+            Limit::sliding_log(rate),
+            Limit::concurrency(1),
+        ] {
+            // An unblock leaves the key's numbers as they are, so these only tell the algorithm.
+            let rule = Arc::new(Rule::new(rule, Key::manual(), limit).checked()?);
+            let keyspace =
+                Arc::new(Keyspace::new(Arc::clone(&self.context), &rule, &self.stem(&rule), None));
+            let target = |key: &KeyId| Target::new(&keyspace, &Check::plain(&rule, *key, 1), 0);
+            calls.extend(
+                keys.iter().map(|key| self.ask(Call::new(Operation::Unblock, target(key)))),
+            );
+        }
+        for reply in calls {
+            reply.await?;
+        }
+        Ok(())
+    }
+
+    /// Sends the call at once.
+    fn ask(&self, mut call: Box<Call>) -> impl Future<Output = Result<Reply, Error>> + use<> {
+        let ((caller, reply), name) = (oneshot::channel(), self.context.settings.name);
+        call.caller = Some(caller);
+        self.send(call);
+        async move { reply.await.unwrap_or(Reply::Overloaded).into_result(name) }
     }
 
     pub(super) fn queue_for(&self, keyspace: &Keyspace, key: KeyId, shard: u8) -> Arc<Queue> {
@@ -92,12 +160,17 @@ impl RemoteStore {
     /// Joins the fleet and leaves it again, which proves that the store can be read and written.
     pub(crate) async fn ping(&self) -> Result<(), Error> {
         for is_alive in [true, false] {
-            let (mut call, (caller, reply)) = (self.heartbeat(is_alive), oneshot::channel());
-            call.caller = Some(caller);
-            self.send(call);
-            reply.await.unwrap_or(Reply::Overloaded).into_result(self.context.settings.name)?;
+            self.ask(self.heartbeat(is_alive)).await?;
         }
         Ok(())
+    }
+
+    /// Whether any instance is sending heartbeats under this prefix.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn has_instances(&self) -> Result<bool, Error> {
+        let target = Target::new(&self.heartbeat, &Check::plain(&self.heartbeat.rule, 0, 1), 0);
+        let reply = self.ask(Call::new(Operation::Peek, target)).await?;
+        Ok(matches!(reply, Reply::Statuses(statuses) if statuses[0].level.used > 0))
     }
 
     pub(crate) async fn flush(&self) -> Result<(), Error> {
@@ -159,7 +232,7 @@ impl Drop for RemoteStore {
             let keys = keyspace.owed.all_keys().into_iter();
             keys.for_each(|key| self.send_all(writes::owed(&keyspace, key)));
         }
-        if self.joined.is_completed() {
+        if self.context.has_joined.load(Relaxed) {
             self.send(self.heartbeat(false));
         }
     }

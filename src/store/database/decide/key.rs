@@ -64,7 +64,7 @@ impl Key {
                     let [forgotten_in, strikes, remembered_for] = value.numbers()?;
                     let until = value.time(forgotten_in).saturating_sub(remembered_for);
                     let strikes = strikes.try_into().ok()?;
-                    key.block = Block { until, strikes, remembered_for, ..Block::default() };
+                    key.block = Block { until, strikes, remembered_for };
                 }
                 TURNS => key.turns = Turns::read(value)?,
                 HOLDS => key.holds = Holds::read(value)?,
@@ -172,6 +172,14 @@ impl Key {
         (self.block, self.anchor_source, self.is_changed) =
             (Block::default(), AnchorSource::Rule, true);
         self.hand_over_slots();
+    }
+
+    /// False if it was not blocked.
+    pub(super) fn unblock(&mut self) -> bool {
+        let block = std::mem::take(&mut self.block);
+        self.is_changed |= block != Block::default();
+        self.hand_over_slots();
+        block.until > self.now
     }
 
     pub(super) fn needs_conversion(&self, command: &Command) -> bool {

@@ -1,10 +1,11 @@
-//! Every action but a take or a peek. It may come from an older policy, so it leaves the key's numbers as they are.
+//! Every action but a take or a peek. All but a raise may come from an older policy, so they leave the key's
+//! numbers as they are.
 
 use super::counter::Counter;
 use super::key::Key;
 use super::late_charge;
 use super::turns::Abandoned;
-use crate::algorithm::{Booking, is_slower};
+use crate::algorithm::{Booking, Level, is_slower};
 use crate::store::remote::command::{Action, Command, HoldRef, Record, SlotReport, Turn, Verdict};
 use crate::time::{Nanos, scale_down, scale_up};
 
@@ -20,7 +21,9 @@ pub(super) fn run(key: &mut Key, command: &Command) -> Record {
             was_found = key.counter.recovers_at().max(key.block.forgotten_at()) > key.now;
             key.reset();
         }
+        Action::Raise => raise(key, command),
         Action::Block { time, is_strike } => block(key, command, time, is_strike),
+        Action::Unblock => was_found = key.unblock(),
         Action::RenewHolds { holder } => {
             key.is_changed |= key.holds.renew(holder, key.now.saturating_add(command.lease));
         }
@@ -96,6 +99,16 @@ fn settle(key: &mut Key, command: &Command, booking: Booking, actual: u64, hold:
     }
 }
 
+fn raise(key: &mut Key, command: &Command) {
+    if key.needs_conversion(command) {
+        key.convert(command);
+    }
+    let Level { used, held, .. } = key.level(key.now);
+    if let missing @ 1.. = command.cost.saturating_sub(used - held) {
+        key.take(command, key.now, missing);
+    }
+}
+
 /// A strike from an outage may be sent twice, and finds the key blocked the second time.
 fn block(key: &mut Key, command: &Command, time: Nanos, is_strike: bool) {
     match &command.block_for {
@@ -103,7 +116,7 @@ fn block(key: &mut Key, command: &Command, time: Nanos, is_strike: bool) {
             key.block.strike(key.now, schedule);
             key.block.until = key.now.saturating_add(time);
         }
-        _ => key.block.extend(key.now, time, false),
+        _ => key.block.extend(key.now, time),
     }
     key.is_changed = true;
 }

@@ -20,6 +20,8 @@ use crate::sync::lock;
 
 pub(super) struct Sqlite {
     path: Arc<PathBuf>,
+    /// False for the `sluice` command, where a missing file is a mistake in the URL.
+    may_create: bool,
     /// A call takes the file out, and puts it back only if all went well.
     pub idle: Arc<Mutex<Option<File>>>,
 }
@@ -35,7 +37,9 @@ pub(super) struct Transaction {
 pub(crate) fn store(rest: &str) -> Result<DatabaseStore, Error> {
     let path = path_of(rest).map_err(|problem| Error::new(format!("the SQLite URL {problem}")))?;
     let place = path.display().to_string();
-    Ok(DatabaseStore::new("SQLite", place, move |_| Arc::new(Sqlite::new(path.clone()))))
+    Ok(DatabaseStore::new("SQLite", place, move |settings| {
+        Arc::new(Sqlite { may_create: settings.is_instance, ..Sqlite::new(path.clone()) })
+    }))
 }
 
 fn path_of(rest: &str) -> Result<PathBuf, String> {
@@ -66,7 +70,7 @@ fn take_or_open(idle: &Mutex<Option<File>>, path: &Path) -> Result<File, BoxErro
 
 impl Sqlite {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path: Arc::new(path), idle: Arc::default() }
+        Self { path: Arc::new(path), may_create: true, idle: Arc::default() }
     }
 
     pub(super) async fn with_connection<T: Send + 'static>(
@@ -74,7 +78,11 @@ impl Sqlite {
         work: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<(File, T), BoxError> {
         let (idle, path) = (Arc::clone(&self.idle), Arc::clone(&self.path));
+        let may_create = self.may_create;
         let result = spawn_blocking(move || -> Result<_, BoxError> {
+            if !may_create && !path.try_exists()? {
+                return Err("there is no such file".into());
+            }
             let mut file = take_or_open(&idle, &path)?;
             file.checkpoint_if_due();
             let result = work(&file.connection)?;

@@ -177,6 +177,18 @@ async fn a_value_from_a_newer_release_is_never_overwritten() {
     assert_eq!(get(&backend, &key), newer);
 }
 
+/// Their values are pinned by Redis's tests.
+#[tokio::test]
+async fn golden_keys_of_the_bans() {
+    // The digest of `sluice:v1:{blocks}:bans`.
+    const BANS: &str = "b49de90514ab1f28";
+    let (backend, clock) = (Backend::start(), clock());
+    let limiter = shared(&backend, rule(Limit::concurrency(1)), &clock);
+    limiter.block((), Duration::from_secs(600)).await.unwrap();
+    assert_eq!(get(&backend, BANS).value.len(), 521);
+    assert!(hex::encode(get(&backend, &format!("{BANS}7324")).value).ends_with(GLOBAL));
+}
+
 #[tokio::test]
 async fn fuzzed_values_never_break_the_store() {
     let (clock, random) = (&clock(), &mut Rng::with_seed(1));

@@ -2,6 +2,7 @@
 local substring, floor, ceil, min, max = string.sub, math.floor, math.ceil, math.min, math.max
 
 local TAKE, PEEK, GIVE_BACK, SETTLE, RESET, BLOCK, RENEW_HOLDS, REPORT_SLOTS, CHARGE = 1, 2, 3, 4, 5, 6, 7, 8, 9
+local UNBLOCK, RAISE = 10, 11
 local RULE_ANCHOR, NAMED_PLAN_ANCHOR, REQUEST_ANCHOR = 1, 2, 3
 local TRAILER_MAGIC, TRAILER, TRAILER_BYTES = 'ex1', '<c3dddd', 35
 local ABANDONED_MAGIC, ABANDONED, ABANDONED_BYTES, LIST_HEAD, LIST_HEAD_BYTES = 'ab1', '<dddddd', 48, '<c3d', 11

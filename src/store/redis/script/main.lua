@@ -75,7 +75,7 @@ for position = next_item, #items, ITEM_BYTES do
     key.calendar = command.calendar
     has_other_numbers = has_other_numbers or key.algorithm.has_other_anchor(key, command)
   end
-  if has_other_numbers and command.operation <= PEEK then
+  if has_other_numbers and (command.operation <= PEEK or command.operation == RAISE) then
     key = convert(key, is_open, command)
   elseif not is_open then
     key.algorithm.open(key)

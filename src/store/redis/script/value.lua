@@ -85,7 +85,7 @@ local function decode(name, value, tail, command)
   }
 end
 
--- Only a take moves a key to its command's numbers: as of when they came in force if the key was
+-- Only a take or a raise moves a key to its command's numbers: as of when they came in force if the key was
 -- written before, else now. A peek sees a copy under them. Returns the key to use, opened.
 local function convert(key, is_open, command)
   if command.operation == PEEK then

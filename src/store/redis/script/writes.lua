@@ -1,6 +1,6 @@
 -- Every command but a take or a peek. Each has one key, and says whether it found what it was meant for.
--- It may come from an older policy, so it leaves the key's numbers as they are. `Action` in remote/command.rs
--- explains the fields.
+-- All but a raise may come from an older policy, so they leave the key's numbers as they are. `Action` in
+-- remote/command.rs explains the fields.
 
 -- Past this many, an abandoned turn simply stays charged.
 local MAX_ABANDONED = 1024
@@ -106,6 +106,25 @@ local function block(key, command)
   return true
 end
 
+local function unblock(key)
+  local was_blocked = time_blocked(key) > 0
+  if key.block then
+    key.block, key.changed = nil, true
+    key.algorithm.open(key)
+  end
+  return was_blocked
+end
+
+local function raise(key, command)
+  local _, used = key.algorithm.level(key, key.now, command)
+  local missing = command.cost - max(0, used - (command.lease and holds.total(key) or 0))
+  if missing > 0 then
+    key.algorithm.take(key, key.now, missing)
+    key.changed = true
+  end
+  return true
+end
+
 local function renew_holds(key, command)
   return holds.renew(key, command)
 end
@@ -129,7 +148,7 @@ end
 
 local WRITES = {
   [GIVE_BACK] = give_back, [SETTLE] = settle, [RESET] = reset, [BLOCK] = block, [RENEW_HOLDS] = renew_holds,
-  [REPORT_SLOTS] = report_slots, [CHARGE] = charge,
+  [REPORT_SLOTS] = report_slots, [CHARGE] = charge, [UNBLOCK] = unblock, [RAISE] = raise,
 }
 local function write()
   local key, command = call_keys[1], call_commands[1]

@@ -290,3 +290,57 @@ async fn golden_abandoned_turns_and_heartbeat() {
     assert_eq!((&stored[75..83], stored.len()), (&2_f64.to_le_bytes()[..], 83 + 2 * 32));
     assert_eq!(stored[91..115], value(&[1.0, NOW + 8.9e6, 1.0])[3..]);
 }
+
+/// The digest of the key `()`, which is 36 modulo 64.
+const GLOBAL: u128 = 0xe3b0c44298fc1c149afbf4c8996fb924;
+const PAGE: &str = "sluice:v1:{blocks}:bans:24";
+
+/// The page for one ban of the key `()`, which `ends` so many seconds from the test clock's start.
+fn page(ends: u64, length: u64) -> Vec<u8> {
+    let times =
+        [1_800_000_000 + ends, length].map(|seconds| (seconds * 1_000_000_000).to_be_bytes());
+    [&b"\x01\0\0\0\x03api\0\0\0\x05(all)"[..], &times.concat(), &[1], &GLOBAL.to_be_bytes()]
+        .concat()
+}
+
+#[tokio::test]
+async fn golden_bans_and_labels() {
+    let (server, clock) = (Server::start(), clock());
+    let rule = rule(Limit::fixed_window(Rate::per_minute(1))).block_for([Duration::from_secs(90)]);
+    let limiter = shared(&server, rule, &clock);
+    assert!(limiter.try_acquire((), 1).await.is_ok() && limiter.try_acquire((), 1).await.is_err());
+    // The second ban's round of the task follows the one that writes the label.
+    for seconds in [60, 600] {
+        limiter.block((), Duration::from_secs(seconds)).await.unwrap();
+    }
+    let get = |name: &str| server.run::<Vec<u8>>(&format!("GET {name}"));
+    assert_eq!(get(PAGE), page(600, 600));
+    assert_eq!(get(&format!("sluice:v1:{{blocks}}:labels:api:{GLOBAL:x}")), b"\x01(all)");
+    let head = get("sluice:v1:{blocks}:bans");
+    let set = head[1..].chunks(8).enumerate().filter(|(_, number)| *number != [0; 8]);
+    assert_eq!(
+        (head[0], head.len(), Vec::from_iter(set.map(|(index, _)| index))),
+        (1, 521, vec![0, 37])
+    );
+}
+
+#[tokio::test]
+async fn a_stored_ban_is_read_and_no_step_back_of_the_date_or_damage_makes_it_longer() {
+    let (server, clock) = (Server::start(), clock());
+    let set = |name: &str, value: &[u8]| {
+        redis::cmd("SET").arg(name).arg(value).exec(&mut server.connect())
+    };
+    let wait = async || {
+        let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_minute(1))), &clock);
+        limiter.usage(()).await.unwrap().wait().unwrap().as_secs()
+    };
+    set("sluice:v1:{blocks}:bans", &[1; 521]).unwrap();
+    for (value, expected) in [(page(100, 600), 100), (page(7800, 600), 600), (page(0, 600), 0)] {
+        set(PAGE, &value).unwrap();
+        assert_eq!(wait().await, expected);
+    }
+    for length in 0..page(100, 600).len() {
+        set(PAGE, &page(100, 600)[..length]).unwrap();
+        assert_eq!(wait().await, 0);
+    }
+}

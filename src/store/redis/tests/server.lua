@@ -36,6 +36,14 @@ local function load_script(source)
   return scripts[hash]
 end
 
+local function encode(value)
+  if type(value) == 'string' then return '$' .. #value .. '\r\n' .. value end
+  if not value then return '$-1' end
+  local lines = { '*' .. #value }
+  for index, item in ipairs(value) do lines[index + 1] = encode(item) end
+  return table.concat(lines, '\r\n')
+end
+
 local function answer(words)
   if words[1] == 'PING' then return '+PONG' end
   local script = words[1] == 'EVAL' and load_script(words[2]) or scripts[words[2]]
@@ -43,7 +51,7 @@ local function answer(words)
   KEYS, ARGV = { table.unpack(words, 4, 3 + keys) }, { table.unpack(words, 4 + keys) }
   local has_run, result = pcall(script)
   if not has_run then return '-ERR ' .. result end
-  return result.err and '-' .. result.err or '$' .. #result .. '\r\n' .. result
+  return result.err and '-' .. result.err or encode(result)
 end
 
 for head in io.lines() do

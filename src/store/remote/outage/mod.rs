@@ -9,4 +9,3 @@ pub(super) mod cache;
 pub(super) mod fallback;
 pub(super) mod owed;
 pub(super) mod share;
-mod table;

@@ -258,8 +258,9 @@ impl OwedKey {
         }
     }
 
-    pub(crate) fn drop_block(&mut self) {
-        self.block.take().into_iter().for_each(|block| block.write.finish());
+    /// False if it had none.
+    pub(crate) fn drop_block(&mut self) -> bool {
+        self.block.take().map(|block| block.write.finish()).is_some()
     }
 
     /// Takes out what is to be written now. A refresh must follow it. `None` if there is no need for either.

@@ -1,20 +1,22 @@
 //! This instance's share of a rate limit, counted in memory during an outage.
 
-use super::table::Table;
+use std::sync::Arc;
+
 use crate::algorithm::{CheckedLimit, Level};
 use crate::clock::{CachedTime, Clock};
 use crate::config::{CheckedPlan, CheckedRule};
 use crate::store::check::{Check, Decision, Ending, Receipt};
+use crate::store::memory::store::MemoryStore;
 
 pub(crate) struct Share {
-    table: Table,
+    table: MemoryStore,
     /// The rule's own limit, before it is divided.
     whole: CheckedLimit,
 }
 
 /// One request at its key in a [`Share`].
 pub(super) struct ShareKey<'a> {
-    table: &'a Table,
+    table: &'a MemoryStore,
     /// With the share's numbers.
     pub check: Check,
     whole_capacity: u64,
@@ -25,7 +27,8 @@ impl Share {
     pub(crate) fn new(rule: &CheckedRule, clock: &Clock, previous: Option<&Self>) -> Self {
         // To be over one instance's share is no strike.
         let without_strikes = CheckedRule { block_for: None, ..rule.clone() };
-        let table = Table::new(without_strikes, clock, previous.map(|old| &old.table));
+        let previous = previous.map(|old| &old.table);
+        let table = MemoryStore::following(previous, Arc::new(without_strikes), clock);
         Self { table, whole: rule.limit }
     }
 
@@ -34,12 +37,12 @@ impl Share {
         let numbers = self.whole.share_of(check.plan.numbers, instances);
         let plan = CheckedPlan { numbers, table_index: None, ..check.plan };
         let whole_capacity = check.plan.numbers.capacity;
-        let check = Check { plan, ..self.table.check(check) };
+        let check = Check { plan, ..*check };
         ShareKey { table: &self.table, check, whole_capacity, instances }
     }
 
     pub(crate) fn sweep(&self) {
-        self.table.store.sweep_while_due();
+        self.table.sweep_while_due();
     }
 }
 
@@ -48,7 +51,7 @@ impl ShareKey<'_> {
     pub(super) fn start_from(&self, whole: Level, rounds_down: bool) {
         let used = self.part_of(whole.used, rounds_down);
         let held = used - self.part_of(whole.used - whole.held, rounds_down);
-        self.table.store.set_level(&self.check, Level { used, held, ..whole }, None);
+        self.table.set_level(&self.check, Level { used, held, ..whole }, None);
     }
 
     /// How much of the share is used, if it has its part of what `used` leaves of the whole limit. If that
@@ -62,27 +65,27 @@ impl ShareKey<'_> {
     }
 
     pub(super) fn acquire(&self) -> Decision {
-        self.table.store.acquire(&self.check, &mut CachedTime::default())
+        self.table.acquire(&self.check, &mut CachedTime::default())
     }
 
     /// Charges the request whether or not it fits.
     pub(super) fn force(&self) {
         let free = Check { cost: 0, ..self.check };
-        self.table.store.end(&free, Receipt::default(), Ending::Settle(self.check.cost));
+        self.table.end(&free, Receipt::default(), Ending::Settle(self.check.cost));
     }
 
     pub(super) fn level(&self) -> Level {
-        self.table.store.peek(&self.check).level
+        self.table.peek(&self.check).level
     }
 
     pub(super) fn end(&self, receipt: Receipt, ending: Ending) {
-        self.table.store.end(&self.check, receipt, ending);
+        self.table.end(&self.check, receipt, ending);
     }
 
     /// Follows this instance's part of a settlement for a charge that the store has granted.
     pub(super) fn follow_settlement(&self, actual: u64) {
         let [cost, actual] = [self.check.cost, actual].map(|whole| whole.div_ceil(self.instances));
         let check = Check { cost, ..self.check };
-        self.table.store.end(&check, Receipt::default(), Ending::Settle(actual));
+        self.table.end(&check, Receipt::default(), Ending::Settle(actual));
     }
 }

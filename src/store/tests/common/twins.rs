@@ -7,6 +7,7 @@ use futures_util::future::join_all;
 use tower::{Layer, ServiceExt, service_fn};
 
 use super::{Backend, clock, limits, rule};
+use crate::time::nanos;
 use crate::{
     Anchor, Key, Limit, Limiter, ManualClock, Permit, Plan, Policy, Rate, RateLimitLayer, Refusal,
     Rule, Store,
@@ -31,7 +32,7 @@ pub(crate) async fn compare(
     // Leases are renewed on the real clock, so holds are compared only in runs that are shorter than one.
     let is_short = longest_pause < 10_000_000;
     let mut rule = rule(limit.clone()).settle(has_rate && is_short && seed % 3 != 2);
-    // Seeds from 100 have blocks: set by hand, and for odd ones by refusals too.
+    // Seeds from 100 have blocks: pauses, and for odd ones by refusals too.
     let block_time = |random: &mut Rng| Duration::from_micros(random.u64(1..longest_pause));
     if seed >= 100 && seed % 2 == 1 {
         rule =
@@ -80,7 +81,9 @@ pub(crate) async fn compare(
             }
             6 if seed >= 100 && random.bool() => {
                 let time = block_time(random);
-                memory.block((), time).await.and(shared.block((), time).await).unwrap();
+                for rule in [&memory, &shared].map(|limiter| limiter.rule().unwrap()) {
+                    rule.pause(rule.key_id(&()), String::new(), nanos(time)).await.unwrap();
+                }
             }
             _ => {
                 // Several at once, so that they merge.
