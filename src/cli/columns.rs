@@ -27,6 +27,8 @@ impl CustomValues {
 #[derive(Default)]
 pub(super) struct Columns {
     pub gauges: RefCell<BTreeMap<String, Gauge>>,
+    /// Whether custom keys are shown as digests.
+    pub hides_keys: bool,
 }
 
 fn column(name: &str) -> impl Fn(&RequestHead<'_>) -> Option<String> + use<> {
@@ -38,7 +40,7 @@ impl Names for Columns {
     fn key(&self, name: &str) -> Named<'_, Key> {
         let mut key = Key::from_fn(column(name));
         if let KeyKind::Custom { name: own, is_readable, .. } = &mut key.0 {
-            (*own, *is_readable) = (name.to_owned(), true);
+            (*own, *is_readable) = (name.to_owned(), !self.hides_keys);
         }
         Ok(key)
     }

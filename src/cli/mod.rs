@@ -3,6 +3,7 @@
 mod check;
 mod columns;
 mod describe;
+mod keys;
 mod output;
 mod replay;
 mod size;
@@ -15,7 +16,7 @@ use clap::{Parser, Subcommand};
 
 use self::output::printable;
 
-/// Checks rate-limit policies, tries them on recorded traffic, and suggests numbers.
+/// Checks rate-limit policies, tries them on recorded traffic, suggests numbers, and looks after blocked keys.
 #[derive(Parser)]
 #[command(name = "sluice", version)]
 struct Arguments {
@@ -30,6 +31,8 @@ enum Command {
         /// The policy, in TOML
         file: PathBuf,
     },
+    /// Lists who is blocked in a shared store, and bans or releases them
+    Keys(keys::Arguments),
     /// Runs recorded traffic through a policy in virtual time
     Replay(replay::Arguments),
     /// Suggests a rate and a burst from what the downstream can take
@@ -42,6 +45,7 @@ pub fn main() -> ExitCode {
     let mut out = io::BufWriter::new(io::stdout().lock());
     let result = match command {
         Command::Check { file } => check::run(&file, &mut out),
+        Command::Keys(arguments) => keys::run(&arguments, &mut out),
         Command::Replay(arguments) => replay::run(&arguments, &mut out),
         Command::Size(arguments) => size::run(&arguments, &mut out),
     };

@@ -172,7 +172,7 @@ fn suggestion(given: &str, words: &[&str]) -> Option<String> {
 }
 
 /// The nearest known word, or else all of them.
-pub(super) fn advice(given: &str, words: &[&str]) -> String {
+pub(crate) fn advice(given: &str, words: &[&str]) -> String {
     match suggestion(given, words) {
         Some(suggestion) => suggestion,
         None if words.is_empty() => String::new(),

@@ -1,0 +1,102 @@
+//! What is particular to Redis: permissions, a loss of data, and what the bans cost it.
+
+use futures_util::future::try_join_all;
+
+use crate::support::example::eventually;
+use crate::support::redis::Server;
+use crate::{HOUR, POLICY, instance, keys, status, store};
+
+#[tokio::test]
+async fn without_scan_a_listing_names_it_and_all_else_goes_on() {
+    let acl =
+        "+eval +evalsha +time +mget +getrange +setex +setrange +del +ping +select +role +asking";
+    let server = Server::with(&format!("user app on >pw ~sluice:* {acl}"));
+    let url = format!("redis://app:pw@127.0.0.1:{}", server.port);
+    let app = instance(POLICY, store(&url));
+    keys(POLICY, &url, &["block", "monthly", "test", "1h"]).succeeds();
+    keys(POLICY, &url, &["blocked"]).fails_with("+scan");
+    let error = app.limiter("monthly").unwrap().blocked().await.unwrap_err().to_string();
+    assert!(error.contains("+scan"), "{error}");
+    assert_eq!(
+        [status(&app, "/api", "test").await, status(&app, "/api", "other").await],
+        [429, 200]
+    );
+    keys(POLICY, &url, &["unblock", "monthly", "#9f86d081"]).succeeds();
+    let store = app.snapshot().store.unwrap();
+    assert_eq!((store.errors, store.down), (0, false));
+}
+
+#[tokio::test]
+async fn bans_are_written_back_after_a_loss_but_lifted_ones_are_not() {
+    let mut server = Server::start();
+    let url = server.url();
+    let fleet = [(); 2].map(|()| instance(POLICY, store(&url)).limiter("monthly").unwrap());
+    let count =
+        || keys(POLICY, &url, &["blocked", "--json"]).json()["blocked"].as_array().unwrap().len();
+    try_join_all(["a", "b", "c"].map(|key| fleet[0].block(key, HOUR))).await.unwrap();
+    assert!(fleet[1].unblock("c").await.unwrap());
+    assert_eq!(fleet[0].blocked().await.unwrap().keys.len(), 2);
+    server.restart();
+    eventually("the bans", async || count() == 2).await;
+
+    // A process that knows none of them may write first.
+    server.run::<()>("FLUSHALL");
+    let newcomer = instance(POLICY, store(&url)).limiter("monthly").unwrap();
+    newcomer.block("d", HOUR).await.unwrap();
+    eventually("both lists", async || count() == 3).await;
+    assert!(newcomer.try_acquire("c", 1).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_list_from_a_newer_release_is_never_overwritten() {
+    let server = Server::start();
+    server.run::<()>("SET sluice:v1:{blocks}:bans \u{2}new");
+    let app = instance(POLICY, store(&server.url()));
+    let error = app.limiter("monthly").unwrap().block("a", HOUR).await.unwrap_err().to_string();
+    assert!(error.contains("format 2, from a newer release"), "{error}");
+    assert_eq!(server.run::<String>("GET sluice:v1:{blocks}:bans"), "\u{2}new");
+    assert_eq!(status(&app, "/api", "b").await, 200);
+}
+
+#[tokio::test]
+async fn ten_thousand_bans_add_no_round_trip_and_an_unchanged_list_is_not_read_again() {
+    let server = Server::start();
+    let app = instance(POLICY, store(&server.url()));
+    let monthly = app.limiter("monthly").unwrap();
+    try_join_all((0..10_000).map(|key| monthly.block(format!("sk-{key}"), HOUR))).await.unwrap();
+    let other = instance(POLICY, store(&server.url()));
+    // This waits for the first reading of the list.
+    assert_eq!(other.limiter("monthly").unwrap().usage("sk-9999").await.unwrap().remaining(), 0);
+    let all_round_trips = || other.snapshot().store.unwrap().round_trips.count();
+    let at_the_start = all_round_trips();
+    let round_trips = || all_round_trips() - at_the_start;
+    assert_eq!((status(&other, "/api", "sk-77").await, round_trips()), (429, 0));
+    assert_eq!((status(&other, "/api", "fine").await, round_trips()), (200, 1));
+
+    let bytes_sent = || {
+        let stats: String = server.run("INFO stats");
+        let (_, rest) = stats.split_once("total_net_output_bytes:").unwrap();
+        rest.lines().next().unwrap().parse::<u64>().unwrap()
+    };
+    let (bytes, reads) = (bytes_sent(), server.calls_of("mget"));
+    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    let (bytes, reads) = (bytes_sent() - bytes, server.calls_of("mget") - reads);
+    // One page alone has about 9 kB, and the answers to INFO are counted too.
+    assert!(reads >= 4 && bytes < 4000 + 600 * reads, "{bytes} bytes in {reads} reads");
+}
+
+#[tokio::test]
+async fn more_lock_outs_than_a_listing_holds_are_cut_short() {
+    let server = Server::start();
+    let login =
+        instance(POLICY, store(&server.url()).prefix("odd*[prefix]:")).limiter("login").unwrap();
+    for _ in 0..2 {
+        futures_util::future::join_all(
+            (0..10_050).map(|user| login.try_acquire(user.to_string(), 1)),
+        )
+        .await;
+    }
+    let list = || keys(POLICY, &server.url(), &["blocked", "--prefix", "odd*[prefix]:"]).succeeds();
+    eventually("the labels", async || list().contains("is cut short: more than 10,000")).await;
+    assert_eq!(list().lines().count(), 10_002);
+}
