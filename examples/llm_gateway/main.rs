@@ -1,5 +1,5 @@
-//! A paid API. Each customer has requests a minute, tokens a minute, open streams, and tokens a month
-//! from their billing day. A reply holds an estimate on the way in and settles its true length,
+//! A paid API. Each customer has requests a minute, tokens a minute, open streams, tokens a month from
+//! their billing day, and a limit for each model that a request's body names. A reply holds an estimate on the way in and settles its true length,
 //! also when the client leaves half-way.
 //!
 //! `cargo run --example llm_gateway --features axum,sqlite`. The counts are in the file `gateway.db`, so
@@ -7,6 +7,7 @@
 
 mod admin;
 mod customers;
+mod models;
 mod openai;
 
 use std::convert::Infallible;
@@ -20,6 +21,7 @@ use axum::routing::{get, post};
 use axum::{Extension, Json, Router, middleware};
 use clap::Parser;
 use customers::Customer;
+use models::{MODELS, Model};
 use serde_json::{Map, Value, json};
 use tower_sluice::{
     Error, Headers, Key, Limit, Plan, PlanSource, Policy, Rate, RateLimitLayer, Rule, Store, Ticket,
@@ -43,6 +45,7 @@ fn policy() -> Result<Policy, Error> {
     let rule = |rule, free, pro| {
         Rule::new(rule, name.clone(), free)
             .route("POST /v1/generate")
+            .show_key(true)
             .plan(plan.clone())
             .plans([("free", Plan::default()), ("pro", pro)])
     };
@@ -62,8 +65,20 @@ fn policy() -> Result<Policy, Error> {
                 .cost(ESTIMATE)
                 .settle(true),
         )
+        .rule(per_model(name.clone()))
         .headers(Headers::None)
         .build()
+}
+
+/// A bucket for each customer and model, whose plan is the model's name.
+fn per_model(customer: Key) -> Rule {
+    let model = Key::from_fn(|head| Some(head.extensions.get::<Model>()?.0));
+    let plans = MODELS.map(|(name, count)| (name, Plan::rate(Rate::per_minute(count))));
+    Rule::new("model", customer.and(model), Limit::token_bucket(Rate::per_minute(MODELS[0].1)))
+        .route("POST /v1/generate")
+        .show_key(true)
+        .plan(PlanSource::from_fn(|head| Some(Plan::named(head.extensions.get::<Model>()?.0))))
+        .plans(plans)
 }
 
 /// Lives in the response's body, so it is dropped however the stream ends.
@@ -129,6 +144,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         .route("/v1/generate", post(generate))
         .route("/v1/usage", get(usage).with_state(layer.clone()))
         .layer(layer.clone())
+        .layer(middleware::map_request(models::read_model))
         .layer(middleware::map_request(customers::authenticate))
         .nest("/admin", admin::routes(layer.clone()))
         // Outermost, so that guessing keys is limited too.
@@ -145,8 +161,12 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!(
         "Ban:    curl -X POST -H 'Authorization: Bearer admin-key' {url}/admin/block/requests/ada/600"
     );
+    println!("List:   curl -H 'Authorization: Bearer admin-key' {url}/admin/blocked");
     println!(
-        "Unban:  curl -X POST -H 'Authorization: Bearer admin-key' {url}/admin/reset/requests/ada"
+        "Unban:  curl -X POST -H 'Authorization: Bearer admin-key' {url}/admin/unblock/requests/ada"
+    );
+    println!(
+        r#"Model:  curl -iN -H 'Authorization: Bearer pro-key' -d '{{"model":"large"}}' {url}/v1/generate"#
     );
     axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
         .with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await })

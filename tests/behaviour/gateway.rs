@@ -28,11 +28,21 @@ impl Gateway {
     }
 
     async fn call(&self, key: &str, method: &str, path: &str) -> Response<Incoming> {
+        self.call_with(key, method, path, "").await
+    }
+
+    async fn call_with(
+        &self,
+        key: &str,
+        method: &str,
+        path: &str,
+        body: &str,
+    ) -> Response<Incoming> {
         let request = Request::builder().method(method).uri(format!("{}{path}", self.0.url));
         send(
             request
                 .header("authorization", format!("Bearer {key}-key"))
-                .body(String::new())
+                .body(body.to_owned())
                 .unwrap(),
         )
         .await
@@ -115,9 +125,60 @@ async fn support_can_block_and_reset() {
     assert_eq!(json_of(admin("reset/requests/ada").await).await, json!({ "found": true }));
     assert_eq!(gateway.generate("free").await.status(), 200);
     assert_eq!(
-        [admin("reset/nothing/ada").await.status(), admin("reset/requests/42").await.status()],
+        [
+            admin("reset/nothing/ada").await.status(),
+            admin("reset/requests/number:x").await.status()
+        ],
         [404, 400]
     );
+}
+
+#[tokio::test]
+async fn support_lists_and_lifts_a_ban_on_an_unlimited_key_and_the_month_is_kept() {
+    let gateway = Gateway::start();
+    let admin = async |method, path| gateway.call("admin", method, &format!("/admin/{path}")).await;
+    text(gateway.generate("free").await).await;
+    let used = async || gateway.usage("free").await["monthly"]["used"].clone();
+    eventually("the settlement", async || used().await == 50).await;
+    for path in ["block/monthly/staff/600", "block/monthly/ada/60"] {
+        assert_eq!(admin("POST", path).await.status(), 204);
+    }
+    assert_eq!(gateway.generate("staff").await.status(), 429);
+    let list = json_of(admin("GET", "blocked").await).await;
+    let rows = list["blocked"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| json!([it["rule"], it["key"], it["ban"]]));
+    assert_eq!(
+        Value::from_iter(rows),
+        json!([["monthly", "staff", true], ["monthly", "ada", true]])
+    );
+    for path in ["unblock/monthly/staff", "unblock/monthly/ada"] {
+        assert_eq!(json_of(admin("POST", path).await).await, json!({ "found": true }));
+    }
+    assert_eq!(json_of(admin("GET", "blocked").await).await["blocked"], json!([]));
+    assert_eq!((gateway.generate("staff").await.status().as_u16(), used().await), (200, json!(50)));
+}
+
+#[tokio::test]
+async fn each_model_in_the_body_has_its_own_limit() {
+    let gateway = Gateway::start();
+    let ask = async |key, body: &str| gateway.call_with(key, "POST", "/v1/generate", body).await;
+    let large = r#"{"model": "large", "prompt": "hello"}"#;
+    for _ in 0..3 {
+        assert_eq!(ask("pro", large).await.status(), 200);
+    }
+    assert_eq!(json_of(ask("pro", large).await).await["error"]["type"], "model");
+    for (key, body, expected) in [
+        ("pro", r#"{"model": "small"}"#, 200),
+        ("free", large, 200),
+        ("pro", r#"{"model": "Large"}"#, 404),
+        ("pro", r#"{"model": "small", "model": "large"}"#, 400),
+        ("unknown", "{", 401),
+    ] {
+        assert_eq!(ask(key, body).await.status(), expected, "{body}");
+    }
 }
 
 #[tokio::test]
