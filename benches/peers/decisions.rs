@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use governor::{Quota, RateLimiter};
-use tower_sluice::{AsKey, Breaker, Gauge, Limit, Limiter, Rate};
+use tower_sluice::{AsKey, Breaker, Gauge, Key, Limit, Limiter, Rate, Rule, Store};
 
 use crate::measure::{compare, geometric_mean, lowest, time_each};
 
@@ -169,4 +169,12 @@ pub fn bans() {
     ] {
         compare(&format!("{name} against none"), 15, side(bans, lasts), side(0, hour));
     }
+    let folder = tempfile::tempdir().unwrap();
+    let store =
+        Store::from_url(&format!("sqlite://{}/limits.db", folder.path().display())).unwrap();
+    let rule =
+        Rule::new("local", Key::manual(), Limit::token_bucket(Rate::per_second(1_000_000_000)));
+    let local = Limiter::builder(rule.local(true)).store(store).build().unwrap();
+    let under_shared_store = || load.run(1, 0, true, &|key| local.try_acquire_sync(key, 1).is_ok());
+    compare("a local rule of a shared store against none", 15, under_shared_store, side(0, hour));
 }

@@ -1,5 +1,7 @@
 //! Endpoints for support: list the blocked keys, and ban, release or reset one under any rule.
+//! A key is a customer's name. Under the rule `model` it is the name and the model, as in `ada%20large`.
 
+use std::num::NonZeroU64;
 use std::time::Duration;
 
 use axum::extract::{Path, Request, State};
@@ -8,6 +10,8 @@ use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
 use serde_json::{Value, json};
 use tower_sluice::{Error, Limiter, ParsedKey, RateLimitLayer};
+
+use crate::customers;
 
 type Failure = (StatusCode, String);
 
@@ -28,23 +32,24 @@ async fn authenticate(request: Request) -> Result<Request, StatusCode> {
 }
 
 async fn blocked(State(layer): State<RateLimitLayer>) -> Result<Json<Value>, Failure> {
-    let (mut blocked, mut is_cut_short) = (Vec::new(), false);
+    let (mut blocked, mut cut_short) = (Vec::new(), Vec::new());
     for rule in layer.snapshot().rules {
         let list = layer.limiter(&rule.name).map_err(failed)?.blocked().await.map_err(failed)?;
-        is_cut_short |= list.is_cut_short;
+        cut_short.extend(list.is_cut_short.then(|| rule.name.clone()));
         blocked.extend(list.keys.iter().map(|it| {
-            json!({ "rule": rule.name, "key": it.key, "ban": it.is_ban, "seconds_left": it.time_left.as_secs() })
+            let (kind, left) = (if it.is_ban { "ban" } else { "lock-out" }, it.time_left.as_secs());
+            json!({ "rule": rule.name, "key": it.key, "kind": kind, "seconds_left": left })
         }));
     }
-    Ok(Json(json!({ "blocked": blocked, "cut_short": is_cut_short })))
+    Ok(Json(json!({ "blocked": blocked, "cut_short": cut_short })))
 }
 
 async fn block(
     State(layer): State<RateLimitLayer>,
-    Path((rule, key, seconds)): Path<(String, String, u64)>,
+    Path((rule, key, seconds)): Path<(String, String, NonZeroU64)>,
 ) -> Result<StatusCode, Failure> {
     let (limiter, key) = find(&layer, &rule, &key)?;
-    limiter.block(key, Duration::from_secs(seconds)).await.map_err(failed)?;
+    limiter.block(key, Duration::from_secs(seconds.get())).await.map_err(failed)?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -69,6 +74,10 @@ async fn reset(
 fn find(layer: &RateLimitLayer, rule: &str, key: &str) -> Result<(Limiter, ParsedKey), Failure> {
     let limiter =
         layer.limiter(rule).map_err(|error| (StatusCode::NOT_FOUND, error.to_string()))?;
+    // The rules count by name. An API key given here would ban nobody, and be stored and listed as a name.
+    if !key.split(' ').next().is_some_and(customers::exists) {
+        return Err((StatusCode::NOT_FOUND, "expected a customer's name, such as ada".to_owned()));
+    }
     let key =
         limiter.parse_key(key).map_err(|error| (StatusCode::BAD_REQUEST, error.to_string()))?;
     Ok((limiter, key))

@@ -10,6 +10,11 @@ pub struct Customer {
     pub plan: Plan,
 }
 
+pub fn exists(name: &str) -> bool {
+    let keys = ["free-key", "pro-key", "raised-key", "trial-key", "staff-key"];
+    keys.into_iter().filter_map(customer_with).any(|customer| customer.name == name)
+}
+
 /// Stands in for a database.
 fn customer_with(api_key: &str) -> Option<Customer> {
     let billed_on = |date: &str| date.parse::<Anchor>().ok();

@@ -158,6 +158,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!(
         "Expect: {REPLY_TOKENS} words, then {REPLY_TOKENS} tokens used, though {ESTIMATE} were held meanwhile"
     );
+    println!("free-key is ada's. To ban her for 600 s, and to lift that and keep her count:");
     println!(
         "Ban:    curl -X POST -H 'Authorization: Bearer admin-key' {url}/admin/block/requests/ada/600"
     );
@@ -168,6 +169,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!(
         r#"Model:  curl -iN -H 'Authorization: Bearer pro-key' -d '{{"model":"large"}}' {url}/v1/generate"#
     );
+    println!("Expect: a 429 for the fourth call in a minute, while the small model still answers");
     axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
         .with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await })
         .await?;

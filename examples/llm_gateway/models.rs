@@ -18,13 +18,15 @@ struct Prompt {
 }
 
 /// Runs before the limits. It accepts only known models, since each new name would get a fresh bucket.
-pub async fn read_model(request: Request) -> Result<Request, StatusCode> {
+pub async fn read_model(request: Request) -> Result<Request, (StatusCode, &'static str)> {
     let (mut head, body) = request.into_parts();
-    let body = to_bytes(body, MAX_BODY_BYTES).await.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?;
+    let too_large = |_| (StatusCode::PAYLOAD_TOO_LARGE, "the body is over 1 MiB");
+    let body = to_bytes(body, MAX_BODY_BYTES).await.map_err(too_large)?;
     let prompt =
         if body.is_empty() { Ok(Prompt::default()) } else { serde_json::from_slice(&body) };
-    let asked = prompt.map_err(|_| StatusCode::BAD_REQUEST)?.model;
+    let asked = prompt.map_err(|_| (StatusCode::BAD_REQUEST, "expected a JSON object"))?.model;
     let known = MODELS.iter().find(|(name, _)| asked.as_ref().is_none_or(|asked| asked == name));
-    head.extensions.insert(Model(known.ok_or(StatusCode::NOT_FOUND)?.0));
+    let (name, _) = known.ok_or((StatusCode::NOT_FOUND, "expected the model small or large"))?;
+    head.extensions.insert(Model(name));
     Ok(Request::from_parts(head, Body::from(body)))
 }

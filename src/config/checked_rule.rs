@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use arrayvec::ArrayString;
+use ipnet::IpNet;
 
 use super::cost::{Cost, PlanSource};
 use super::host::HostPattern;
@@ -34,6 +35,8 @@ pub(crate) struct CheckedRule {
     pub fair_by: Option<Key>,
     /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
     pub ipv6_prefix: u8,
+    /// The policy's, so that a ban of such an address is an error.
+    pub exempt_ips: Arc<[IpNet]>,
     pub routes: Box<[Route]>,
     pub except: Box<[Route]>,
     pub hosts: Box<[HostPattern]>,

@@ -2,7 +2,9 @@
 //!
 //! The rule's key tells most types. Where the program chooses the type, "42" is read both as text and as a number.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
 
 use super::checked_rule::CheckedRule;
 use super::host::bare_host;
@@ -20,8 +22,8 @@ const MAX_UNTYPED_VALUES: usize = 6;
 /// The error says what was expected. It never quotes the name, which may be a token.
 type Readings = Result<Vec<Reading>, String>;
 
-struct Reader {
-    ipv6_prefix: u8,
+struct Reader<'a> {
+    rule: &'a CheckedRule,
     /// Whether a person wrote the text, so that it is trimmed and may have a prefix such as `number:`. A
     /// program's text may come from a client, who must not be able to name another.
     is_written: bool,
@@ -30,6 +32,9 @@ struct Reader {
 impl CheckedRule {
     /// See [`Limiter::parse_key`](crate::Limiter::parse_key).
     pub(crate) fn parse_key(&self, text: &str) -> Result<ParsedKey, Error> {
+        // A log line has the key in quotes, after its name.
+        let logged = text.trim().strip_prefix("key=").unwrap_or(text.trim()).trim_matches('"');
+        let text = if self.is_opaque(logged) && !logged.contains('"') { logged } else { text };
         let (is_opaque, value) = (self.is_opaque(text.trim()), vec![Part::Text(text.into())]);
         let readings = if is_opaque { vec![value] } else { self.read(&value, true)? };
         Ok(ParsedKey { readings, text: text.to_owned(), is_opaque })
@@ -38,6 +43,23 @@ impl CheckedRule {
     /// The keys that a program's `values` stand for.
     pub(crate) fn readings_of(&self, values: &[Part]) -> Result<Vec<Reading>, Error> {
         self.read(values, false)
+    }
+
+    /// Whether a program's `text` would name another client if a person had written it. It is then taken as it is.
+    pub(crate) fn is_in_doubt(&self, text: &str) -> bool {
+        let (reader, may_be_address) =
+            (Reader { rule: self, is_written: true }, falls_back_to_address(&self.key));
+        let is_special = |word| word == MISSING || (may_be_address && reader.address(word).is_ok());
+        self.is_opaque(text)
+            || text.split(' ').any(is_special)
+            || (text == ALL && !self.key.is_global())
+    }
+
+    /// Whether the policy lets off an address in the `reading`, whatever its bans.
+    pub(crate) fn exempts(&self, reading: &Reading) -> bool {
+        let is_exempt = |part: &Part| matches!(part, Part::Address(it) if self.exempt_ips.iter().any(|network| network.contains(it)));
+        self.key.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip))
+            && reading.iter().any(is_exempt)
     }
 
     /// See [`ParsedKey::is_opaque`].
@@ -49,11 +71,17 @@ impl CheckedRule {
     }
 
     fn read(&self, values: &[Part], is_written: bool) -> Result<Vec<Reading>, Error> {
-        let reader = Reader { ipv6_prefix: self.ipv6_prefix, is_written };
-        let can_be_missing = !self.key.is_manual() && !self.key.is_global();
+        let reader = Reader { rule: self, is_written };
+        let can_be_missing = is_written && !self.key.is_manual() && !self.key.is_global();
         let missing = (can_be_missing && reader.text_of(values) == Some(MISSING))
             .then(|| vec![vec![Part::Missing]]);
         let readings = match (reader.key(&self.key, values), missing) {
+            // A client's text must not make a ban fail, so the readings with the values as they are come first.
+            (Ok(mut readings), _) if !is_written => {
+                readings.sort_by_key(|reading| reading.len() != values.len());
+                readings.truncate(MAX_READINGS);
+                Ok(readings)
+            }
             (Ok(readings), _) if readings.len() > MAX_READINGS => {
                 Err("text:, number: or ip: before its numbers and addresses".to_owned())
             }
@@ -66,7 +94,7 @@ impl CheckedRule {
     }
 }
 
-impl Reader {
+impl Reader<'_> {
     /// The text, if that is all the `values`.
     fn text_of<'a>(&self, values: &'a [Part]) -> Option<&'a str> {
         let [Part::Text(bytes) | Part::ShownText(bytes)] = values else { return None };
@@ -85,8 +113,13 @@ impl Reader {
             _ if self.is_written && text == Some("") => Err("some text".to_owned()),
             (KeyKind::Custom { .. } | KeyKind::Manual, _) => self.of_unknown_type(&key.0, values),
             (KeyKind::Ip, [address @ Part::Address(_)]) => Ok(vec![vec![address.clone()]]),
-            (KeyKind::Ip, _) => Ok(vec![vec![self.address(text.unwrap_or_default())?]]),
-            (KeyKind::Route | KeyKind::Param(_), _) if text == Some(MISSING) => {
+            (KeyKind::Ip, _) => {
+                let text = text.unwrap_or_default();
+                // A log often has the port too.
+                let peer = text.parse::<SocketAddr>().map(|peer| Part::Address(peer.ip()));
+                Ok(vec![vec![peer.or_else(|_| self.address(text))?]])
+            }
+            (KeyKind::Route | KeyKind::Param(_), _) if self.is_written && text == Some(MISSING) => {
                 Ok(vec![vec![Part::Missing], vec![Part::ShownText(MISSING.into())]])
             }
             (kind, [value]) => self.of_text(kind, value, text),
@@ -103,25 +136,52 @@ impl Reader {
             Part::Alternative(_) | Part::Missing => return Err("some text".to_owned()),
         };
         let trimmed = text.map_or_else(|| exact.clone(), Vec::from);
-        let spellings = match kind {
-            KeyKind::Route if !matches!(trimmed.first(), Some(b'/' | b'*')) => {
-                return Err("a pattern with no method, such as /users/{id}".to_owned());
+        let spellings = match (kind, text) {
+            (KeyKind::Route, _) => vec![self.route(trimmed)?],
+            (KeyKind::Host, Some(text)) if self.is_written && text.contains(['/', '*']) => {
+                return Err("one host's name, such as api.example.com".to_owned());
             }
-            KeyKind::Host => vec![bare_host(&trimmed).to_vec()],
-            _ if trimmed == exact => vec![exact],
-            _ => vec![trimmed, exact],
+            (KeyKind::Host, _) => vec![bare_host(&trimmed).to_vec()],
+            // Whoever sends a token after a second scheme has that token anyway.
+            (_, Some(text)) if self.is_written || matches!(kind, KeyKind::Bearer) => {
+                vec![unwrapped(kind, text).into(), trimmed, exact]
+            }
+            _ => vec![exact],
         };
-        Ok(spellings.into_iter().map(|bytes| vec![text_part(kind, bytes)]).collect())
+        Ok(distinct(spellings.into_iter().map(|bytes| vec![text_part(kind, bytes)]).collect()))
     }
 
-    /// An address, or an IPv6 network as labels show it.
+    /// A rule that lists routes counts by their patterns.
+    fn route(&self, text: Vec<u8>) -> Result<Vec<u8>, String> {
+        let patterns: Vec<_> = self.rule.routes.iter().map(|route| &*route.pattern).collect();
+        match text.first() {
+            Some(b'/' | b'*')
+                if patterns.is_empty() || patterns.iter().any(|it| it.as_bytes() == text) =>
+            {
+                Ok(text)
+            }
+            _ if patterns.is_empty() => {
+                Err("a pattern with no method, such as /users/{id}".to_owned())
+            }
+            _ => Err(format!(
+                "a pattern with no method, of those that the rule has: {}",
+                patterns.join(", ")
+            )),
+        }
+    }
+
+    /// An address, or a network that is counted as one client.
     fn address(&self, text: &str) -> Result<Part, String> {
-        match (text.parse::<IpAddr>(), text.parse::<ipnet::Ipv6Net>()) {
+        let ipv6_prefix = self.rule.ipv6_prefix;
+        match (text.parse::<IpAddr>(), text.parse::<IpNet>()) {
             (Ok(address), _) => Ok(Part::Address(address)),
-            (_, Ok(network)) if network.prefix_len() >= self.ipv6_prefix => {
+            (_, Ok(IpNet::V4(network))) if network.prefix_len() == 32 => {
                 Ok(Part::Address(network.addr().into()))
             }
-            (_, Ok(_)) => Err(format!("a network no wider than /{}", self.ipv6_prefix)),
+            (_, Ok(IpNet::V6(network))) if network.prefix_len() >= ipv6_prefix => {
+                Ok(Part::Address(network.addr().into()))
+            }
+            (_, Ok(IpNet::V6(_))) => Err(format!("a network no wider than /{ipv6_prefix}")),
             _ => Err("an IP address".to_owned()),
         }
     }
@@ -144,12 +204,10 @@ impl Reader {
             (Err(_), true) => tuple(&words)?,
             (whole, false) => whole?,
         };
-        readings.extend((text == ALL).then(Vec::new));
         if self.is_written {
+            readings.extend((text == ALL).then(Vec::new));
             // The program's own text may have spaces round it, or begin with `ip:`.
-            let exact = self.of_text(kind, &values[0], None)?;
-            let trimmed = vec![text_part(kind, text.into())];
-            readings.extend(exact.into_iter().chain([trimmed]));
+            readings.extend(self.of_text(kind, &values[0], Some(text))?);
         }
         Ok(distinct(readings))
     }
@@ -162,7 +220,11 @@ impl Reader {
         let Some(text) = self.text_of(std::slice::from_ref(value)) else {
             return Ok(vec![vec![text_part(kind, bytes.clone())]]);
         };
-        let number = |digits: &str| digits.parse().map(Part::Number).map_err(|_| "a number");
+        // A key's numbers have 128 bits, so a `u128` and an `i128` with the same bits are one key.
+        let number = |digits: &str| {
+            let number = digits.parse().or_else(|_| digits.parse().map(u128::cast_signed));
+            number.map(Part::Number).map_err(|_| "a number")
+        };
         let parts = match text.split_once(':').filter(|_| self.is_written) {
             Some(("text", text)) => vec![text_part(kind, text.into())],
             Some(("number", digits)) => vec![number(digits)?],
@@ -170,7 +232,7 @@ impl Reader {
             _ => {
                 // "007" is text, and must not name the number 7.
                 let is_usual =
-                    |part: &Part| matches!(part, Part::Number(it) if it.to_string() == text);
+                    |_: &Part| text == "0" || !text.trim_start_matches('-').starts_with(['0', '+']);
                 let typed = number(text).ok().filter(is_usual).or_else(|| self.address(text).ok());
                 std::iter::once(text_part(kind, text.into())).chain(typed).collect()
             }
@@ -219,14 +281,12 @@ impl Reader {
                 [Part::Alternative(number), rest @ ..] => (*number, rest),
                 _ => (0, values),
             };
-            let is_address = matches!(values, [Part::Address(_)]);
-            let mut keys: Vec<_> =
-                Key::numbered(alternatives).filter(|it| it.0 == wanted).collect();
-            // Text could be either, but an address is an address.
-            if is_address && keys.iter().any(|(_, key)| matches!(key.0, KeyKind::Ip)) {
-                keys.retain(|(_, key)| matches!(key.0, KeyKind::Ip));
-            }
-            return any_of(keys.into_iter().map(|key| numbered(key, values)));
+            // Text is never an address here, or a client could choose a token that names another.
+            let is_ip = |key: &Key| matches!(key.0, KeyKind::Ip);
+            let is_address = matches!(values, [Part::Address(_)]) && alternatives.iter().any(is_ip);
+            let keys = Key::numbered(alternatives)
+                .filter(|(number, key)| *number == wanted && is_ip(key) == is_address);
+            return any_of(keys.map(|key| numbered(key, values)));
         };
         let named = |key: &Key| text.strip_prefix(&format!("{key}="));
         let has_name = alternatives.iter().any(|key| named(key).is_some());
@@ -236,6 +296,10 @@ impl Reader {
             match value.map(|value| numbered((number, key), &[Part::Text(value.into())])) {
                 Some(Ok(readings)) if matches!(key.0, KeyKind::Ip) => return Ok(readings),
                 Some(Ok(readings)) => fitting.push((key, readings)),
+                // A mistyped address must not pass for a token.
+                Some(Err(what)) if matches!(key.0, KeyKind::Ip) && resembles_address(text) => {
+                    return Err(what);
+                }
                 Some(Err(what)) => expected.push(what),
                 None => {}
             }
@@ -246,6 +310,34 @@ impl Reader {
             None => Err(expected.join(", or ")),
         }
     }
+}
+
+fn falls_back_to_address(key: &Key) -> bool {
+    match &key.0 {
+        KeyKind::First(keys) => keys.iter().any(|key| matches!(key.0, KeyKind::Ip)),
+        KeyKind::All(keys) => keys.iter().any(falls_back_to_address),
+        _ => false,
+    }
+}
+
+fn resembles_address(text: &str) -> bool {
+    let is_dotted = text.matches('.').count() == 3
+        && text.chars().all(|c| c.is_ascii_digit() || "./:".contains(c));
+    is_dotted || text.parse::<IpNet>().is_ok()
+}
+
+/// A value without what people paste round it: quotes, the key's own name, and the scheme before a token.
+fn unwrapped<'a>(kind: &KeyKind, text: &'a str) -> &'a str {
+    let without = |text: &'a str, start: &str| match text.split_at_checked(start.len()) {
+        Some((head, rest)) if head.eq_ignore_ascii_case(start) => rest.trim_start(),
+        _ => text,
+    };
+    let key = Key(kind.clone()).to_string();
+    let name = key.split_once(':').map_or("authorization", |(_, name)| name);
+    let mut starts = vec![format!("{key}="), format!("{name}="), format!("{name}:")];
+    starts.extend(matches!(kind, KeyKind::Bearer).then(|| "bearer ".to_owned()));
+    let value = starts.iter().fold(text, |text, start| without(text, start));
+    value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value)
 }
 
 fn text_part(kind: &KeyKind, bytes: Vec<u8>) -> Part {

@@ -98,7 +98,9 @@ impl PolicyBuilder {
         let exempt = exempt.collect::<Result<_, _>>()?;
         let client_ip = ClientIp::new(&self.client_ip)?;
         let mut first_with_key = HashMap::new();
+        let exempt_ips = Arc::from(&client_ip.exempt[..]);
         for index in 0..rules.len() {
+            rules[index].exempt_ips = Arc::clone(&exempt_ips);
             rules[index].ipv6_prefix = client_ip.ipv6_prefix;
             let Some(identity) = rules[index].key.identity() else { continue };
             let first = *first_with_key.entry(identity).or_insert(index);

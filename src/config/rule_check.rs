@@ -21,7 +21,7 @@ pub(crate) const MAX_WAITERS_PER_KEY: usize = 100_000;
 const DEFAULT_MAX_KEYS: usize = 1_000_000;
 const MAX_KEYS: usize = 1_000_000_000;
 const MAX_BLOCK_TIMES: usize = 16;
-const MAX_SHARDS: u64 = 64;
+pub(crate) const MAX_SHARDS: u64 = 64;
 
 impl Rule {
     pub(crate) fn checked(self) -> Result<CheckedRule, Error> {
@@ -69,6 +69,7 @@ impl Rule {
             key_cache_id: None,
             fair_by: self.fair_by.clone(),
             ipv6_prefix: DEFAULT_IPV6_PREFIX,
+            exempt_ips: Arc::default(),
             routes,
             except: parse("except", &self.except)?,
             hosts: hosts.collect::<Result<_, _>>()?,

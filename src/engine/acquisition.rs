@@ -46,6 +46,8 @@ pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub(super) wait: Option<Box<Wait>>,
     /// When the request first had to wait. A request that passes at once does not read the clock for this.
     arrived_at: Option<Nanos>,
+    /// Whether a ban's last second is left to the key's own state. See `bans.rs`.
+    pub(super) may_hand_over_bans: bool,
     /// Whether any of the rules is an adaptive limit.
     is_adaptive: bool,
     pub needs: Needs,
@@ -71,7 +73,17 @@ impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn new() -> Self {
         let (current, is_refused, wait, arrived_at, is_adaptive, needs) = Default::default();
         let (charges, unlimited) = (SmallVec::new(), Vec::new());
-        Self { charges, unlimited, current, is_refused, wait, arrived_at, is_adaptive, needs }
+        Self {
+            may_hand_over_bans: true,
+            charges,
+            unlimited,
+            current,
+            is_refused,
+            wait,
+            arrived_at,
+            is_adaptive,
+            needs,
+        }
     }
 
     /// Adds a rule for the request to pass. `refusal` is set if the rule is already known to refuse it.
@@ -133,7 +145,9 @@ impl<R: RuleRef> Acquisition<R> {
             debug_assert!(charge.status.refusal.is_none() || charge.rule().shadow, "it is refused");
             if charge.status.refusal.is_none() {
                 charge.check.max_wait = charge.max_wait.saturating_sub(waited);
-                if may_meet_bans && let Some(decision) = charge.wait_for_ban() {
+                if may_meet_bans
+                    && let Some(decision) = charge.wait_for_ban(self.may_hand_over_bans)
+                {
                     return Some(decision);
                 }
                 if !R::SHARES_ONE_CLOCK {
@@ -303,6 +317,7 @@ impl<R: RuleRef> Acquisition<R> {
         Acquisition {
             charges,
             unlimited,
+            may_hand_over_bans: self.may_hand_over_bans,
             current,
             is_refused,
             wait: self.wait.take(),

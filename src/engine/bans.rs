@@ -39,10 +39,10 @@ impl<R: RuleRef> Acquisition<R> {
     }
 
     /// Refuses the request if it may not wait for the end of a ban. If it may, and has passed that rule
-    /// already, it goes back there.
+    /// already, it goes back there. A refused request learns of all its bans, for its retry time.
     #[cold]
     pub(super) fn apply_bans(&mut self) {
-        if self.is_refused || self.wait.is_some() {
+        if self.wait.is_some() {
             return;
         }
         self.charge_banned_unlimited();
@@ -50,49 +50,46 @@ impl<R: RuleRef> Acquisition<R> {
         for index in 0..self.charges.len() {
             let (charge, has_passed) = (&self.charges[index], index < self.current);
             let (rule, left) = (charge.rule(), charge.banned_for());
-            if self.is_refused
-                || left == 0
-                || charge.status.refusal.is_some()
-                || (rule.shadow && has_passed)
-            {
+            let is_moot = rule.shadow && (has_passed || self.is_refused);
+            if left == 0 || charge.status.refusal.is_some() || is_moot {
                 continue;
             }
             let may_wait = rule.limit.can_wait && left <= charge.max_wait.saturating_sub(waited);
-            if !may_wait {
-                self.refuse_banned(index, left);
-            } else if has_passed && !is_handed_over(rule, left) {
+            if !may_wait || self.is_refused {
+                self.charges[index].end(Ending::Refund);
+                let status =
+                    self.charges[index].rule().status_under_ban(&self.charges[index].check, left);
+                self.refuse_at(index, status);
+            } else if has_passed {
                 self.charges[index..]
                     .iter_mut()
                     .rev()
                     .for_each(|charge| _ = charge.end(Ending::Refund));
-                self.current = index;
+                // The key's state may lack its copy of the ban, as after a change of algorithm.
+                (self.current, self.may_hand_over_bans) = (index, false);
             }
         }
     }
 
-    fn refuse_banned(&mut self, index: usize, left: Nanos) {
-        let charge = &mut self.charges[index];
-        charge.end(Ending::Refund);
-        charge.set_status(charge.rule().status_under_ban(&charge.check, left));
-        if !charge.rule().shadow {
+    fn refuse_at(&mut self, index: usize, status: Status) {
+        self.charges[index].set_status(status);
+        if !self.is_refused && !self.charges[index].rule().shadow {
             (self.current, self.is_refused) = (index, true);
         }
     }
 
     /// An unlimited request never waits at its rule, so a ban there refuses it.
     fn charge_banned_unlimited(&mut self) {
-        let ban_of = |(index, (rule, key)): (usize, &(R, KeyId))| {
-            Some((index, rule.borrow().blocks.banned_for(*key))).filter(|(_, left)| *left > 0)
-        };
-        let Some((index, left)) = self.unlimited.iter().enumerate().find_map(ban_of) else {
-            return;
-        };
-        let (rule, key) = self.unlimited.swap_remove(index);
-        let check = Check::plain(rule.borrow(), key, 1);
-        let mut charge = Charge::new(rule, check);
-        charge.set_status(Status::default().banned_for(left));
-        (self.current, self.is_refused) = (self.charges.len(), true);
-        self.charges.push(charge);
+        for (rule, key) in std::mem::take(&mut self.unlimited) {
+            match rule.borrow().blocks.banned_for(key) {
+                0 => self.unlimited.push((rule, key)),
+                left => {
+                    let check = Check::plain(rule.borrow(), key, 1);
+                    self.charges.push(Charge::new(rule, check));
+                    self.refuse_at(self.charges.len() - 1, Status::default().banned_for(left));
+                }
+            }
+        }
     }
 }
 
@@ -103,9 +100,10 @@ impl<R: RuleRef> Charge<R> {
 
     /// The wait of a request that `apply_bans` has not refused. `None` if the store is to decide.
     #[cold]
-    pub(super) fn wait_for_ban(&self) -> Option<Decision> {
+    pub(super) fn wait_for_ban(&self, may_hand_over: bool) -> Option<Decision> {
         let (rule, left) = (self.rule(), Some(self.banned_for()).filter(|left| *left > 0)?);
-        if is_handed_over(rule, left) {
+        let handover = if may_hand_over && rule.limit.refills { HANDOVER } else { 0 };
+        if left <= handover {
             // A shared store got its copy when the ban was set. One in memory could not be lifted from elsewhere.
             if let RuleStore::Memory(memory) = &rule.store {
                 memory.block(&self.check, left);
@@ -116,8 +114,7 @@ impl<R: RuleRef> Charge<R> {
         if left > self.check.max_wait {
             return Some(Decision::Refuse(status));
         }
-        let until_handover = if rule.limit.refills { left - HANDOVER } else { left };
-        let until = Until::Retry(until_handover.min(RETRY_INTERVAL));
+        let until = Until::Retry((left - handover).min(RETRY_INTERVAL));
         Some(Decision::Wait(Receipt::UNCOUNTED, status.level, until))
     }
 }
@@ -127,8 +124,4 @@ impl ActiveRule {
     pub(crate) fn status_under_ban(&self, check: &Check, time: Nanos) -> Status {
         self.store.estimate(&Check { max_wait: 0, ..*check }).banned_for(time)
     }
-}
-
-fn is_handed_over(rule: &ActiveRule, left: Nanos) -> bool {
-    rule.limit.refills && left <= HANDOVER
 }

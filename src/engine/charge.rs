@@ -140,7 +140,9 @@ impl<R: RuleRef> Charge<R> {
         let Status { refusal, wait, .. } = self.status;
         match if refusal.is_some() { Some(wait) } else { self.waited } {
             None => self.rule().count_pass(),
-            Some(wait) => self.rule().count_event(self.check.key, refusal, wait, label),
+            Some(wait) => {
+                self.rule().count_event(self.check.key, Status { wait, ..self.status }, label)
+            }
         }
     }
 

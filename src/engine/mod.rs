@@ -111,7 +111,10 @@ impl Engine {
             )));
         }
         let by_name = active.iter().map(|rule| (rule.name, Arc::clone(rule)));
-        self.rules.store(Arc::new(by_name.collect()));
+        let by_name: HashMap<_, _> = by_name.collect();
+        old.values()
+            .for_each(|rule| rule.check_bans_carry_over(by_name.get(&rule.name).map(Arc::as_ref)));
+        self.rules.store(Arc::new(by_name));
         lock(&self.missed_rules).clear();
         self.environment.blocks.sweep();
         publish(active)

@@ -11,7 +11,7 @@ use crate::config::{KeyId, MAX_PERIOD};
 use crate::error::Error;
 use crate::reason::Reason;
 use crate::store::Check;
-use crate::store::blocks::bans::{Ban, too_many_bans};
+use crate::store::blocks::bans::Ban;
 use crate::time::Nanos;
 
 /// The most keys in a listing.
@@ -37,15 +37,17 @@ impl ActiveRule {
         let ban = Arc::new(Ban { keys: keys.into(), label: label.into(), until });
         self.blocks.add_own_ban(Arc::clone(&ban))?;
         let Some(remote) = self.remote() else { return Ok(()) };
-        if !remote.blocks().write_ban(self.name, &ban).await? {
-            return Err(too_many_bans());
-        }
+        remote.blocks().write_bans().await?;
+        self.blocks.check_is_in_force(&ban)?;
         // Other instances read the list only once a second, and those of older releases never. So each key's
         // own state gets a copy. The ban holds without it, so a failure is no error.
-        if let Some(rule) = self.store.as_remote() {
-            for key in keys {
-                _ = rule.block(&self.plain(*key), until.saturating_sub(self.blocks.now())).await;
-            }
+        let Some(rule) = self.store.as_remote() else { return Ok(()) };
+        for key in keys {
+            _ = rule.block(&self.plain(*key), until.saturating_sub(self.blocks.now())).await;
+        }
+        // Another instance may have lifted the ban before its copy was there to be lifted too.
+        if remote.blocks().refresh().await.is_ok() && self.blocks.check_is_in_force(&ban).is_err() {
+            _ = remote.unblock_under_any_algorithm(&self.name, keys).await;
         }
         Ok(())
     }
@@ -62,11 +64,9 @@ impl ActiveRule {
             };
         }
         let Some(remote) = self.remote() else { return Ok(was_found) };
-        let was_banned = remote.blocks().lift(self.name, keys).await?;
-        if was_banned {
-            remote.unblock_under_any_algorithm(&self.name, keys).await?;
-        }
-        Ok(was_found || was_banned)
+        let banned = remote.blocks().lift(self.name, keys).await?;
+        remote.unblock_under_any_algorithm(&self.name, &banned).await?;
+        Ok(was_found || !banned.is_empty())
     }
 
     /// Blocks a key for an upstream's retry time. That is no ban, since pauses are many and short.
@@ -107,26 +107,19 @@ impl ActiveRule {
         Ok(longest.map(|(is_ban, time_left)| listed("", time_left, is_ban)))
     }
 
-    /// The keys of the ban that is shown as `label`. Empty if there is none.
-    pub(crate) async fn banned_as(&self, label: &str) -> Result<Vec<KeyId>, Error> {
-        let bans = self.current_bans().await?;
-        one_client(bans.iter().filter(|ban| *ban.label == *label).map(|ban| ban.keys.to_vec()))
-    }
-
-    /// The keys of the client that is shown as `label` among the bans, the lock-outs or the most rejected.
+    /// The keys of the client that is shown as `label` among the bans, or else among the lock-outs and the most
+    /// rejected. Empty if there is none.
     pub(crate) async fn shown_as(&self, label: &str) -> Result<Vec<KeyId>, Error> {
-        let mut keys = self.banned_as(label).await?;
-        if keys.is_empty() {
-            let lock_outs = self.lock_outs(|_, text| text == label, 2).await?;
-            let known =
-                lock_outs.iter().map(|(key, ..)| *key).chain(self.counters.rejected_as(label));
-            keys = one_client(known.map(|key| vec![key]))?;
+        let bans = self.current_bans().await?;
+        let banned = one_client(
+            bans.iter().filter(|ban| *ban.label == *label).map(|ban| ban.keys.to_vec()),
+        )?;
+        if !banned.is_empty() {
+            return Ok(banned);
         }
-        if keys.is_empty() {
-            let problem = "no blocked key is shown like that. A digest or a shortened key cannot be turned back";
-            return Err(Error::new(format!("{problem}, so give the key itself")));
-        }
-        Ok(keys)
+        let lock_outs = self.lock_outs(|_, text| text == label, 2).await?;
+        let known = lock_outs.iter().map(|(key, ..)| *key).chain(self.counters.rejected_as(label));
+        one_client(known.map(|key| vec![key]))
     }
 
     async fn current_bans(&self) -> Result<Vec<Arc<Ban>>, Error> {

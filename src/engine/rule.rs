@@ -253,14 +253,13 @@ impl ActiveRule {
         self.counters.count(Outcome::Pass);
     }
 
-    /// Counts a refusal, or a delay if `reason` is `None`. `label` gives the readable key, and is
+    /// Counts a refusal, or a delay if the status has none. `label` gives the readable key, and is
     /// called only if the rule [is watched](Self::is_watched) or the key has just been found locked out.
     #[inline(always)]
     pub(crate) fn count_event(
         &self,
         key: KeyId,
-        reason: Option<Reason>,
-        wait: Nanos,
+        Status { refusal: reason, wait, level }: Status,
         label: impl FnOnce(&Self) -> String,
     ) {
         if reason.is_some() {
@@ -273,11 +272,13 @@ impl ActiveRule {
             Some(Reason::OverLimit) => self.block_for.is_some(),
             reason => reason == Some(Reason::Blocked),
         };
-        let needs_label = may_be_locked_out && self.lacks_label(key, wait);
+        // The wait may be that of a window which outlasts the block.
+        let blocked_for = wait.min(level.grows_in);
+        let needs_label = may_be_locked_out && self.lacks_label(key, blocked_for);
         if needs_label || self.is_watched() {
             let label = label(self);
             if needs_label {
-                self.note_lock_out(key, label.clone(), wait);
+                self.note_lock_out(key, label.clone(), blocked_for);
             }
             self.emit_event(key, label, reason, wait);
         }
@@ -314,6 +315,20 @@ impl ActiveRule {
         }
         if let Some(observer) = &self.environment.options.observer {
             observer(&event);
+        }
+    }
+
+    /// Warns if a reload to `next` leaves this rule's bans with no effect.
+    pub(super) fn check_bans_carry_over(&self, next: Option<&Self>) {
+        let keys = |rule: &Self| (rule.key.to_string(), rule.ipv6_prefix, rule.shadow);
+        let may_lose_effect = next.is_none_or(|next| keys(next) != keys(self)) && !self.shadow;
+        if let bans @ 1.. = if may_lose_effect { self.blocks.bans().len() } else { 0 } {
+            let change = "the rule is gone, or has another key, or is now a shadow rule";
+            tracing::warn!(
+                rule = self.name.as_str(),
+                bans,
+                "{change}, so its bans may no longer refuse anyone"
+            );
         }
     }
 

@@ -289,7 +289,7 @@ impl Limiter {
 fn refuse(rule: &ActiveRule, key: &impl AsKey, check: &Check, status: Status) -> Admission {
     let reason = status.refusal.unwrap_or(Reason::OverLimit);
     let label = |rule: &ActiveRule| rule.label(|writer| key.write_key(writer));
-    rule.count_event(check.key, Some(reason), status.wait, label);
+    rule.count_event(check.key, Status { refusal: Some(reason), ..status }, label);
     if rule.shadow {
         return Ok(Permit::EMPTY);
     }

@@ -17,6 +17,8 @@ pub(super) struct Name {
     /// See `ParsedKey::is_opaque`.
     is_opaque: bool,
     is_parsed: bool,
+    /// See `CheckedRule::is_in_doubt`.
+    is_in_doubt: bool,
 }
 
 impl Name {
@@ -31,24 +33,26 @@ impl Name {
                 text: Some(text),
                 is_opaque,
                 is_parsed: true,
+                is_in_doubt: false,
             };
         }
         let text =
             if let [Part::Text(bytes)] = &parts[..] { str::from_utf8(bytes).ok() } else { None };
+        let is_in_doubt = text.is_some_and(|text| rule.is_in_doubt(text));
         let (is_opaque, text) =
             (text.is_some_and(|text| rule.is_opaque(text)), text.map(str::to_owned));
         let mut readings = rule.readings_of(&parts);
         if rule.key.is_global() {
             readings = readings.map_err(|_| Error::new(Reason::NeedlessKey.text()));
         }
-        Self { rule, readings, text, is_opaque, is_parsed: false }
+        Self { rule, readings, text, is_opaque, is_parsed: false, is_in_doubt }
     }
 
     /// Never empty.
     pub(super) async fn keys(&self) -> Result<Vec<KeyId>, Error> {
         self.check_is_not_in_doubt()?;
         match self.text.as_deref().filter(|_| self.is_opaque) {
-            Some(label) => self.rule.shown_as(label.trim()).await,
+            Some(label) => self.keys_shown_as(label).await,
             None => Ok(self.hashed(self.readings.as_ref().map_err(Error::clone)?)),
         }
     }
@@ -60,7 +64,10 @@ impl Name {
             return Ok((self.keys().await?, label.trim().to_owned()));
         }
         let readings = self.readings.as_ref().map_err(Error::clone)?;
-        if let Some(text) = self.text.as_ref().filter(|_| self.is_opaque) {
+        if readings.iter().all(|reading| self.rule.exempts(reading)) {
+            return Err(Error::new("the address is in `exempt_ips`, so a ban would not stop it"));
+        }
+        if let Some(text) = self.text.as_ref().filter(|_| self.is_in_doubt) {
             // Its label is a digest of its own, so that a look-up of the text never takes this ban for the client.
             return Ok((
                 self.hashed(readings),
@@ -74,11 +81,12 @@ impl Name {
         Ok((self.hashed(readings), self.rule.label(|writer| writer.reading(shown))))
     }
 
-    /// A program's text that looks like a digest may come from an event, or from a client who has chosen the
-    /// digest of another's key. So it is never looked up, and never passes in silence.
+    /// A program's text that looks like another client's label may come from an event, or from a client who has
+    /// chosen it for that reason. So it is never looked up, and never passes in silence.
     pub(super) fn check_is_not_in_doubt(&self) -> Result<(), Error> {
-        if self.is_opaque && !self.is_parsed {
-            let problem = "the key looks like a digest, or is cut short as in an event";
+        if self.is_in_doubt {
+            let problem =
+                "the text looks like what an event shows for another client, such as a digest";
             return Err(Error::new(format!(
                 "{problem}: to name the client behind it, use `parse_key`"
             )));
@@ -86,8 +94,8 @@ impl Name {
         Ok(())
     }
 
-    /// Lifts the blocks of the name as it is, or else of what `parse_key` makes of it, or else of the ban with
-    /// that label. The last finds a ban whose rule has had another key since.
+    /// Lifts the blocks of the name as it is, or else of what `parse_key` makes of it, or else of the key with
+    /// that label. The last finds a later alternative of a fallback key, or a ban whose rule has another key by now.
     pub(super) async fn unblock(&self) -> Result<bool, Error> {
         let rule = &self.rule;
         let text = self.text.as_deref();
@@ -98,8 +106,9 @@ impl Name {
             return Ok(true);
         }
         let labelled = match text {
-            Some(label) if self.is_opaque => rule.shown_as(label.trim()).await?,
-            Some(label) => rule.banned_as(label).await?,
+            Some(label) if self.is_opaque => self.keys_shown_as(label).await?,
+            // A store that does not allow a listing has shown no label either.
+            Some(label) => rule.shown_as(label).await.unwrap_or_default(),
             None => Vec::new(),
         };
         match &self.readings {
@@ -107,6 +116,13 @@ impl Name {
             Err(error) if keys.is_empty() => Err(error.clone()),
             _ => Ok(false),
         }
+    }
+
+    async fn keys_shown_as(&self, label: &str) -> Result<Vec<KeyId>, Error> {
+        let problem =
+            "no blocked key is shown like that. A digest or a shortened key cannot be turned back";
+        let keys = Some(self.rule.shown_as(label.trim()).await?).filter(|keys| !keys.is_empty());
+        keys.ok_or_else(|| Error::new(format!("{problem}, so give the key itself")))
     }
 
     /// Without repeats.

@@ -211,6 +211,14 @@ fn a_waiter_goes_on_within_a_second_of_the_lifting_and_holds_up_nobody() {
 }
 
 #[test]
+fn the_retry_time_is_that_of_the_longest_ban() {
+    let app = App::new([per_ip(bucket(1)), Rule::new("second", Key::ip(), bucket(1))]);
+    block(&app, 10_000);
+    now(app.layer.limiter("second").unwrap().block(CLIENT, ms(3_600_000))).unwrap();
+    assert_eq!(header(&app.answer(get("/")), "retry-after"), "3600");
+}
+
+#[test]
 fn a_sleeper_meets_a_ban_under_any_of_its_rules_and_is_charged_nothing() {
     let month = || Limit::sliding_log(Rate::per_hour(9));
     let unlimited = tower_sluice::PlanSource::from_fn(|_| Some(tower_sluice::Plan::unlimited()));

@@ -115,20 +115,18 @@ async fn support_can_block_and_reset() {
     let gateway = Gateway::start();
     let admin = async |path| gateway.call("admin", "POST", &format!("/admin/{path}")).await;
     assert_eq!(gateway.call("free", "POST", "/admin/reset/requests/ada").await.status(), 401);
+    assert_eq!(admin("block/requests/free-key/600").await.status(), 404);
     assert_eq!(admin("block/requests/ada/600").await.status(), 204);
     let refused = gateway.generate("free").await;
     assert!((590..=600).contains(&header(&refused, "retry-after").parse().unwrap()));
     assert_eq!(json_of(refused).await["error"]["code"], "account_suspended");
     assert_eq!(gateway.generate("pro").await.status(), 200);
 
-    assert_eq!(json_of(admin("reset/requests/adda").await).await, json!({ "found": false }));
+    assert_eq!(json_of(admin("reset/requests/alan").await).await, json!({ "found": false }));
     assert_eq!(json_of(admin("reset/requests/ada").await).await, json!({ "found": true }));
     assert_eq!(gateway.generate("free").await.status(), 200);
     assert_eq!(
-        [
-            admin("reset/nothing/ada").await.status(),
-            admin("reset/requests/number:x").await.status()
-        ],
+        [admin("reset/nothing/ada").await.status(), admin("reset/model/ada").await.status()],
         [404, 400]
     );
 }
@@ -149,10 +147,10 @@ async fn support_lists_and_lifts_a_ban_on_an_unlimited_key_and_the_month_is_kept
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| json!([it["rule"], it["key"], it["ban"]]));
+        .map(|it| json!([it["rule"], it["key"], it["kind"]]));
     assert_eq!(
         Value::from_iter(rows),
-        json!([["monthly", "staff", true], ["monthly", "ada", true]])
+        json!([["monthly", "staff", "ban"], ["monthly", "ada", "ban"]])
     );
     for path in ["unblock/monthly/staff", "unblock/monthly/ada"] {
         assert_eq!(json_of(admin("POST", path).await).await, json!({ "found": true }));

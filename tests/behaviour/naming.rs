@@ -52,11 +52,66 @@ fn clients() -> Vec<Client> {
         (Key::ip().and(user()), || get("/a").header("user", "a b"), "192.0.2.1 a b"),
         (Key::ip().and(Key::route()), || get("/a"), "192.0.2.1 /{*rest}"),
         (Key::host(), || get("/a").header("host", "a.example"), "A.example:443"),
-        (Key::bearer().or(Key::ip()), || get("/a"), "192.0.2.1"),
+        (Key::ip(), || get("/a"), "192.0.2.1:4711"),
+        (
+            Key::extension::<u128>(),
+            || get("/a").extension(u128::MAX - 5),
+            "340282366920938463463374607431768211450",
+        ),
+        (
+            Key::bearer(),
+            || get("/a").header("authorization", "Bearer t"),
+            "Authorization: bearer t",
+        ),
         (Key::bearer().or(Key::ip()), || get("/a").header("authorization", "Bearer t"), "t"),
         (user(), || get("/a").header("user", "007"), "007"),
-        (user(), || get("/a"), "(missing)"),
     ]
+}
+
+/// Those that only a person's text names, since a client could choose the same text.
+fn written_clients() -> Vec<Client> {
+    let (user, ada) = (|| Key::header("user"), || get("/a").header("user", "Ada L"));
+    vec![
+        (Key::bearer().or(Key::ip()), || get("/a"), "192.0.2.1"),
+        (user(), || get("/a"), "(missing)"),
+        (user(), ada, "\"Ada L\""),
+        (user(), ada, "header:user=Ada L"),
+        (user(), ada, "User: Ada L"),
+    ]
+}
+
+#[test]
+fn a_person_s_text_bans_its_client_and_a_program_s_never_bans_another() {
+    for (key, request, text) in written_clients() {
+        let app = App::new([rule(key.clone())]);
+        let limiter = limiter_of(&app);
+        let is_label = text.starts_with(['(', '1']);
+        assert_eq!(now(limiter.block(text, HOUR)).is_err(), is_label, "{key}: {text}");
+        assert_eq!(app.status(request()), 200, "{key}: {text}");
+        app.clock.advance(ms(1000));
+        now(limiter.block(limiter.parse_key(text).unwrap(), HOUR)).unwrap();
+        assert_eq!(app.status(request()), 429, "{key}: {text}");
+        assert!(
+            now(limiter.unblock(text)).unwrap() && app.status(request()) == 200,
+            "{key}: {text}"
+        );
+    }
+}
+
+#[test]
+fn a_lock_out_is_lifted_by_its_label_and_by_a_log_s_form_of_it() {
+    for (show_key, label) in [(true, "test"), (false, "key=\"#9f86d081\"")] {
+        let key = Key::header("a").or(Key::header("b"));
+        let app = App::new([rule(key).block_for([HOUR]).show_key(show_key)]);
+        let limiter = limiter_of(&app);
+        assert_eq!(app.passing(2, || get("/a").header("b", "test")), 1);
+        let lifted = if show_key {
+            now(limiter.unblock(label))
+        } else {
+            now(limiter.unblock(limiter.parse_key(label).unwrap()))
+        };
+        assert!(lifted.unwrap() && now(limiter.blocked()).unwrap().keys.is_empty(), "{label}");
+    }
 }
 
 #[test]
@@ -91,7 +146,7 @@ fn what_an_event_shows_reaches_its_client_or_is_an_error() {
         (Key::param("rest"), || get(&format!("/{}", "%c3%a9".repeat(80))), ""),
         (Key::header("a").or(Key::header("b")), || get("/a").header("b", "x"), ""),
     ];
-    for (key, request, _) in clients().into_iter().chain(odd) {
+    for (key, request, _) in clients().into_iter().chain(written_clients()).chain(odd) {
         for most_rejected in [0, 3] {
             let (sender, events) = mpsc::channel();
             let app = App::with(policy([rule(key.clone())]), |builder| {
@@ -136,6 +191,7 @@ fn a_name_that_cannot_be_the_rule_s_key_is_an_error_that_does_not_quote_it() {
         (Key::global(), "secret", "takes the key ()"),
         (Key::bearer().and(Key::ip()), "secret", "2 values"),
         (Key::bearer(), "#2bb80d53", "parse_key"),
+        (Key::ip().and(Key::route()), "192.0.2.1 /secret/1", "the rule has: /{*rest}"),
     ] {
         let limiter = limiter_of(&App::new([rule(key)]));
         for error in [
@@ -150,6 +206,15 @@ fn a_name_that_cannot_be_the_rule_s_key_is_an_error_that_does_not_quote_it() {
     }
     let limiter = limiter_of(&App::new([rule(Key::ip())]));
     assert!(now(limiter.block(42, HOUR)).is_err() && now(limiter.unblock("secret")).is_err());
+    for (key, text) in
+        [(Key::host(), "https://a.example"), (Key::bearer().or(Key::ip()), "192.0.2.0/24")]
+    {
+        assert!(limiter_of(&App::new([rule(key)])).parse_key(text).is_err(), "{text}");
+    }
+    let exempting = limiter_of(&App::of(policy([rule(Key::ip())]).exempt_ips(["192.0.2.0/24"])));
+    assert!(
+        now(exempting.block("192.0.2.1", HOUR)).unwrap_err().to_string().contains("exempt_ips")
+    );
     let shadow = limiter_of(&App::new([rule(Key::ip()).shadow(true)]));
     assert!(now(shadow.block("192.0.2.1", HOUR)).unwrap_err().to_string().contains("shadow"));
 }
@@ -169,6 +234,9 @@ fn a_client_s_choice_of_name_neither_reaches_another_nor_escapes_a_ban() {
         assert!(!passes(name), "{name}");
     }
     now(limiter.block("007", HOUR)).unwrap();
+    let pair = || Key::from_fn(|_| Some(""));
+    now(limiter_of(&App::new([rule(pair().and(pair()))])).block(("1 2 3 4 5 6", "7"), HOUR))
+        .unwrap();
     assert!(passes("test") && limiter.try_acquire_sync(7, 1).is_ok());
 }
 
@@ -191,7 +259,10 @@ fn a_ban_is_lifted_by_its_label_after_the_rule_s_key_has_changed() {
     let app = App::new([rule(Key::ip())]);
     let limiter = limiter_of(&app);
     now(limiter.block("2001:db8::1", HOUR)).unwrap();
-    app.layer.reload(policy([rule(Key::ip())]).ipv6_prefix(64).build().unwrap()).unwrap();
+    let log = logged(|| {
+        app.layer.reload(policy([rule(Key::ip())]).ipv6_prefix(64).build().unwrap()).unwrap()
+    });
+    assert!(log.contains("its bans may no longer refuse anyone"), "{log}");
     assert!(now(limiter.unblock("2001:db8::/56")).unwrap());
     assert_eq!(now(limiter.blocked()).unwrap().keys, []);
 }

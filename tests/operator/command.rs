@@ -17,6 +17,12 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     };
     app.limiter("monthly").unwrap().raise_used("test", 1200).await.unwrap();
     assert_eq!(say(&["blocked"]), "No key is blocked.\n");
+    assert!(
+        keys(POLICY, &url, &["block", "monthly", "tset", "1h"])
+            .err
+            .contains("no count for this key")
+    );
+    say(&["unblock", "monthly", "tset"]);
     assert_eq!(
         say(&["usage", "monthly", "test", "--plan", "pro"]),
         "monthly: 1,200 of 5,000 used.\nA request passes now.\n"
@@ -29,7 +35,12 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     );
     assert!(
         say(&["block", "monthly", "test", "36h 30min"])
-            .starts_with("monthly: the key is banned for 2190min.")
+            .starts_with("monthly: the key is banned for 1d 12h.")
+    );
+    let shorter = keys(POLICY, &url, &["block", "monthly", "test", "5s", "--json"]).json();
+    assert!(
+        shorter["banned_seconds"].as_u64() > Some(86_400)
+            && shorter["warnings"][0].to_string().contains("unblock it first")
     );
     assert_eq!(
         say(&["blocked"]),
@@ -67,8 +78,9 @@ async fn a_key_s_text_puts_no_control_character_on_the_terminal_and_can_be_paste
     }
     let json: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert_eq!(json["blocked"][0]["key"], "\u{1b}[2J\n\u{9b}\u{7f}\u{202e}x");
-    keys(POLICY, &url, &["unblock", "login", table.trim_end().rsplit(' ').next().unwrap()])
-        .succeeds();
+    let lifted =
+        keys(POLICY, &url, &["unblock", "login", table.trim_end().rsplit(' ').next().unwrap()]);
+    assert!(lifted.code == 0 && lifted.err.contains("still at its limit"), "{lifted:?}");
     assert_eq!(list(), "No key is blocked.\n");
 }
 
@@ -77,13 +89,14 @@ fn each_mistake_is_named_with_exit_status_1() {
     let server = Server::start();
     for (arguments, expected) in [
         (&["blocked", "montly"][..], "did you mean \"monthly\"?"),
+        (&["block", "secret", "monthly", "1h"], "no such rule"),
         (&["usage", "monthly", "secret", "--plan", "por"], "has no plan \"por\""),
         (&["block", "monthly", "secret", "60"], "a time with its unit"),
         (&["block", "monthly", "2h", "secret"], "a time with its unit"),
         (&["block", "monthly", "#00000000", "1h"], "give the key itself"),
         (&["unblock", "monthly", "secret"], "the key is not blocked"),
         (&["reset", "monthly", "secret"], "no count and no block"),
-        (&["usage", "guard", "secret"], "are local"),
+        (&["usage", "guard", "secret"], "it is local"),
     ] {
         let error = keys(POLICY, &server.url(), arguments).fails_with(expected);
         assert!(!error.contains("secret"), "{error}");

@@ -1,8 +1,11 @@
 //! What is particular to Redis: permissions, a loss of data, and what the bans cost it.
 
+use std::collections::BTreeSet;
+
 use futures_util::future::try_join_all;
 
 use crate::support::example::eventually;
+use crate::support::proxy::Proxy;
 use crate::support::redis::Server;
 use crate::{HOUR, POLICY, instance, keys, status, store};
 
@@ -45,6 +48,97 @@ async fn bans_are_written_back_after_a_loss_but_lifted_ones_are_not() {
     newcomer.block("d", HOUR).await.unwrap();
     eventually("both lists", async || count() == 3).await;
     assert!(newcomer.try_acquire("c", 1).await.is_ok());
+}
+
+/// The keys that a fresh process finds banned under the rule `login`, which shows them.
+fn banned(url: &str) -> Vec<String> {
+    let list = keys(POLICY, url, &["blocked", "login", "--json"]).json();
+    let names =
+        list["blocked"].as_array().unwrap().iter().map(|it| it["key"].as_str().unwrap().to_owned());
+    names.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+#[tokio::test]
+async fn a_restart_from_a_snapshot_loses_no_ban_and_revives_none() {
+    let mut server = Server::start();
+    let url = server.url();
+    let login = instance(POLICY, store(&url)).limiter("login").unwrap();
+    try_join_all(["kept", "lifted", "extended"].map(|key| login.block(key, HOUR))).await.unwrap();
+    server.run::<()>("SAVE");
+    try_join_all(["new", "extended"].map(|key| login.block(key, HOUR * 2))).await.unwrap();
+    assert!(login.unblock("lifted").await.unwrap());
+    server.restart();
+    eventually("the list", async || banned(&url) == ["extended", "kept", "new"]).await;
+    assert!(login.usage("extended").await.unwrap().wait() > Some(HOUR));
+    eventually("the copy to be lifted", async || login.try_acquire("lifted", 1).await.is_ok())
+        .await;
+}
+
+#[tokio::test]
+async fn an_instance_that_is_behind_neither_drops_a_ban_nor_revives_one() {
+    for loses_data in [false, true] {
+        let server = Server::start();
+        let (url, link) = (server.url(), Proxy::to(server.port));
+        let [ahead, behind] =
+            [&url, &link.url()].map(|url| instance(POLICY, store(url)).limiter("login").unwrap());
+        try_join_all(["kept", "lifted"].map(|key| ahead.block(key, HOUR))).await.unwrap();
+        assert_eq!(behind.blocked().await.unwrap().keys.len(), 2);
+        link.set_down(true);
+        // The extension is all that tells this ban from the one that the other instance knows.
+        try_join_all(["new", "lifted"].map(|key| ahead.block(key, HOUR * 2))).await.unwrap();
+        assert!(ahead.unblock("lifted").await.unwrap());
+        if loses_data {
+            server.run::<()>("FLUSHALL");
+        }
+        link.set_down(false);
+        for limiter in [&behind, &ahead, &behind] {
+            eventually("Redis", async || limiter.blocked().await.is_ok()).await;
+        }
+        assert_eq!(banned(&url), ["kept", "new"], "{loses_data}");
+        assert_eq!(behind.blocked().await.unwrap().keys.len(), 2);
+    }
+}
+
+#[tokio::test]
+async fn an_instance_that_has_missed_more_liftings_than_are_kept_believes_the_store() {
+    let server = Server::start();
+    let link = Proxy::to(server.port);
+    let [ahead, behind] = [server.url(), link.url()]
+        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    ahead.block("a", HOUR).await.unwrap();
+    assert_eq!(behind.blocked().await.unwrap().keys.len(), 1);
+    link.set_down(true);
+    for _ in 0..40 {
+        ahead.block("a", HOUR).await.unwrap();
+        assert!(ahead.unblock("a").await.unwrap());
+    }
+    drop(ahead);
+    link.set_down(false);
+    eventually("Redis", async || behind.blocked().await.is_ok()).await;
+    assert_eq!(banned(&server.url()), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_evicted_page_is_written_back_once_a_newcomer_misses_it() {
+    let server = Server::start();
+    let login = instance(POLICY, store(&server.url())).limiter("login").unwrap();
+    login.block("a", HOUR).await.unwrap();
+    let pages: Vec<String> = server.run("KEYS *:bans:*");
+    server.run::<()>(&format!("DEL {}", pages[0]));
+    eventually("the page", async || banned(&server.url()) == ["a"]).await;
+}
+
+#[tokio::test]
+async fn a_label_lasts_as_long_as_its_lock_out_and_not_as_its_window() {
+    let server = Server::start();
+    let app = instance(&POLICY.replace("'1/min'", "'1/20h'"), store(&server.url()));
+    assert_eq!(
+        [status(&app, "/login/a", "").await, status(&app, "/login/a", "").await],
+        [200, 429]
+    );
+    let labels = || server.run::<Vec<String>>("KEYS *:labels:*");
+    eventually("the label", async || !labels().is_empty()).await;
+    assert!((500..=603).contains(&server.run::<u64>(&format!("TTL {}", labels()[0]))));
 }
 
 #[tokio::test]

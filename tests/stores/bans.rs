@@ -87,6 +87,29 @@ async fn a_ban_outlasts_any_reload_and_stays_lifted_after_a_rollback() {
 }
 
 #[tokio::test]
+async fn a_lifting_reaches_every_key_of_the_ban_and_every_shard() {
+    let (backend, sharded) =
+        (Backend::start(), || manual(Limit::token_bucket(Rate::per_second(80))).shards(4));
+    let app = App::new(&backend, sharded());
+    app.limiter.block("2001:db8::1", DAY).await.unwrap();
+    app.layer.reload(policy(manual(monthly(100)))).unwrap();
+    assert!(app.limiter.unblock("2001:db8::/56").await.unwrap());
+    app.layer.reload(policy(sharded())).unwrap();
+    for _ in 0..8 {
+        assert_eq!(refusal(&app.limiter, "2001:db8::1").await, None);
+    }
+}
+
+#[tokio::test]
+async fn a_waiter_does_not_pass_in_a_ban_s_last_second_under_another_algorithm() {
+    let backend = Backend::start();
+    let app = App::new(&backend, manual(monthly(100)));
+    app.limiter.block((), seconds(1)).await.unwrap();
+    app.layer.reload(policy(manual(Limit::token_bucket(Rate::per_second(5))))).unwrap();
+    assert_eq!(app.limiter.reserve((), 1).await.unwrap().wait(), Some(seconds(1)));
+}
+
+#[tokio::test]
 async fn a_listing_has_bans_first_and_its_digests_lift_them() {
     let rule = manual(Limit::sliding_log(Rate::per_minute(1))).block_for([seconds(600), DAY]);
     let backend = Backend::start();
@@ -138,6 +161,17 @@ async fn past_the_bound_a_ban_is_an_error_and_a_listing_is_cut_short() {
     }
     let full = limiter.block(10_000, DAY).await.unwrap_err().to_string();
     assert!(full.contains("has 10000 bans") && full.contains("\"api\""), "{full}");
+    // Bans that come while an earlier one is being written.
+    let one_after_another = async |first: u64| {
+        for key in first..first + 10 {
+            assert!(limiter.block(key, DAY).await.is_err(), "{key}");
+        }
+    };
+    let later = async |number: u64| {
+        tokio::time::sleep(std::time::Duration::from_millis(number)).await;
+        one_after_another(30_000 + 10 * number).await;
+    };
+    join_all((0..8).map(later)).await;
     assert!(limiter.try_acquire(10_000, 1).await.is_ok());
     limiter.block(1, DAY * 2).await.unwrap();
     assert_eq!(listed(limiter).await.len(), 10_000);

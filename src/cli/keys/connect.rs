@@ -31,6 +31,7 @@ pub(super) async fn open(
     policy: &Policy,
     url: &str,
     prefix: Option<&str>,
+    warnings: &mut Vec<String>,
 ) -> Result<RateLimitLayer, Failure> {
     let mut store = Store::from_url(url)?.for_operator().deadline(DEADLINE);
     if let Some(prefix) = prefix {
@@ -42,9 +43,8 @@ pub(super) async fn open(
     let silent = |_| format!("the store gave no answer within {TIME_TO_CONNECT:?}");
     let has_instances = timeout(TIME_TO_CONNECT, has_instances(remote)).await.map_err(silent)??;
     if !has_instances && policy.0.rules.iter().any(|rule| !rule.local) {
-        eprintln!(
-            "warning: no instance is using this store and prefix now. If the app is running, check `--store` and `--prefix`"
-        );
+        let advice = "If the app is running, check `--store` and `--prefix`";
+        warnings.push(format!("no instance is using this store and prefix now. {advice}"));
     }
     Ok(layer)
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use crate::cli::output::grouped;
-use crate::config::units::Span;
 use crate::engine::{BlockList, BlockedKey, Usage};
-use crate::time::{DAY, HOUR, MINUTE, Nanos, SECOND, nanos};
+use crate::time::{DAY, HOUR, MINUTE, SECOND, nanos};
 
 pub(super) enum Report {
     /// Each rule's name and list.
@@ -21,7 +20,7 @@ pub(super) enum Report {
     },
     Banned {
         rule: String,
-        time: Nanos,
+        time: Duration,
     },
     Unblocked {
         rule: String,
@@ -44,10 +43,7 @@ impl Report {
                 lines
             }
             Self::Banned { rule, time } => {
-                vec![format!(
-                    "{rule}: the key is banned for {}. Every instance has that within 2 s.",
-                    Span(*time)
-                )]
+                vec![format!("{rule}: the key is banned for {}.", rounded(*time))]
             }
             Self::Unblocked { rule } => {
                 vec![format!("{rule}: the block is lifted, and the count is kept.")]
@@ -58,12 +54,16 @@ impl Report {
         }
     }
 
-    pub(super) fn json(&self) -> String {
+    pub(super) fn json(&self, warnings: &[String]) -> String {
         let block =
             |it: &BlockedKey| json!({ "kind": kind(it), "seconds_left": seconds(it.time_left) });
-        let value = match self {
+        let mut value = match self {
             Self::Blocked(lists) => {
-                let entry = |rule: &str, it: &BlockedKey| json!({ "rule": rule, "key": it.key, "kind": kind(it), "seconds_left": seconds(it.time_left) });
+                let entry = |rule: &str, it: &BlockedKey| {
+                    let mut entry = block(it);
+                    (entry["rule"], entry["key"]) = (json!(rule), json!(it.key));
+                    entry
+                };
                 let entries = lists
                     .iter()
                     .flat_map(|(rule, list)| list.keys.iter().map(|it| entry(rule, it)));
@@ -82,11 +82,12 @@ impl Report {
                 "block": blocked.as_ref().map(block),
             }),
             Self::Banned { rule, time } => {
-                json!({ "rule": rule, "banned_seconds": time.div_ceil(SECOND) })
+                json!({ "rule": rule, "banned_seconds": seconds(*time) })
             }
             Self::Unblocked { rule } => json!({ "rule": rule, "unblocked": true }),
             Self::Reset { rule } => json!({ "rule": rule, "reset": true }),
         };
+        value["warnings"] = json!(warnings);
         in_ascii(&value)
     }
 }

@@ -92,6 +92,17 @@ impl RuleBlocks {
         })
     }
 
+    /// For a ban that a shared store was to be given. One that has ended counts as in force.
+    pub(crate) fn check_is_in_force(&self, ban: &Ban) -> Result<(), Error> {
+        self.change_bans(|Bans { own, stored, .. }| match stored.like(ban).or(own.like(ban)) {
+            None if ban.until > self.now() && stored.len() >= MAX_BANS => Err(too_many_bans()),
+            None if ban.until > self.now() => {
+                Err(Error::new("the ban was lifted as soon as it was set"))
+            }
+            _ => Ok(()),
+        })
+    }
+
     /// False if none of the `keys` had such a ban.
     pub(crate) fn lift_own_bans(&self, keys: &[KeyId]) -> bool {
         self.change_bans(|Bans { own, .. }| {

@@ -17,7 +17,8 @@ use super::context::StoreContext;
 use super::keyspace::Keyspace;
 use super::queue::Queue;
 use super::{background, writes};
-use crate::config::{CheckedRule, Key, KeyId, Limit, Rate, Rule};
+use crate::config::rule_check::MAX_SHARDS;
+use crate::config::{CheckedRule, Key, KeyId, Limit, Rate, Rule, RuleName};
 use crate::error::Error;
 use crate::monitor::snapshot::StoreSnapshot;
 use crate::monitor::timings::{Distribution, Timings};
@@ -71,8 +72,15 @@ impl RemoteStore {
         self.blocks.get_or_init(|| {
             let client = Client::new(&self.context, &self.backend, &self.heartbeat.rule);
             let (shared, store) = (SharedBlocks::new(client), Arc::downgrade(self));
-            let on_lift = move |rule: &str, keys: &[KeyId]| {
-                store.upgrade().inspect(|store| store.forget_blocks(rule, keys));
+            let on_lift = move |rule: RuleName, keys: Vec<KeyId>, was_revived| {
+                let Some(store) = store.upgrade() else { return };
+                store.forget_blocks(&rule, &keys);
+                // A store that has gone back in time has the ban's copies again too.
+                if was_revived {
+                    background::spawn(async move {
+                        store.unblock_under_any_algorithm(&rule, &keys).await
+                    });
+                }
             };
             background::spawn(task::run(Arc::clone(&shared), on_lift));
             shared
@@ -87,32 +95,38 @@ impl RemoteStore {
         }
     }
 
-    /// Lifts the keys' blocks under every algorithm that the rule may have had. Otherwise the copy of a ban
+    /// Lifts the keys' blocks under every algorithm and shard that the rule may have had. Otherwise the copy of a ban
     /// would come back with a reload to the algorithm that it was set under.
     pub(crate) async fn unblock_under_any_algorithm(
         &self,
         rule: &str,
         keys: &[KeyId],
     ) -> Result<(), Error> {
-        let rate = Rate::per_second(1);
+        if keys.is_empty() {
+            return Ok(());
+        }
+        // An unblock leaves the key's numbers as they are, so these rules only tell the keys' names.
+        let (rate, named) =
+            (Rate::per_second(MAX_SHARDS), |limit| Rule::new(rule, Key::manual(), limit));
         let mut calls = Vec::new();
-        for limit in [
-            Limit::token_bucket(rate),
-            Limit::token_bucket(rate).warm_up(Duration::from_secs(1)),
-            Limit::leaky_bucket(rate),
-            Limit::fixed_window(rate),
-            Limit::sliding_window(rate),
-            Limit::sliding_log(rate),
-            Limit::concurrency(1),
+        for rule in [
+            named(Limit::token_bucket(rate)),
+            named(Limit::token_bucket(rate)).shards(MAX_SHARDS as u8),
+            named(Limit::token_bucket(rate).warm_up(Duration::from_secs(1))),
+            named(Limit::leaky_bucket(rate)),
+            named(Limit::fixed_window(rate)),
+            named(Limit::sliding_window(rate)),
+            named(Limit::sliding_log(rate)),
+            named(Limit::concurrency(1)),
         ] {
-            // An unblock leaves the key's numbers as they are, so these only tell the algorithm.
-            let rule = Arc::new(Rule::new(rule, Key::manual(), limit).checked()?);
+            let rule = Arc::new(rule.checked()?);
             let keyspace =
                 Arc::new(Keyspace::new(Arc::clone(&self.context), &rule, &self.stem(&rule), None));
-            let target = |key: &KeyId| Target::new(&keyspace, &Check::plain(&rule, *key, 1), 0);
-            calls.extend(
-                keys.iter().map(|key| self.ask(Call::new(Operation::Unblock, target(key)))),
-            );
+            for check in keys.iter().map(|key| Check::plain(&rule, *key, 1)) {
+                let call =
+                    |shard| Call::new(Operation::Unblock, Target::new(&keyspace, &check, shard));
+                calls.extend((0..rule.shards).map(|shard| self.ask(call(shard))));
+            }
         }
         for reply in calls {
             reply.await?;

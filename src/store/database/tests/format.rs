@@ -185,7 +185,7 @@ async fn golden_keys_of_the_bans() {
     let (backend, clock) = (Backend::start(), clock());
     let limiter = shared(&backend, rule(Limit::concurrency(1)), &clock);
     limiter.block((), Duration::from_secs(600)).await.unwrap();
-    assert_eq!(get(&backend, BANS).value.len(), 521);
+    assert_eq!(get(&backend, BANS).value.len(), 513);
     assert!(hex::encode(get(&backend, &format!("{BANS}7324")).value).ends_with(GLOBAL));
 }
 

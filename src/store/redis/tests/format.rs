@@ -295,12 +295,19 @@ async fn golden_abandoned_turns_and_heartbeat() {
 const GLOBAL: u128 = 0xe3b0c44298fc1c149afbf4c8996fb924;
 const PAGE: &str = "sluice:v1:{blocks}:bans:24";
 
-/// The page for one ban of the key `()`, which `ends` so many seconds from the test clock's start.
+/// The page for one ban of the key `()`, with the serial 77. It `ends` so many seconds from the test clock's start.
 fn page(ends: u64, length: u64) -> Vec<u8> {
-    let times =
+    let [ends, length] =
         [1_800_000_000 + ends, length].map(|seconds| (seconds * 1_000_000_000).to_be_bytes());
-    [&b"\x01\0\0\0\x03api\0\0\0\x05(all)"[..], &times.concat(), &[1], &GLOBAL.to_be_bytes()]
-        .concat()
+    let ban = [
+        &b"\0\0\0\x03api\0\0\0\x05(all)"[..],
+        &77_u64.to_be_bytes(),
+        &ends,
+        &length,
+        &[0, 1],
+        &GLOBAL.to_be_bytes(),
+    ];
+    [&[1][..], &ends, &[0; 9], &ban.concat()].concat()
 }
 
 #[tokio::test]
@@ -314,13 +321,17 @@ async fn golden_bans_and_labels() {
         limiter.block((), Duration::from_secs(seconds)).await.unwrap();
     }
     let get = |name: &str| server.run::<Vec<u8>>(&format!("GET {name}"));
-    assert_eq!(get(PAGE), page(600, 600));
+    let mut stored = get(PAGE);
+    let serial: Vec<_> = stored.splice(34..42, 77_u64.to_be_bytes()).collect();
+    assert_eq!(stored, page(600, 600));
+    assert!(limiter.unblock(()).await.unwrap());
+    assert_eq!(get(PAGE), [&stored[..9], &1_u64.to_be_bytes(), &[1], &serial].concat());
     assert_eq!(get(&format!("sluice:v1:{{blocks}}:labels:api:{GLOBAL:x}")), b"\x01(all)");
     let head = get("sluice:v1:{blocks}:bans");
     let set = head[1..].chunks(8).enumerate().filter(|(_, number)| *number != [0; 8]);
     assert_eq!(
         (head[0], head.len(), Vec::from_iter(set.map(|(index, _)| index))),
-        (1, 521, vec![0, 37])
+        (1, 513, vec![36])
     );
 }
 
@@ -331,10 +342,10 @@ async fn a_stored_ban_is_read_and_no_step_back_of_the_date_or_damage_makes_it_lo
         redis::cmd("SET").arg(name).arg(value).exec(&mut server.connect())
     };
     let wait = async || {
+        set("sluice:v1:{blocks}:bans", &[1; 513]).unwrap();
         let limiter = shared(&server, rule(Limit::fixed_window(Rate::per_minute(1))), &clock);
         limiter.usage(()).await.unwrap().wait().unwrap().as_secs()
     };
-    set("sluice:v1:{blocks}:bans", &[1; 521]).unwrap();
     for (value, expected) in [(page(100, 600), 100), (page(7800, 600), 600), (page(0, 600), 0)] {
         set(PAGE, &value).unwrap();
         assert_eq!(wait().await, expected);

@@ -1,12 +1,13 @@
 //! This process's copy of the stored list of bans: reading what has changed, and writing edits.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use super::client::Client;
-use super::edit::{Edit, Lift};
-use super::format::{Entry, Head, PAGES, read_page, write_page};
+use super::edit::{Changes, Edit, Lift};
+use super::format::{Stamps, read_head, read_page, write_head, write_page};
+use super::page::{Entry, PAGES, Page, SeenLifted};
 use crate::config::MAX_PERIOD;
 use crate::error::Error;
 use crate::store::blocks::registry::Registry;
@@ -17,54 +18,74 @@ use crate::time::{MINUTE, Nanos};
 /// How often an edit is tried while other instances keep changing the list.
 const MAX_TRIES: usize = 100;
 /// A page outlasts its last ban by this.
-const PAGE_LINGER: Nanos = MINUTE;
+const LINGER: Nanos = MINUTE;
 
 pub(super) struct Mirror {
     client: Arc<Client>,
     registry: Arc<Registry>,
     /// The head as it was last read, and its bytes, which the next write expects.
-    head: Head,
+    head: Stamps,
     head_bytes: Vec<u8>,
-    /// The id of the list that `pages` are from, and the stamp that each had when it was read.
-    loaded: Head,
-    pages: [Vec<Entry>; PAGES],
+    pages: Box<[Page; PAGES]>,
+    /// The stamp that each page had when it was read.
+    stamps: Stamps,
+    seen_lifted: [SeenLifted; PAGES],
+    /// The pages that the store has lost or has wrong, and that are still to be written.
+    corrected: BTreeSet<usize>,
     /// The store's date at its last answer, and this process's time then.
     times: (Nanos, Nanos),
     /// The bans that have left the list before their end, until the task takes them.
     pub lifted: Vec<Entry>,
+    /// The lifted bans that a store which has gone back in time has had again, until the task takes them.
+    pub revived: Vec<Entry>,
     format_error: Once,
 }
 
 impl Mirror {
     pub(super) fn new(client: Arc<Client>, registry: Arc<Registry>) -> Self {
-        let (head_bytes, times, lifted, format_error) = Default::default();
-        let (head, loaded, pages) = (Head::ABSENT, Head::ABSENT, [const { Vec::new() }; PAGES]);
-        Self { client, registry, head, head_bytes, loaded, pages, times, lifted, format_error }
+        Self {
+            client,
+            registry,
+            head: [0; PAGES],
+            head_bytes: Vec::new(),
+            pages: Box::new(std::array::from_fn(|_| Page::default())),
+            stamps: [0; PAGES],
+            seen_lifted: std::array::from_fn(|_| SeenLifted::default()),
+            corrected: BTreeSet::new(),
+            times: (0, 0),
+            lifted: Vec::new(),
+            revived: Vec::new(),
+            format_error: Once::default(),
+        }
     }
 
     /// Brings the copy up to date, and writes the `lifts` and this process's own bans.
-    pub(super) async fn sync(&mut self, lifts: &[&Lift]) -> Result<Edit, Error> {
+    pub(super) async fn sync(&mut self, lifts: &[&Lift]) -> Result<Changes, Error> {
         self.read(&[]).await?;
         for _ in 0..MAX_TRIES {
             let stale: Vec<_> = (0..PAGES).filter(|page| self.is_stale(*page)).collect();
             if !stale.is_empty() {
                 self.read(&stale).await?;
             }
-            let mut edit = Edit::new(&self.pages, &self.registry, lifts, self.times);
+            let mut edit = Edit::new(&self.pages, self.times);
+            self.corrected.iter().for_each(|page| _ = edit.page(*page));
+            lifts.iter().for_each(|lift| edit.lift(&self.registry, lift));
+            edit.add_own_bans(&self.registry);
+            let mut changes = edit.changes;
             // Only the edit's own pages must be current. Otherwise a busy writer would starve all others.
-            let can_write = !edit.pages.keys().any(|page| self.is_stale(*page));
-            if edit.pages.is_empty() || (can_write && self.write(&mut edit).await?) {
-                for (rule, ban) in &edit.settled {
+            let can_write = !changes.pages.keys().any(|page| self.is_stale(*page));
+            if changes.pages.is_empty() || (can_write && self.write(&mut changes).await?) {
+                for (rule, ban) in &changes.settled {
                     self.registry.rule(*rule).change_bans(|bans| bans.own.remove(ban));
                 }
-                return Ok(edit);
+                return Ok(changes);
             }
         }
         Err(Error::new("other instances keep changing the list of bans"))
     }
 
     fn is_stale(&self, page: usize) -> bool {
-        self.head.stamps[page] != self.loaded.stamps[page]
+        self.head[page] != self.stamps[page]
     }
 
     /// With no `page` it is the head's.
@@ -78,41 +99,57 @@ impl Mirror {
         let names = names.map(|page| self.name(page)).collect();
         let (date, values) = self.client.exchange(names, Vec::new(), Vec::new()).await?;
         self.note_head(date, &values[0])?;
-        for (&page, bytes) in pages.iter().zip(&values[1..]) {
-            // A page with no stamp is left over from a list whose head is gone.
-            let stamp = self.head.stamps[page];
-            let bytes = if stamp == 0 { &[][..] } else { bytes };
-            self.replace(page, stamp, read_page(bytes, date, self.times.1));
+        for (&index, bytes) in pages.iter().zip(&values[1..]) {
+            let (stamp, now) = (self.head[index], self.times.1);
+            let found =
+                if stamp == 0 { Some(Page::default()) } else { read_page(bytes, date, now) };
+            // A page that is gone gets another stamp, so that the instances which still know it read it again.
+            let (is_gone, mut page) = (found.is_none(), found.unwrap_or_default());
+            let seen_lifted = &mut self.seen_lifted[index];
+            seen_lifted.add(&page);
+            let revived = page.lift(|entry| seen_lifted.has(entry));
+            let has_lost_bans = page.put_back_lost(&self.pages[index], seen_lifted, now);
+            let is_wrong = is_gone || has_lost_bans || !revived.is_empty();
+            self.revived.extend(revived);
+            if is_wrong {
+                self.corrected.insert(index);
+            } else {
+                self.corrected.remove(&index);
+            }
+            self.replace(index, stamp, page);
         }
         Ok(())
     }
 
     /// False if another instance has changed the list first.
-    async fn write(&mut self, edit: &mut Edit) -> Result<bool, Error> {
-        let (context, mut head) = (self.client.context(), self.head);
-        // A list that is written back after a loss keeps its id, so that no other instance does that again.
-        if head.id == 0 {
-            head.id = if self.loaded.id == 0 { context.holder } else { self.loaded.id };
+    async fn write(&mut self, changes: &mut Changes) -> Result<bool, Error> {
+        let (mut head, mut writes, (date, now)) = (self.head, Vec::new(), self.times);
+        for (&index, page) in &changes.pages {
+            head[index] = 0;
+            if !page.is_blank() {
+                let times_left =
+                    page.entries.iter().map(|entry| entry.ban.until.saturating_sub(now));
+                let life = times_left.fold(page.kept_until.saturating_sub(date), Nanos::max);
+                let (name, value) = (self.name(Some(index)), write_page(page));
+                head[index] = self.client.context().hasher.hash_one(&value).max(1);
+                writes.push(Write { name, value, life: life.min(MAX_PERIOD) + LINGER });
+            }
         }
-        let mut writes = Vec::new();
-        for (&page, entries) in &edit.pages {
-            let (value, last_end) =
-                (write_page(entries), entries.iter().map(|it| it.ban.until).max());
-            head.stamps[page] = context.hasher.hash_one(&value).max(1);
-            let life = last_end.unwrap_or(0).saturating_sub(self.times.1) + PAGE_LINGER;
-            writes.push(Write { name: self.name(Some(page)), value, life });
-        }
-        // The head outlasts any ban, so its absence always means a loss and never a lifting.
-        let life = MAX_PERIOD + PAGE_LINGER;
-        writes.push(Write { name: self.name(None), value: head.to_bytes(), life });
+        writes.push(Write {
+            name: self.name(None),
+            value: write_head(&head),
+            life: MAX_PERIOD + LINGER,
+        });
         let (reads, expected) = (vec![self.name(None)], self.head_bytes.clone());
         let (date, values) = self.client.exchange(reads, expected, writes).await?;
         if values[0] != self.head_bytes {
             return self.note_head(date, &values[0]).map(|()| false);
         }
-        (self.head, self.head_bytes, self.loaded.id) = (head, head.to_bytes(), head.id);
-        for (page, entries) in std::mem::take(&mut edit.pages) {
-            self.replace(page, head.stamps[page], entries);
+        (self.head, self.head_bytes) = (head, write_head(&head));
+        self.corrected.clear();
+        for (index, page) in std::mem::take(&mut changes.pages) {
+            self.seen_lifted[index].add(&page);
+            self.replace(index, head[index], page);
         }
         Ok(true)
     }
@@ -123,55 +160,29 @@ impl Mirror {
                 tracing::error!(%error, "bans that are set or lifted from now on do not reach this instance");
             }
         };
-        (self.head, self.head_bytes) = (Head::read(bytes).inspect_err(log)?, bytes.to_vec());
+        (self.head, self.head_bytes) = (read_head(bytes).inspect_err(log)?, bytes.to_vec());
         self.times = (date, self.client.context().now());
-        if self.head.id != self.loaded.id {
-            self.take_back_lost_bans();
-        }
-        if self.head.id != 0 {
-            self.loaded.id = self.head.id;
-        }
         Ok(())
     }
 
-    /// The store has lost the list, as Redis does in a restart. Its bans become this process's own, to be written again.
-    fn take_back_lost_bans(&mut self) {
-        self.loaded.stamps = Head::ABSENT.stamps;
-        for Entry { rule, ban, .. } in self.pages.iter_mut().flat_map(std::mem::take) {
-            self.registry.rule(rule).change_bans(|bans| {
-                bans.stored.remove(&ban);
-                bans.own.insert(ban);
-            });
-        }
-    }
-
-    /// Puts a page's new entries in force. A ban that stays is never out of force meanwhile, and keeps its
-    /// end on this process's clock.
-    fn replace(&mut self, page: usize, stamp: u64, mut entries: Vec<Entry>) {
-        let old = std::mem::take(&mut self.pages[page]).into_iter();
-        let mut gone: HashMap<_, _> = old.map(|it| ((it.ban.id(), it.ends, it.rule), it)).collect();
-        let mut added = Vec::new();
-        for entry in &mut entries {
-            match gone.remove(&(entry.ban.id(), entry.ends, entry.rule)) {
-                Some(known) => *entry = known,
-                None => added.push(entry.clone()),
+    /// Puts a page's entries in force. A ban that stays is never out of force meanwhile.
+    fn replace(&mut self, index: usize, stamp: u64, page: Page) {
+        let old = std::mem::replace(&mut self.pages[index], page).entries;
+        let mut gone: HashMap<_, _> = old.into_iter().map(|entry| (entry.place(), entry)).collect();
+        for entry in &self.pages[index].entries {
+            let old = gone.remove(&entry.place());
+            if old.as_ref().is_none_or(|old| !Arc::ptr_eq(&old.ban, &entry.ban)) {
+                self.registry.rule(entry.rule).change_bans(|bans| {
+                    // The new ban may be shorter, if the old one was lifted in between.
+                    old.inspect(|old| bans.stored.remove(&old.ban));
+                    bans.stored.insert(Arc::clone(&entry.ban));
+                });
             }
         }
-        for Entry { rule, ban, .. } in added {
-            self.registry.rule(rule).change_bans(|bans| {
-                // The new ban may be shorter, if the old one was lifted in between.
-                bans.stored.like(&ban).cloned().inspect(|old| bans.stored.remove(old));
-                bans.stored.insert(ban);
-            });
-        }
         for entry in gone.into_values().filter(|entry| entry.ban.until > self.times.1) {
-            self.registry.rule(entry.rule).change_bans(|bans| {
-                if bans.stored.like(&entry.ban).is_some_and(|ban| Arc::ptr_eq(ban, &entry.ban)) {
-                    bans.stored.remove(&entry.ban);
-                    self.lifted.push(entry);
-                }
-            });
+            self.registry.rule(entry.rule).change_bans(|bans| bans.stored.remove(&entry.ban));
+            self.lifted.push(entry);
         }
-        (self.loaded.stamps[page], self.pages[page]) = (stamp, entries);
+        self.stamps[index] = stamp;
     }
 }

@@ -9,7 +9,6 @@ use super::edit::Lift;
 use super::labels::LabelScan;
 use crate::config::{KeyId, RuleName};
 use crate::error::Error;
-use crate::store::blocks::bans::Ban;
 use crate::store::blocks::registry::Registry;
 use crate::store::remote::pending::PendingWrite;
 use crate::sync::lock;
@@ -24,8 +23,8 @@ pub(crate) struct SharedBlocks {
 
 pub(super) struct Request {
     pub task: Task,
-    /// True if a ban was written, or a lift has found one.
-    pub reply: oneshot::Sender<Result<bool, Error>>,
+    /// With the keys of the bans that a lift has found.
+    pub reply: oneshot::Sender<Result<Vec<KeyId>, Error>>,
 }
 
 impl Request {
@@ -37,8 +36,8 @@ impl Request {
 pub(super) enum Task {
     Refresh,
     Lift(Lift),
-    /// The ban itself is among its rule's own, where it stays through an outage. This has its id.
-    Ban(RuleName, KeyId, PendingWrite),
+    /// The bans themselves are among their rules' own, where they stay through an outage.
+    WriteBans(PendingWrite),
 }
 
 impl SharedBlocks {
@@ -53,10 +52,10 @@ impl SharedBlocks {
         self.ask(Task::Refresh).await.map(drop)
     }
 
-    /// Writes one of the rule's own bans. False if the store has no room for it, and it is dropped.
-    pub(crate) async fn write_ban(&self, rule: RuleName, ban: &Ban) -> Result<bool, Error> {
+    /// Writes this process's own bans. Those that the store has no room for are dropped.
+    pub(crate) async fn write_bans(&self) -> Result<(), Error> {
         let (settings, pending) = (&self.client.context().settings, &self.client.context().pending);
-        let written = self.ask(Task::Ban(rule, ban.id(), pending.begin())).await;
+        let written = self.ask(Task::WriteBans(pending.begin())).await.map(drop);
         written.map_err(|error| match settings.is_instance {
             true => Error::new(format!(
                 "{error}. Only this instance has the ban, until it can write it"
@@ -65,8 +64,8 @@ impl SharedBlocks {
         })
     }
 
-    /// False if the store had no ban of these keys.
-    pub(crate) async fn lift(&self, rule: RuleName, keys: &[KeyId]) -> Result<bool, Error> {
+    /// Returns all keys of the bans that it has found, which may be more than `keys`.
+    pub(crate) async fn lift(&self, rule: RuleName, keys: &[KeyId]) -> Result<Vec<KeyId>, Error> {
         self.ask(Task::Lift(Lift { rule, keys: keys.to_vec() })).await
     }
 
@@ -79,7 +78,7 @@ impl SharedBlocks {
         LabelScan::new(&self.client, rule)
     }
 
-    async fn ask(&self, task: Task) -> Result<bool, Error> {
+    async fn ask(&self, task: Task) -> Result<Vec<KeyId>, Error> {
         let (reply, answer) = oneshot::channel();
         lock(&self.requests).push(Request { task, reply });
         self.has_work.notify_one();

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 
 use super::labels;
 use super::mirror::Mirror;
 use super::shared::{Request, SharedBlocks, Task};
-use crate::config::KeyId;
+use crate::config::{KeyId, RuleName};
 use crate::error::Error;
 use crate::store::remote::pending::PendingWrite;
 use crate::sync::lock;
@@ -18,15 +18,23 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 /// The pause after labels could not be written, so that a flood of lock-outs does not keep the task trying.
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(50);
 
-/// Ends once the store has been dropped. `on_lift` hears the rule and keys of each ban that is lifted.
+/// Ends once the store has been dropped. `on_lift` hears the rule and keys of each ban that is lifted, and whether
+/// the store has had it again after that.
 pub(in crate::store::remote) async fn run(
     shared: Arc<SharedBlocks>,
-    on_lift: impl Fn(&str, &[KeyId]),
+    on_lift: impl Fn(RuleName, Vec<KeyId>, bool),
 ) {
     let mut mirror = Mirror::new(Arc::clone(&shared.client), Arc::clone(&shared.registry));
     // Stands for the bans that an outage has left unwritten, so that a flush waits for them.
     let mut owed = None;
     let mut next_poll = Instant::now();
+    // A silent store must not hold up the first requests for longer than connecting to it may take.
+    let (registry, patience) =
+        (Arc::clone(&shared.registry), shared.client.context().settings.connect_timeout());
+    tokio::spawn(async move {
+        _ = timeout(patience, registry.loaded()).await;
+        registry.end_loading();
+    });
     while !shared.client.is_store_gone() {
         let requests = std::mem::take(&mut *lock(&shared.requests));
         let is_poll_due = Instant::now() >= next_poll;
@@ -51,16 +59,17 @@ async fn serve(
     mirror: &mut Mirror,
     requests: Vec<Request>,
     owed: &mut Option<PendingWrite>,
-    on_lift: &impl Fn(&str, &[KeyId]),
+    on_lift: &impl Fn(RuleName, Vec<KeyId>, bool),
 ) {
     let lifts: Vec<_> = requests.iter().filter_map(Request::lift).collect();
     let result = mirror.sync(&lifts).await;
-    mirror.lifted.drain(..).for_each(|entry| on_lift(&entry.rule, &entry.ban.keys));
-    let mut edit = match result {
-        Ok(edit) => edit,
+    mirror.lifted.drain(..).for_each(|entry| on_lift(entry.rule, entry.ban.keys.to_vec(), false));
+    mirror.revived.drain(..).for_each(|entry| on_lift(entry.rule, entry.ban.keys.to_vec(), true));
+    let changes = match result {
+        Ok(changes) => changes,
         Err(error) => {
             for Request { task, reply } in requests {
-                if let Task::Ban(.., write) = task {
+                if let Task::WriteBans(write) = task {
                     if owed.is_some() { write.finish() } else { *owed = Some(write) }
                 }
                 _ = reply.send(Err(error.clone()));
@@ -68,23 +77,24 @@ async fn serve(
             return;
         }
     };
-    if !edit.refused.is_empty() && owed.is_some() {
-        tracing::warn!(
-            bans = edit.refused.len(),
-            "the store has no room for some bans from the outage"
-        );
+    if let Some(write) = owed.take() {
+        write.finish();
+        if changes.refused > 0 {
+            tracing::warn!(
+                bans = changes.refused,
+                "the store has no room for some bans from the outage"
+            );
+        }
     }
-    owed.take().into_iter().for_each(PendingWrite::finish);
-    let mut found = edit.found.drain(..);
+    let mut lifted_keys = changes.lifted_keys.into_iter();
     for Request { task, reply } in requests {
-        _ = reply.send(Ok(match task {
-            Task::Refresh => true,
-            Task::Lift(_) => found.next() == Some(true),
-            Task::Ban(rule, id, write) => {
-                write.finish();
-                !edit.refused.contains(&(rule, id))
-            }
-        }));
+        let mut keys = Vec::new();
+        match task {
+            Task::Refresh => {}
+            Task::Lift(_) => keys.extend(lifted_keys.next().into_iter().flatten()),
+            Task::WriteBans(write) => write.finish(),
+        }
+        _ = reply.send(Ok(keys));
     }
 }
 
