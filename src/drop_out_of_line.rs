@@ -1,6 +1,6 @@
-//! Keeps the drop of a `Result<Permit, Refusal>` small enough to inline.
+//! Keeps a drop small enough to inline, where a rarely used part of the value is large.
 //!
-//! Most callers drop that result at once. If the compiler can see that the drop reads almost none of it,
+//! Most callers drop a `Result<Permit, Refusal>` at once. If the compiler can see that the drop reads almost none of it,
 //! it never fills it in, which saves a third of a decision's instructions.
 
 use std::mem::ManuallyDrop;

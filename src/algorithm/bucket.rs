@@ -114,7 +114,7 @@ impl Algorithm for Bucket {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn(&self, full_at: &FullAt, now: Nanos, cost: u64) -> Nanos {
         let own_cost = if self.pay_later { 0 } else { cost };
         let may_be_missing = self.burst.saturating_sub(own_cost);

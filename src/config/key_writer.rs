@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::key_label::{LOCAL_NAT64, label};
 use super::key_parts::{ParsedKey, Part};
+use crate::drop_out_of_line::DropOutOfLine;
 
 /// The network that providers commonly give one customer.
 pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
@@ -52,7 +53,7 @@ pub struct KeyWriter {
     fingerprint: u64,
     seed: &'static SharedSeed,
     /// If present, the sink receives the parts, and `fingerprint` is not used.
-    sink: Option<Box<Sink>>,
+    sink: DropOutOfLine<Box<Sink>>,
     ipv6_prefix: u8,
     /// Whether a label may show text, which could otherwise be a secret.
     pub(crate) shows_text: bool,
@@ -85,7 +86,13 @@ impl KeyWriter {
     #[inline(always)]
     fn new(sink: Option<Box<Sink>>, ipv6_prefix: u8) -> Self {
         let (fingerprint, seed) = &*SEED;
-        Self { fingerprint: *fingerprint, seed, sink, ipv6_prefix, shows_text: false }
+        Self {
+            fingerprint: *fingerprint,
+            seed,
+            sink: DropOutOfLine::new(sink),
+            ipv6_prefix,
+            shows_text: false,
+        }
     }
 
     /// The key's hash for the memory store, and the result of `write`.
@@ -121,7 +128,7 @@ impl KeyWriter {
     ) -> (Vec<Part>, Option<ParsedKey>) {
         let mut writer = Self::new(Some(Box::new(Sink::Parts(Vec::new(), None))), ipv6_prefix);
         write(&mut writer);
-        let Some(Sink::Parts(parts, parsed)) = writer.sink.map(|sink| *sink) else {
+        let Some(Sink::Parts(parts, parsed)) = writer.sink.take().map(|sink| *sink) else {
             unreachable!()
         };
         // It may be only one value of a tuple.
@@ -174,7 +181,7 @@ impl KeyWriter {
 
     #[inline]
     fn text(&mut self, text: &[u8]) {
-        if let Some(sink) = &mut self.sink {
+        if let Some(sink) = &mut *self.sink {
             return sink.write(Tag::Text, text, self.shows_text);
         }
         let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
@@ -185,7 +192,7 @@ impl KeyWriter {
 
     #[inline]
     fn word(&mut self, tag: Tag, word: u128) {
-        if let Some(sink) = &mut self.sink {
+        if let Some(sink) = &mut *self.sink {
             return sink.write(tag, &word.to_be_bytes(), self.shows_text);
         }
         let mut hasher = FoldHasher::with_seed(self.fingerprint, self.seed);
@@ -196,6 +203,7 @@ impl KeyWriter {
 }
 
 impl Sink {
+    #[inline(never)]
     fn write(&mut self, tag: Tag, bytes: &[u8], shows_text: bool) {
         let word = || bytes.try_into().map_or(0, u128::from_be_bytes);
         match self {

@@ -18,6 +18,7 @@ use super::wait::Wait;
 use crate::algorithm::Level;
 use crate::clock::CachedTime;
 use crate::config::KeyId;
+use crate::drop_out_of_line::DropOutOfLine;
 use crate::reason::Reason;
 use crate::store::{Check, Decision, Ending, Status, Until};
 use crate::time::{Nanos, UNKNOWN_WAIT};
@@ -39,7 +40,9 @@ pub(crate) enum Progress {
 pub(crate) struct Acquisition<R: RuleRef = Arc<ActiveRule>> {
     pub charges: SmallVec<R::InlineCharges>,
     /// The rules that do not count the request, each with its key. Only their bans apply.
-    pub(super) unlimited: Vec<(R, KeyId)>,
+    pub(super) unlimited: DropOutOfLine<Vec<(R, KeyId)>>,
+    /// Whether any of the rules had bans when it was added, or at the last [`Self::look_for_bans`].
+    pub(super) may_meet_bans: bool,
     /// The index of the charge that is being decided, or that was refused.
     pub(super) current: usize,
     pub(super) is_refused: bool,
@@ -72,8 +75,9 @@ impl<R: RuleRef> Acquisition<R> {
     #[inline]
     pub(crate) fn new() -> Self {
         let (current, is_refused, wait, arrived_at, is_adaptive, needs) = Default::default();
-        let (charges, unlimited) = (SmallVec::new(), Vec::new());
+        let (charges, unlimited) = (SmallVec::new(), DropOutOfLine::new(None));
         Self {
+            may_meet_bans: false,
             may_hand_over_bans: true,
             charges,
             unlimited,
@@ -91,6 +95,7 @@ impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn push(&mut self, rule: R, check: Check, refusal: Option<Reason>) {
         let fits = rule.borrow().fits(check.cost, &check.plan);
         self.is_adaptive |= rule.borrow().limit.is_adaptive();
+        self.may_meet_bans |= rule.borrow().blocks.may_have_bans();
         self.charges.push(Charge::new(rule, check));
         if refusal.is_some() || !fits {
             self.refuse_last(refusal.unwrap_or(Reason::NeverFits));
@@ -113,17 +118,27 @@ impl<R: RuleRef> Acquisition<R> {
     /// Asks the rules in order, until one does not pass the request at once.
     #[inline]
     pub(crate) fn advance(&mut self) -> Progress {
-        let mut now = CachedTime::default();
-        let may_meet_bans = self.may_meet_bans();
+        if self.may_meet_bans { self.advance_past_bans() } else { self.ask_rules(false) }
+    }
+
+    /// A copy of its own, so that a rule with no bans pays nothing for them.
+    #[inline(never)]
+    fn advance_past_bans(&mut self) -> Progress {
         // This is read first, so that bans which come in between are not missed.
-        let lacks_bans = may_meet_bans && self.rule_without_its_bans().is_some();
-        if may_meet_bans {
-            self.apply_bans();
+        let lacks_bans = self.rule_without_its_bans().is_some();
+        self.apply_bans();
+        match self.ask_rules(true) {
+            Progress::Passed | Progress::Yielding if lacks_bans => Progress::NeedsBans,
+            progress => progress,
         }
+    }
+
+    #[inline(always)]
+    fn ask_rules(&mut self, may_meet_bans: bool) -> Progress {
+        let mut now = CachedTime::default();
         while !self.is_refused && self.wait.is_none() {
             match self.pass_while_possible(&mut now, may_meet_bans) {
                 None if self.current < self.charges.len() => return Progress::NeedsRoundTrip,
-                None if lacks_bans => return Progress::NeedsBans,
                 None if self.is_adaptive && self.must_yield(&mut now) => return Progress::Yielding,
                 None => return Progress::Passed,
                 Some(decision) => self.apply(decision),
@@ -312,11 +327,14 @@ impl<R: RuleRef> Acquisition<R> {
     pub(crate) fn detach(&mut self) -> Acquisition {
         let charges = self.charges.drain(..).map(|charge| charge.to_owned()).collect();
         let owned = |(rule, key): (R, KeyId)| (Arc::clone(rule.borrow()), key);
-        let unlimited = self.unlimited.drain(..).map(owned).collect();
+        let unlimited = DropOutOfLine::new(
+            self.unlimited.take().map(|all| all.into_iter().map(owned).collect()),
+        );
         let Self { current, is_refused, arrived_at, is_adaptive, needs, .. } = *self;
         Acquisition {
             charges,
             unlimited,
+            may_meet_bans: self.may_meet_bans,
             may_hand_over_bans: self.may_hand_over_bans,
             current,
             is_refused,

@@ -21,21 +21,28 @@ impl<R: RuleRef> Acquisition<R> {
     /// Adds a rule that does not count the request, as under an unlimited plan. Only its bans apply.
     pub(crate) fn push_unlimited(&mut self, rule: R, key: KeyId) {
         if !rule.borrow().shadow {
-            self.unlimited.push((rule, key));
+            self.may_meet_bans |= rule.borrow().blocks.may_have_bans();
+            self.unlimited.get_or_insert_default().push((rule, key));
         }
     }
 
-    #[inline(always)]
-    pub(super) fn may_meet_bans(&self) -> bool {
-        self.charges.iter().any(|charge| charge.rule().blocks.may_have_bans())
-            || !self.unlimited.is_empty()
+    /// For a request that has waited, since a ban may have come meanwhile.
+    #[inline]
+    pub(super) fn look_for_bans(&mut self) {
+        let any = self.rules().any(|rule| rule.blocks.may_have_bans());
+        self.may_meet_bans = any;
     }
 
     /// A rule whose bans have not been read from its store yet. The request must not pass before that.
     #[cold]
     pub(super) fn rule_without_its_bans(&self) -> Option<&Arc<ActiveRule>> {
-        let unlimited = self.unlimited.iter().map(|(rule, _)| rule.borrow());
-        self.charges.iter().map(Charge::rule).chain(unlimited).find(|rule| rule.blocks.is_loading())
+        self.rules().find(|rule| rule.blocks.is_loading())
+    }
+
+    #[inline]
+    fn rules(&self) -> impl Iterator<Item = &Arc<ActiveRule>> {
+        let unlimited = self.unlimited.iter().flatten().map(|(rule, _)| rule.borrow());
+        self.charges.iter().map(Charge::rule).chain(unlimited)
     }
 
     /// Refuses the request if it may not wait for the end of a ban. If it may, and has passed that rule
@@ -80,9 +87,9 @@ impl<R: RuleRef> Acquisition<R> {
 
     /// An unlimited request never waits at its rule, so a ban there refuses it.
     fn charge_banned_unlimited(&mut self) {
-        for (rule, key) in std::mem::take(&mut self.unlimited) {
+        for (rule, key) in self.unlimited.take().into_iter().flatten() {
             match rule.borrow().blocks.banned_for(key) {
-                0 => self.unlimited.push((rule, key)),
+                0 => self.push_unlimited(rule, key),
                 left => {
                     let check = Check::plain(rule.borrow(), key, 1);
                     self.charges.push(Charge::new(rule, check));

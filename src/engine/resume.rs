@@ -14,6 +14,7 @@ use crate::time::UNKNOWN_WAIT;
 /// Drives the acquisition until the request has passed, is refused or is queued at a rule.
 pub(crate) async fn reserve(acquisition: &mut Acquisition) -> Progress {
     loop {
+        acquisition.look_for_bans();
         match acquisition.advance() {
             Progress::NeedsRoundTrip => remote::round_trip(acquisition).await,
             Progress::NeedsBans => {

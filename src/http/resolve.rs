@@ -88,7 +88,7 @@ fn meets_conditions(rule: &ActiveRule, request: &RequestView<'_>) -> bool {
         && rule.conditions.iter().all(|(holds, wanted)| holds.0(&request.head) == *wanted)
 }
 
-#[inline]
+#[inline(always)]
 fn key_of(
     rule: &ActiveRule,
     reader: &KeyReader,
