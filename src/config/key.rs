@@ -180,6 +180,15 @@ impl Key {
         })
     }
 
+    /// Whether two of its keys can have one label, since a label leaves out the alternative's number.
+    pub(crate) fn has_later_alternative(&self) -> bool {
+        match &self.0 {
+            KeyKind::First(keys) => Self::numbered(keys).any(|(number, _)| number > 0),
+            KeyKind::All(keys) => keys.iter().any(Self::has_later_alternative),
+            _ => false,
+        }
+    }
+
     /// The simple keys that it is made of.
     pub(crate) fn leaves(&self) -> Vec<&KeyKind> {
         let (KeyKind::All(keys) | KeyKind::First(keys)) = &self.0 else { return vec![&self.0] };

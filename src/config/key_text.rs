@@ -33,8 +33,10 @@ impl CheckedRule {
     /// See [`Limiter::parse_key`](crate::Limiter::parse_key).
     pub(crate) fn parse_key(&self, text: &str) -> Result<ParsedKey, Error> {
         // A log line has the key in quotes, after its name.
-        let logged = text.trim().strip_prefix("key=").unwrap_or(text.trim()).trim_matches('"');
-        let text = if self.is_opaque(logged) && !logged.contains('"') { logged } else { text };
+        let logged = text.trim().strip_prefix("key=\"").and_then(|rest| rest.strip_suffix('"'));
+        let digest = Some(text.trim().trim_matches('"'))
+            .filter(|it| !it.contains('"') && self.is_opaque(it));
+        let text = logged.or(digest).unwrap_or(text);
         let (is_opaque, value) = (self.is_opaque(text.trim()), vec![Part::Text(text.into())]);
         let readings = if is_opaque { vec![value] } else { self.read(&value, true)? };
         Ok(ParsedKey { readings, text: text.to_owned(), is_opaque })
@@ -55,9 +57,16 @@ impl CheckedRule {
             || (text == ALL && !self.key.is_global())
     }
 
-    /// Whether the policy lets off an address in the `reading`, whatever its bans.
+    /// Whether the policy lets off every address of the client in the `reading`, whatever its bans.
     pub(crate) fn exempts(&self, reading: &Reading) -> bool {
-        let is_exempt = |part: &Part| matches!(part, Part::Address(it) if self.exempt_ips.iter().any(|network| network.contains(it)));
+        let is_exempt = |part: &Part| {
+            let Part::Address(address) = part else { return false };
+            let client = match address.to_canonical() {
+                address @ IpAddr::V4(_) => IpNet::from(address),
+                network => IpNet::new_assert(network, self.ipv6_prefix).trunc(),
+            };
+            self.exempt_ips.iter().any(|exempt| exempt.contains(&client))
+        };
         self.key.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip))
             && reading.iter().any(is_exempt)
     }
@@ -115,7 +124,10 @@ impl Reader<'_> {
             (KeyKind::Ip, [address @ Part::Address(_)]) => Ok(vec![vec![address.clone()]]),
             (KeyKind::Ip, _) => {
                 let text = text.unwrap_or_default();
-                // A log often has the port too.
+                // A log often has the port too, or the address in a list.
+                let text = text.trim_matches(['"', ',']);
+                let text =
+                    text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
                 let peer = text.parse::<SocketAddr>().map(|peer| Part::Address(peer.ip()));
                 Ok(vec![vec![peer.or_else(|_| self.address(text))?]])
             }

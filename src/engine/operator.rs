@@ -110,16 +110,19 @@ impl ActiveRule {
     /// The keys of the client that is shown as `label` among the bans, or else among the lock-outs and the most
     /// rejected. Empty if there is none.
     pub(crate) async fn shown_as(&self, label: &str) -> Result<Vec<KeyId>, Error> {
-        let bans = self.current_bans().await?;
-        let banned = one_client(
-            bans.iter().filter(|ban| *ban.label == *label).map(|ban| ban.keys.to_vec()),
-        )?;
+        let banned = self.banned_as(label).await?;
         if !banned.is_empty() {
             return Ok(banned);
         }
         let lock_outs = self.lock_outs(|_, text| text == label, 2).await?;
         let known = lock_outs.iter().map(|(key, ..)| *key).chain(self.counters.rejected_as(label));
         one_client(known.map(|key| vec![key]))
+    }
+
+    /// The same among the bans alone, which needs no scan of the store.
+    pub(crate) async fn banned_as(&self, label: &str) -> Result<Vec<KeyId>, Error> {
+        let bans = self.current_bans().await?;
+        one_client(bans.iter().filter(|ban| *ban.label == *label).map(|ban| ban.keys.to_vec()))
     }
 
     async fn current_bans(&self) -> Result<Vec<Arc<Ban>>, Error> {

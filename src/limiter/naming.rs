@@ -107,8 +107,8 @@ impl Name {
         }
         let labelled = match text {
             Some(label) if self.is_opaque => self.keys_shown_as(label).await?,
-            // A store that does not allow a listing has shown no label either.
-            Some(label) => rule.shown_as(label).await.unwrap_or_default(),
+            Some(label) if rule.key.has_later_alternative() => rule.shown_as(label).await?,
+            Some(label) => rule.banned_as(label).await?,
             None => Vec::new(),
         };
         match &self.readings {

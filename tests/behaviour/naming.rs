@@ -77,6 +77,9 @@ fn written_clients() -> Vec<Client> {
         (user(), ada, "\"Ada L\""),
         (user(), ada, "header:user=Ada L"),
         (user(), ada, "User: Ada L"),
+        (user(), ada, "key=\"Ada L\""),
+        (Key::bearer().or(Key::ip()), || get("/a"), "key=\"192.0.2.1\""),
+        (Key::bearer().or(Key::ip()), || from("2001:db8::1").uri("/a"), "[2001:db8::1],"),
     ]
 }
 
@@ -211,10 +214,21 @@ fn a_name_that_cannot_be_the_rule_s_key_is_an_error_that_does_not_quote_it() {
     {
         assert!(limiter_of(&App::new([rule(key)])).parse_key(text).is_err(), "{text}");
     }
-    let exempting = limiter_of(&App::of(policy([rule(Key::ip())]).exempt_ips(["192.0.2.0/24"])));
-    assert!(
-        now(exempting.block("192.0.2.1", HOUR)).unwrap_err().to_string().contains("exempt_ips")
-    );
+    let exempt = ["192.0.2.0/24", "2001:db8::/64", "2001:db9::/48"];
+    let exempting = limiter_of(&App::of(policy([rule(Key::ip())]).exempt_ips(exempt)));
+    for (text, is_exempt) in [
+        ("192.0.2.1", true),
+        ("::ffff:192.0.2.1", true),
+        ("2001:db8::/56", false),
+        ("2001:db9::1", true),
+    ] {
+        let error = now(exempting.block(text, HOUR)).err();
+        assert_eq!(
+            error.is_some_and(|it| it.to_string().contains("exempt_ips")),
+            is_exempt,
+            "{text}"
+        );
+    }
     let shadow = limiter_of(&App::new([rule(Key::ip()).shadow(true)]));
     assert!(now(shadow.block("192.0.2.1", HOUR)).unwrap_err().to_string().contains("shadow"));
 }

@@ -1,6 +1,7 @@
 //! What is particular to Redis: permissions, a loss of data, and what the bans cost it.
 
 use std::collections::BTreeSet;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
@@ -25,6 +26,7 @@ async fn without_scan_a_listing_names_it_and_all_else_goes_on() {
         [429, 200]
     );
     keys(POLICY, &url, &["unblock", "monthly", "#9f86d081"]).succeeds();
+    assert!(!app.limiter("monthly").unwrap().unblock("never blocked").await.unwrap());
     let store = app.snapshot().store.unwrap();
     assert_eq!((store.errors, store.down), (0, false));
 }
@@ -119,6 +121,58 @@ async fn an_instance_that_has_missed_more_liftings_than_are_kept_believes_the_st
 }
 
 #[tokio::test]
+async fn a_shorter_ban_after_a_lifting_elsewhere_is_not_judged_by_a_reading_from_before() {
+    let server = Server::start();
+    let link = Proxy::to(server.port);
+    let [near, far] = [server.url(), link.url()]
+        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    near.block("a", HOUR * 24).await.unwrap();
+    assert_eq!(far.blocked().await.unwrap().keys.len(), 1);
+    link.set_round_trip(Duration::from_millis(400));
+    let listing = tokio::spawn(far.blocked());
+    // The listing's first read has been answered, and the answer is on its way.
+    tokio::time::sleep(Duration::from_millis(250)).await;
+    assert!(near.unblock("a").await.unwrap());
+    far.block("a", HOUR).await.unwrap();
+    listing.await.unwrap().unwrap();
+    assert!((HOUR / 2..=HOUR).contains(&near.blocked().await.unwrap().keys[0].time_left));
+}
+
+#[tokio::test]
+async fn a_ban_on_top_of_a_revived_one_stays() {
+    let mut server = Server::start();
+    let (url, link) = (server.url(), Proxy::to(server.port));
+    let login = instance(POLICY, store(&link.url())).limiter("login").unwrap();
+    login.block("a", HOUR).await.unwrap();
+    server.run::<()>("SAVE");
+    assert!(login.unblock("a").await.unwrap());
+    link.set_down(true);
+    server.restart();
+    keys(POLICY, &url, &["block", "login", "a", "10min"]).succeeds();
+    link.set_down(false);
+    eventually("Redis", async || login.blocked().await.is_ok()).await;
+    assert_eq!(banned(&url), ["a"]);
+}
+
+#[tokio::test]
+async fn a_lifting_is_written_back_for_an_instance_that_has_missed_it() {
+    let server = Server::start();
+    let link = Proxy::to(server.port);
+    let [ahead, behind] = [server.url(), link.url()]
+        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    ahead.block("a", HOUR).await.unwrap();
+    assert_eq!(behind.blocked().await.unwrap().keys.len(), 1);
+    link.set_down(true);
+    assert!(ahead.unblock("a").await.unwrap());
+    server.run::<()>("FLUSHALL");
+    ahead.blocked().await.unwrap();
+    drop(ahead);
+    link.set_down(false);
+    eventually("Redis", async || behind.blocked().await.is_ok()).await;
+    assert_eq!(banned(&server.url()), [""; 0]);
+}
+
+#[tokio::test]
 async fn an_evicted_page_is_written_back_once_a_newcomer_misses_it() {
     let server = Server::start();
     let login = instance(POLICY, store(&server.url())).limiter("login").unwrap();
@@ -173,7 +227,7 @@ async fn ten_thousand_bans_add_no_round_trip_and_an_unchanged_list_is_not_read_a
         rest.lines().next().unwrap().parse::<u64>().unwrap()
     };
     let (bytes, reads) = (bytes_sent(), server.calls_of("mget"));
-    tokio::time::sleep(std::time::Duration::from_millis(2500)).await;
+    tokio::time::sleep(Duration::from_millis(2500)).await;
     let (bytes, reads) = (bytes_sent() - bytes, server.calls_of("mget") - reads);
     // One page alone has about 9 kB, and the answers to INFO are counted too.
     assert!(reads >= 4 && bytes < 4000 + 600 * reads, "{bytes} bytes in {reads} reads");

@@ -316,10 +316,9 @@ async fn golden_bans_and_labels() {
     let rule = rule(Limit::fixed_window(Rate::per_minute(1))).block_for([Duration::from_secs(90)]);
     let limiter = shared(&server, rule, &clock);
     assert!(limiter.try_acquire((), 1).await.is_ok() && limiter.try_acquire((), 1).await.is_err());
-    // The second ban's round of the task follows the one that writes the label.
-    for seconds in [60, 600] {
-        limiter.block((), Duration::from_secs(seconds)).await.unwrap();
-    }
+    limiter.block((), Duration::from_secs(600)).await.unwrap();
+    // This round of the task follows the one that writes the label.
+    limiter.blocked().await.unwrap();
     let get = |name: &str| server.run::<Vec<u8>>(&format!("GET {name}"));
     let mut stored = get(PAGE);
     let serial: Vec<_> = stored.splice(34..42, 77_u64.to_be_bytes()).collect();

@@ -8,13 +8,20 @@ use super::page::{Entry, PAGES, Page, page_of};
 use crate::config::{KeyId, RuleName};
 use crate::store::blocks::bans::{Ban, MAX_BANS};
 use crate::store::blocks::registry::Registry;
-use crate::store::blocks::rule::Bans;
+use crate::store::blocks::rule::{Bans, RuleBlocks};
 use crate::time::Nanos;
 
 /// A request to lift the bans of some keys.
 pub(super) struct Lift {
     pub rule: RuleName,
     pub keys: Vec<KeyId>,
+}
+
+/// The bans of one rule that were still to be written at some moment.
+pub(super) struct OwnBans {
+    rule: RuleName,
+    blocks: Arc<RuleBlocks>,
+    bans: Vec<Arc<Ban>>,
 }
 
 pub(super) struct Edit<'a> {
@@ -68,39 +75,48 @@ impl<'a> Edit<'a> {
     }
 
     /// It comes after the lifts, since a lift has already removed any own ban that is older.
-    pub(super) fn add_own_bans(&mut self, registry: &Registry) {
-        for (rule, blocks) in registry.rules() {
-            let lifted = self.lifted.remove(&rule).unwrap_or_default();
-            let (mut room, own) = blocks.change_bans(|Bans { own, stored, .. }| {
-                let with_old_end = |ban: &Arc<Ban>| {
-                    let old = stored.like(ban).filter(|old| !lifted.contains(&old.id()));
-                    (Arc::clone(ban), old.map(|old| old.until))
-                };
-                let room = (MAX_BANS + lifted.len()).saturating_sub(stored.len());
-                (room, own.iter().map(with_old_end).collect::<Vec<_>>())
+    pub(super) fn add(&mut self, own: &OwnBans) {
+        let lifted = self.lifted.remove(&own.rule).unwrap_or_default();
+        let stored = own.blocks.change_bans(|bans| bans.stored.len());
+        let mut room = (MAX_BANS + lifted.len()).saturating_sub(stored);
+        for ban in &own.bans {
+            let (is_lifted, is_stored) = own.blocks.change_bans(|bans| {
+                (bans.own.like(ban).is_none(), bans.stored.like(ban).is_some())
             });
-            for (ban, old_end) in own {
-                match old_end {
-                    Some(end) if end >= ban.until => {}
-                    None if room == 0 => self.changes.refused += 1,
-                    _ => {
-                        room -= usize::from(old_end.is_none());
-                        self.add(rule, Arc::clone(&ban));
-                    }
-                }
-                self.changes.settled.push((rule, ban));
+            let is_new = !is_stored || lifted.contains(&ban.id());
+            if is_lifted {
+                continue;
+            } else if is_new && room == 0 {
+                self.changes.refused += 1;
+            } else {
+                room -= usize::from(is_new);
+                self.put(own.rule, ban);
             }
+            self.changes.settled.push((own.rule, Arc::clone(ban)));
         }
     }
 
-    fn add(&mut self, rule: RuleName, ban: Arc<Ban>) {
-        let (length, place) = (ban.until.saturating_sub(self.now), (ban.id(), rule));
-        let ends = self.date.saturating_add(length);
-        let page = self.page(page_of(&ban));
-        let old = page.entries.iter().find(|entry| entry.place() == place);
-        let serial = old.map_or_else(|| RandomState::new().hash_one(()), |old| old.serial);
-        // An extension must count as the later one, also after the store's date has stepped back.
-        let ends = old.map_or(ends, |old| ends.max(old.ends.saturating_add(1)));
-        page.add(Entry { rule, ban, serial, ends, length });
+    /// The later end wins, but always under a new serial. The old ban may be one that a store which has gone
+    /// back in time has revived, and that another instance is about to lift again.
+    fn put(&mut self, rule: RuleName, ban: &Arc<Ban>) {
+        let serial = RandomState::new().hash_one(());
+        let new = Entry::new(rule, Arc::clone(ban), serial, (self.date, self.now));
+        let page = self.page(page_of(ban));
+        let longer = page
+            .lift(|old| old.place() == new.place())
+            .pop()
+            .filter(|old| old.ban.until > ban.until);
+        page.add(longer.map_or(new, |old| Entry { serial, ..old }));
+    }
+}
+
+impl OwnBans {
+    /// Those of each rule that has any.
+    pub(super) fn of_all_rules(registry: &Registry) -> Vec<Self> {
+        let of_rule = |(rule, blocks): (RuleName, Arc<RuleBlocks>)| {
+            let bans: Vec<_> = blocks.change_bans(|bans| bans.own.iter().cloned().collect());
+            (!bans.is_empty()).then_some(Self { rule, blocks, bans })
+        };
+        registry.rules().into_iter().filter_map(of_rule).collect()
     }
 }

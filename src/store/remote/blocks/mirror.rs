@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use super::client::Client;
-use super::edit::{Changes, Edit, Lift};
+use super::edit::{Changes, Edit, Lift, OwnBans};
 use super::format::{Stamps, read_head, read_page, write_head, write_page};
 use super::page::{Entry, PAGES, Page, SeenLifted};
 use crate::config::MAX_PERIOD;
@@ -34,7 +34,7 @@ pub(super) struct Mirror {
     corrected: BTreeSet<usize>,
     /// The store's date at its last answer, and this process's time then.
     times: (Nanos, Nanos),
-    /// The bans that have left the list before their end, until the task takes them.
+    /// The bans that have been lifted or replaced, until the task takes them.
     pub lifted: Vec<Entry>,
     /// The lifted bans that a store which has gone back in time has had again, until the task takes them.
     pub revived: Vec<Entry>,
@@ -61,6 +61,8 @@ impl Mirror {
 
     /// Brings the copy up to date, and writes the `lifts` and this process's own bans.
     pub(super) async fn sync(&mut self, lifts: &[&Lift]) -> Result<Changes, Error> {
+        // A ban that comes later must not be judged by what is read now. It has a round of its own.
+        let own_bans = OwnBans::of_all_rules(&self.registry);
         self.read(&[]).await?;
         for _ in 0..MAX_TRIES {
             let stale: Vec<_> = (0..PAGES).filter(|page| self.is_stale(*page)).collect();
@@ -70,7 +72,7 @@ impl Mirror {
             let mut edit = Edit::new(&self.pages, self.times);
             self.corrected.iter().for_each(|page| _ = edit.page(*page));
             lifts.iter().for_each(|lift| edit.lift(&self.registry, lift));
-            edit.add_own_bans(&self.registry);
+            own_bans.iter().for_each(|own| edit.add(own));
             let mut changes = edit.changes;
             // Only the edit's own pages must be current. Otherwise a busy writer would starve all others.
             let can_write = !changes.pages.keys().any(|page| self.is_stale(*page));
@@ -108,8 +110,9 @@ impl Mirror {
             let seen_lifted = &mut self.seen_lifted[index];
             seen_lifted.add(&page);
             let revived = page.lift(|entry| seen_lifted.has(entry));
-            let has_lost_bans = page.put_back_lost(&self.pages[index], seen_lifted, now);
-            let is_wrong = is_gone || has_lost_bans || !revived.is_empty();
+            let has_lost_bans = page.put_back_bans(&self.pages[index], seen_lifted, self.times);
+            let has_lost_tombstones = page.put_back_tombstones(&self.pages[index], date);
+            let is_wrong = is_gone || has_lost_bans || has_lost_tombstones || !revived.is_empty();
             self.revived.extend(revived);
             if is_wrong {
                 self.corrected.insert(index);
@@ -174,9 +177,10 @@ impl Mirror {
             if old.as_ref().is_none_or(|old| !Arc::ptr_eq(&old.ban, &entry.ban)) {
                 self.registry.rule(entry.rule).change_bans(|bans| {
                     // The new ban may be shorter, if the old one was lifted in between.
-                    old.inspect(|old| bans.stored.remove(&old.ban));
+                    old.iter().for_each(|old| bans.stored.remove(&old.ban));
                     bans.stored.insert(Arc::clone(&entry.ban));
                 });
+                self.lifted.extend(old);
             }
         }
         for entry in gone.into_values().filter(|entry| entry.ban.until > self.times.1) {

@@ -33,10 +33,10 @@ pub(super) struct Page {
 pub(super) struct Entry {
     pub rule: RuleName,
     pub ban: Arc<Ban>,
-    /// A random number that it keeps when it is extended. A new ban of the same keys gets another.
+    /// A random number. Another ban of the same keys lifts this one, and gets a serial of its own.
     pub serial: u64,
-    /// The store's date at the ban's end. It is never converted back from `ban.until`, or each instance
-    /// that rewrites the page would add its latency.
+    /// The store's date at the ban's end. A rewrite of the page keeps it as it is. Converting it back from
+    /// `ban.until` each time would add up the writers' latencies.
     pub ends: Nanos,
     /// The time that was left when it was written. No step back of the date makes it last longer than that.
     pub length: Nanos,
@@ -51,6 +51,17 @@ pub(super) fn page_of(ban: &Ban) -> usize {
 }
 
 impl Entry {
+    /// The store's `date` is this process's `now`.
+    pub(super) fn new(
+        rule: RuleName,
+        ban: Arc<Ban>,
+        serial: u64,
+        (date, now): (Nanos, Nanos),
+    ) -> Self {
+        let length = ban.until.saturating_sub(now);
+        Self { rule, ban, serial, ends: date.saturating_add(length), length }
+    }
+
     /// A page has one entry for each.
     pub(super) fn place(&self) -> (KeyId, RuleName) {
         (self.ban.id(), self.rule)
@@ -92,24 +103,38 @@ impl Page {
         lifted
     }
 
-    /// Gives a page that has just been read what it lacks of the one that was `known`. True if it lacked
-    /// anything. An unchanged ban keeps its end on this process's clock.
-    pub(super) fn put_back_lost(
+    /// Gives a page that has just been read the tombstones that it has lost of the one that was `known`. True if
+    /// it had lost any that are still needed at the store's `date`.
+    pub(super) fn put_back_tombstones(&mut self, known: &Self, date: Nanos) -> bool {
+        if self.lifts >= known.lifts || known.kept_until <= date {
+            return false;
+        }
+        self.tombstones.retain(|serial| !known.tombstones.contains(serial));
+        self.lifts = known.lifts.saturating_add(self.tombstones.len() as u64);
+        self.tombstones = known.tombstones.iter().chain(&self.tombstones).copied().collect();
+        self.tombstones.drain(..self.tombstones.len().saturating_sub(TOMBSTONES));
+        self.kept_until = self.kept_until.max(known.kept_until);
+        true
+    }
+
+    /// The same for bans, where the store's `date` is this process's `now`. A ban that is still there keeps its
+    /// end on this process's clock.
+    pub(super) fn put_back_bans(
         &mut self,
         known: &Self,
         seen_lifted: &SeenLifted,
-        now: Nanos,
+        (date, now): (Nanos, Nanos),
     ) -> bool {
         let has_missed_lifts = self.lifts > known.lifts.saturating_add(TOMBSTONES as u64);
         let places: HashMap<_, _> = self.entries.iter().map(Entry::place).zip(0..).collect();
         let mut lost = Vec::new();
         for old in &known.entries {
             match places.get(&old.place()).map(|index| &mut self.entries[*index]) {
-                Some(new) if (new.serial, new.ends) == (old.serial, old.ends) => *new = old.clone(),
+                Some(new) if new.serial == old.serial => new.ban = Arc::clone(&old.ban),
                 Some(new) if (new.ends, new.serial) > (old.ends, old.serial) => {}
                 _ if has_missed_lifts || old.ban.until <= now + NEARLY_ENDED => {}
                 _ if seen_lifted.has(old) => {}
-                _ => lost.push(old.clone()),
+                _ => lost.push(Entry::new(old.rule, Arc::clone(&old.ban), old.serial, (date, now))),
             }
         }
         let has_lost_any = !lost.is_empty();
