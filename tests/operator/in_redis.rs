@@ -4,11 +4,17 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
+use tower_sluice::Limiter;
 
 use crate::support::example::eventually;
 use crate::support::proxy::Proxy;
 use crate::support::redis::Server;
 use crate::{HOUR, POLICY, instance, keys, status, store};
+
+/// The login rule of a new instance.
+fn login_at(url: &str) -> Limiter {
+    instance(POLICY, store(url)).limiter("login").unwrap()
+}
 
 #[tokio::test]
 async fn without_scan_a_listing_names_it_and_all_else_goes_on() {
@@ -64,7 +70,7 @@ fn banned(url: &str) -> Vec<String> {
 async fn a_restart_from_a_snapshot_loses_no_ban_and_revives_none() {
     let mut server = Server::start();
     let url = server.url();
-    let login = instance(POLICY, store(&url)).limiter("login").unwrap();
+    let login = login_at(&url);
     try_join_all(["kept", "lifted", "extended"].map(|key| login.block(key, HOUR))).await.unwrap();
     server.run::<()>("SAVE");
     try_join_all(["new", "extended"].map(|key| login.block(key, HOUR * 2))).await.unwrap();
@@ -81,8 +87,7 @@ async fn an_instance_that_is_behind_neither_drops_a_ban_nor_revives_one() {
     for loses_data in [false, true] {
         let server = Server::start();
         let (url, link) = (server.url(), Proxy::to(server.port));
-        let [ahead, behind] =
-            [&url, &link.url()].map(|url| instance(POLICY, store(url)).limiter("login").unwrap());
+        let [ahead, behind] = [&url, &link.url()].map(|url| login_at(url));
         try_join_all(["kept", "lifted"].map(|key| ahead.block(key, HOUR))).await.unwrap();
         assert_eq!(behind.blocked().await.unwrap().keys.len(), 2);
         link.set_down(true);
@@ -105,8 +110,7 @@ async fn an_instance_that_is_behind_neither_drops_a_ban_nor_revives_one() {
 async fn an_instance_that_has_missed_more_liftings_than_are_kept_believes_the_store() {
     let server = Server::start();
     let link = Proxy::to(server.port);
-    let [ahead, behind] = [server.url(), link.url()]
-        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    let [ahead, behind] = [server.url(), link.url()].map(|url| login_at(&url));
     ahead.block("a", HOUR).await.unwrap();
     assert_eq!(behind.blocked().await.unwrap().keys.len(), 1);
     link.set_down(true);
@@ -124,8 +128,7 @@ async fn an_instance_that_has_missed_more_liftings_than_are_kept_believes_the_st
 async fn a_shorter_ban_after_a_lifting_elsewhere_is_not_judged_by_a_reading_from_before() {
     let server = Server::start();
     let link = Proxy::to(server.port);
-    let [near, far] = [server.url(), link.url()]
-        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    let [near, far] = [server.url(), link.url()].map(|url| login_at(&url));
     near.block("a", HOUR * 24).await.unwrap();
     assert_eq!(far.blocked().await.unwrap().keys.len(), 1);
     link.set_round_trip(Duration::from_millis(400));
@@ -142,7 +145,7 @@ async fn a_shorter_ban_after_a_lifting_elsewhere_is_not_judged_by_a_reading_from
 async fn a_ban_on_top_of_a_revived_one_stays() {
     let mut server = Server::start();
     let (url, link) = (server.url(), Proxy::to(server.port));
-    let login = instance(POLICY, store(&link.url())).limiter("login").unwrap();
+    let login = login_at(&link.url());
     login.block("a", HOUR).await.unwrap();
     server.run::<()>("SAVE");
     assert!(login.unblock("a").await.unwrap());
@@ -158,8 +161,7 @@ async fn a_ban_on_top_of_a_revived_one_stays() {
 async fn a_lifting_is_written_back_for_an_instance_that_has_missed_it() {
     let server = Server::start();
     let link = Proxy::to(server.port);
-    let [ahead, behind] = [server.url(), link.url()]
-        .map(|url| instance(POLICY, store(&url)).limiter("login").unwrap());
+    let [ahead, behind] = [server.url(), link.url()].map(|url| login_at(&url));
     ahead.block("a", HOUR).await.unwrap();
     assert_eq!(behind.blocked().await.unwrap().keys.len(), 1);
     link.set_down(true);
@@ -175,7 +177,7 @@ async fn a_lifting_is_written_back_for_an_instance_that_has_missed_it() {
 #[tokio::test]
 async fn an_evicted_page_is_written_back_once_a_newcomer_misses_it() {
     let server = Server::start();
-    let login = instance(POLICY, store(&server.url())).limiter("login").unwrap();
+    let login = login_at(&server.url());
     login.block("a", HOUR).await.unwrap();
     let pages: Vec<String> = server.run("KEYS *:bans:*");
     server.run::<()>(&format!("DEL {}", pages[0]));
