@@ -121,7 +121,7 @@ impl<R: RuleRef> Acquisition<R> {
         if self.may_meet_bans { self.advance_past_bans() } else { self.ask_rules(false) }
     }
 
-    /// A copy of its own, so that a rule with no bans pays nothing for them.
+    /// Kept out of line, so that a rule with no bans pays only for the test of a flag.
     #[inline(never)]
     fn advance_past_bans(&mut self) -> Progress {
         // This is read first, so that bans which come in between are not missed.
