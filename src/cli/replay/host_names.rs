@@ -1,36 +1,32 @@
 //! Clients that a log gives by name, as Apache does with `HostnameLookups`.
 //!
-//! The layer knows clients only by address, so each name gets one from 0.0.0.0/8, which no real
-//! client has. The summary shows the name again.
+//! The layer knows clients only by address, so each name gets a made-up one. The summary shows the
+//! name again.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv6Addr};
 use std::rc::Rc;
 
-const MAX_NAMES: usize = (1 << 24) - 1;
+/// The first name's address. It is in NAT64's local range, where no prefix setting joins two addresses.
+const FIRST: u128 = Ipv6Addr::new(0x64, 0xff9b, 1, 0xffff, 0xffff, 0xffff, 0, 0).to_bits();
 
 #[derive(Default)]
 pub(super) struct HostNames {
-    addresses: HashMap<Rc<str>, Ipv4Addr>,
-    /// The first has 0.0.0.1, since 0.0.0.0 stands for a missing address.
+    addresses: HashMap<Rc<str>, Ipv6Addr>,
     names: Vec<Rc<str>>,
 }
 
 impl HostNames {
-    /// `None` once the addresses have run out.
-    pub(super) fn address_of(&mut self, name: &[u8]) -> Option<IpAddr> {
+    pub(super) fn address_of(&mut self, name: &[u8]) -> IpAddr {
         let name = String::from_utf8_lossy(name).to_lowercase();
         if let Some(address) = self.addresses.get(name.as_str()) {
-            return Some((*address).into());
+            return (*address).into();
         }
-        if self.names.len() == MAX_NAMES {
-            return None;
-        }
+        let address = Ipv6Addr::from_bits(FIRST + self.names.len() as u128);
         let name: Rc<str> = name.into();
         self.names.push(Rc::clone(&name));
-        let address = Ipv4Addr::from_bits(self.names.len() as u32);
         self.addresses.insert(name, address);
-        Some(address.into())
+        address.into()
     }
 
     /// A key's text, with names in place of the addresses that stood for them.
@@ -40,7 +36,7 @@ impl HostNames {
     }
 
     fn name_of(&self, address: &str) -> Option<&str> {
-        let number = address.parse::<Ipv4Addr>().ok()?.to_bits().checked_sub(1)?;
-        self.names.get(number as usize).map(|name| &**name)
+        let index = address.parse::<Ipv6Addr>().ok()?.to_bits().checked_sub(FIRST)?;
+        self.names.get(usize::try_from(index).ok()?).map(|name| &**name)
     }
 }

@@ -35,7 +35,7 @@ pub(super) struct Arguments {
     /// Access logs, JSON lines, W3C logs or CSV files, gzipped or not; - or none for standard input
     #[arg(value_name = "LOG")]
     logs: Vec<PathBuf>,
-    /// The layout of a text log: alb, envoy, haproxy, or an nginx log_format string
+    /// The layout of a text log: alb, envoy, haproxy, istio, or an nginx log_format string
     #[arg(long, value_name = "FORMAT")]
     format: Option<Format>,
     /// The log's field for time, ip, method, path, query, host, status, duration, duration_ms,

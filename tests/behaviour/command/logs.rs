@@ -41,10 +41,11 @@ fn every_sample_gives_six_requests_and_one_refusal() {
     let mut names: Vec<_> =
         folder.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
     names.retain(|name| name != "policy.toml" && name != "README.md");
-    assert_eq!(names.len(), 16);
+    assert_eq!(names.len(), 23);
     let policy = sample("policy.toml");
     for name in names {
-        let format = ["alb", "envoy", "haproxy"].into_iter().find(|format| name.contains(format));
+        let fits = |format: &&str| name.contains(format) && name.ends_with(".log");
+        let format = ["alb", "envoy", "haproxy", "istio"].into_iter().find(fits);
         let flags = format.map_or(Vec::new(), |format| vec!["--format", format]);
         let report = report(&flags, &policy, &sample(&name));
         assert_eq!([&report["requests"], &report["rejected"]], [6, 1], "{name}");
@@ -78,6 +79,37 @@ fn durations_have_their_unit_and_requests_their_start() {
         ),
         ("", "", r#"{"start_time":1741082400000,"path":"/","response_flags":"-","duration":1500}"#),
         ("--field=duration_us=took", "", r#"{"time":1741082400000000,"path":"/","took":1500000}"#),
+        (
+            "",
+            "",
+            r#"{"start_time":1741082400000,"downstream_remote_address":"[::1]:5","duration":1500}"#,
+        ),
+        (
+            "",
+            "",
+            r#"{"timestamp":"2025-03-04T10:00:00Z","httpRequest":{"status":200,"latency":"1.500s"}}"#,
+        ),
+        (
+            "",
+            "",
+            r#"{"timeStamp":1741082400,"properties":{"httpStatus":200,"transactionId":"a","timeTaken":1.5}}"#,
+        ),
+        (
+            "",
+            "",
+            r#"{"date":"2025-03-04","time":"10:00:01","timestamp(ms)":"1741082401500","c-ip":"::1","x-edge-location":"a","time-taken":"1.500"}"#,
+        ),
+        (
+            "",
+            "",
+            r#"{"time":"2025-03-04T10:00:01Z","msec":"1741082401.500","status":200,"request_time":"1.500"}"#,
+        ),
+        ("--field=duration_ms=event.duration", "@timestamp,event.duration\n", "1741082400,1500.0"),
+        (
+            "--format=istio",
+            "",
+            r#"[2025-03-04T10:00:00.000Z] "GET / HTTP/2" 503 UF reset - "TLS error: a b" 0 5 1500 - "-" "a b" "a" "b" "c" d - [::1]:80 [::1]:5 - -"#,
+        ),
         ("", iis, "2025-03-04 10:00:01.5 10.0.0.1 192.0.2.1 1500"),
         ("", cloudfront, "2025-03-04\t10:00:01.5\tAMS1\t192.0.2.1\t1.500"),
         ("", "@timestamp,event.duration\n", r#""Mar 4, 2025 @ 10:00:00.000","1,500,000,000""#),
@@ -112,6 +144,42 @@ fn a_duration_with_no_known_unit_is_not_guessed() {
     let log = r#"{"time":1,"ip":"192.0.2.1","duration":20}"#;
     assert!(replay(&[], ONE_AT_A_TIME, log).err.contains("--field duration_ms=duration"));
     assert_eq!(report(&[], ONE_EACH, log)["passed"], 1);
+
+    for shown in [",12.3", ",12", ",1500.5", ";12,3"] {
+        let log = format!("@timestamp{}event.duration\n1741082400{shown}", &shown[..1]);
+        let err = replay(&[], ONE_AT_A_TIME, &log).err;
+        assert!(
+            err.contains("line 2") && err.contains("--field duration_ms=event.duration"),
+            "{err}"
+        );
+    }
+    for nanoseconds in ["0", "\"250,000\"", "12300000.0"] {
+        let log = format!("@timestamp,event.duration\n1741082400,{nanoseconds}");
+        assert_eq!(report(&[], ONE_AT_A_TIME, &log)["passed"], 1);
+    }
+}
+
+#[test]
+fn another_time_is_used_only_within_the_same_second() {
+    let log = r#"{"time":"2025-03-04T10:00:00Z","msec":12.5,"status":200}"#;
+    assert_eq!(report(&[], ONE_EACH, log)["from"], "2025-03-04T10:00:00Z");
+}
+
+#[test]
+fn an_istio_log_is_told_from_envoy_s_and_its_tcp_lines_are_no_requests() {
+    let tcp = r#"[2025-03-04T10:00:00.000Z] "- - -" 0 - - - "-" 9 9 20 - "-" "-" "-" "-" "a" b c d 192.0.2.10:5 - -"#;
+    let log = format!("{}{tcp}", sample("istio.log"));
+    let report = report(&["--format=istio"], ONE_EACH, &log);
+    assert_eq!([&report["requests"], &report["unreadable_lines"]], [6, 1]);
+    assert!(replay(&["--format=envoy"], ONE_EACH, &log).out.contains("--format istio"));
+}
+
+#[test]
+fn a_quote_that_a_client_sent_does_not_hide_an_iis_line() {
+    let log = "#Fields: time cs(User-Agent) c-ip cs(Referer)\n1 \"a 192.0.2.1 b\"\n2 \"a \"\"b\"\"\" 192.0.2.1 -";
+    assert_eq!(report(&[], ONE_EACH, log)["rejected"], 1);
+    let policy = refuse_all_by("'global'") + "\nwhen = 'header:user-agent=a \"b\"'";
+    assert_eq!(report(&[], &policy, log)["rejected"], 1);
 }
 
 #[test]
@@ -124,6 +192,12 @@ fn hosts_queries_and_headers_reach_their_keys() {
         r#"{"EdgeStartTimestamp":1,"ClientRequestHost":"h.example","ClientRequestURI":"/?q=1","ClientRequestUserAgent":"a b"}"#,
         "#Fields: time cs-host cs-uri-stem cs-uri-query cs(User-Agent)\n1 h.example / q=1 a+b",
         "#Fields: time cs(Host) x-host-header cs-uri-stem cs-uri-query cs(User-Agent)\n1\tcdn\th.example\t/\tq=1\ta%20b",
+        r#"{"msec":1,"host":"10.0.0.5","http_host":"h.example","request_uri":"/?q=1","http_user_agent":"a b"}"#,
+        "time,host,http_host,path,user-agent\n1,10.0.0.5,h.example,/?q=1,a b",
+        r#"{"start_time":1,":authority":"h.example","x-envoy-origin-path":"/?q=1","user-agent":"a b"}"#,
+        r#"{"timestamp":1,"httpRequest":{"requestUrl":"https://h.example/?q=1","userAgent":"a b"}}"#,
+        r#"{"timeStamp":1,"properties":{"host":"10.0.0.5","originalHost":"h.example","requestUri":"/b","originalRequestUriWithArgs":"/?q=1","userAgent":"a b"}}"#,
+        "#Fields: time cs-host cs-uri-stem cs-uri-query cs(User-Agent)\n1 \"h.example\" \"/\" q=1 \"a b\"",
         "Timestamp,URL,User Agent\n1,https://h.example/?q=1,a b",
         r#"h.example:80 ::1 - - [04/Mar/2025:10:00:00 +0000] "GET /?q=1 HTTP/1.1" 200 5 - "a b""#,
     ] {
@@ -147,6 +221,12 @@ fn wrappers_are_taken_off() {
             format!("2025-03-04T10:00:00.123456+01:00 10.0.0.1 nginx: {line}"),
             format!("<190>1 {time} web1 nginx 7 - [a b=\"c\"] {line}"),
             format!("\x1b[36mweb-1  |\x1b[0m {time} {line}"),
+            format!("<6>{line}"),
+            format!("<6>{time} {line}"),
+            format!("nginx[7]: {line}"),
+            format!("1741082400500\t{time}\t{line}"),
+            format!("1741082400500\t{time}\t{time} stdout F {line}"),
+            format!("2025-03-04 11:00:00.500\t{line}"),
             format!("[pod/web-5d/nginx] {line}"),
             format!("{time} stdout F {line}"),
             format!("{time} stdout P {start}\n{time} stdout F {end}"),
@@ -221,6 +301,9 @@ fn host_names_are_a_client_each() {
         .map(|client| format!("{client} {REST}\n"));
     let report = report(&[], BEHIND_PROXY, &log.concat());
     assert_eq!(refused(&report), ["a.example", "b.example", "c.example", "192.0.2.1"]);
+    let by_network = BEHIND_PROXY.replace("[client_ip]", "[client_ip]\nipv4_prefix = 24");
+    let report = self::report(&[], &by_network, &log.concat());
+    assert_eq!(refused(&report), ["a.example", "b.example", "c.example", "192.0.2.0/24"]);
 }
 
 #[test]

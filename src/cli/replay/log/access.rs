@@ -40,7 +40,7 @@ impl AccessLog {
         traffic: &Traffic,
     ) -> Result<Self, String> {
         let (pattern, tail) = match format {
-            Some(Format(pattern)) => (pattern.clone(), None),
+            Some(format) => (format.pattern.clone(), None),
             None => (Pattern::new(formats::COMMON)?, Some(Tail::new(mappings, traffic)?)),
         };
         let mut names: Vec<String> = pattern.names().collect();

@@ -22,8 +22,8 @@ pub(super) const EXTENSIONS: [&str; 3] = [
     r#" $request_count "$router" "$server_url" ${duration_ms}ms"#,
 ];
 
-/// The formats that `--format` knows by name.
-const NAMED: [(&str, &str); 3] = [
+/// The formats that `--format` knows by name. Istio's lines also fit Envoy's format, so Istio comes first.
+const NAMED: [(&str, &str); 4] = [
     (
         "alb",
         concat!(
@@ -31,6 +31,14 @@ const NAMED: [(&str, &str); 3] = [
             r#"$status $target_status $received $sent "$request_method $url $protocol" "#,
             r#""$http_user_agent" $cipher $tls $target_group "$http_x_amzn_trace_id" "$domain" "#,
             r#""$certificate" $priority $request_creation_time"#,
+        ),
+    ),
+    (
+        "istio",
+        concat!(
+            r#"[$start_time] "$request" $status $flags $details $termination "$failure" $received $sent "#,
+            r#"$duration_ms $upstream_ms "$http_x_forwarded_for" "$http_user_agent" "$http_x_request_id" "#,
+            r#""$host" "$upstream" $cluster $upstream_local $downstream_local $downstream_remote_address"#,
         ),
     ),
     (
@@ -52,18 +60,23 @@ const NAMED: [(&str, &str); 3] = [
 
 /// The value of `--format`.
 #[derive(Clone)]
-pub(crate) struct Format(pub(super) Pattern);
+pub(crate) struct Format {
+    pub(super) pattern: Pattern,
+    /// Its name, if it is built in.
+    pub(super) name: Option<&'static str>,
+}
 
 impl FromStr for Format {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if let Some((_, format)) = NAMED.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)) {
-            return Pattern::new(format).map(Self);
+        if let Some((name, format)) = NAMED.iter().find(|(name, _)| name.eq_ignore_ascii_case(text))
+        {
+            return Ok(Self { pattern: Pattern::new(format)?, name: Some(name) });
         }
         if !text.contains('$') {
-            return Err("expected alb, envoy, haproxy, or an nginx log_format string in single \
-                        quotes, such as '$remote_addr [$time_local] \"$request\"'. Common and \
+            return Err("expected alb, envoy, haproxy, istio, or an nginx log_format string in \
+                        single quotes, such as '$remote_addr [$time_local] \"$request\"'. Common and \
                         combined logs, JSON lines, W3C logs and CSV need no --format"
                 .to_owned());
         }
@@ -73,7 +86,8 @@ impl FromStr for Format {
         } else {
             text.to_owned()
         };
-        Pattern::new(&format.replace("\\t", "\t").replace("$is_args$args", "")).map(Self)
+        let pattern = Pattern::new(&format.replace("\\t", "\t").replace("$is_args$args", ""))?;
+        Ok(Self { pattern, name: None })
     }
 }
 

@@ -74,7 +74,7 @@ enum Table {
 /// Reads one log.
 struct Reader<'a> {
     name: String,
-    has_format: bool,
+    format: Option<&'a Format>,
     mappings: &'a [Mapping],
     sink: Sink<'a>,
     stream: Stream<'a>,
@@ -92,7 +92,7 @@ impl<'a> Reader<'a> {
     fn new(
         log: u16,
         path: &Path,
-        format: Option<&Format>,
+        format: Option<&'a Format>,
         mappings: &'a [Mapping],
         traffic: &'a mut Traffic,
     ) -> Result<Self, Failure> {
@@ -109,7 +109,7 @@ impl<'a> Reader<'a> {
         };
         Ok(Self {
             name,
-            has_format: format.is_some(),
+            format,
             mappings,
             stream,
             header_search: HeaderSearch::new(mappings),
@@ -162,7 +162,7 @@ impl<'a> Reader<'a> {
     }
 
     fn read_line(&mut self, line: &[u8]) -> Result<(), Problem> {
-        if self.has_format {
+        if self.format.is_some() {
             return self.stream.read(line, &mut self.sink);
         }
         if let Some(names) = line.strip_prefix(w3c::FIELDS) {
@@ -215,10 +215,11 @@ impl<'a> Reader<'a> {
         if !self.has_requests() {
             return Err(self.explain_failure().into());
         }
-        if let Some(format) = self.stream.suggestion
-            && !self.has_format
+        // A pattern of the user's own needs no advice.
+        if let Some(fitting) = self.stream.suggestion
+            && self.format.is_none_or(|given| given.name.is_some_and(|name| name != fitting))
         {
-            self.sink.traffic.notes.suggested_format = Some(format);
+            self.sink.traffic.notes.suggested_format = Some(fitting);
         }
         Ok(())
     }
@@ -228,7 +229,7 @@ impl<'a> Reader<'a> {
             return format!("{}: has no readable line: it is empty", self.name);
         };
         let tried = match self.table {
-            _ if self.has_format => "the pattern of --format",
+            _ if self.format.is_some() => "the pattern of --format",
             Table::Csv(_) => "CSV, since a line names a time column",
             Table::W3c(_) => "a W3C log, since it has a #Fields line",
             Table::None => {

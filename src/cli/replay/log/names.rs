@@ -45,6 +45,8 @@ pub(super) const ADDRESS: &[&str] = &[
     "remote_address",
     "ClientAddr",
     "downstream_remote_address",
+    "httpRequest.remoteIp",
+    "properties.clientIP",
     "second_address",
 ];
 
@@ -58,6 +60,8 @@ pub(super) const METHOD: &[&str] = &[
     "http.request.method",
     "ClientRequestMethod",
     "cs-method",
+    "httpRequest.requestMethod",
+    "properties.httpMethod",
     "verb",
     REQUEST_LINE,
 ];
@@ -73,6 +77,10 @@ pub(super) const PATH: &[&str] = &[
     "url.path",
     "cs-uri-stem",
     "cs-uri",
+    "x-envoy-origin-path",
+    "httpRequest.requestUrl",
+    "properties.originalRequestUriWithArgs",
+    "properties.requestUri",
     REQUEST_LINE,
     "uri",
     "url",
@@ -82,8 +90,15 @@ pub(super) const PATH: &[&str] = &[
     "http.path",
 ];
 
-pub(super) const QUERY: &[&str] =
-    &["query", "query_string", "args", "url.query", "cs-uri-query", "request_query"];
+pub(super) const QUERY: &[&str] = &[
+    "query",
+    "query_string",
+    "args",
+    "url.query",
+    "cs-uri-query",
+    "request_query",
+    "properties.requestQuery",
+];
 
 pub(super) const STATUS: &[&str] = &[
     "status",
@@ -96,18 +111,40 @@ pub(super) const STATUS: &[&str] = &[
     "http_status",
     "response_status",
     "response_code",
+    "httpRequest.status",
+    "properties.httpStatus",
 ];
 
 /// The text of another log's line, as Docker, journald, Loki and Elasticsearch keep it.
 pub(super) const MESSAGE: &[&str] = &["log", "line", "message"];
 
 /// What a log puts before a header's name: `http_user_agent`, `cs(User-Agent)` and so on.
-pub(super) const HEADER_PREFIXES: &[&str] =
-    &["", "http_", "request.headers.", "request_", "cs", "headers.", "http.request.headers."];
+pub(super) const HEADER_PREFIXES: &[&str] = &[
+    "",
+    "http_",
+    "request.headers.",
+    "request_",
+    "cs",
+    "headers.",
+    "http.request.headers.",
+    "httpRequest.",
+    "properties.",
+];
 
 /// Other names for a header. CloudFront's `cs(Host)` is its own domain, so these come first.
 pub(super) const HEADER_ALIASES: &[(&str, &[&str])] = &[
-    ("host", &["x-host-header", "ClientRequestHost", "url.domain", "authority", "vhost"]),
+    (
+        "host",
+        &[
+            "x-host-header",
+            "ClientRequestHost",
+            "url.domain",
+            "authority",
+            ":authority",
+            "properties.originalHost",
+            "vhost",
+        ],
+    ),
     ("user-agent", &["ClientRequestUserAgent", "user_agent.original"]),
     ("referer", &["ClientRequestReferer", "http.request.referrer", "referrer", "http_referrer"]),
     ("x-forwarded-for", &["forwarded_for", "xff"]),
@@ -123,6 +160,8 @@ pub(super) const DURATION: &[&str] = &[
     "response_time",
     "latency",
     "elapsed",
+    "httpRequest.latency",
+    "properties.timeTaken",
 ];
 
 pub(super) const UNITS: &[(&str, Nanos)] = &[
@@ -145,6 +184,9 @@ pub(super) const IMPLIED_UNITS: &[(&str, Option<&str>, Nanos)] = &[
     ("Duration", Some("ClientHost"), 1),
     // Envoy
     ("duration", Some("response_flags"), MILLISECOND),
+    ("duration", Some("downstream_remote_address"), MILLISECOND),
+    // Azure Application Gateway v2. Version 1 has no `transactionId`, and counts milliseconds.
+    ("properties.timeTaken", Some("properties.transactionId"), SECOND),
     // Caddy
     ("duration", Some("request.proto"), SECOND),
     // IIS

@@ -103,7 +103,19 @@ impl<'a> Record<'a> {
             _ => Cow::Borrowed(text),
         };
         let time = if field.kind == Kind::Date { dates.date(&text) } else { dates.time(&text) };
-        time.ok_or_else(|| bad(field, &text, timestamp::EXPECTED))
+        let time = time.ok_or_else(|| bad(field, &text, timestamp::EXPECTED))?;
+        Ok(self.finer_time(field, time, dates).unwrap_or(time))
+    }
+
+    /// A time within the whole `second` from another field, such as CloudFront's `timestamp(ms)`.
+    fn finer_time(&self, taken: &Field, second: Nanos, dates: &mut DateCache) -> Option<Nanos> {
+        if !second.is_multiple_of(SECOND) {
+            return None;
+        }
+        let is_other = |field: &&Field| field.index != taken.index && field.kind != Kind::Date;
+        let others = self.schema.time.iter().filter(is_other).map(|field| self.value(field));
+        let mut times = others.filter(|text| !text.is_empty()).filter_map(|text| dates.time(text));
+        times.find(|time| (second + 1..second + SECOND).contains(time))
     }
 
     fn read_target(&self, request: &mut Request<'a>, traffic: &Traffic) -> Result<(), Problem> {
@@ -175,16 +187,37 @@ impl<'a> Record<'a> {
         };
         let Kind::Duration(unit) = field.kind else { return Ok(None) };
         let text = String::from_utf8_lossy(value);
-        if unit.is_none() && text.parse::<f64>().is_ok() {
+        if let Some(doubt) = self.doubt_about_unit(field, unit, &text) {
             let name = &field.name;
             return Err(Problem::Stop(format!(
-                "`{name}` has no unit: pass --field duration={name} if it is in seconds, or \
+                "`{name}` {doubt}: pass --field duration={name} if it is in seconds, or \
                  --field duration_ms={name} (or duration_us, or duration_ns)"
             )));
         }
         match values::duration(&text, unit, self.has_decimal_commas()) {
             Some(duration) => Ok(Some(duration)),
             None => Err(bad(field, value, "a number such as 1.5, or a time with its unit")),
+        }
+    }
+
+    /// Why the unit of a duration must be asked for, if it must.
+    fn doubt_about_unit(
+        &self,
+        field: &Field,
+        unit: Option<Nanos>,
+        text: &str,
+    ) -> Option<&'static str> {
+        let number = || match self.has_decimal_commas() {
+            true => text.replace(',', ".").parse::<f64>().ok(),
+            false => text.parse().ok(),
+        };
+        match unit {
+            None => number().map(|_| "has no unit"),
+            // Kibana stores nanoseconds, but may export the milliseconds that it shows.
+            Some(1) if !field.is_explicit => number()
+                .filter(|number| *number > 0.0 && (*number < 1000.0 || number.fract() > 0.0))
+                .map(|_| "is usually in nanoseconds, but its value cannot be"),
+            Some(_) => None,
         }
     }
 
@@ -259,7 +292,7 @@ impl<'a> Record<'a> {
             && values::is_host_name(text)
             && (is_pattern || text.contains(&b'.') || text == b"localhost")
         {
-            request.address = traffic.host_names.address_of(text);
+            request.address = Some(traffic.host_names.address_of(text));
         }
         match request.address {
             Some(address) => {

@@ -205,7 +205,12 @@ impl<'a> Header<'a> {
     fn columns(&self, traffic: &Traffic) -> Vec<Column> {
         let mut columns = Vec::new();
         for (number, name) in traffic.policy_columns() {
-            let fields = self.fields(name, &names::of_column(name));
+            let mut fields = self.fields(name, &names::of_column(name));
+            // A plain `host` is often the machine that wrote the log, so any other name for the header wins.
+            if name == "host" && !fields.iter().all(|field| field.is_explicit) {
+                fields.sort_by_key(|field| field.is_explicit);
+                fields.iter_mut().for_each(|field| field.is_explicit = false);
+            }
             let is_cost = traffic.wanted.costs.iter().any(|cost| cost.to_lowercase() == name);
             if !fields.is_empty() {
                 columns.push(Column { number, fields, is_cost, is_host: name == "host" });

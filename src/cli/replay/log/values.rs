@@ -30,7 +30,8 @@ pub(super) fn is_method(text: &[u8]) -> bool {
 pub(super) fn request_line(line: &[u8]) -> Option<(&[u8], &[u8])> {
     let (method, rest) = split_word(line.trim_ascii_start());
     let path = &rest[..memchr::memchr2(b' ', b'\t', rest).unwrap_or(rest.len())];
-    if path.is_empty() {
+    // Envoy writes `- - -` for a TCP connection.
+    if matches!(path, b"" | b"-") {
         return None;
     }
     method.iter().all(|byte| byte.is_ascii_alphabetic() || *byte == b'-').then_some((method, path))

@@ -44,17 +44,19 @@ impl W3cLog {
 
     pub(super) fn read(&self, line: &[u8], sink: &mut Sink<'_>) -> Result<(), Problem> {
         let has_tabs = line.contains(&b'\t');
-        let mut values: Vec<&[u8]> = if has_tabs {
-            line.split(|byte| *byte == b'\t').collect()
-        } else {
-            words(line).collect()
-        };
+        let mut fields = split(line, has_tabs, true);
+        // IIS itself quotes nothing, so there a quote is a client's and may have no partner.
+        if fields.len() != self.names.len() {
+            fields = split(line, has_tabs, false);
+        }
+        let mut values: Vec<_> =
+            fields.iter().map(|field| unquoted(field).unwrap_or(field)).collect();
         if values.len() != self.names.len() {
             let (found, named) = (values.len(), self.names.len());
             return Err(format!("has {found} fields where #Fields names {named}").into());
         }
         let decoded: Vec<_> =
-            self.headers.iter().map(|index| decode(values[*index], has_tabs)).collect();
+            self.headers.iter().map(|index| decode(fields[*index], has_tabs)).collect();
         for (index, value) in self.headers.iter().zip(&decoded) {
             values[*index] = value;
         }
@@ -62,10 +64,25 @@ impl W3cLog {
     }
 }
 
+fn split(line: &[u8], has_tabs: bool, has_quotes: bool) -> Vec<&[u8]> {
+    let mut is_in_quotes = false;
+    let is_separator = |byte: &u8| {
+        is_in_quotes ^= has_quotes && *byte == b'"';
+        !is_in_quotes && if has_tabs { *byte == b'\t' } else { byte.is_ascii_whitespace() }
+    };
+    line.split(is_separator).filter(|field| has_tabs || !field.is_empty()).collect()
+}
+
+fn unquoted(field: &[u8]) -> Option<&[u8]> {
+    field.strip_prefix(b"\"")?.strip_suffix(b"\"")
+}
+
 /// CloudFront separates fields with tabs and writes a space as `%20`. IIS separates them with
-/// spaces and writes a space as `+`.
+/// spaces and writes a space as `+`. A value in quotes keeps its spaces, and doubles its quotes.
 fn decode(value: &[u8], has_tabs: bool) -> Cow<'_, [u8]> {
-    if has_tabs {
+    if let Some(text) = unquoted(value) {
+        String::from_utf8_lossy(text).replace("\"\"", "\"").into_bytes().into()
+    } else if has_tabs {
         percent_decode(value).into()
     } else {
         value.iter().map(|byte| if *byte == b'+' { b' ' } else { *byte }).collect()

@@ -1,4 +1,4 @@
-//! What syslog, Compose and Kubernetes put before a server's line.
+//! What syslog, Compose, Kubernetes and Grafana put before a server's line.
 
 use super::values::split_word;
 
@@ -16,7 +16,9 @@ pub(super) fn unwrap(line: &[u8]) -> Unwrapped<'_> {
     if line.starts_with(b"{") || line.iter().take(4).any(|byte| *byte == b'.') && !has_bar(line) {
         return unwrapped;
     }
-    let text = after_container_name(line).unwrap_or(line);
+    let text = after_grafana_times(line).unwrap_or(line);
+    let text = after_container_name(text).unwrap_or(text);
+    let text = after_priority(text).unwrap_or(text);
     unwrapped.text = after_syslog(text).unwrap_or(text);
 
     // `--timestamps` adds a time, and the runtime's own files a time, a stream and a mark.
@@ -38,6 +40,20 @@ fn has_bar(line: &[u8]) -> bool {
     !line[0].is_ascii_digit() && split_word(line).1.starts_with(b"|")
 }
 
+/// Grafana's text download has Unix milliseconds and an RFC 3339 time, each before a tab. Older
+/// versions have one local time.
+fn after_grafana_times(line: &[u8]) -> Option<&[u8]> {
+    let mut columns = line.splitn(3, |byte| *byte == b'\t');
+    let (first, second) = (columns.next()?, columns.next()?);
+    match first {
+        [_, _, _, _, b'-', _, _, b'-', _, _, b' ', time @ ..] if time.len() <= 12 => {
+            Some(&line[first.len() + 1..])
+        }
+        _ if first.iter().all(u8::is_ascii_digit) && is_timestamp(second) => columns.next(),
+        _ => None,
+    }
+}
+
 /// Compose writes `web-1  | `, perhaps in colour, and `kubectl logs --prefix` writes `[pod/web/nginx] `.
 fn after_container_name(line: &[u8]) -> Option<&[u8]> {
     let (name, rest) = split_word(line);
@@ -48,10 +64,13 @@ fn after_container_name(line: &[u8]) -> Option<&[u8]> {
     Some(rest.strip_prefix(b"\x1b[0m").unwrap_or(rest).trim_ascii_start())
 }
 
-/// `Mar  4 10:00:00 web1 nginx[7]: `, the same with an RFC 3339 time, or the header of RFC 5424.
+/// `Mar  4 10:00:00 web1 nginx[7]: `, the same with an RFC 3339 time, only `nginx[7]: `, or the header
+/// of RFC 5424.
 fn after_syslog(line: &[u8]) -> Option<&[u8]> {
-    let line = after_priority(line).unwrap_or(line);
     let (first, mut rest) = split_word(line);
+    if first.ends_with(b"]:") {
+        return Some(rest);
+    }
     if first == b"1" && is_timestamp(split_word(rest).0) {
         // The time, the host, the app, its process and the message's type.
         for _ in 0..5 {
