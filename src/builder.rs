@@ -7,7 +7,7 @@ use bytes::Bytes;
 use http::{HeaderMap, Response};
 
 use crate::clock::Clock;
-use crate::config::client_ip::checked_ipv6_prefix;
+use crate::config::client_ip::Prefixes;
 use crate::config::{Adaptive, Key, Limit, Policy, Rate, Rule};
 use crate::engine::{Engine, Options, Refusal, Usage};
 use crate::error::{Error, require};
@@ -23,14 +23,14 @@ pub struct Builder<T> {
     limits: T,
     options: Options,
     http: HttpOptions,
-    /// A limiter's. A layer has it in its policy.
-    ipv6_prefix: Option<u8>,
+    /// Only for a limiter. A layer has them in its policy.
+    prefixes: Prefixes,
 }
 
 impl<T> Builder<T> {
     pub(crate) fn new(limits: T) -> Self {
         let options = Options { max_waiters: 10_000, ..Options::default() };
-        Self { limits, options, http: HttpOptions::default(), ipv6_prefix: None }
+        Self { limits, options, http: HttpOptions::default(), prefixes: Prefixes::default() }
     }
 
     /// Where the counts live. Default: memory, for rules whose period is at most a day.
@@ -141,9 +141,15 @@ impl Builder<Policy> {
 }
 
 impl Builder<Rule> {
+    /// How many leading bits of an IPv4 address make one key. Default: 32.
+    pub fn ipv4_prefix(mut self, bits: u8) -> Self {
+        self.prefixes.ipv4 = bits;
+        self
+    }
+
     /// How many leading bits of an IPv6 address make one key. Default: 56.
     pub fn ipv6_prefix(mut self, bits: u8) -> Self {
-        self.ipv6_prefix = Some(bits);
+        self.prefixes.ipv6 = bits;
         self
     }
 
@@ -151,7 +157,7 @@ impl Builder<Rule> {
     pub fn build(self) -> Result<Limiter, Error> {
         self.check_options()?;
         let mut rule = self.limits.checked()?;
-        rule.ipv6_prefix = checked_ipv6_prefix(self.ipv6_prefix)?;
+        rule.prefixes = self.prefixes.checked()?;
         if !rule.is_manual() {
             let expected = "Key::manual(): a limiter is given its key at each call";
             return Err(Error::expected("key", &rule.key, expected).in_rule(&rule.name));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use arrayvec::ArrayString;
 use ipnet::IpNet;
 
+use super::client_ip::Prefixes;
 use super::cost::{Cost, PlanSource};
 use super::host::HostPattern;
 use super::key::{Key, OnMissingKey};
@@ -33,8 +34,8 @@ pub(crate) struct CheckedRule {
     /// The index of the policy's first rule with the same key, if several have it. The key is then read once.
     pub key_cache_id: Option<usize>,
     pub fair_by: Option<Key>,
-    /// How many leading bits of an IPv6 address make one key. The policy sets it for all its rules.
-    pub ipv6_prefix: u8,
+    /// The policy sets these for all its rules.
+    pub prefixes: Prefixes,
     /// The policy's, so that a ban of such an address is an error.
     pub exempt_ips: Arc<[IpNet]>,
     pub routes: Box<[Route]>,
@@ -52,6 +53,8 @@ pub(crate) struct CheckedRule {
     pub plan_source: Option<PlanSource>,
     pub plans: Arc<PlanTable>,
     pub cost: Cost,
+    /// Whether the cost is the body's length, which the quota headers announce.
+    pub counts_bytes: bool,
     pub default_cost: u64,
     pub max_cost: u64,
     /// `None` if the rule does not wait.

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
-use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::request::HeaderSetting;
 use crate::error::{Error, ensure, require};
 
@@ -15,7 +14,7 @@ pub(crate) struct ClientIpSettings {
     pub exempt: Vec<String>,
     pub hops: Option<usize>,
     pub header: Option<String>,
-    pub ipv6_prefix: Option<u8>,
+    pub prefixes: Prefixes,
 }
 
 /// [`ClientIpSettings`], parsed and validated.
@@ -25,12 +24,12 @@ pub(crate) struct ClientIp {
     pub exempt: Vec<IpNet>,
     pub hops: Option<usize>,
     pub header: HeaderSetting,
-    pub ipv6_prefix: u8,
+    pub prefixes: Prefixes,
 }
 
 impl ClientIp {
     pub(crate) fn new(settings: &ClientIpSettings) -> Result<Self, Error> {
-        let ClientIpSettings { trusted, exempt, hops, header, ipv6_prefix } = settings;
+        let ClientIpSettings { trusted, exempt, hops, header, prefixes } = settings;
         let why = "does not go with `trusted_proxies`: choose one";
         ensure(hops.is_none() || trusted.is_empty(), "proxy_hops", why)?;
         ensure(*hops != Some(0), "proxy_hops", "is 0, expected at least 1")?;
@@ -38,16 +37,41 @@ impl ClientIp {
         ensure(header.is_none() || hops.is_some() || !trusted.is_empty(), "header", why)?;
         let header = HeaderSetting::new(header.as_deref().unwrap_or("x-forwarded-for"));
         header.check("header")?;
-        let ipv6_prefix = checked_ipv6_prefix(*ipv6_prefix)?;
+        let prefixes = prefixes.checked()?;
         let trusted = networks("trusted_proxies", trusted)?;
         let exempt = networks("exempt_ips", exempt)?;
-        Ok(Self { trusted, exempt, hops: *hops, header, ipv6_prefix })
+        Ok(Self { trusted, exempt, hops: *hops, header, prefixes })
     }
 }
 
-pub(crate) fn checked_ipv6_prefix(bits: Option<u8>) -> Result<u8, Error> {
-    let bits = bits.unwrap_or(DEFAULT_IPV6_PREFIX);
-    require((1..=128).contains(&bits), "ipv6_prefix", bits, "1 to 128").map(|()| bits)
+/// How many leading bits of an address make one client.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Prefixes {
+    pub ipv4: u8,
+    pub ipv6: u8,
+}
+
+impl Default for Prefixes {
+    /// Providers commonly give one customer an IPv4 address and an IPv6 /56.
+    fn default() -> Self {
+        Self { ipv4: 32, ipv6: 56 }
+    }
+}
+
+impl Prefixes {
+    /// Leaves every address as it is.
+    pub(crate) const WHOLE: Self = Self { ipv4: 32, ipv6: 128 };
+
+    pub(crate) fn checked(self) -> Result<Self, Error> {
+        require((1..=32).contains(&self.ipv4), "ipv4_prefix", self.ipv4, "1 to 32")?;
+        require((1..=128).contains(&self.ipv6), "ipv6_prefix", self.ipv6, "1 to 128")?;
+        Ok(self)
+    }
+
+    /// The network that counts as one client with `address`.
+    pub(crate) fn network_of(self, address: IpAddr) -> IpNet {
+        IpNet::new_assert(address, if address.is_ipv4() { self.ipv4 } else { self.ipv6 }).trunc()
+    }
 }
 
 fn networks(setting: &'static str, texts: &[String]) -> Result<Vec<IpNet>, Error> {

@@ -46,6 +46,10 @@ impl Cost {
         if let CostKind::Fixed(cost) = self.0 { Some(cost) } else { None }
     }
 
+    pub(crate) fn is_content_length(&self) -> bool {
+        matches!(&self.0, CostKind::Header(header) if header.as_str() == "content-length")
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         if let CostKind::Header(header) = &self.0 { header.check("cost") } else { Ok(()) }
     }

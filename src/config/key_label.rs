@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use sha2::{Digest, Sha256};
 
+use super::client_ip::Prefixes;
 use super::key_parts::Part;
 
 /// The label of a key with no values.
@@ -17,13 +18,16 @@ const DIGEST_DIGITS: usize = 8;
 pub(super) const LOCAL_NAT64: u128 = 0x64_ff9b_0001;
 
 /// Addresses must have been cut to their networks. If it `shows_all_text`, no text becomes a digest.
-pub(super) fn label(parts: &[Part], ipv6_prefix: u8, shows_all_text: bool) -> String {
+pub(super) fn label(parts: &[Part], prefixes: Prefixes, shows_all_text: bool) -> String {
     let word = |part: &Part| match part {
         Part::Text(text) if !shows_all_text => Some(digest(text)),
         Part::Text(text) | Part::ShownText(text) => Some(shortened(text)),
         Part::Number(number) => Some(number.to_string()),
         Part::Address(IpAddr::V6(network)) if network.to_bits() >> 80 != LOCAL_NAT64 => {
-            Some(format!("{network}/{ipv6_prefix}"))
+            Some(format!("{network}/{}", prefixes.ipv6))
+        }
+        Part::Address(IpAddr::V4(network)) if prefixes.ipv4 < 32 => {
+            Some(format!("{network}/{}", prefixes.ipv4))
         }
         Part::Address(address) => Some(address.to_string()),
         Part::Missing => Some(MISSING.to_owned()),

@@ -61,10 +61,7 @@ impl CheckedRule {
     pub(crate) fn exempts(&self, reading: &Reading) -> bool {
         let is_exempt = |part: &Part| {
             let Part::Address(address) = part else { return false };
-            let client = match address.to_canonical() {
-                address @ IpAddr::V4(_) => IpNet::from(address),
-                network => IpNet::new_assert(network, self.ipv6_prefix).trunc(),
-            };
+            let client = self.prefixes.network_of(address.to_canonical());
             self.exempt_ips.iter().any(|exempt| exempt.contains(&client))
         };
         self.key.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip))
@@ -184,17 +181,14 @@ impl Reader<'_> {
 
     /// An address, or a network that is counted as one client.
     fn address(&self, text: &str) -> Result<Part, String> {
-        let ipv6_prefix = self.rule.ipv6_prefix;
-        match (text.parse::<IpAddr>(), text.parse::<IpNet>()) {
-            (Ok(address), _) => Ok(Part::Address(address)),
-            (_, Ok(IpNet::V4(network))) if network.prefix_len() == 32 => {
-                Ok(Part::Address(network.addr().into()))
-            }
-            (_, Ok(IpNet::V6(network))) if network.prefix_len() >= ipv6_prefix => {
-                Ok(Part::Address(network.addr().into()))
-            }
-            (_, Ok(IpNet::V6(_))) => Err(format!("a network no wider than /{ipv6_prefix}")),
-            _ => Err("an IP address".to_owned()),
+        if let Ok(address) = text.parse::<IpAddr>() {
+            return Ok(Part::Address(address));
+        }
+        let network = text.parse::<IpNet>().map_err(|_| "an IP address")?;
+        match self.rule.prefixes.network_of(network.addr()) {
+            client if client.contains(&network) => Ok(Part::Address(network.addr())),
+            IpNet::V4(client) if client.prefix_len() == 32 => Err("an IP address".to_owned()),
+            client => Err(format!("a network no wider than /{}", client.prefix_len())),
         }
     }
 

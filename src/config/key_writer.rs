@@ -9,12 +9,10 @@ use foldhash::SharedSeed;
 use foldhash::fast::FoldHasher;
 use sha2::{Digest, Sha256};
 
+use super::client_ip::Prefixes;
 use super::key_label::{LOCAL_NAT64, label};
 use super::key_parts::{ParsedKey, Part};
 use crate::drop_out_of_line::DropOutOfLine;
-
-/// The network that providers commonly give one customer.
-pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
 /// `::ffff:0:0/96`, the prefix of an IPv4 address that is written as IPv6.
 const MAPPED: u128 = 0xffff;
@@ -54,7 +52,7 @@ pub struct KeyWriter {
     seed: &'static SharedSeed,
     /// If present, the sink receives the parts, and `fingerprint` is not used.
     sink: DropOutOfLine<Box<Sink>>,
-    ipv6_prefix: u8,
+    prefixes: Prefixes,
     /// Whether a label may show text, which could otherwise be a secret.
     pub(crate) shows_text: bool,
 }
@@ -84,13 +82,13 @@ static SEED: LazyLock<(u64, SharedSeed)> = LazyLock::new(|| {
 
 impl KeyWriter {
     #[inline(always)]
-    fn new(sink: Option<Box<Sink>>, ipv6_prefix: u8) -> Self {
+    fn new(sink: Option<Box<Sink>>, prefixes: Prefixes) -> Self {
         let (fingerprint, seed) = &*SEED;
         Self {
             fingerprint: *fingerprint,
             seed,
             sink: DropOutOfLine::new(sink),
-            ipv6_prefix,
+            prefixes,
             shows_text: false,
         }
     }
@@ -98,18 +96,18 @@ impl KeyWriter {
     /// The key's hash for the memory store, and the result of `write`.
     #[inline(always)]
     pub(crate) fn fingerprint<T>(
-        ipv6_prefix: u8,
+        prefixes: Prefixes,
         write: impl FnOnce(&mut Self) -> T,
     ) -> (KeyId, T) {
-        let mut writer = Self::new(None, ipv6_prefix);
+        let mut writer = Self::new(None, prefixes);
         let result = write(&mut writer);
         (writer.fingerprint.into(), result)
     }
 
     /// The key's hash for a shared store, and the result of `write`.
     #[inline(never)]
-    pub(crate) fn digest<T>(ipv6_prefix: u8, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
-        let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), ipv6_prefix);
+    pub(crate) fn digest<T>(prefixes: Prefixes, write: impl FnOnce(&mut Self) -> T) -> (KeyId, T) {
+        let mut writer = Self::new(Some(Box::new(Sink::Digest(Sha256::new()))), prefixes);
         let result = write(&mut writer);
         let Some(Sink::Digest(digest)) = writer.sink.as_deref_mut() else { unreachable!() };
         let start = *digest.finalize_reset().first_chunk().expect("a digest has 32 bytes");
@@ -117,16 +115,20 @@ impl KeyWriter {
     }
 
     /// The key as operators see it. With `show_key`, no text becomes a digest.
-    pub(crate) fn label(ipv6_prefix: u8, show_key: bool, write: impl FnOnce(&mut Self)) -> String {
-        label(&Self::parts(ipv6_prefix, write).0, ipv6_prefix, show_key)
+    pub(crate) fn label(
+        prefixes: Prefixes,
+        show_key: bool,
+        write: impl FnOnce(&mut Self),
+    ) -> String {
+        label(&Self::parts(prefixes, write).0, prefixes, show_key)
     }
 
     /// The key's values, and the `ParsedKey` that it is, if it is one.
     pub(crate) fn parts(
-        ipv6_prefix: u8,
+        prefixes: Prefixes,
         write: impl FnOnce(&mut Self),
     ) -> (Vec<Part>, Option<ParsedKey>) {
-        let mut writer = Self::new(Some(Box::new(Sink::Parts(Vec::new(), None))), ipv6_prefix);
+        let mut writer = Self::new(Some(Box::new(Sink::Parts(Vec::new(), None))), prefixes);
         write(&mut writer);
         let Some(Sink::Parts(parts, parsed)) = writer.sink.take().map(|sink| *sink) else {
             unreachable!()
@@ -162,14 +164,15 @@ impl KeyWriter {
         }
     }
 
-    /// Writes an address, given as IPv6 bits with IPv4 mapped. A real IPv6 address is cut to its network.
+    /// Writes an address, given as IPv6 bits with IPv4 mapped, and cut to its network.
     #[inline]
     pub(crate) fn address(&mut self, bits: u128) {
         let client = match bits >> 32 {
-            MAPPED => bits,
-            NAT64 => MAPPED << 32 | bits & u128::from(u32::MAX),
+            MAPPED | NAT64 => {
+                MAPPED << 32 | bits & u128::from(u32::MAX << (32 - self.prefixes.ipv4))
+            }
             _ if bits >> 80 == LOCAL_NAT64 => bits,
-            _ => bits & u128::MAX << (128 - self.ipv6_prefix),
+            _ => bits & u128::MAX << (128 - self.prefixes.ipv6),
         };
         self.word(Tag::Address, client);
     }

@@ -14,6 +14,8 @@ use crate::error::Error;
 
 /// A provider commonly has a /32, so a shorter prefix joins whole providers.
 const MIN_IPV6_PREFIX: u8 = 32;
+/// Likewise for an IPv4 /16.
+const MIN_IPV4_PREFIX: u8 = 16;
 
 impl Policy {
     /// Each warning names its setting and the fix.
@@ -45,7 +47,11 @@ fn client_warnings(settings: &ClientIp) -> Vec<Error> {
             warnings.push(Error::about("exempt_ips", message));
         }
     }
-    if settings.ipv6_prefix < MIN_IPV6_PREFIX {
+    if settings.prefixes.ipv4 < MIN_IPV4_PREFIX {
+        let message = "`ipv4_prefix` is so short that all customers of a provider count as one client. Use 24 to 32.";
+        warnings.push(Error::about("ipv4_prefix", message));
+    }
+    if settings.prefixes.ipv6 < MIN_IPV6_PREFIX {
         let message = "`ipv6_prefix` is so short that all customers of a provider count as one client. Use 48 to 64.";
         warnings.push(Error::about("ipv6_prefix", message));
     }

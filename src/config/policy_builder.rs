@@ -67,9 +67,15 @@ impl PolicyBuilder {
         self
     }
 
+    /// How many leading bits of an IPv4 address make one client. Default: 32.
+    pub fn ipv4_prefix(mut self, bits: u8) -> Self {
+        self.client_ip.prefixes.ipv4 = bits;
+        self
+    }
+
     /// How many leading bits of an IPv6 address make one client. Default: 56.
     pub fn ipv6_prefix(mut self, bits: u8) -> Self {
-        self.client_ip.ipv6_prefix = Some(bits);
+        self.client_ip.prefixes.ipv6 = bits;
         self
     }
 
@@ -101,7 +107,7 @@ impl PolicyBuilder {
         let exempt_ips = Arc::from(&client_ip.exempt[..]);
         for index in 0..rules.len() {
             rules[index].exempt_ips = Arc::clone(&exempt_ips);
-            rules[index].ipv6_prefix = client_ip.ipv6_prefix;
+            rules[index].prefixes = client_ip.prefixes;
             let Some(identity) = rules[index].key.identity() else { continue };
             let first = *first_with_key.entry(identity).or_insert(index);
             if first != index {

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::checked_rule::{CheckedRule, RuleName};
+use super::client_ip::Prefixes;
 use super::cost::PlanSource;
 use super::host::HostPattern;
 use super::key::KeyKind;
-use super::key_writer::DEFAULT_IPV6_PREFIX;
 use super::plan::Plan;
 use super::plan_table::{CheckedPlan, PlanTable};
 use super::rate::checked_time;
@@ -68,7 +68,7 @@ impl Rule {
             key: self.key.clone(),
             key_cache_id: None,
             fair_by: self.fair_by.clone(),
-            ipv6_prefix: DEFAULT_IPV6_PREFIX,
+            prefixes: Prefixes::default(),
             exempt_ips: Arc::default(),
             routes,
             except: parse("except", &self.except)?,
@@ -81,6 +81,7 @@ impl Rule {
             plan_source: self.plan.clone(),
             plans: Arc::new(self.plan_table(limit)?),
             cost: self.cost.clone(),
+            counts_bytes: self.cost.is_content_length(),
             default_cost: self.default_cost.unwrap_or(1),
             max_cost: self.max_cost.unwrap_or(u64::MAX),
             max_wait: self.max_wait.map(nanos).or(self.max_queue.map(|_| FOREVER)),

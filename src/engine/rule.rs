@@ -114,9 +114,9 @@ impl ActiveRule {
     #[inline(always)]
     pub(crate) fn key_id_of<T>(&self, write: impl FnOnce(&mut KeyWriter) -> T) -> (KeyId, T) {
         if self.has_digests {
-            return KeyWriter::digest(self.ipv6_prefix, write);
+            return KeyWriter::digest(self.prefixes, write);
         }
-        KeyWriter::fingerprint(self.ipv6_prefix, write)
+        KeyWriter::fingerprint(self.prefixes, write)
     }
 
     /// The `Check` for a limiter's call. Under a global rule with `fair_by`, `key` is the call's tenant.
@@ -165,7 +165,7 @@ impl ActiveRule {
 
     /// The key that `write` writes, for people to read.
     pub(crate) fn label(&self, write: impl FnOnce(&mut KeyWriter)) -> String {
-        KeyWriter::label(self.ipv6_prefix, self.show_key, write)
+        KeyWriter::label(self.prefixes, self.show_key, write)
     }
 
     pub(crate) fn clock(&self) -> &Clock {
@@ -243,9 +243,11 @@ impl ActiveRule {
     /// `None` for a limit that gives clients no allowance.
     #[inline(always)]
     pub(super) fn usage(&self, check: &Check, level: Level) -> Option<Usage> {
-        self.limit
-            .has_quota
-            .then(|| Usage::from_level(check.plan.numbers, self.limit.refills, level))
+        self.limit.has_quota.then(|| {
+            let mut usage = Usage::from_level(check.plan.numbers, self.limit.refills, level);
+            usage.counts_bytes = self.counts_bytes;
+            usage
+        })
     }
 
     #[inline]
@@ -320,7 +322,7 @@ impl ActiveRule {
 
     /// Warns if a reload to `next` leaves this rule's bans with no effect.
     pub(super) fn check_bans_carry_over(&self, next: Option<&Self>) {
-        let keys = |rule: &Self| (rule.key.to_string(), rule.ipv6_prefix, rule.shadow);
+        let keys = |rule: &Self| (rule.key.to_string(), rule.prefixes, rule.shadow);
         let may_lose_effect = next.is_none_or(|next| keys(next) != keys(self)) && !self.shadow;
         if let bans @ 1.. = if may_lose_effect { self.blocks.bans().len() } else { 0 } {
             let change = "the rule is gone, or has another key, or is now a shadow rule";

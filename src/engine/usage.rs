@@ -21,6 +21,8 @@ pub struct Usage {
     whole_in: Nanos,
     /// The count and the period, for the headers of a refusal. The period is 0 for slots.
     pub(crate) rate: (u64, Nanos),
+    /// Whether those headers give the count in bytes.
+    pub(crate) counts_bytes: bool,
 }
 
 impl Usage {
@@ -40,7 +42,7 @@ impl Usage {
         let Numbers { count, period, capacity, .. } = numbers;
         let Level { remaining, used, held, whole_in, .. } = level;
         let (used, rate) = (used.saturating_sub(held), (count, period));
-        Self { capacity, remaining, used, held, wait, whole_in, rate }
+        Self { capacity, remaining, used, held, wait, whole_in, rate, counts_bytes: false }
     }
 
     /// Works the wait out from the level, so that the store need not be asked again.
@@ -99,7 +101,7 @@ impl Usage {
     }
 }
 
-/// Leaves out `rate`, which users cannot see.
+/// Leaves out the fields that users cannot see.
 impl PartialEq for Usage {
     fn eq(&self, other: &Self) -> bool {
         let shown = |it: &Self| [it.capacity, it.remaining, it.used, it.held, it.wait, it.whole_in];

@@ -7,15 +7,15 @@ use http::response::Parts;
 use http::{Method, Request, Response, StatusCode};
 
 use super::compiled::CompiledPolicy;
-use super::grpc;
 use super::headers::QuotaHeaders;
 use super::refusal::is_refusal;
+use super::rpc;
 use super::ticket::Ticket;
 use crate::algorithm::{Completion, HeldUntil};
 use crate::engine::{Acquisition, Charge, Frontend, InFlight, OpenCharges, Releases, RuleRef};
 use crate::time::{MINUTE, Nanos};
 
-/// A gRPC stream that must end within this time is a job, and not a subscription. An adaptive limit
+/// An RPC's stream that must end within this time is a job, and not a subscription. An adaptive limit
 /// times a job to its end, since its stream may well begin in time and still miss the deadline.
 const MAX_JOB_DEADLINE: Nanos = MINUTE;
 
@@ -49,14 +49,14 @@ impl<B> Frontend<Request<B>> for Arc<CompiledPolicy> {
         };
         let mut grant = match acquisition.commit(|rule| self.label(&self.view(request), rule)) {
             Ok(grant) => grant,
-            Err(refusal) => return Err(Box::new(self.style.answer(refusal, request.headers()))),
+            Err(refusal) => return Err(Box::new(self.style.answer(refusal, &(&*request).into()))),
         };
         if acquisition.needs.ticket {
             let client_ip = self.view(request).client().ip();
             Ticket::issue(&mut grant, client_ip, request.extensions_mut());
         }
         let has_short_deadline = grant.timer().is_some()
-            && grpc::timeout(request.headers()).is_some_and(|time| time <= MAX_JOB_DEADLINE);
+            && rpc::timeout(request.headers()).is_some_and(|time| time <= MAX_JOB_DEADLINE);
         let in_flight = Some(InFlight::start(&self.engine.calls, grant));
         let (is_head, is_connect) =
             (request.method() == Method::HEAD, request.method() == Method::CONNECT);
@@ -82,20 +82,20 @@ impl AwaitedResponse {
         await_releases: impl FnOnce(Releases),
     ) -> Option<InFlight> {
         let in_flight = self.in_flight.as_mut()?;
-        // The response decides this, since a client could call any request gRPC.
-        let is_grpc = grpc::is_grpc_response(&response.headers);
+        // The response decides this, since a client could call any request an RPC.
+        let is_rpc = rpc::is_stream(&response.headers);
         if let Some(quota) = &self.quota {
             quota.append_to(&mut response.headers);
         }
         in_flight.responded();
-        if let Some(completion) = completion_of(response, is_grpc) {
+        if let Some(completion) = completion_of(response, is_rpc) {
             in_flight.report(completion);
         }
         // An empty body, or the body of a response to `HEAD`, may never be polled.
         let has_ended = self.is_head || has_no_body;
         if let Some(open) = in_flight.grant.open_charges() {
             if open.has_holds {
-                open.charges().iter_mut().for_each(|it| settle_by_status(it, response, is_grpc));
+                open.charges().iter_mut().for_each(|it| settle_by_status(it, response, is_rpc));
             }
             let status = response.status;
             if status == StatusCode::SWITCHING_PROTOCOLS || (self.is_connect && status.is_success())
@@ -106,7 +106,7 @@ impl AwaitedResponse {
                 policy.write_usage(open, &mut response.headers);
             }
             if let (Some(timer), true) =
-                (&open.timer, self.has_short_deadline && is_grpc && !has_ended)
+                (&open.timer, self.has_short_deadline && is_rpc && !has_ended)
             {
                 timer.time_to_end();
             }
@@ -123,11 +123,12 @@ impl AwaitedResponse {
 }
 
 /// Ends a hold if the response's status tells its cost.
-fn settle_by_status(charge: &mut Charge, response: &Parts, is_grpc: bool) {
+fn settle_by_status(charge: &mut Charge, response: &Parts, is_rpc: bool) {
     let status = response.status.as_u16();
-    let is_error = || status >= 400 || (is_grpc && grpc::is_error(&response.headers));
+    let is_rpc_error = || rpc::is_error(&response.headers) || is_refusal(&response.extensions);
+    let is_error = || status >= 400 || (is_rpc && is_rpc_error());
     match &charge.rule.count_statuses {
-        Some(counted) if !is_grpc && !counted.contains(&status) => _ = charge.settle(0),
+        Some(counted) if !is_rpc && !counted.contains(&status) => _ = charge.settle(0),
         // The estimate is the true cost, unless the handler has yet to tell it.
         Some(_) if !charge.rule.is_settled_by_caller => _ = charge.settle(charge.check.cost),
         None if charge.rule.has_holds && is_error() => charge.refund_unless_settled(),
@@ -153,14 +154,14 @@ fn end_for_upgrade(open: &OpenCharges) {
     }
 }
 
-/// How the call ended. `None` if only gRPC's trailers will tell.
+/// How the call ended. `None` if only the end of an RPC's stream will tell.
 #[inline]
-fn completion_of(response: &Parts, is_grpc: bool) -> Option<Completion> {
+fn completion_of(response: &Parts, is_rpc: bool) -> Option<Completion> {
     if !response.extensions.is_empty() && is_refusal(&response.extensions) {
         return Some(Completion::RefusedFurtherIn);
     }
     Some(match response.status.as_u16() {
-        200..300 if is_grpc => grpc::completion(&response.headers)?,
+        200..300 if is_rpc => rpc::completion(&response.headers)?,
         429 => Completion::Throttled,
         // 529 is how some AI providers say that they are overloaded.
         503 | 529 => Completion::Unavailable,

@@ -7,7 +7,7 @@ use http::header::CONTENT_LENGTH;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use super::grpc;
+use super::rpc;
 use crate::algorithm::Completion;
 use crate::engine::{InFlight, Releases};
 
@@ -118,7 +118,7 @@ impl<B: Body<Data: From<Bytes>>> Body for ResponseBody<B> {
             Poll::Ready(None) => Some(Completion::Succeeded),
             Poll::Ready(Some(Err(_))) => Some(Completion::Failed),
             Poll::Ready(Some(Ok(frame))) => match frame.trailers_ref() {
-                Some(trailers) => Some(grpc::completion(trailers).unwrap_or(Completion::Succeeded)),
+                Some(trailers) => Some(rpc::completion(trailers).unwrap_or(Completion::Succeeded)),
                 None => body.is_end_stream().then_some(Completion::Succeeded),
             },
         };

@@ -54,7 +54,8 @@ impl CompiledPolicy {
         let fields = |rule: &Arc<ActiveRule>| {
             // A manual rule answers no requests.
             let limits = rule.plans.limits.iter().filter(|_| !rule.is_manual());
-            limits.map(|limit| PlanHeadersRef::new(&rule.name, limit.rate()).intern()).collect()
+            let headers = |rate| PlanHeadersRef::new(&rule.name, rate, rule.counts_bytes).intern();
+            limits.map(|limit| headers(limit.rate())).collect()
         };
         Self {
             policy: policy.clone(),
@@ -97,7 +98,7 @@ impl CompiledPolicy {
         let Level { remaining, grows_in, .. } = charge.status.level;
         let plan = match charge.check.plan.table_index.map(usize::from) {
             Some(plan) => self.plan_headers[rule.index][plan].clone(),
-            None => PlanHeadersRef::new(&rule.name, (count, period)),
+            None => PlanHeadersRef::new(&rule.name, (count, period), rule.counts_bytes),
         };
         // A bucket reports the time in which it earns what remains.
         let time_to_earn = || scale_up(remaining.max(1), period, count);

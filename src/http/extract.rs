@@ -5,9 +5,9 @@ use std::borrow::Cow;
 use http::Method;
 
 use super::client_ip::Client;
-use super::grpc;
 use super::path::{self, Reading};
 use super::request::RequestView;
+use super::rpc::{self, Protocol};
 use crate::config::{AsKey, CheckedRule, Found, Key, KeyKind, KeyWriter, Route};
 
 /// Why a request has no key, from the least to the most serious.
@@ -101,21 +101,21 @@ impl<'a> KeyReader<'a> {
         Err(most_serious)
     }
 
-    /// The rule's pattern, or else the gRPC method, or else the router's pattern.
+    /// The rule's pattern, or else the RPC's method, or else the router's pattern.
     fn route_name(&self) -> Found<&str> {
         let Self { request, route } = *self;
         if !matches!(route, Found::None) {
             return route.map(|route| &*route.pattern);
         }
-        // Any client can claim to speak gRPC, so that is believed only where no router knows better.
+        // Any client can claim to make an RPC, so that is believed only where no router knows better.
         let matched = request.matched_route();
         let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
         let before_wildcard = matched.and_then(|pattern| Some(pattern.split_once("/{*")?.0));
-        let is_grpc_method = request.head.method == Method::POST
+        let is_rpc_method = matches!(*request.head.method, Method::POST | Method::GET)
             && (matched.is_none() || before_wildcard.is_some_and(is_service))
-            && grpc::content_type(request.head.headers).is_some()
-            && grpc::is_method_path(request.path());
-        if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
+            && Protocol::of(&request.head).is_some()
+            && rpc::is_method_path(request.path());
+        if is_rpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
     }
 
     /// A parameter of the rule's route, or else of the router's. If the path's readings disagree on its

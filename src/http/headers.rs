@@ -58,12 +58,17 @@ pub(super) enum PlanHeadersRef {
 }
 
 impl PlanHeadersRef {
-    pub(super) fn new(rule: &str, (count, period): (u64, Nanos)) -> Self {
+    pub(super) fn new(rule: &str, (count, period): (u64, Nanos), counts_bytes: bool) -> Self {
         let (rate, mut buffer) = (in_whole_seconds(count, period), [0; MAX_LENGTH]);
-        let field = match rate.1 {
-            0 => ReverseWriter::new(&mut buffer).text(b";qu=\"concurrent-requests\""),
-            seconds => ReverseWriter::new(&mut buffer).number(seconds).text(b";w="),
-        };
+        let mut field = ReverseWriter::new(&mut buffer);
+        if rate.1 > 0 {
+            field = field.number(rate.1).text(b";w=");
+        }
+        if counts_bytes {
+            field = field.text(b";qu=\"content-bytes\"");
+        } else if rate.1 == 0 {
+            field = field.text(b";qu=\"concurrent-requests\"");
+        }
         let policy = field.number(rate.0).text(b"\";q=").text(rule.as_bytes()).text(b"\"").value();
         Self::Own(Box::new(PlanHeaders { policy, name_length: rule.len() + 2, rate }))
     }

@@ -1,4 +1,4 @@
-//! The one place where a [`Refusal`] becomes an HTTP or a gRPC response.
+//! The one place where a [`Refusal`] becomes an HTTP, gRPC or Connect response.
 
 use std::sync::Arc;
 
@@ -8,9 +8,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use smallvec::SmallVec;
 
-use super::grpc;
 use super::headers::{PlanHeadersRef, QuotaHeaders, UsageHook};
-use crate::config::Headers;
+use super::rpc::{self, Protocol};
+use crate::config::{Headers, RequestHead};
 use crate::engine::{Refusal, Usage};
 use crate::reason::Reason;
 use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND, nanos};
@@ -32,12 +32,15 @@ pub(crate) struct RefusalStyle {
 pub(crate) struct StyleSource(pub Box<dyn Fn() -> RefusalStyle + Send + Sync>);
 
 impl RefusalStyle {
-    /// Answers in gRPC if the `request` headers have gRPC's content type, and otherwise in plain HTTP.
-    pub(crate) fn answer(&self, refusal: Refusal, request: &HeaderMap) -> Response<Bytes> {
-        match grpc::content_type(request) {
-            Some(content_type) => self.finish(grpc_response(&refusal, content_type), refusal),
-            None => self.answer_http(refusal),
-        }
+    /// Answers in the protocol of the `request`.
+    pub(crate) fn answer(&self, refusal: Refusal, request: &RequestHead<'_>) -> Response<Bytes> {
+        let response = match Protocol::of(request) {
+            Some(Protocol::Grpc(content_type)) => grpc_response(&refusal, content_type),
+            Some(Protocol::ConnectStream(content_type)) => connect_stream(&refusal, content_type),
+            Some(Protocol::ConnectUnary) => connect_response(&refusal),
+            None => return self.answer_http(refusal),
+        };
+        self.finish(response, refusal)
     }
 
     fn answer_http(&self, refusal: Refusal) -> Response<Bytes> {
@@ -52,7 +55,8 @@ impl RefusalStyle {
     /// users' logging, that this crate made the response.
     fn finish(&self, mut response: Response<Bytes>, refusal: Refusal) -> Response<Bytes> {
         if let Some((rule, usage)) = refusal.slowest_rule() {
-            let (plan, remaining) = (PlanHeadersRef::new(rule, usage.rate), usage.remaining());
+            let plan = PlanHeadersRef::new(rule, usage.rate, usage.counts_bytes);
+            let remaining = usage.remaining();
             let reset = refusal.retry_after().map_or(FOREVER, |wait| nanos(wait).max(1));
             QuotaHeaders { kind: self.headers, plan, remaining, reset }
                 .append_to(response.headers_mut());
@@ -75,18 +79,19 @@ impl RefusalStyle {
     }
 }
 
-/// The HTTP and the gRPC status.
-fn statuses(reason: Reason) -> (StatusCode, u16) {
-    const UNAVAILABLE: (StatusCode, u16) = (StatusCode::SERVICE_UNAVAILABLE, 14);
+/// The HTTP status, gRPC's code, and Connect's name for that code.
+fn statuses(reason: Reason) -> (StatusCode, u16, &'static str) {
+    const UNAVAILABLE: (StatusCode, u16, &str) =
+        (StatusCode::SERVICE_UNAVAILABLE, 14, "unavailable");
     match reason {
         Reason::OverLimit | Reason::NeverFits | Reason::Blocked => {
-            (StatusCode::TOO_MANY_REQUESTS, 8)
+            (StatusCode::TOO_MANY_REQUESTS, 8, "resource_exhausted")
         }
         Reason::Shed | Reason::Overloaded | Reason::BreakerOpen | Reason::StoreDown => UNAVAILABLE,
         Reason::TooManyWaiters | Reason::TooManyKeys | Reason::Closed => UNAVAILABLE,
-        Reason::MissingKey => (StatusCode::BAD_REQUEST, 3),
+        Reason::MissingKey => (StatusCode::BAD_REQUEST, 3, "invalid_argument"),
         Reason::MissingPeerAddress | Reason::NeedsAsync | Reason::NeedlessKey => {
-            (StatusCode::INTERNAL_SERVER_ERROR, 13)
+            (StatusCode::INTERNAL_SERVER_ERROR, 13, "internal")
         }
     }
 }
@@ -97,7 +102,7 @@ fn retry_in(refusal: &Refusal, unit: Nanos) -> Option<u64> {
 }
 
 fn http_response(refusal: &Refusal) -> Response<Bytes> {
-    let (status, _) = statuses(refusal.reason());
+    let (status, ..) = statuses(refusal.reason());
     let kind = match status.as_u16() {
         429 => "https://iana.org/assignments/http-problem-types#quota-exceeded",
         503 => "https://iana.org/assignments/http-problem-types#temporary-reduced-capacity",
@@ -113,11 +118,44 @@ fn http_response(refusal: &Refusal) -> Response<Bytes> {
         body.extend([if index == 0 { "\"" } else { ",\"" }, rule, "\""]);
     }
     body.push_str("]}");
+    with_retry_time(
+        refusal,
+        status,
+        HeaderValue::from_static("application/problem+json"),
+        body.into(),
+    )
+}
 
-    let mut response = Response::new(Bytes::from(body));
+/// A Connect client takes a 429 without this body for `unavailable`.
+fn connect_response(refusal: &Refusal) -> Response<Bytes> {
+    let (status, content_type) =
+        (statuses(refusal.reason()).0, HeaderValue::from_static("application/json"));
+    with_retry_time(refusal, status, content_type, connect_error(refusal).into())
+}
+
+/// A stream that has only its closing message: a flag, a length, and the error.
+fn connect_stream(refusal: &Refusal, content_type: &HeaderValue) -> Response<Bytes> {
+    const END_OF_STREAM: u8 = 0b10;
+    let message = format!(r#"{{"error":{}}}"#, connect_error(refusal));
+    let length = (message.len() as u32).to_be_bytes();
+    let body = [&[END_OF_STREAM][..], &length, message.as_bytes()].concat();
+    with_retry_time(refusal, StatusCode::OK, content_type.clone(), body.into())
+}
+
+fn connect_error(refusal: &Refusal) -> String {
+    format!(r#"{{"code":"{}","message":"{refusal}"}}"#, statuses(refusal.reason()).2)
+}
+
+fn with_retry_time(
+    refusal: &Refusal,
+    status: StatusCode,
+    content_type: HeaderValue,
+    body: Bytes,
+) -> Response<Bytes> {
+    let mut response = Response::new(body);
     *response.status_mut() = status;
     let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    headers.insert(CONTENT_TYPE, content_type);
     for (name, unit) in [(RETRY_AFTER, SECOND), (RETRY_AFTER_MS, MILLISECOND)] {
         headers.extend(retry_in(refusal, unit).map(|wait| (name, HeaderValue::from(wait))));
     }
@@ -130,7 +168,7 @@ fn grpc_response(refusal: &Refusal, content_type: &HeaderValue) -> Response<Byte
     let mut response = Response::new(Bytes::new());
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, content_type.clone());
-    headers.insert(grpc::STATUS, statuses(refusal.reason()).1.into());
+    headers.insert(rpc::STATUS, statuses(refusal.reason()).1.into());
     if let Ok(message) = utf8_percent_encode(&refusal.to_string(), ESCAPED).to_string().try_into() {
         headers.insert("grpc-message", message);
     }
@@ -163,7 +201,7 @@ impl axum::response::IntoResponse for Refusal {
 #[cfg(feature = "tonic")]
 impl From<Refusal> for tonic::Status {
     fn from(refusal: Refusal) -> Self {
-        let (_, code) = statuses(refusal.reason());
+        let (_, code, _) = statuses(refusal.reason());
         let mut status = Self::new(i32::from(code).into(), refusal.to_string());
         status.metadata_mut().insert(PUSHBACK, pushback(&refusal).into());
         status.set_source(Arc::new(refusal));

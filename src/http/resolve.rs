@@ -5,8 +5,8 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::extract::{KeyReader, Missing};
-use super::grpc;
 use super::request::RequestView;
+use super::rpc;
 use crate::config::host::Host;
 use crate::config::{CheckedRule, Key, KeyId, OnMissingKey};
 use crate::engine::{Acquisition, ActiveRule};
@@ -49,7 +49,7 @@ pub(super) fn add_rule<'a>(
             action => (missing_key(rule, reader, missing), action.err()),
         },
     };
-    let within_deadline = |time: u64| time.min(grpc::timeout(head.headers).unwrap_or(FOREVER));
+    let within_deadline = |time: u64| time.min(rpc::timeout(head.headers).unwrap_or(FOREVER));
     let max_wait = checked.max_wait.map_or(0, within_deadline);
     let cost = checked.cost.of(head, checked.default_cost);
     acquisition.push(rule, Check { key, tenant, cost, plan: *plan, max_wait }, refusal);

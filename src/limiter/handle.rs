@@ -129,7 +129,7 @@ impl Limiter {
             && !rule.has_digests
             && !rule.blocks.may_have_bans()
         {
-            let (id, ()) = KeyWriter::fingerprint(rule.ipv6_prefix, |writer| key.write_key(writer));
+            let (id, ()) = KeyWriter::fingerprint(rule.prefixes, |writer| key.write_key(writer));
             let check = Check::plain(rule, id, cost);
             if rule.fits(cost, &check.plan)
                 && let Some((receipt, status)) =

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::config::client_ip::Prefixes;
 use crate::config::{AsKey, KeyId, KeyWriter, ParsedKey, Part, Reading};
 use crate::engine::{ActiveRule, Counts};
 use crate::error::Error;
@@ -25,7 +26,7 @@ impl Name {
     pub(super) fn new(rule: &Arc<ActiveRule>, key: &impl AsKey) -> Self {
         let rule = Arc::clone(rule);
         // An address stays whole here, since a key that is text needs all of it.
-        let (parts, parsed) = KeyWriter::parts(128, |writer| key.write_key(writer));
+        let (parts, parsed) = KeyWriter::parts(Prefixes::WHOLE, |writer| key.write_key(writer));
         if let Some(ParsedKey { readings, text, is_opaque }) = parsed {
             return Self {
                 rule,
@@ -71,7 +72,7 @@ impl Name {
             // Its label is a digest of its own, so that a look-up of the text never takes this ban for the client.
             return Ok((
                 self.hashed(readings),
-                KeyWriter::label(128, false, |writer| text.write_key(writer)),
+                KeyWriter::label(Prefixes::WHOLE, false, |writer| text.write_key(writer)),
             ));
         }
         // An address is no secret, so it makes the better label. Digits may be one, and stay a digest.

@@ -69,9 +69,25 @@ fn a_pass_describes_each_kind_of_limit() {
 }
 
 #[test]
+fn a_cost_by_content_length_is_announced_in_bytes() {
+    let app = App::new([per_ip(bucket(1000)).cost(tower_sluice::Cost::content_length())]);
+    for (status, state) in [(200, "r=400;t=1"), (429, "r=400;t=1")] {
+        let answer = app.answer(get("/").header("content-length", "600"));
+        assert_eq!(answer.status(), status);
+        assert_eq!(
+            header(&answer, "ratelimit-policy"),
+            r#""per-ip";q=1000;qu="content-bytes";w=1"#
+        );
+        assert_eq!(header(&answer, "ratelimit"), format!(r#""per-ip";{state}"#));
+    }
+}
+
+#[test]
 fn the_longest_name_and_numbers_fit() {
     let limit = Limit::fixed_window(Rate::new(1 << 53, ms(300_000_000_000)));
-    let answer = App::new([Rule::new("n".repeat(64), Key::ip(), limit)]).answer(get("/"));
+    let rule =
+        Rule::new("n".repeat(64), Key::ip(), limit).cost(tower_sluice::Cost::content_length());
+    let answer = App::new([rule]).answer(get("/"));
     assert!(header(&answer, "ratelimit").ends_with(";r=999999999999999;t=300000000"));
 }
 

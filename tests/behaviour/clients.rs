@@ -124,6 +124,33 @@ fn ipv6_is_counted_per_network_and_mapped_ipv4_as_ipv4() {
 }
 
 #[test]
+fn an_ipv4_network_can_be_one_client() {
+    let app = App::of(policy([once(Key::ip())]).ipv4_prefix(24).exempt_ips(["192.0.2.9"]));
+    let addresses = [
+        "192.0.2.1",
+        "192.0.2.255",
+        "::ffff:192.0.2.7",
+        "64:ff9b::192.0.2.8",
+        "192.0.2.9",
+        "192.0.3.1",
+    ];
+    assert_eq!(addresses.map(|address| app.status(from(address))), [200, 429, 429, 429, 200, 200]);
+
+    let limiter = app.layer.limiter("once").unwrap();
+    for (name, member) in [("10.0.0.0/24", "10.0.0.5"), ("10.0.1.77", "10.0.1.5")] {
+        now(limiter.block(limiter.parse_key(name).unwrap(), ms(1000))).unwrap();
+        assert_eq!(app.status(from(member)), 429);
+    }
+    let blocked = now(limiter.blocked()).unwrap();
+    let mut labels: Vec<_> = blocked.keys.into_iter().map(|blocked| blocked.key).collect();
+    labels.sort();
+    assert_eq!(labels, ["10.0.0.0/24", "10.0.1.0/24"]);
+    assert!(
+        limiter.parse_key("10.0.0.0/16").unwrap_err().to_string().contains("no wider than /24")
+    );
+}
+
+#[test]
 fn a_missing_peer_is_a_500_that_names_the_fix() {
     let log = logged(|| {
         let app = App::new([once(Key::bearer().or(Key::ip()))]);

@@ -133,6 +133,17 @@ fn a_key_cannot_evict_the_count_of_a_global_rule() {
 }
 
 #[test]
+fn a_limiter_s_ipv4_prefix_can_be_set() {
+    let limiter = Limiter::builder(manual(Limit::token_bucket(Rate::per_day(1))))
+        .ipv4_prefix(24)
+        .build()
+        .unwrap();
+    let passes =
+        |address: [u8; 4]| limiter.try_acquire_sync(std::net::Ipv4Addr::from(address), 1).is_ok();
+    assert_eq!([[10, 0, 0, 1], [10, 0, 1, 1], [10, 0, 1, 2]].map(passes), [true, true, false]);
+}
+
+#[test]
 fn a_limiter_s_ipv6_prefix_can_be_set() {
     let build = |bits| {
         Limiter::builder(manual(Limit::token_bucket(Rate::per_day(1)))).ipv6_prefix(bits).build()

@@ -51,6 +51,8 @@ mod reloading;
 mod retrying;
 mod routes;
 #[cfg(all(feature = "axum", feature = "tonic"))]
+mod rpc;
+#[cfg(all(feature = "axum", feature = "tonic"))]
 mod servers;
 mod settling;
 #[path = "../stores/mod.rs"]

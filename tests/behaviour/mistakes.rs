@@ -82,6 +82,7 @@ fn a_bad_policy_is_an_error() {
         ),
         (policy([]).trusted_proxies(["10.0.0.0/8"]).proxy_hops(1), "choose one"),
         (policy([]).client_ip_header("x-real-ip"), "is read only with"),
+        (policy([]).ipv4_prefix(33), "1 to 32"),
         (policy([]).ipv6_prefix(0), "1 to 128"),
         (policy(vec![once(Key::ip()); 10_001]), "at most 10000"),
     ] {

@@ -25,6 +25,7 @@ fn a_layer_warns_once_of_settings_that_never_take_effect() {
         (policy([rule().route("/a")]).exempt("GET /a"), None),
         (policy([rule().plan(PlanSource::header("x-plan"))]), Some("List them in `plans`")),
         (policy([rule().max_wait(ms(5)).max_queue(0)]), Some("no request waits")),
+        (policy([rule()]).ipv4_prefix(8), Some("Use 24 to 32")),
         (policy([rule()]).ipv6_prefix(16), Some("Use 48 to 64")),
     ];
     for (policy, fix) in cases {

@@ -16,7 +16,8 @@ use crate::config::rule::Rule;
 use crate::error::Error;
 
 const WORDS: &[&str] = &["rule", "exempt", "exempt_ips", "headers", "client_ip"];
-const CLIENT_IP_WORDS: &[&str] = &["trusted_proxies", "proxy_hops", "header", "ipv6_prefix"];
+const CLIENT_IP_WORDS: &[&str] =
+    &["trusted_proxies", "proxy_hops", "header", "ipv4_prefix", "ipv6_prefix"];
 const HEADERS: &[(&str, Headers)] = &[
     ("ietf", Headers::Ietf),
     ("legacy", Headers::Legacy),
@@ -100,6 +101,7 @@ fn settings(document: Table<'_>) -> Result<PolicyBuilder, Fault> {
         client_ip.apply(policy, "trusted_proxies", Item::texts, PolicyBuilder::trusted_proxies)?;
     policy = client_ip.apply(policy, "proxy_hops", Item::number, PolicyBuilder::proxy_hops)?;
     policy = client_ip.apply(policy, "header", Item::text, PolicyBuilder::client_ip_header)?;
+    policy = client_ip.apply(policy, "ipv4_prefix", Item::number, PolicyBuilder::ipv4_prefix)?;
     client_ip.apply(policy, "ipv6_prefix", Item::number, PolicyBuilder::ipv6_prefix)
 }
 

@@ -20,6 +20,7 @@ use crate::algorithm::{
     Slots, WarmUp, Window,
 };
 use crate::clock::{CachedTime, Clock};
+use crate::config::client_ip::Prefixes;
 use crate::config::{AsKey, CheckedRule, KeyId, KeyWriter, PlanTable};
 use crate::reason::Reason;
 use crate::store::check::{Check, Decision, Ending, Receipt, Status};
@@ -377,7 +378,7 @@ fn seeded_hash(key: KeyId) -> u64 {
 
 #[inline(never)]
 fn fingerprint_of_digest(digest: KeyId) -> u64 {
-    KeyWriter::fingerprint(0, |writer| digest.write_key(writer)).0 as u64
+    KeyWriter::fingerprint(Prefixes::WHOLE, |writer| digest.write_key(writer)).0 as u64
 }
 
 fn shard_for<T>(list: &[T], hash: u64) -> &T {
