@@ -18,7 +18,7 @@ use tokio::sync::{Mutex, MutexGuard};
 use tokio_tungstenite::{MaybeTlsStream, WebSocketStream};
 
 const DESKTOP_WIDTH: u32 = 1000;
-const PHONE_WIDTH: u32 = 375;
+const PHONE_WIDTH: u32 = 320;
 
 /// The tests depend on timing, and two browsers at once would crowd a small machine.
 static ONE_BROWSER: Mutex<()> = Mutex::const_new(());
@@ -92,7 +92,7 @@ impl Page {
         page.resize(DESKTOP_WIDTH).await;
         page.call("Page.navigate", json!({ "url": url })).await;
         eventually("the page", async || {
-            page.run("document.querySelectorAll('option').length").await == 8
+            page.run("Boolean(element('about')?.textContent)").await == true
         })
         .await;
         page
@@ -120,7 +120,7 @@ impl Page {
     /// The script may use `element(id)`, and may give a promise.
     async fn run(&mut self, script: &str) -> Value {
         let script = format!("{{ const element = id => document.getElementById(id); {script} }}");
-        let params = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
+        let params = json!({ "expression": script, "returnByValue": true, "awaitPromise": true, "userGesture": true });
         let result = self.call("Runtime.evaluate", params).await;
         assert!(result["exceptionDetails"].is_null(), "{script}: {result}");
         result["result"]["value"].clone()
@@ -147,6 +147,32 @@ impl Page {
                 json!({ "type": kind, "key": key, "windowsVirtualKeyCode": code, "text": text });
             self.call("Input.dispatchKeyEvent", event).await;
         }
+    }
+
+    async fn double_click(&mut self, id: &str) {
+        let script =
+            format!("const box = element('{id}').getBoundingClientRect(); [box.x + 9, box.y + 9]");
+        let point = self.run(&script).await;
+        for count in [1, 2] {
+            for kind in ["mousePressed", "mouseReleased"] {
+                let event = json!({ "type": kind, "x": point[0], "y": point[1], "button": "left", "clickCount": count });
+                self.call("Input.dispatchMouseEvent", event).await;
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+
+    async fn choose(&mut self, rule: &str) {
+        self.run(&format!("element('rule').value = '{rule}'; element('rule').onchange()")).await;
+    }
+
+    /// Replaces the text in one of the rule's fields.
+    async fn enter(&mut self, field: &str, text: &str) {
+        self.run(&format!(
+            "const input = document.querySelector('[name={field}]'); input.focus(); input.select()"
+        ))
+        .await;
+        self.call("Input.insertText", json!({ "text": text })).await;
     }
 
     async fn resize(&mut self, width: u32) {
@@ -190,9 +216,19 @@ impl Page {
         assert!(self.exceptions.is_empty(), "{:?}", self.exceptions);
     }
 
-    /// How many passed, waited and were refused.
-    async fn fire(&mut self, algorithm: &str, name: &str, button: &str) -> [u64; 3] {
-        self.run(&format!("element('algorithm').value = '{algorithm}'; element('algorithm').onchange(); element('name').value = {}; element('{button}').click()", json!(name))).await;
+    async fn fire(&mut self, rule: &str, name: &str, button: &str) -> [u64; 3] {
+        self.choose(rule).await;
+        self.run(&format!("element('name').value = {}", json!(name))).await;
+        self.click_and_count(button).await
+    }
+
+    async fn click_and_count(&mut self, button: &str) -> [u64; 3] {
+        self.run(&format!("element('{button}').click()")).await;
+        self.outcomes().await
+    }
+
+    /// Waits for the volley's end, and tells how many passed, waited and were refused.
+    async fn outcomes(&mut self) -> [u64; 3] {
         eventually("the volley", async || {
             self.run("element('limits-view').dataset.state").await == "done"
         })
@@ -354,6 +390,112 @@ async fn a_flood_can_be_left_and_copes_with_no_limit_or_no_server() {
     page.run("location.hash = '#overload'; element('flood').click()").await;
     page.wait_for_text("#flood-status", "8 workers").await;
     drop(server);
-    page.wait_for_text("main", "the server is out of reach").await;
+    page.wait_for_text("main", "The server is out of reach").await;
     assert_eq!(page.text("#flood").await, "Start the flood");
+}
+
+#[tokio::test]
+async fn a_rule_s_numbers_can_be_changed_and_nonsense_gets_a_message() {
+    let server = Example::server(&[]);
+    let mut page = Page::open(&format!("{}/demo", server.url)).await;
+    page.choose("token-bucket").await;
+    assert!(page.text("#about").await.contains("2/s, with a burst of 5"));
+    page.enter("rate", "1/h").await;
+    page.enter("burst", "12").await;
+    assert!(page.text("#about").await.contains("1/h, with a burst of 12"));
+    assert_eq!(page.click_and_count("burst").await, [12, 0, 8]);
+    assert_eq!(page.click_and_count("burst").await, [0, 0, 20]);
+    // The server's own policy has not changed.
+    assert!(server.get("/try/token-bucket/alice").await.status().is_success());
+
+    for (field, nonsense) in
+        [("burst", "-3"), ("burst", "0"), ("burst", "<b>many"), ("rate", "fast")]
+    {
+        page.enter("burst", "12").await;
+        page.enter(field, nonsense).await;
+        assert_eq!(page.click_and_count("burst").await, [0, 0, 0]);
+        let message = page.text("#volley-problem").await;
+        assert!(message.contains(&format!("`{field}`")) && !message.contains("line"), "{message}");
+    }
+    page.check_layout("limits-mistake").await;
+    page.enter("rate", "2/h").await;
+    assert_eq!(page.click_and_count("burst").await, [12, 0, 8]);
+    assert_eq!(page.run("element('volley-problem').hidden").await, true);
+    page.assert_is_self_contained(&server);
+}
+
+#[tokio::test]
+async fn captions_follow_the_policy_file() {
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    let write = |rate: &str| {
+        let rule =
+            format!("[[rule]]\nname = 'login'\nroute = 'POST /login'\nkey = 'ip'\nrate = '{rate}'");
+        std::fs::write(policy.path(), rule).unwrap();
+    };
+    write("3/h");
+    let server = Example::server(&["--policy", policy.path().to_str().unwrap()]);
+    let mut page = Page::open(&format!("{}/demo", server.url)).await;
+    assert!(page.text("#about").await.contains("3/h"));
+    assert_eq!(page.click_and_count("burst").await, [3, 0, 17]);
+    write("soon");
+    page.wait_for_text("main", "The policy file cannot be used").await;
+    assert!(page.text("#about").await.contains("3/h"));
+    write("7/h");
+    page.wait_for_text("#about", "7/h").await;
+    assert_eq!(page.run("document.querySelector('[name=rate]').value").await, "7/h");
+    assert!(!page.text("main").await.contains("cannot be used"));
+}
+
+#[tokio::test]
+async fn the_bare_address_and_a_trailing_slash_lead_to_the_demo() {
+    let server = Example::server(&[]);
+    for path in ["/", "/demo/"] {
+        let mut page = Page::open(&format!("{}{path}", server.url)).await;
+        assert_eq!(page.run("location.pathname").await, "/demo");
+    }
+    assert_eq!(server.get("/").await.body(), "ok\n");
+}
+
+#[tokio::test]
+async fn a_double_click_is_one_run_and_a_second_flood_is_told_of_the_first() {
+    let server = Example::server(&[]);
+    let mut page = Page::open(&format!("{}/demo", server.url)).await;
+    page.choose("fixed-window").await;
+    page.double_click("burst").await;
+    assert_eq!(page.outcomes().await, [8, 0, 12]);
+
+    page.run("location.hash = '#overload'").await;
+    page.wait_for_text("main", "Start the flood").await;
+    page.double_click("flood").await;
+    page.wait_for_text("#flood-status", "8 workers").await;
+    assert_eq!(page.text("#flood").await, "Stop");
+
+    page.run("void (window.second = open(location.href))").await;
+    let is_loaded = "Boolean(second.document.getElementById('about')?.textContent)";
+    eventually("the second tab", async || page.run(is_loaded).await == true).await;
+    page.run("second.document.getElementById('flood').click()").await;
+    let problems =
+        "[...second.document.querySelectorAll('[role=alert]')].map(it => it.textContent).join('')";
+    eventually("its message", async || page.run(problems).await != "").await;
+    let message = page.run(problems).await;
+    assert!(
+        message.as_str().unwrap().starts_with("The flood cannot run: another flood"),
+        "{message}"
+    );
+}
+
+#[tokio::test]
+async fn a_stopped_server_gets_a_plain_message_that_clears() {
+    let server = Example::server(&[]);
+    let address = server.url.replace("http://", "");
+    let mut page = Page::open(&format!("{}/demo", server.url)).await;
+    drop(server);
+    assert_eq!(page.click_and_count("burst").await, [0, 0, 0]);
+    let text = page.text("main").await;
+    assert!(text.contains("The server is out of reach") && !text.contains("fetch"), "{text}");
+
+    let _server = Example::start("server", &["--listen", &address]);
+    let is_clear = "[...document.querySelectorAll('[role=alert]')].every(it => it.hidden)";
+    eventually("the message to clear", async || page.run(is_clear).await == true).await;
+    assert_eq!(page.click_and_count("burst").await, [5, 10, 5]);
 }

@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::Path;
+use axum::extract::{Path, Request};
 use axum::http::StatusCode;
+use axum::http::header::ACCEPT;
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::any;
 use futures_util::{StreamExt, stream};
 
@@ -15,7 +17,16 @@ pub fn routes() -> Router {
         .route("/sleep/{ms}", any(sleep))
         .route("/stream/{ms}", any(slow_body))
         .route("/status/{code}", any(status))
-        .fallback(async || "ok\n")
+        .fallback(anything_else)
+}
+
+/// A browser that opens the server's bare address is sent to the demo.
+async fn anything_else(request: Request) -> Response {
+    let accepted = || request.headers().get(ACCEPT).and_then(|value| value.to_str().ok());
+    if request.uri().path() == "/" && accepted().is_some_and(|types| types.contains("text/html")) {
+        return Redirect::temporary("/demo").into_response();
+    }
+    "ok\n".into_response()
 }
 
 async fn sleep(Path(ms): Path<u32>) -> &'static str {

@@ -88,7 +88,12 @@ async fn upgrade(
             Err(reason) => (close_code::POLICY, reason),
         };
         let close = Message::Close(Some(CloseFrame { code, reason: reason.into() }));
-        _ = timeout(CLOSING_TIME, socket.send(close)).await;
+        // Dropping a socket with unread messages resets it, and the browser would then lose the reason.
+        let close_and_drain = async {
+            _ = socket.send(close).await;
+            while let Some(Ok(_)) = socket.recv().await {}
+        };
+        _ = timeout(CLOSING_TIME, close_and_drain).await;
     })
 }
 

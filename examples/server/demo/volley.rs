@@ -1,7 +1,9 @@
 //! The first view. The page asks for a whole volley at once, and we send each request through the
 //! limited router as that visitor, and stream back what became of it.
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
@@ -15,34 +17,51 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 use tower::ServiceExt;
-use tower_sluice::RateLimitLayer;
 
-pub fn routes(limited: Router, layer: RateLimitLayer) -> Router {
+use super::rules::Rules;
+
+/// A status, and the sentence that the page shows.
+type Problem = (StatusCode, String);
+
+pub fn routes(rules: Rules) -> Router {
     Router::new()
-        .route("/demo/fire", post(fire).with_state(limited))
-        .route("/demo/refused", get(most_rejected).with_state(layer))
+        .route("/demo/rules", get(list_rules))
+        .route("/demo/fire", post(fire))
+        .route("/demo/refused", get(most_rejected))
+        .with_state(Arc::new(rules))
 }
 
 #[derive(Deserialize)]
 struct Volley {
+    rule: String,
+    /// The numbers that the visitor has changed, by their settings' names.
+    changes: BTreeMap<String, String>,
+    method: String,
     path: String,
     requests: u32,
     gap_ms: u32,
 }
 
+async fn list_rules(State(rules): State<Arc<Rules>>) -> Result<Json<Vec<toml::Table>>, Problem> {
+    let problem =
+        |cause| (StatusCode::CONFLICT, format!("The policy file cannot be used: {cause}"));
+    rules.read().map(Json).map_err(problem)
+}
+
 async fn fire(
-    State(limited): State<Router>,
+    State(rules): State<Arc<Rules>>,
     visitor: ConnectInfo<SocketAddr>,
     Json(volley): Json<Volley>,
-) -> Result<Body, (StatusCode, &'static str)> {
-    let request =
-        Request::get(&volley.path).extension(visitor).body(()).ok().filter(|_| {
-            volley.requests <= 60 && volley.gap_ms <= 1000 && volley.path.len() <= 1000
-        });
-    let request = request.ok_or((
+) -> Result<Body, Problem> {
+    let request = Request::builder().method(&*volley.method).uri(&volley.path).extension(visitor);
+    let is_small = volley.requests <= 60 && volley.gap_ms <= 1000 && volley.path.len() <= 1000;
+    let request = request.body(()).ok().filter(|_| is_small).ok_or((
         StatusCode::BAD_REQUEST,
-        "expected a path, at most 60 requests, and a gap of at most 1000 ms",
+        "Expected a path, at most 60 requests, and a gap of at most 1000 ms.".to_owned(),
     ))?;
+    let limited = rules.service(&volley.rule, &volley.changes).map_err(|cause| {
+        (StatusCode::BAD_REQUEST, format!("These numbers cannot be used: {cause}"))
+    })?;
     let started = Instant::now();
     let one = |number: u32| {
         let (limited, request) = (limited.clone(), request.clone());
@@ -70,8 +89,8 @@ async fn fire(
     Ok(Body::from_stream((0..volley.requests).map(one).collect::<FuturesUnordered<_>>().boxed()))
 }
 
-async fn most_rejected(State(layer): State<RateLimitLayer>) -> Json<Vec<Value>> {
-    let rules = layer.snapshot().rules;
+async fn most_rejected(State(rules): State<Arc<Rules>>) -> Json<Vec<Value>> {
+    let rules: Vec<_> = rules.snapshots().into_iter().flat_map(|it| it.rules).collect();
     Json(
         rules
             .iter()

@@ -1,5 +1,7 @@
 // What both views draw with. Text only ever goes into textContent, so it is never read as markup.
 
+export const OUT_OF_REACH = "The server is out of reach. This message goes when it is back.";
+
 export const element = id => document.getElementById(id);
 
 export function shape(parent, tag, attributes, text = "") {
@@ -17,7 +19,8 @@ export function clear(svg, height) {
 }
 
 export function showProblem(id, text) {
-  element(id).textContent = text;
+  // A screen reader speaks each change of an alert, so the same text is not written twice.
+  if (element(id).textContent !== text) element(id).textContent = text;
   element(id).hidden = !text;
 }
 

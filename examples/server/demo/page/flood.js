@@ -1,7 +1,7 @@
 // The second view: one flood against a protected and an unprotected backend. Every figure here is
 // worked out from the server's reports, which come five times a second.
 
-import { element, showProblem, timeChart } from "./draw.js";
+import { element, OUT_OF_REACH, showProblem, timeChart } from "./draw.js";
 
 const SIDES = ["protected", "unprotected"];
 // Rates are averaged over 1.2 s. Workers finish in bunches, and that is a whole number of bunches for
@@ -137,7 +137,8 @@ function start() {
   socket.onclose = ({ code, reason }) => {
     stop();
     if (code === NORMAL_CLOSURE) setStatus("The minute is up. The charts show the whole flood.");
-    else showProblem("flood-problem", `The flood cannot run: ${reason || "the server is out of reach"}.`);
+    else if (reason) showProblem("flood-problem", `The flood cannot run: ${reason}.`);
+    else showProblem("server-problem", OUT_OF_REACH);
   };
 }
 

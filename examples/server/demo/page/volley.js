@@ -1,17 +1,8 @@
-// The first view: a volley of requests against one algorithm, with a row for each request.
+// The first view: a volley of requests against one rule, with a row for each request.
 
-import { clear, element, roundStep, shape, showProblem } from "./draw.js";
+import { clear, element, OUT_OF_REACH, roundStep, shape, showProblem } from "./draw.js";
+import { changes, chosenRule, showChosenRule, target } from "./rules.js";
 
-const ALGORITHMS = {
-  "waiting-bucket": ["Token bucket, waiting", "5 a second with a burst of 5. The rest reserve future tokens and wait, for up to 2 s."],
-  "token-bucket": ["Token bucket, refusing", "2 a second with a burst of 5. The rest are refused."],
-  "warm-up": ["Warm-up", "Starts at a third of 5 a second and speeds up over 3 s. Requests wait up to 4 s."],
-  "leaky-bucket": ["Leaky bucket", "An even 5 a second with no burst, and a queue of 10."],
-  "fixed-window": ["Fixed window", "8 in each window of 2 s, which opens at the first request."],
-  "sliding-window": ["Sliding window", "At most 8 in any 2 s, counted in 10 cells."],
-  "sliding-log": ["Sliding log", "At most 8 in any 2 s, exactly."],
-  "concurrency": ["Concurrency", "4 responses of 0.6 s at once for each address, and a queue of 8."],
-};
 // The page sees what a client sees, so a wait is an answer that takes longer than this.
 const NOTICEABLE_MS = 40;
 const ROW_HEIGHT = 15;
@@ -94,11 +85,9 @@ function reset(count) {
 async function fire(count, gap) {
   reset(count);
   const { signal } = volley = new AbortController();
-  const algorithm = element("algorithm").value;
-  const path = algorithm === "concurrency" ? "/stream/600" : `/try/${algorithm}/${encodeURIComponent(element("name").value)}`;
   element("limits-view").dataset.state = "running";
   try {
-    const body = JSON.stringify({ path, requests: count, gap_ms: gap });
+    const body = JSON.stringify({ rule: chosenRule().name, changes: changes(), ...target(), requests: count, gap_ms: gap });
     const response = await fetch("/demo/fire", { method: "POST", headers: { "content-type": "application/json" }, body, signal });
     if (!response.ok) throw new Error(await response.text());
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -110,17 +99,13 @@ async function fire(count, gap) {
     }
     await showMostRefused();
   } catch (error) {
-    if (!signal.aborted) showProblem("volley-problem", `The volley failed: ${error.message}`);
+    // A TypeError is how fetch reports a failure of the network.
+    if (error instanceof TypeError) showProblem("server-problem", OUT_OF_REACH);
+    else if (!signal.aborted) showProblem("volley-problem", error.message);
   }
   if (!signal.aborted) element("limits-view").dataset.state = "done";
 }
 
-function describeAlgorithm() {
-  element("about").textContent = `In the bundled policy: ${ALGORITHMS[element("algorithm").value][1]}`;
-}
-
-for (const [value, [label]] of Object.entries(ALGORITHMS)) element("algorithm").add(new Option(label, value));
-element("algorithm").onchange = () => { describeAlgorithm(); reset(20); };
+element("rule").onchange = () => { showChosenRule(); reset(20); };
 element("steady").onclick = () => fire(30, 100);
 element("volley-form").onsubmit = event => { event.preventDefault(); fire(20, 0); };
-describeAlgorithm();
