@@ -15,7 +15,7 @@ use super::fleet::LONGEST_RECOVERY;
 use super::key_name::KeyName;
 use crate::error::Error;
 use crate::sync::lock;
-use crate::time::{MILLISECOND, Nanos, SECOND};
+use crate::time::{FOREVER, MILLISECOND, Nanos, SECOND};
 
 /// Calls that a request waits for get this much of the queue. Writes in the background get as much again.
 const MAX_QUEUE: usize = 65_536;
@@ -56,8 +56,9 @@ struct State {
     is_failing: bool,
     /// The time of the last failure, until the recovery has been logged.
     failed_at: Option<Nanos>,
-    /// When the server last answered with an error.
-    refused_at: Option<Nanos>,
+    /// When the others will have reported their slots, after the server has answered with an error. It is
+    /// `FOREVER` until the next success, since nobody can report before that.
+    reported_at: Nanos,
 }
 
 impl Queue {
@@ -173,7 +174,7 @@ impl Queue {
     }
 
     pub(super) fn note_refusal(&self) {
-        lock(&self.state).refused_at = Some(self.context.now());
+        lock(&self.state).reported_at = FOREVER;
     }
 
     /// Whether other instances may hold slots that the server has not heard of yet. One that refuses writes
@@ -183,8 +184,8 @@ impl Queue {
         if fleet.instances() == 1 {
             return false;
         }
-        let (now, refused_at) = (self.context.now(), lock(&self.state).refused_at);
-        fleet.is_recovering(now) || refused_at.is_some_and(|at| now < at + LONGEST_RECOVERY)
+        let now = self.context.now();
+        fleet.is_recovering(now) || now < lock(&self.state).reported_at
     }
 
     /// Fails what is queued, and all that comes until the server answers again. Refunds and settlements stay.
@@ -206,6 +207,9 @@ impl Queue {
             self.context.fleet.note_recovery(now.saturating_sub(began), now);
         }
         state.is_failing &= !is_success;
+        if is_success && state.reported_at == FOREVER {
+            state.reported_at = now + LONGEST_RECOVERY;
+        }
         if is_success && state.failed_at.take_if(|at| now.saturating_sub(*at) >= CALM).is_some() {
             drop(state);
             tracing::info!(server = %self.server, "{} is back", self.context.settings.name);
