@@ -1,4 +1,7 @@
 //! Where the time comes from. No other module reads a clock.
+//!
+//! Calendar windows run on the system's date. Their shards read the steady clock beside it, and when the two part by
+//! over a second, every key's turns and windows are carried across. Blocks and adaptive limits run on steady time.
 #![expect(clippy::disallowed_methods, reason = "this is the one place that may")]
 
 mod manual;

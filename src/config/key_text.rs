@@ -1,6 +1,7 @@
 //! Finding the keys that a name stands for under a rule. The name is a program's value, or text that a person wrote.
 //!
-//! The rule's key tells most types. Where the program chooses the type, "42" is read both as text and as a number.
+//! The rule's key tells most types. Where the program chooses the type, "42" is read both as text and as a number,
+//! since a wrong guess would ban nobody, in silence.
 
 use std::net::{IpAddr, SocketAddr};
 

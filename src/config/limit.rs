@@ -49,6 +49,9 @@ impl Limit {
     }
 
     /// An even pace with no burst: a request starts when the one before it has drained.
+    ///
+    /// A waiter that wakes more than 10 ms late, and more than a twentieth of the interval, takes a new turn.
+    /// A refund gives back no time that has drained.
     pub fn leaky_bucket(rate: Rate) -> Self {
         Self::of(Kind::Rated(Family::LeakyBucket, rate))
     }

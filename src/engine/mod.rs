@@ -1,4 +1,17 @@
 //! Taking a request through its rules: acquire, wait, roll back, commit, settle. Nothing here knows HTTP.
+//!
+//! | Type | Is |
+//! |---|---|
+//! | `Check`, `Decision` | what a store is asked for one rule (key, tenant, cost and plan), and its answer: pass, wait or refuse |
+//! | `CheckedPlan` | a request's numbers. It can outlive its policy, so its index in the rule's `PlanTable` is a hint, which `index_of` verifies by name and numbers. |
+//! | `Receipt` | what the store needs to refund, settle or release a grant; it has the algorithm's `Booking` |
+//! | `Level`, `Status` | what a key has left; the same with the wait and the reason for a refusal |
+//! | `Charge`, `Acquisition` | one request's record at one rule; all its charges, and how far it has come |
+//! | `Grant`, `Permit` | an admitted request's charges that are still open; the same for a limiter's caller, who can settle any charge |
+//! | `Holds` | which of a key's charges may still go back. They are charged like any other, and listed beside the algorithm's state. |
+//! | `Block` | the time before which a key has no turn, and its strikes. It is kept beside any algorithm's state. |
+//! | `RuleBlocks` | the bans under a rule's name. `bans.rs` looks a request up there before any store is asked, and after each wait. |
+//! | `Frontend` | what HTTP and `for_calls` do differently with a decided acquisition. They share `LimitedFuture`. |
 
 mod acquisition;
 mod bans;

@@ -1,4 +1,15 @@
 //! The part of an [`Acquisition`] that needs a shared store.
+//!
+//! A rule and the shared rules that follow it travel as one call. A shadow rule, a prefetching rule and any rule on
+//! a cluster travels alone. A later rule in memory that is going to refuse is asked first.
+//!
+//! | The reply | Then |
+//! |---|---|
+//! | `Decisions`: one for each rule, up to the first wait | They are applied, and the loop goes on. |
+//! | `Statuses`: a rule refuses, and nothing is charged | The request is refused. |
+//! | `Unreachable` | Each rule's fallback decides, and what it passes is owed (`store/remote/outage/`). |
+//! | `Overloaded`: our own queue was too long | A 503, or a pass under `allow`. |
+//! | `TooManyTargets`: the server takes one key at a time | The rules are sent again, one by one. |
 
 use std::sync::atomic::Ordering::Relaxed;
 

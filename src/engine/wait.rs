@@ -1,4 +1,15 @@
 //! A request that waits at a rule. It sleeps until its turn, or until the store wakes it.
+//!
+//! A wait holds a place in the engine's `WaitingRoom`, unless it is a paced body's. It can end in other ways than with its turn:
+//!
+//! | The waiter | Then |
+//! |---|---|
+//! | is dropped | Everything is refunded. A turn stays charged if it has come, or for as long as a later one is reserved. |
+//! | wakes too late for a leaky bucket's pace | It asks for a new turn. |
+//! | would wait over a minute longer because of holds | It reserves nothing, and asks again. |
+//! | finds that its key has been blocked | It gives its turn back and asks again. |
+//! | waits for a ban's end | It reserves nothing, and asks again each second. |
+//! | loses its place to another key, or the layer is closed | It is refused. |
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};

@@ -1,3 +1,19 @@
+//! The service, whose `call` resolves a request's rules, acquires and commits.
+//!
+//! A passing request under buckets in memory writes its keys' words, and otherwise only cache lines of its own thread.
+//! Counters are striped by thread, and the policy is loaded with no reference count. These shared lines remain:
+//!
+//! | Line | Written by |
+//! |---|---|
+//! | a shard's lock, and the rule's totals when they change | a new key, any algorithm but a plain bucket, holds and `fair_by` |
+//! | a rule's reference count | slots, breakers, holds, tickets and `usage_headers`; every `Limiter` call but `try_acquire_sync` on its own rule |
+//! | the policy's reference count | holds, tickets and `usage_headers` |
+//! | the layer's reference count | a server that clones the service for each request, as axum does |
+//! | the lock on the process's rule names | a `Plan::for_rule` that names a rule of another layer |
+//! | the reference count of a `RateLimit-Policy` value | requests under a rule that came after the first 4,096 values |
+//! | a stripe of counters | threads beyond twice the number of cores |
+//! | the time of the next sweep; the count of requests inspected for a proxy | one request a second; the first 1,000 requests |
+
 use std::fmt;
 use std::sync::Arc;
 use std::task::{Context, Poll};

@@ -96,6 +96,34 @@ fn errors_name_the_line_the_rule_and_the_nearest_word() {
 }
 
 #[test]
+fn every_link_in_the_docs_leads_to_a_page_and_a_heading() {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages =
+        pages.chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root.join(name)));
+    let anchor_of = |line: &str| {
+        let words = line.strip_prefix('#')?.trim_start_matches(['#', ' ']).to_lowercase();
+        Some(words.replace(|c: char| c.is_ascii_punctuation() && c != '-', "").replace(' ', "-"))
+    };
+    let mut checked = 0;
+    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+        let text = fs::read_to_string(&page).unwrap();
+        let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
+        for link in links.filter(|link| !link.starts_with("https://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() { page.clone() } else { page.with_file_name(file) };
+            let has_anchor = || {
+                let text = fs::read_to_string(&target).unwrap();
+                text.lines().any(|line| anchor_of(line).is_some_and(|it| it == anchor))
+            };
+            assert!(target.exists() && (anchor.is_empty() || has_anchor()), "{page:?}: {link}");
+            checked += 1;
+        }
+    }
+    assert!(checked >= 50);
+}
+
+#[test]
 fn every_policy_in_the_docs_is_valid() {
     let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
     let pages = fs::read_dir(root.join("docs"))

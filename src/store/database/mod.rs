@@ -5,6 +5,11 @@
 //! has changed. The same transaction deletes the expired rows that the [`sweep`] has found. A [`query`] is a
 //! transaction of its own. SQLite and
 //! PostgreSQL implement the interface as a user's own database does.
+//!
+//! An instance runs one transaction at a time. The time goes into commits, so a second one would only halve the batches.
+//!
+//! The drivers are rusqlite and tokio-postgres, and not sqlx. A program can link only one `libsqlite3-sys`, and rusqlite's
+//! API is steady enough to accept a wide range of versions. tokio-postgres sends several statements in one round trip.
 
 mod connection;
 mod decide;

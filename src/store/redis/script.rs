@@ -1,5 +1,8 @@
 //! Puts the Lua in `script/` together. Lua makes its functions anew in each run, so a batch gets a
 //! script with only the parts that it uses.
+//!
+//! The script has no calendar. Each call brings the window's edges around the present. If they miss the server's
+//! date, the script writes nothing and answers with that date, and the call is sent again.
 
 use std::sync::OnceLock;
 

@@ -127,7 +127,8 @@ pub(crate) struct HoldRef {
 /// All that an instance has at a key of slots. It renews the lease, and replaces the instance's waiters.
 ///
 /// The server adds `change` to the slots under the lease, and then keeps their number from `held` to
-/// `held + requested`. So the count is exact while nothing is lost, and heals after any loss.
+/// `held + requested`. So the count is exact while nothing is lost, and heals after any loss. A whole
+/// number alone would erase the takes in flight that pass, or count those that are refused.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct SlotReport {
     pub holder: u64,

@@ -37,6 +37,9 @@
 //! | answered, but unread | `PendingReply::drop` takes it out of the channel, and undoes it. |
 //! | past the deadline | It is undone too. If the fallback has passed the request, that is owed like any other pass. |
 //! | lost with its connection | `Call::lose` undoes it as if it had passed, and counts it as given up. |
+//!
+//! A late answer is always undone, because the fallback has decided its request already. So no state has to link the two.
+//! A lost call is given up, because learning whether it ran would need a receipt from every batch, in each cluster slot.
 
 #![allow(
     clippy::vec_box,

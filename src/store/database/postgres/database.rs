@@ -3,6 +3,8 @@
 //! Nothing outlasts a transaction, such as a prepared statement or a setting of the session. So a pooler may
 //! give each transaction another connection. Each round trip is one simple query, which takes the server
 //! less time than the same statements with parameters. Its only data are numbers and hex digits.
+//!
+//! The locks are advisory. A row lock needs a row, and inserting one first would make every refusal a write.
 
 use std::collections::BTreeSet;
 use std::fmt::{Display, Write};
