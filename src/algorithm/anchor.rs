@@ -14,7 +14,7 @@ const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 /// The zones that anchors have named, so that an anchor can be a small `Copy` value. It grows no
 /// larger than the system's list of zones.
 static NAMED_ZONES: RwLock<Vec<TimeZone>> = RwLock::new(Vec::new());
-/// Above any offset in minutes.
+/// The lowest value of `Anchor::zone` that stands for a named zone. It is above any offset in minutes.
 const FIRST_NAMED_ZONE: i16 = 2_000;
 
 /// A date and time at which a fixed window begins, such as a customer's billing day. Windows also
@@ -33,7 +33,7 @@ const FIRST_NAMED_ZONE: i16 = 2_000;
 /// is anchored on the 31st turns on the last day of shorter months, and then returns to the 31st.
 /// Anchors are whole seconds from 1970 to 2105.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-// Six bytes, so that an optional one takes a single word of a plan's numbers.
+// Packed into six bytes, so that an `Option<Anchor>` takes a single word in a plan's `Numbers`.
 #[repr(Rust, packed(2))]
 pub struct Anchor {
     /// The local date and time, counted from the start of 1970.
@@ -61,7 +61,7 @@ impl Anchor {
         EPOCH + SignedDuration::from_secs(self.local_seconds.into())
     }
 
-    /// The Unix time in seconds, unless the zone has a name and so may change its offset.
+    /// The anchor's Unix time in seconds. `None` for a named zone, whose offset may change.
     pub(super) fn unix_seconds_at_fixed_offset(self) -> Option<i64> {
         let offset = i64::from(self.zone) * 60;
         (self.zone < FIRST_NAMED_ZONE).then_some(i64::from(self.local_seconds) - offset)
@@ -91,7 +91,7 @@ fn number_of(zone: &TimeZone) -> usize {
     })
 }
 
-/// In the form that it is parsed from.
+/// Formats the anchor as the text that it is parsed from.
 impl fmt::Debug for Anchor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let zone = self.zone();

@@ -21,7 +21,7 @@ pub(crate) struct Block {
 /// A rule's `block_for` and `block_memory`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct BlockSchedule {
-    /// For the first strike, the second, and so on. The last one repeats.
+    /// The block's length for the first strike, the second, and so on. The last length repeats.
     pub times: Arc<[Nanos]>,
     pub memory: Nanos,
 }
@@ -31,12 +31,12 @@ impl Block {
         self.until.saturating_sub(now)
     }
 
-    /// From when the key is as good as one that was never blocked.
+    /// The time from which the key acts like one that was never blocked.
     pub(crate) fn forgotten_at(&self) -> Nanos {
         self.until.saturating_add(self.remembered_for)
     }
 
-    /// Blocks do not add up: the later end wins.
+    /// Blocks the key for `time` from `now`. Blocks do not add up: the later end wins.
     pub(crate) fn extend(&mut self, now: Nanos, time: Nanos) {
         if self.forgotten_at() <= now {
             *self = Self::default();
@@ -49,12 +49,12 @@ impl Block {
         let earlier = if self.forgotten_at() > now { self.strikes.into() } else { 0 };
         let strikes = schedule.times.len().min(earlier + 1);
         let until = now.saturating_add(schedule.times[strikes - 1]);
-        // With a single time there is no list to move up, and so nothing to remember.
+        // A schedule with one length never escalates, so the strikes need not be remembered.
         let remembered_for = if schedule.times.len() > 1 { schedule.memory } else { 0 };
         *self = Self { until, strikes: strikes as u8, remembered_for };
     }
 
-    /// The same block on another clock.
+    /// This block with its end moved by `step`, for use on another clock.
     pub(crate) fn shifted(self, step: DateStep) -> Self {
         Self { until: step.shift(self.until), ..self }
     }

@@ -1,9 +1,9 @@
 //! The circuit breaker.
 //!
-//! *Closed*, it counts calls and failures in two buckets: the one filling and the one before. A
-//! bucket is done after `min_calls` calls or half the `window`, so a long healthy past cannot hide
-//! a sudden failure. Once enough of them failed it is *open* and refuses for `open_for`. Then it is
-//! *probing*: `probes` calls pass, one failure opens it again, and all succeeding closes it.
+//! While *closed*, the breaker counts calls and failures in two buckets: the one filling and the one before.
+//! A bucket is done after `min_calls` calls or half the `window`, so a long healthy past cannot hide a
+//! sudden failure. Once enough calls have failed, the breaker is *open* and refuses for `open_for`. Then it
+//! is *probing* (half-open): `probes` calls pass. One failure opens it again, and it closes if all succeed.
 //!
 //! Each change of state starts a new round, and a result from an earlier round is ignored.
 
@@ -102,7 +102,7 @@ impl Algorithm for CircuitBreaker {
         Booking { turn, epoch: circuit.round }
     }
 
-    /// The call is over, with or without a result.
+    /// Frees a probe's place once its call is over, with or without a result.
     fn refund(&self, circuit: &mut Circuit, _now: Nanos, booking: Booking, _amount: u64) {
         if booking.epoch == circuit.round
             && let State::Probing { out, .. } = &mut circuit.state

@@ -24,7 +24,7 @@ use crate::time::{Nanos, saturate, scale_up};
 
 type Ticks = u64;
 
-/// Leaves room above a full bucket for the date and for debt.
+/// Caps a bucket's capacity, so that `full_at` has room in 64 bits for the date and for debt.
 const MAX_CAPACITY: Ticks = 1 << 61;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,11 +35,12 @@ pub(crate) struct Bucket {
     pub pay_later: bool,
     /// Tokens held when the limit was made. The burst or more means full.
     pub initial: u64,
-    /// The ticks that one token is worth. A division by it cannot panic, so one that is not used costs nothing.
+    /// The ticks that one token is worth. With `NonZero` a division cannot panic, so the compiler
+    /// can drop one whose result is unused.
     token: NonZero<Ticks>,
     /// The share of each nanosecond by which ticks fall behind, out of 2^64.
     lag: u64,
-    /// The nanoseconds in 2^32 ticks, so that telling a time to users takes no division.
+    /// The nanoseconds in 2^32 ticks, so that `level` converts ticks to time without a division.
     tick_length: u64,
 }
 
@@ -155,7 +156,7 @@ impl Algorithm for Bucket {
                 whole_in,
             };
         };
-        // The test spares a refusal the division.
+        // The comparison skips the division when no whole token is left, as on a refusal.
         let tokens = if left < self.token.get() { 0 } else { left / self.token };
         let remaining = tokens + u64::from(self.pay_later);
         Level { remaining, used: self.burst - tokens, held: 0, grows_in: 0, whole_in }
@@ -165,8 +166,8 @@ impl Algorithm for Bucket {
         self.time(full_at.0)
     }
 
-    /// Keeps the used share of the capacity. Debt beyond it keeps its number of tokens, and so do
-    /// holds, so that a refund after the change gives back exactly what was taken.
+    /// Keeps the share of the capacity that is used. Debt beyond the capacity keeps its number of
+    /// tokens, and so do holds, so that a refund after the change gives back exactly what was taken.
     fn convert(&self, full_at: &mut FullAt, to: &Self, at: Conversion) -> Moves {
         let Conversion { now, held, .. } = at;
         let missing = full_at.0.saturating_sub(self.ticks(now));

@@ -1,4 +1,4 @@
-//! Where aligned and anchored windows turn. Each such moment is an *edge*.
+//! When aligned and anchored windows end and the next ones begin. Each such moment is an *edge*.
 //!
 //! Edges lie at whole periods from the anchor. Months and years are those of the calendar, and so are
 //! days and weeks in a named zone. Any other period is elapsed time.
@@ -14,7 +14,7 @@ const WEEK: Nanos = 7 * DAY;
 /// Without an anchor, weeks are counted from the first Monday of 1970, and all else from 1 January.
 const FIRST_MONDAY: Anchor = Anchor::utc(4 * 86_400);
 const NEW_YEAR: Anchor = Anchor::utc(0);
-/// The Gregorian calendar's mean, for a first guess at which window holds a time.
+/// The mean length of a Gregorian month, for a first guess at which window holds a time.
 const MEAN_MONTH: Nanos = 2_629_746 * SECOND;
 
 pub(crate) enum Calendar {
@@ -94,8 +94,8 @@ impl UnevenEdges {
     }
 }
 
-/// A local time that the clocks skip counts as that long after the skip, and one that they repeat as
-/// its first occurrence.
+/// The Unix time of `local` in `zone`, in nanoseconds. A time that daylight saving skips moves
+/// forward by the length of the gap, and a time that it repeats counts as its first occurrence.
 fn instant(zone: &TimeZone, local: DateTime) -> i128 {
     zone.to_timestamp(local).map_or(i128::MAX, |time| time.as_nanosecond())
 }

@@ -69,9 +69,10 @@ impl CheckedLimit {
         matches!(self.params, Params::Window(Window { shape: Shape::Log, .. }))
     }
 
-    /// One of `instances` equal parts of this limit's or a plan's numbers, rounded up.
+    /// One instance's share of `whole`, which is this limit's or a plan's numbers: divided by
+    /// `instances`, and rounded up.
     pub(crate) fn share_of(&self, whole: Numbers, instances: u64) -> Numbers {
-        // The request that pays later comes on top of the burst, and is not divided.
+        // A pay-later limit's capacity is its burst plus one request. Only the burst is divided.
         let on_top = u64::from(self.takes_any_cost).min(whole.capacity);
         let capacity = (whole.capacity - on_top).div_ceil(instances) + on_top;
         Numbers { count: whole.count.div_ceil(instances), capacity, ..whole }

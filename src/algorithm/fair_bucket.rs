@@ -1,8 +1,8 @@
 //! Sharing one token bucket between tenants, with no queue.
 //!
-//! Each tenant has a *recent use*: the tokens that it has taken, fading with a time constant of four
-//! refills of the bucket. It must leave some tokens in the bucket, the more the higher its use is for
-//! its weight, up to four fifths of the burst. So heavy users leave the last tokens to light ones.
+//! Each tenant has a *recent use*: the tokens that it has taken, decaying with a time constant of four refills of
+//! the bucket. A tenant must leave a *reserve* of tokens in the bucket. The reserve grows with the tenant's use
+//! divided by its weight, up to four fifths of the burst, so heavy users leave the last tokens to light ones.
 //! Nothing is wasted, since a bucket that is not full loses no token, and a tenant alone gets the whole rate.
 //!
 //! At 100 a second with a burst of 100, a tenant that takes the whole rate has a use of 400 and must
@@ -19,19 +19,20 @@ use super::checked::{CheckedLimit, FromLimit};
 use super::interface::{Algorithm, Booking, Conversion, KeyState, Level, Moves, Tenant};
 use crate::time::Nanos;
 
-/// The time constant, in refills of the whole bucket. A shorter one would let a single burst count as heavy use.
+/// The time constant of a recent use's decay, in refills of the whole bucket. A shorter one would
+/// let a single burst count as heavy use.
 const FADE_REFILLS: f64 = 4.0;
-/// The rest of the burst is what even the heaviest tenant may spend at once.
+/// The largest reserve, as a share of the burst. Even the heaviest tenant may spend the rest at once.
 const MAX_RESERVED_SHARE: f64 = 0.8;
-/// The share of the burst that must be there for a tenant that is alone. It is at least three tokens,
-/// so that requests of cost 1 leave some for a newcomer.
+/// The share of the burst that the bucket must hold to admit a tenant that is alone. At least three
+/// tokens are required, so that requests of cost 1 leave some for a newcomer.
 const RESERVED_WHEN_ALONE: f64 = 0.05;
 /// A cost above this share of the burst is paid partly out of the reserve. Otherwise a tenant with large
 /// requests would always need a higher level than the others, and get less than they do.
 const MAX_SHARE_ABOVE_RESERVE: f64 = 0.1;
 /// After this many time constants a use has faded to a 3,000th, and its tenant is forgotten.
 const TIME_CONSTANTS_KEPT: f64 = 8.0;
-/// Finds a retry time to a millionth of the time that the bucket needs to fill.
+/// The steps of the binary search in `wait`. 20 find a retry time to a millionth of the bucket's time to fill.
 const SEARCH_STEPS: u32 = 20;
 
 #[derive(Clone, Copy)]
@@ -40,7 +41,7 @@ pub(crate) struct FairBucket {
     burst: f64,
     /// The nanoseconds in which the bucket gains one token.
     interval: f64,
-    /// Without one it acts as the plain bucket, as for a settlement.
+    /// The tenant that is asking. With `None`, as for a settlement, this acts as the plain `bucket`.
     tenant: Option<Tenant>,
 }
 
@@ -50,8 +51,8 @@ pub(crate) struct FairState {
     uses: Option<Box<Uses>>,
 }
 
-/// Each tenant's recent use. Tenants are forgotten a generation at a time: one that passes moves to
-/// the young generation, and when that has lasted long enough it becomes the old one.
+/// Each tenant's recent use, in two generations. A tenant moves to `young` when one of its requests
+/// is admitted. Once `young` has lasted long enough it replaces `old`, whose tenants are forgotten.
 #[derive(Clone, Default)]
 pub(crate) struct Uses {
     young: HashMap<u64, RecentUse>,
@@ -68,12 +69,13 @@ pub(crate) struct RecentUse {
     pub as_of: Nanos,
     /// What was left of the tenant's one burst at `as_of`, if it was alone.
     pub burst_left: f64,
-    /// When the bucket was to be full then. If that has moved, another tenant has taken from it.
+    /// The bucket's `full_at` just after this tenant's last take. A later value means that another
+    /// tenant has taken tokens since.
     pub full_at: Nanos,
 }
 
 impl RecentUse {
-    /// The same as the use of all unknown tenants, who together are never alone.
+    /// This use with no `burst_left`, for the shared entry of all unknown tenants, which never counts as alone.
     pub(crate) fn of_many(self) -> Self {
         Self { burst_left: 0.0, ..self }
     }
@@ -115,7 +117,7 @@ impl Algorithm for FairBucket {
             if known.is_none() {
                 uses.unknown = self.after_taking(uses.unknown, now, cost, full_in).of_many();
             }
-            // Near the cap, generations turn as soon as the young one has caught up with the old.
+            // Near the cap on tenants, start a new generation as soon as `young` is as large as `old`.
             let has_caught_up = is_crowded && uses.young.len() >= uses.old.len();
             if has_caught_up || now.saturating_sub(uses.young_since) >= self.memory() {
                 (uses.old, uses.young_since) = (std::mem::take(&mut uses.young), now);
@@ -142,7 +144,7 @@ impl Algorithm for FairBucket {
         self.bucket.convert(&mut state.full_at, &to.bucket, at)
     }
 
-    /// The tenants' recent uses stay, as they do in a shared store.
+    /// Refills the bucket but keeps the tenants' recent uses, as a shared store does.
     fn reset(&self, state: &mut FairState) {
         state.full_at = FullAt::default();
     }
@@ -184,7 +186,8 @@ impl FairBucket {
         recent.tokens * (-(time.saturating_sub(recent.as_of) as f64) / self.time_constant()).exp()
     }
 
-    /// What a tenant may still take as one that is alone, from a bucket that will be full in `full_in`.
+    /// The tokens that a tenant may still take while it is alone, or 0 if it is not alone. The
+    /// bucket will be full in `full_in`.
     fn burst_left(&self, recent: RecentUse, now: Nanos, full_in: Nanos) -> f64 {
         let taken_by_others = now.saturating_add(full_in).saturating_sub(recent.full_at);
         if full_in == 0 {
@@ -196,7 +199,7 @@ impl FairBucket {
         }
     }
 
-    /// `full_in` is from before the take.
+    /// The tenant's recent use after it takes `cost`. `full_in` is the bucket's time to fill before the take.
     pub(crate) fn after_taking(
         &self,
         recent: RecentUse,
@@ -235,13 +238,13 @@ impl FairBucket {
             if is_alone {
                 needed = needed.min((RESERVED_WHEN_ALONE * self.burst).max(3.0));
             }
-            // The bucket itself sees to it that the cost is there.
+            // This tests only the reserve. The plain bucket's `turn` checks that the whole `cost` is there.
             self.burst - (full_in - wait) as f64 / self.interval >= needed
         };
         if may_take_after(0) {
             return 0;
         }
-        // The bucket fills and the use fades, so one moment divides "no" from "yes".
+        // Over time the bucket fills and the use decays, so `may_take_after` is monotonic: use a binary search.
         let (mut too_early, mut enough) = (0, full_in);
         for _ in 0..SEARCH_STEPS {
             let middle = Nanos::midpoint(too_early, enough);

@@ -20,7 +20,7 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// the whole capacity: that is how a request fits one instance's share of a larger limit.
     fn turn(&self, state: &Self::State, now: Nanos, cost: u64) -> Nanos;
 
-    /// The same if `held` of what is charged were refunded now.
+    /// Like [`Self::turn`], but as if `held` of the key's charged tokens had been refunded at `now`.
     fn turn_without(&self, state: &Self::State, now: Nanos, cost: u64, held: u64) -> Nanos {
         let mut state = state.clone();
         self.refund(&mut state, now, Booking { turn: now, epoch: 0 }, held);
@@ -36,8 +36,8 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// Charges `cost` at `turn`, whether or not it fits.
     fn take(&self, state: &mut Self::State, now: Nanos, turn: Nanos, cost: u64) -> Booking;
 
-    /// Charges a key that has used nothing, so that it stands at about `level`, as another store has told it.
-    /// Returns the booking of the newest part, which has all that is held.
+    /// Charges an unused key so that it stands at about `level`, which another store has reported.
+    /// Returns the booking of the newest charge, which includes all of `level.held`.
     fn restore(&self, state: &mut Self::State, now: Nanos, level: Level) -> Booking {
         self.take(state, now, now, level.used)
     }
@@ -45,8 +45,8 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
     /// Returns `amount` of an earlier booking, never filling above the capacity.
     fn refund(&self, state: &mut Self::State, now: Nanos, booking: Booking, amount: u64);
 
-    /// Hears of each request before it is decided, and whether it has to wait or be refused.
-    /// Returns whether that has changed the limit. The `date` is read only if it is needed.
+    /// Observes each request before it is decided. `is_held_up` is true if the request must wait or be refused.
+    /// Returns whether the arrival has changed the limit. `date` is called only if the date is needed.
     fn note_arrival(
         &self,
         _state: &mut Self::State,
@@ -57,8 +57,8 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
         false
     }
 
-    /// Hears how an admitted call went, under a limit that has [`Properties::held_until`].
-    /// The booking is then refunded.
+    /// Records how an admitted call went, for a limit that has [`Properties::held_until`]. The
+    /// store refunds the booking afterwards.
     fn record(
         &self,
         _state: &mut Self::State,
@@ -70,7 +70,7 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
 
     fn level(&self, state: &Self::State, at: Nanos) -> Level;
 
-    /// From when the key is as good as one never seen, and can be dropped.
+    /// The time from which the key acts like one never seen, so that its state can be dropped.
     fn recovers_at(&self, state: &Self::State) -> Nanos;
 
     /// Carries the key's usage over to other numbers, after a reload or a change of plan.
@@ -84,8 +84,8 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
         Moves::default()
     }
 
-    /// What forgetting the key would lose, counted as costs are. At `max_keys` the lowest goes first.
-    /// `None` if the key must stay.
+    /// The usage that evicting the key would forget, in units of cost. At `max_keys` the key with
+    /// the lowest value is evicted first. `None` if the key must not be evicted.
     fn eviction_cost(&self, state: &Self::State, now: Nanos) -> Option<u64> {
         let Level { used, remaining, .. } = self.level(state, now);
         // Of two keys that have used the same, the one that is being refused stays.
@@ -97,12 +97,12 @@ pub(crate) trait Algorithm: Copy + Send + 'static {
         *state = Self::State::default();
     }
 
-    /// The same limit, as one of the tenants that share it meets it.
+    /// This limit as it applies to one of the tenants that share it.
     fn for_tenant(&self, _tenant: Tenant) -> Self {
         *self
     }
 
-    /// Numbers that admit no more than these, and keep less state. Used while memory is short.
+    /// A version of this limit that keeps less state and admits no more. Used while memory is short.
     fn coarser(&self) -> Self {
         *self
     }
@@ -120,7 +120,7 @@ pub(crate) trait KeyState: Clone + Default {
         0
     }
 
-    /// How many tenants it remembers.
+    /// How many tenants this state remembers.
     fn tenants(&self) -> usize {
         0
     }
@@ -139,12 +139,12 @@ pub(crate) trait KeyState: Clone + Default {
     }
 }
 
-/// Who asks, under a rule with `fair_by`.
+/// The tenant that a request belongs to, under a rule with `fair_by`.
 #[derive(Clone, Copy)]
 pub(crate) struct Tenant {
     pub id: u64,
     pub weight: u32,
-    /// Whether the rule remembers as many tenants as it may.
+    /// Whether the rule has reached its cap on remembered tenants.
     pub is_crowded: bool,
 }
 
@@ -152,8 +152,8 @@ pub(crate) struct Tenant {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Booking {
     pub turn: Nanos,
-    /// The end of the window, or the round of the breaker, that the booking belongs to. A refund
-    /// that comes after that has passed does nothing.
+    /// The end of the window, or the round of the breaker, that the booking belongs to. Once that
+    /// window or round is over, a refund does nothing.
     pub epoch: u64,
 }
 
@@ -161,7 +161,7 @@ pub(crate) struct Booking {
 #[derive(Clone, Copy)]
 pub(crate) struct Conversion {
     pub now: Nanos,
-    /// The latest turn that a waiter has reserved, or else now.
+    /// The latest turn that a waiter has reserved, or `now` if there is none.
     pub last_turn: Nanos,
     /// How much of what is charged may yet be refunded.
     pub held: u64,
@@ -185,7 +185,8 @@ impl Conversion {
             return self;
         }
         let whole_in = old.level(state, self.now).whole_in;
-        // A faster rate in between may have shortened that time. Then the new rate follows the debt.
+        // An earlier change to a faster rate may have made the bucket refill before `reserved_until`.
+        // In that case the slower rate starts as soon as the key's debt is paid off.
         let now = if whole_in.saturating_add(MILLISECOND) >= reserved_until - self.now {
             reserved_until
         } else {
@@ -195,12 +196,12 @@ impl Conversion {
     }
 }
 
-/// Compares two rates, each a count and a period.
+/// Whether `rate` is slower than `than`. Each is a count and a period.
 pub(crate) fn is_slower(rate: (u64, Nanos), than: (u64, Nanos)) -> bool {
     u128::from(rate.0) * u128::from(than.1) < u128::from(than.0) * u128::from(rate.1)
 }
 
-/// The system's date has been set: the moment that was called `from` is now called `to`.
+/// A step of the system's date: at one instant, the wall clock jumped from `from` to `to`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DateStep {
     pub from: Nanos,
@@ -212,13 +213,13 @@ impl DateStep {
         Self { from: self.to, to: self.from }
     }
 
-    /// The time that lies as far from the new date as `time` did from the old.
+    /// Moves `time` by the size of the step, so that it is as far from `to` as it was from `from`.
     pub(crate) fn shift(self, time: Nanos) -> Nanos {
         time.saturating_add(self.to).saturating_sub(self.from)
     }
 }
 
-/// The old and the new epoch of each charge that has been booked again, in the order of the old.
+/// The old and the new epoch of each charge that has been booked again, sorted by the old epoch.
 #[derive(Default)]
 pub(crate) struct Moves(pub(super) Vec<(u64, u64)>);
 
@@ -227,7 +228,7 @@ impl Moves {
         self.0.is_empty()
     }
 
-    /// Makes a booking name the place that its charge has moved to.
+    /// Updates `booking.epoch` if the booking's charge has moved.
     pub(crate) fn apply(&self, booking: &mut Booking) {
         if let Ok(index) = self.0.binary_search_by_key(&booking.epoch, |(old, _)| *old) {
             booking.epoch = self.0[index].1;
@@ -249,9 +250,9 @@ pub(crate) enum Completion {
     TimedOut,
     /// The caller left before the result was known.
     Abandoned,
-    /// The caller left a response whose body had yet to send its first frame. Only an adaptive limit is told this.
+    /// The caller dropped the response before its body's first frame. Only an adaptive limit is told this.
     LeftSilentStream,
-    /// Another limiter refused it, so the service never saw it.
+    /// An inner limiter refused the call, so the service never saw it.
     RefusedFurtherIn,
 }
 
@@ -265,11 +266,11 @@ impl Completion {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct CallResult {
     pub completion: Completion,
-    /// From its admission until its response began: the head for a breaker, and the body's first frame
-    /// for an adaptive limit.
+    /// The time from the call's admission until its response began: until the head for a breaker,
+    /// and until the body's first frame for an adaptive limit.
     pub latency: Nanos,
-    /// Whether the service answered without awaiting anything. All its latency then went to the processor,
-    /// or to the runtime's queue for it.
+    /// Whether the service answered without awaiting anything. If so, `latency` is all CPU time and
+    /// time in the runtime's run queue.
     pub never_awaited: bool,
 }
 
@@ -277,18 +278,18 @@ pub(crate) struct CallResult {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Level {
     pub remaining: u64,
-    /// It passes the capacity after a settlement, or while turns are reserved.
+    /// Can exceed the capacity after a settlement, or while waiters have reserved turns.
     pub used: u64,
     /// The part of `used` whose true cost is not known yet. The stores fill it in.
     pub held: u64,
     /// How long until a window's oldest charge expires, or a block ends. Otherwise 0.
     pub grows_in: Nanos,
-    /// How long until the whole capacity remains. 0 for slots, where time does not tell.
+    /// How long until the whole capacity is available again. 0 for slots, which time alone does not free.
     pub whole_in: Nanos,
 }
 
 impl Level {
-    /// The level of a key that is blocked for so much longer.
+    /// This level for a key whose block lasts another `time`.
     pub(crate) fn blocked_for(self, time: Nanos) -> Self {
         if time == 0 {
             return self;
@@ -297,19 +298,19 @@ impl Level {
     }
 }
 
-/// What an admitted request keeps its booking for.
+/// How long an admitted request keeps its booking.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum HeldUntil {
-    /// It is known to have succeeded or failed.
+    /// Until the call is known to have succeeded or failed.
     Result,
-    /// Its response has ended, or its permit is dropped.
+    /// Until the response has ended, or the permit is dropped.
     End,
-    /// Its response's first frame is ready, or its permit is dropped. The algorithm is then told how the
-    /// call went.
+    /// Until the response's first frame is ready, or the permit is dropped. The algorithm is then
+    /// told how the call went.
     FirstFrame,
 }
 
-/// What a plan may change of its rule's limit. The fields are those of [`Properties`].
+/// The parts of a rule's limit that a plan may override. Each field means the same as in [`Properties`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Numbers {
     pub count: u64,
@@ -318,21 +319,21 @@ pub(crate) struct Numbers {
     pub anchor: Option<Anchor>,
 }
 
-/// Facts about a limit. Other code asks these, and not which algorithm it is.
+/// Facts about a limit. Other code reads these instead of matching on the algorithm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Properties {
-    /// The algorithm's word in policy files and stored keys.
+    /// The algorithm's name in policy files and stored keys.
     pub name: &'static str,
     pub count: u64,
     /// 0 for a limit that has no rate.
     pub period: Nanos,
     /// How many requests of cost 1 a recovered key passes at once. 0 refuses everything.
     pub capacity: u64,
-    /// A cost above the capacity passes too, and later requests wait for it.
+    /// Whether a cost above the capacity passes too. Later requests then wait for it.
     pub takes_any_cost: bool,
-    /// Tokens come back one by one, and not when a window ends.
+    /// Whether tokens come back one by one, and not all at once when a window ends.
     pub refills: bool,
-    /// Requests must leave evenly spaced, so a waiter that wakes late needs a new turn.
+    /// Whether requests must leave evenly spaced, so that a waiter that wakes late needs a new turn.
     pub is_paced: bool,
     pub follows_calendar: bool,
     pub anchor: Option<Anchor>,
@@ -346,7 +347,7 @@ pub(crate) struct Properties {
 }
 
 impl Properties {
-    /// Those of a plain quota of `count` in each `period`, for each algorithm to amend.
+    /// The properties of a plain quota of `count` in each `period`. Each algorithm overrides what differs.
     pub(super) fn quota(name: &'static str, count: u64, period: Nanos) -> Self {
         Self {
             name,
@@ -365,7 +366,7 @@ impl Properties {
         }
     }
 
-    /// Those of a limit that guards the service, and refuses for `reason`.
+    /// The properties of a limit that guards the service, and refuses for `reason`.
     pub(super) fn guard(name: &'static str, reason: Reason) -> Self {
         Self { has_quota: false, reason, ..Self::quota(name, u64::MAX, 0) }
     }

@@ -11,14 +11,14 @@ pub(crate) struct Learnt {
     pub slots: u64,
     /// The unloaded latency, or 0 until it has been measured.
     pub latency: Nanos,
-    /// When the limit lapses unless it holds up more requests. 0 if it is not being enforced.
+    /// When enforcement ends unless the limit delays or refuses more requests. 0 if it is not being enforced.
     pub enforced_until: Nanos,
 }
 
 /// Why a limit is being enforced. Latencies are in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Evidence {
-    /// The user's `initial` limit has held a request up.
+    /// The user's `initial` limit has delayed or refused a request.
     Initial,
     Queue {
         from: f64,

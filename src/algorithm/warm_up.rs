@@ -50,7 +50,7 @@ impl WarmUp {
 #[derive(Clone, Default)]
 pub(crate) struct Warmth {
     pub free_at: Nanos,
-    /// Runs past W while the key is busy, so that a refund can retrace its steps.
+    /// Can exceed the warm-up time W while the key is busy, so that a refund can undo a take exactly.
     pub warmth: Nanos,
 }
 
@@ -92,7 +92,8 @@ impl Algorithm for WarmUp {
         key.free_at.saturating_add(key.warmth.min(self.warm_up))
     }
 
-    /// What is final keeps its share. Holds keep their tokens, so that a refund undoes all of their time.
+    /// Settled usage keeps its share of the warm-up time. Holds keep their number of tokens, so
+    /// that a refund undoes all of their time.
     fn convert(&self, key: &mut Warmth, to: &Self, at: Conversion) -> Moves {
         let Conversion { now, held, .. } = at;
         self.cool_until(key, now);

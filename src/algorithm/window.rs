@@ -26,7 +26,7 @@ use crate::time::Nanos;
 /// While memory is short, a log counts as a sliding window of this many cells.
 const COARSE_CELLS: u32 = 10;
 
-/// Far above any count, and small enough that no list of entries overflows its total.
+/// Caps the sum of a key's entries. It is far above any `count`, and low enough that the sum cannot overflow.
 const MAX_TOTAL: u64 = 1 << 62;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,14 +42,14 @@ pub(crate) struct Window {
 pub(crate) enum Shape {
     FromFirstRequest,
     Aligned,
-    /// Always aligned. The period is then only about the length of so many months.
+    /// A window of this many calendar months, always aligned. `period` is then only its approximate length.
     Months(u8),
     Cells(u32),
     Log,
 }
 
 impl Window {
-    /// The same shape with other numbers. An anchor aligns a window that its first request would open.
+    /// The same shape with other numbers. An `anchor` turns `Shape::FromFirstRequest` into `Shape::Aligned`.
     pub(super) fn resized(&self, count: u64, period: Nanos, anchor: Option<Anchor>) -> Self {
         let is_aligned = anchor.is_some() && self.shape == Shape::FromFirstRequest;
         Self { count, period, shape: if is_aligned { Shape::Aligned } else { self.shape }, anchor }
@@ -73,7 +73,7 @@ impl Window {
         !matches!(self.shape, Shape::Cells(_) | Shape::Log)
     }
 
-    /// Where it turns, if it follows the calendar.
+    /// The calendar that gives this window's edges. Meaningful only if [`Self::follows_calendar`].
     pub(crate) fn calendar(&self) -> Calendar {
         let months = if let Shape::Months(months) = self.shape { months } else { 0 };
         Calendar::new(self.period, months, self.anchor)
@@ -84,7 +84,7 @@ impl Window {
         self.calendar().end_of_window(time)
     }
 
-    /// When a charge at `turn` expires, given when the newest one does.
+    /// When a charge made at `turn` expires. `newest` is the expiry of the key's newest charge.
     #[inline]
     pub(crate) fn expiry(&self, turn: Nanos, newest: Nanos) -> Nanos {
         let end_of = |span: Nanos| (turn - turn % span).saturating_add(span);
@@ -144,7 +144,7 @@ impl Algorithm for Window {
         turn
     }
 
-    /// Holds are taken to be the newest charges, as they nearly always are.
+    /// Assumes that the `held` tokens are the newest charges, as they nearly always are.
     fn turn_without(&self, entries: &Entries, now: Nanos, cost: u64, held: u64) -> Nanos {
         let count = self.count.max(cost).saturating_add(held);
         Self { count, ..*self }.turn(entries, now, cost)
@@ -158,7 +158,8 @@ impl Algorithm for Window {
         Booking { turn, epoch: expires }
     }
 
-    /// A level tells only when its oldest and its newest charge expire. The others are spread evenly between.
+    /// A [`Level`] gives only the expiries of the oldest and the newest charge, so the other
+    /// charges are spread evenly between the two.
     fn restore(&self, entries: &mut Entries, now: Nanos, level: Level) -> Booking {
         const PARTS: u64 = 4;
         let (used, span) =
@@ -202,7 +203,7 @@ impl Algorithm for Window {
         entries.newest.expires
     }
 
-    /// The charges stay. Under another period, shape or anchor, each is booked again.
+    /// Keeps every charge. If the period, shape or anchor changes, each charge is booked again under `to`.
     fn convert(&self, entries: &mut Entries, to: &Self, at: Conversion) -> Moves {
         let Conversion { now, last_turn, .. } = at;
         if self.keeps_entries(entries, to, now) {
@@ -262,7 +263,7 @@ impl Entries {
         self.newest.amount + self.older.as_ref().map_or(0, |older| older.total)
     }
 
-    /// Counted from the oldest. Past the older ones comes the newest.
+    /// The entry at `index`, counted from the oldest. Any index past the older entries gives `newest`.
     #[inline]
     fn get(&self, index: usize) -> &Entry {
         self.older.as_ref().and_then(|older| older.list.get(index)).unwrap_or(&self.newest)
@@ -283,7 +284,7 @@ impl Entries {
             let previous = std::mem::replace(&mut self.newest, entry);
             if previous.amount > 0 {
                 let OlderEntries { list, total } = &mut **self.older.get_or_insert_default();
-                // Doubling would leave a third of all memory unused.
+                // Grow by a quarter: `VecDeque`'s doubling would leave a third of the memory unused.
                 if list.len() == list.capacity() {
                     list.reserve_exact(list.len() / 4 + 2);
                 }
@@ -308,7 +309,7 @@ impl Entries {
         }
     }
 
-    /// Takes up to `amount` off the entry that `expires` then, if it is still there.
+    /// Subtracts up to `amount` from the entry whose expiry is `expires`, if that entry still exists.
     fn subtract(&mut self, expires: Nanos, amount: u64) {
         let older = self.older.as_deref_mut();
         if expires == self.newest.expires {

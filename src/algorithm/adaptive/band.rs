@@ -1,18 +1,19 @@
-//! The mark of a growing queue, among calls of similar latency.
+//! Detects a growing queue in one *band*: the calls whose latency lies in one range, such as 4 ms to 256 ms.
 //!
-//! Latency climbs step by step, the calls in flight do not drain, and calls end no more often than before.
-//! Each part tells a queue from something harmless. A service that has become slower takes one step and
-//! stays there. A burst drains. When traffic or slow routes set in, calls end ever more often.
+//! A queue has three signs: latency climbs step by step, the calls in flight do not drain, and calls end no
+//! more often than before. Each sign rules out something harmless. A service that has become slower takes
+//! one step and stays there. A burst drains. When traffic or slow routes set in, calls end ever more often.
 //!
-//! Calls are summed in *rounds*, and rounds of about the same latency in *levels*. Latency is here the
-//! geometric mean, which a few slow calls hardly move, and its variance is that of the logarithms.
+//! A *round* is a run of consecutive calls, long enough to measure their latency. A *level* is a run of consecutive
+//! rounds of about the same latency. The band's *usual* latency is its latency without a queue. In this file
+//! latency is the geometric mean, which a few slow calls hardly move, and its variance is that of the logarithms.
 
 use super::baseline::Baseline;
 use super::queue::Queue;
 use super::window::{MIN_WINDOW, PROMPT};
 use crate::time::{MINUTE, Nanos};
 
-/// A round has this many calls, and enough to know their latency to within the next share.
+/// A round has at least this many calls, and enough for a relative standard error of `PRECISION` in its latency.
 pub(super) const MIN_CALLS: f64 = 16.0;
 const PRECISION: f64 = 0.15;
 
@@ -27,17 +28,19 @@ pub(super) const TOLERATED_LATENCIES: f64 = 10.7;
 /// The usual latency falls quickly, and takes about this long to double. A queue that grows slowly would
 /// otherwise become usual.
 const USUAL_DOUBLES_IN: f64 = (5 * MINUTE) as f64;
-/// That makes it a low estimate of the geometric mean. The mean is about this many times as much.
+/// The usual latency falls faster than it rises, so it is a low estimate of the geometric mean. The
+/// arithmetic mean is about this many times as much.
 const USUAL_TO_MEAN: f64 = 1.4;
 
-/// It is believed after more rounds than this have been near it.
+/// A band has *settled*, and its usual latency is trusted, after more than this many rounds near that latency.
 const SETTLING_ROUNDS: u64 = 5;
 
 #[derive(Clone, Default)]
 pub(super) struct Band {
     round: Sums,
     round_start: Option<Nanos>,
-    /// The last three levels, oldest first. One is empty unless the latency has risen from it to the next.
+    /// The last three levels, oldest first. Each began at least a `STEP` above the one before. A fall
+    /// by a `STEP`, or a `JUMP`, empties the older two.
     levels: [Sums; 3],
     usual: Option<Usual>,
     /// A latency that a cut of the limit did not lower, or else 0.
@@ -52,7 +55,7 @@ struct Usual {
     loss_share: f64,
     /// The calls in flight that are not this band's.
     other_calls: f64,
-    /// How many rounds have been of about this latency.
+    /// How many rounds have had about the usual latency.
     rounds: u64,
 }
 
@@ -64,17 +67,17 @@ pub(super) struct Sums {
     growth: f64,
     calls: f64,
     losses: f64,
-    /// Of the latencies' logarithms, and of their squares.
+    /// The sum of the latencies' logarithms. `squares` is the sum of the squares of those logarithms.
     logs: f64,
     squares: f64,
-    /// The part of `logs` that is of lost calls.
+    /// The part of `logs` that comes from lost calls.
     lost_logs: f64,
     /// The reciprocal of the lowest latency, so that 0 stands for none.
     top_speed: f64,
 }
 
 impl Band {
-    /// Takes in a call. Returns the round, if the call has finished it.
+    /// Adds a call to the current round. Returns the round if this call has completed it.
     pub(super) fn add(
         &mut self,
         now: Nanos,
@@ -131,8 +134,8 @@ impl Band {
         *self = Self { usual: self.usual, harmless, ..Self::default() };
     }
 
-    /// `round` has just been added, and `baseline` is this band's as its neighbours have corrected it.
-    /// Unless calls are lost, a queue does not count before its wait or its age has reached `grace`.
+    /// Looks for a queue after [`Self::add`] has returned `round`. `baseline` is this band's, corrected by the
+    /// bands below. Unless calls are lost, a queue does not count before its wait or its age has reached `grace`.
     pub(super) fn find_queue(
         &self,
         round: &Sums,
@@ -142,7 +145,8 @@ impl Band {
     ) -> Option<Queue> {
         let (usual, recent, latency) =
             (self.usual?, self.levels[1].and(&self.levels[2]), round.latency());
-        // The load beyond the capacity, as a share of that. The round alone is noisy, but it is up to date.
+        // `excess` is the load beyond the capacity, as a share of the capacity. `round` alone is
+        // noisy, but it is more up to date than `recent`.
         let excess = (recent.growth / recent.calls).min(round.growth / round.calls + 0.25);
         if excess < -0.1 || latency < 2.0 * baseline.latency {
             return None;
@@ -151,15 +155,16 @@ impl Band {
         let wait = ((in_flight - lingering) / rate)
             .clamp(latency / 2.0, latency * (1.0 + 1.3 * excess.max(0.0)));
         let patience = if excess < 0.5 && round.variance() > usual.variance / 3.0 {
-            // This is as likely a dependency that slows down by degrees.
+            // A slow rise that keeps its spread is as likely to be a dependency that slows down by degrees.
             5.0
         } else if recent.elapsed > 70.0 * baseline.latency {
-            // It has stood too long to be a burst.
+            // The queue has stood too long to be a burst.
             0.7
         } else {
             1.0
         };
-        // The first calls to end are the quickest. A queue keeps their deviation, which then tells more.
+        // Until the band settles its usual latency is too low, because the first calls to end are the quickest. A
+        // queue does not change the standard deviation of latency, so use that as a second measure of the work.
         let deviation =
             if self.has_settled() { 0.0 } else { latency * round.variance().min(0.12).sqrt() };
         let tolerated_wait =
@@ -195,7 +200,8 @@ impl Band {
         (is_timing_out && are_slow).then_some(Queue { loss_share: Some(lost), ..queue })
     }
 
-    /// Latency must have taken two steps, unless `one_step_will_do` and the calls plainly wait in a line.
+    /// Whether latency has risen while the rate of completions stayed flat. Latency must have risen by two
+    /// levels, unless `one_step_will_do` and the latencies are as alike as behind a first-in-first-out queue.
     fn has_risen_at_flat_rate(
         &self,
         round: &Sums,
@@ -203,7 +209,8 @@ impl Band {
         one_step_will_do: bool,
     ) -> bool {
         let [first, second, last] = &self.levels;
-        // The ordinary load before a rise may lie well below the capacity.
+        // Use the first level's rate only if that level was short. A long one is ordinary load,
+        // which may lie well below the capacity.
         let has_first_rate = first.calls > 0.0 && first.elapsed < 20.0 * first.latency();
         if round.variance() < (usual_variance / 3.0).clamp(0.06, 0.12) {
             // The latencies are alike, as behind a first-in-first-out queue, so rough rates will do.
@@ -247,7 +254,7 @@ impl Band {
             usual.variance += GAIN * (variance - usual.variance);
         }
         usual.loss_share += gain * (loss_share - usual.loss_share);
-        // Calls pile up before their latency shows it, so their number rises over no less than 30 latencies.
+        // Queued calls pile up before their latency shows it, so `other_calls` takes at least 30 latencies to rise.
         let more_calls = (in_flight - round.rate() * latency).max(0.0) - usual.other_calls;
         usual.other_calls += more_calls
             * if more_calls < 0.0 { GAIN } else { gain.min(round.elapsed / latency / 30.0) };

@@ -1,15 +1,16 @@
-//! How a service's calls go when nothing queues, and what a reading's shape says beside that.
+//! The *baseline*: the mean and the spread of a service's latency when nothing queues. Comparing a
+//! reading with it tells a queue from slower work.
 
 use super::window::Reading;
 
-/// Latencies that vary less than this even without a queue have no shape to go by.
+/// If the baseline's `spread` is below this, latencies are so alike that a queue cannot be seen in their spread.
 const MIN_SPREAD: f64 = 0.04;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Baseline {
     /// The mean, in nanoseconds.
     pub latency: f64,
-    /// As [`Reading::jitter`].
+    /// The variance of the latency over its mean squared, comparable with [`Reading::jitter`].
     pub spread: f64,
 }
 

@@ -1,13 +1,15 @@
-//! Remembering a queue that has outrun the watch.
+//! The *cap*: the memory of a queue that grew faster than the watch could detect it.
 //!
-//! A burst of ten times the capacity builds a queue of many seconds before enough calls have ended to show
-//! it. Bursty traffic would do so again and again. So after one such queue, the next is stopped when it
-//! reaches the tolerated wait, on the old evidence. Each time, that must be borne out by slow calls.
+//! A burst of ten times the capacity builds a queue of many seconds before enough calls have ended
+//! to show it. Bursty traffic would do so again and again. So after one such queue, the next is
+//! stopped when it reaches the tolerated wait, on the old evidence. That uses the cap up, and only
+//! slow calls under the enforced limit renew it.
 
 use super::queue::Queue;
 use crate::time::{MINUTE, Nanos, SECOND};
 
-/// A queue has outrun the watch if it was twice as long as is tolerated when it was found, or this long.
+/// A queue has outrun the watch if, when it was found, its backlog was over twice the tolerated
+/// wait or over this time.
 const LONG_WAIT: f64 = (10 * SECOND) as f64;
 
 /// The cap lasts this long after the last call that waited in such a queue.
@@ -15,12 +17,13 @@ const MEMORY: Nanos = 10 * MINUTE;
 
 /// The cap's wait is this many times the latency of a call that found the service idle.
 const IDLE_LATENCIES: f64 = 16.0;
-/// That call may have been to a quick route, so the wait falls no further than this share of the watch's.
+/// The call that found the service idle may have been to a quick route, so the cap's wait never
+/// falls below this share of the tolerated wait.
 const MIN_SHARE: f64 = 1.0 / 12.0;
 
 #[derive(Clone, Copy)]
 pub(super) struct Cap {
-    /// Its `wait` is the one at which the next queue is stopped.
+    /// The remembered queue. Its `wait` is the one at which the next queue is stopped.
     queue: Queue,
     until: Nanos,
     was_idle: bool,
@@ -60,7 +63,7 @@ impl Cap {
         self.queue.rate = self.queue.rate.max(capacity);
     }
 
-    /// The remembered queue, if so many calls would make it again. That uses the cap up.
+    /// Returns the remembered queue if `in_flight` calls are enough to form it again, and then disarms the cap.
     pub(super) fn reached(&mut self, now: Nanos, in_flight: f64) -> Option<Queue> {
         let Queue { lingering, rate, wait, .. } = self.queue;
         (now < self.until && in_flight >= lingering + rate * wait).then(|| {

@@ -8,6 +8,11 @@
 //! *unloaded latency*. A minimum of past latencies is wrong once the work changes, and an average takes a
 //! standing queue for normal. So `b` is measured by experiment: cut the limit, and see if latency falls.
 //!
+//! - *Evidence* is the reason to enforce a limit, such as a growing queue or too many lost calls.
+//! - A *cut* lowers the limit.
+//! - A *trial* is the first cut for a queue. It tests the evidence, which is false if latency does not fall.
+//! - A *search* is a series of cuts that measures `b`. A *climb* is a series of raises that finds the capacity.
+//!
 //! | State | The limit | It ends when |
 //! |---|---|---|
 //! | Watching | is `max` | latency climbs while goodput does not (*Trial*), or calls are lost (*BackingOff*) |
@@ -17,9 +22,9 @@
 //! | Tracking | follows `x·b` and a small queue | `b` is in doubt or the date calls for it (*Searching*), or no queue is left (*Climbing*) |
 //! | BackingOff | halves at each reading | the losses end (*Tracking*, by way of a search or a climb), or prove to be usual or an outage's (*Watching*) |
 //!
-//! Halving and doubling reach a bound in a few steps, and the date ends Tracking, so each state is left as
-//! long as calls end. Every search is followed by a climb, and so a higher limit is tried again and again.
-//! Three more ways out depend on no reading:
+//! Halving and doubling reach a bound in a few steps, and the scheduled search ends Tracking, so while calls end,
+//! no enforcing state lasts for ever. Every search is followed by a climb, so a higher
+//! limit is tried again and again. Three more transitions depend on no reading:
 //!
 //! - If a full limit has seen no call end for a dozen latencies, the next request doubles it. So stuck calls
 //!   cannot shut a service.
@@ -27,7 +32,8 @@
 //!   In *BackingOff* that takes a pause in the requests.
 //! - Too many losses lead from any state to *BackingOff*.
 //!
-//! This file is the Watching state, and what begins and ends the others. [`Enforcement`] has those.
+//! This file implements the Watching state, and starts and stops enforcement. [`Enforcement`] runs
+//! the other states.
 
 use super::cap::Cap;
 use super::enforcement::{Enforcement, Outcome};
@@ -40,7 +46,8 @@ use crate::algorithm::interface::CallResult;
 use crate::algorithm::learnt::{Evidence, Learnt};
 use crate::time::{MINUTE, Nanos, SECOND};
 
-/// A trial lasts this many times the wait that it allows. A burst that ends by then keeps its queue.
+/// A trial lasts this many times the queueing delay that its limit allows. A burst that is over by
+/// then gets no deeper cut.
 const TRIAL_WAITS: f64 = 7.0;
 
 /// A service may go on with calls whose clients have left. That backlog takes up to this many latencies to
@@ -50,11 +57,12 @@ const BACKLOG_LATENCIES: f64 = 20.0;
 /// A slight overload may take this long to queue up to the clients' timeout again.
 const TIME_TO_QUEUE: Nanos = 10 * MINUTE;
 
-/// Without a rise in latency, timeouts are evidence only if this share of requests ends so, and the goodput
-/// has halved, or was never above 0. Clients leave long polls and cancel searches all the time.
+/// Without a rise in latency, timeouts are evidence only if this share of requests times out, and the
+/// goodput has halved or was never above 0. Clients leave long polls and cancel search queries all the time.
 const MOST_REQUESTS: f64 = 0.6;
 
-/// To see whether it has halved, a window waits until this many successes were due, or for this long.
+/// To tell whether the goodput has halved, a window stays open until `calm_goodput` predicts this
+/// many successes, or for `MAX_WAIT_FOR_SUCCESSES`.
 const DUE_SUCCESSES: f64 = 30.0;
 const MAX_WAIT_FOR_SUCCESSES: f64 = (15 * SECOND) as f64;
 
@@ -80,14 +88,14 @@ pub(crate) struct Controller {
     losses: Losses,
     /// Whether the last window lost too many calls. One such window may be a hiccup.
     was_losing: bool,
-    /// The goodput of the last windows whose losses were no evidence.
+    /// A moving average of the goodput, over the windows whose losses were not evidence of overload.
     calm_goodput: Option<f64>,
-    /// When the limit was last lifted while it was backing off.
+    /// When enforcement last ended in the state `BackingOff`.
     last_outage: Option<Nanos>,
     cap: Option<Cap>,
-    /// The last measure of the unloaded latency, or 0.
+    /// The latest measurement of the unloaded latency, or 0 if there has been none.
     unloaded: Nanos,
-    /// `None` while it is watching.
+    /// `None` in the Watching state.
     enforcement: Option<Box<Enforcement>>,
 }
 
@@ -140,7 +148,7 @@ impl Controller {
         self.apply_limit();
     }
 
-    /// Must be called before each change of the slots in use.
+    /// Adds the time since the last event to `window.slot_time`. Call this before each change of the slots in use.
     pub(super) fn pass_time(&mut self, now: Nanos, in_flight: u64) {
         let time = now.saturating_sub(self.last_event);
         self.window.slot_time += in_flight as f64 * time as f64;
@@ -160,7 +168,7 @@ impl Controller {
         self.cap.iter_mut().for_each(|cap| cap.note_arrival(calls));
         let Some(own) = &mut self.enforcement else {
             if let Some(queue) = self.cap.as_mut().and_then(|cap| cap.reached(now, calls)) {
-                // Nothing has been cut, so latency should be about the remembered wait.
+                // This limit only stops the queue from growing, so latency should stay near the remembered wait.
                 self.begin_trial(
                     now,
                     Evidence::Relapse { in_flight },
@@ -203,7 +211,8 @@ impl Controller {
         if result.never_awaited {
             queue = queue.or_else(|| self.watch.add_blocking(now, result.latency, calls));
         }
-        // A band's share of losses cannot be compared with the usual one, which is of all calls.
+        // A band's loss share covers only its own calls, so it cannot be compared with the usual
+        // share of all calls. Once there is a usual share, `watch_for_losses` judges the losses.
         match queue.filter(|queue| queue.loss_share.is_none() || !self.losses.are_usual()) {
             Some(queue) => self.act_on_queue(now, in_flight, &queue),
             None => self.watch_for_losses(now, in_flight),
@@ -219,12 +228,14 @@ impl Controller {
         self.cap = Cap::after(queue, calls).or(self.cap);
         let evidence = Evidence::Queue { from: queue.usual.latency, to: queue.latency, in_flight };
         let wait = queue.wait.min(queue.tolerated_wait) / 2.0;
-        // A real queue shrinks in proportion. Much less than that will do, as other instances cut theirs later.
+        // A real queue's latency falls in proportion to the cut. Accept a much smaller fall,
+        // because other instances make their cuts later.
         let max_latency = queue.wait * (wait / queue.wait).powf(0.3);
         self.begin_trial(now, evidence, queue, calls, wait, max_latency);
     }
 
-    /// Limits the queue to `wait`. The evidence is false if calls then take `max_latency`.
+    /// Starts a trial whose limit allows a queueing delay of `wait`. The evidence is false if calls
+    /// then take longer than `max_latency`.
     fn begin_trial(
         &mut self,
         now: Nanos,
@@ -262,7 +273,7 @@ impl Controller {
         if are_most && !is_enough && elapsed < MAX_WAIT_FOR_SUCCESSES {
             return;
         }
-        // Calls that are left sooner than the others succeed are cancellations, as of a search.
+        // Calls that are abandoned sooner than the others succeed are cancellations, as of a user's search query.
         let are_early = reading.patience < reading.latency;
         // Timeouts that are no evidence count as successes.
         let mut counted = reading;
@@ -285,7 +296,7 @@ impl Controller {
         }
     }
 
-    /// `queue` is the one that came with the losses, if latency had risen.
+    /// Enters `BackingOff` with the limit halved. `queue` is the queue that came with the losses, if latency rose.
     fn back_off(
         &mut self,
         now: Nanos,
@@ -303,7 +314,7 @@ impl Controller {
                 steering.drained_at = now.saturating_add(time_to_drain as Nanos);
                 (calm_load, TIME_TO_QUEUE)
             }
-            // Timeouts with no queue before them are taken for an outage's, whatever the load.
+            // Timeouts with no queue before them are blamed on an outage, whatever the load.
             None if reading.timeouts > reading.rejections => {
                 (f64::INFINITY, MINUTE.max((BACKLOG_LATENCIES * reading.patience) as Nanos))
             }
@@ -349,7 +360,7 @@ impl Controller {
         }
     }
 
-    /// `harmless` is a latency that a cut did not lower, or else 0.
+    /// Returns to Watching. `harmless` is a latency that a cut did not lower, or else 0.
     fn stop_enforcing(&mut self, now: Nanos, harmless: f64) {
         let state = self.enforcement.take().map(|own| own.steering.state);
         if let Some(State::BackingOff { .. }) = state {

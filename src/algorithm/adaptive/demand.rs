@@ -5,10 +5,11 @@ use crate::time::{Nanos, SECOND};
 /// An overload is over once the limit has held nobody up for this many latencies, and at least a second.
 const CALM_LATENCIES: f64 = 20.0;
 
-/// Rates are compared over that time too, and over enough for the service to complete this many calls.
+/// Arrivals are compared with the capacity over at least `CALM_LATENCIES` latencies, and over
+/// enough time for the service to complete this many calls.
 const MIN_CALLS: f64 = 100.0;
 
-/// The requests that are offered while the limit is enforced, beside what the service can complete.
+/// Compares the requests that arrive while the limit is enforced with what the service can complete.
 #[derive(Clone)]
 pub(super) struct Demand {
     since: Nanos,

@@ -1,4 +1,4 @@
-//! A limit that is being enforced: it cuts the stream of calls into readings, for [`Steering`] to act on.
+//! A limit that is being enforced. This file groups the calls into readings, for [`Steering`] to act on.
 
 use super::demand::Demand;
 use super::losses::Losses;
@@ -8,18 +8,18 @@ use super::window::{MIN_WINDOW, Reading, Sample, Window};
 use crate::algorithm::learnt::Evidence;
 use crate::time::{Nanos, SECOND};
 
-/// The relative standard error of a precise reading's latency, which takes 70 calls or more. Halving or
-/// doubling the limit has an effect that a dozen or two can show.
+/// The relative standard errors that a reading's latency must reach. `FINE` takes 70 calls or more.
+/// `COARSE` takes a dozen or two, which is enough to show the effect of halving or doubling the limit.
 const FINE: f64 = 0.06;
 const COARSE: f64 = 0.11;
 
 /// Fewer calls than this never change the limit, even if all are lost.
 const MIN_CALLS: f64 = 10.0;
 
-/// However widely latencies vary, a reading ends after this many of them.
+/// However widely latencies vary, a reading ends once it has lasted this many latencies and has over 25 calls.
 const MAX_LATENCIES: f64 = 60.0;
 
-/// The horizon before there is a reading.
+/// What [`Enforcement::horizon`] returns before the first reading.
 const FIRST_HORIZON: f64 = (10 * SECOND) as f64;
 
 #[derive(Clone)]
@@ -33,7 +33,7 @@ pub(super) struct Enforcement {
     lingering: f64,
     settling: Settling,
     last_loss: Nanos,
-    /// The calls that have begun after that, and succeeded.
+    /// How many calls have begun after `last_loss` and succeeded.
     successes_since: u64,
     /// When a slot was last free, or a measured call last ended.
     last_progress: Nanos,
@@ -42,12 +42,13 @@ pub(super) struct Enforcement {
     next_search: Nanos,
 }
 
-/// After a large step, the calls in flight still show the old limit, and are not measured.
+/// The wait after a large change of the limit. The calls in flight still show the old limit, so
+/// they are not measured.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Settling {
     /// More calls are in flight than the limit allows.
     Draining,
-    /// Calls that were admitted after `since` do not yet outnumber the older ones among those that end.
+    /// Among the calls that end, those admitted after `since` do not yet outnumber the older ones.
     TurningOver {
         since: Nanos,
         lead: u32,
@@ -55,17 +56,17 @@ enum Settling {
     Done,
 }
 
-/// What an event leads to.
+/// What [`Enforcement::steer`] has decided after an arrival or a completion.
 pub(super) enum Outcome {
     Unchanged,
-    /// The limit has a new value, or its reading is to begin again.
+    /// The limit has a new value, or the window must be restarted.
     Moved,
     /// The evidence has proved false: a cut did not lower this latency.
     Harmless(f64),
 }
 
 impl Enforcement {
-    /// `latest` is what the evidence showed.
+    /// `latest` is the reading that gave the evidence, or `None` for the user's initial limit.
     pub(super) fn new(
         now: Nanos,
         evidence: Option<Evidence>,
@@ -95,7 +96,7 @@ impl Enforcement {
         self.latest.is_some()
     }
 
-    /// When the limit lapses if no more requests come, or 0 if it has held none up.
+    /// When enforcement ends if no more requests come, or 0 if the limit has held no request up.
     pub(super) fn enforced_until(&self) -> Nanos {
         match self.evidence {
             None => 0,
@@ -120,7 +121,7 @@ impl Enforcement {
         if in_flight < limit {
             self.last_progress = now;
             let may_end = match self.steering.state {
-                // Calls that fail at once hold nobody up, so only a pause in the requests ends this.
+                // Calls that fail at once hold nobody up, so only a pause in the requests ends `BackingOff`.
                 State::BackingOff { .. } => now > self.demand.ends_at,
                 // A trial's limit leaves room for a long queue, so it need not hold anyone up.
                 State::Trial { .. } => in_flight < limit / 4.0,
@@ -168,16 +169,18 @@ impl Enforcement {
         }
     }
 
-    /// How long a call may take and still be measured, and how long a full limit waits for one to end.
+    /// The longest that a call may take and still be measured. A full limit also waits this long
+    /// for a call to end before it doubles.
     fn horizon(&self) -> f64 {
-        // A trial begins at the longest wait, and not at the mean.
+        // A trial's first reading holds the queue's longest wait and not its mean, so fewer latencies are enough.
         let latencies = if let State::Trial { .. } = self.steering.state { 3.0 } else { 12.0 };
         self.latest.map_or(FIRST_HORIZON, |latest| {
             (latencies * latest.weighted_latency()).max(SECOND as f64)
         })
     }
 
-    /// Is called after each event. `is_at_min` tells that the limit can fall no further.
+    /// Updates the state and the limit. The controller calls this after each arrival and each
+    /// completion. `is_at_min` is true if the limit can fall no further.
     pub(super) fn steer(
         &mut self,
         window: &Window,
@@ -212,7 +215,8 @@ impl Enforcement {
         let Some(mut reading) = self.finished_reading(window, now, losses) else {
             return Outcome::Unchanged;
         };
-        // A short window misjudges the lingering calls, so only those that the last one had too are believed.
+        // A short window misjudges the lingering calls, so take the lower of this window's count
+        // and the last one's.
         reading.lingering =
             std::mem::replace(&mut self.lingering, reading.lingering).min(reading.lingering);
         self.latest = Some(reading);
@@ -233,8 +237,8 @@ impl Enforcement {
         Outcome::Moved
     }
 
-    /// Instances agree on the usual latency better than on their estimates, so the period follows that
-    /// unless the work has plainly become much slower.
+    /// Sets `next_search`. Instances agree better on the usual latency than on their estimates of the
+    /// unloaded one, so the period follows the usual latency unless the work has plainly become much slower.
     fn plan_search(&mut self, now: Nanos) {
         let (Steering { usual, unloaded, .. }, Some(latest)) = (&self.steering, &self.latest)
         else {
@@ -286,7 +290,7 @@ impl Enforcement {
             latencies > 2.0 && reading.error(0.25) < FINE
         } else {
             // A few samples often look more alike than they are, unless a long queue makes them so.
-            // Among quick routes they may also miss the slow one that the last reading had.
+            // Where most routes are quick, a few samples may also miss the slow route that the last reading had.
             let least: f64 = if reading.spread < 0.03 { 0.15 } else { 0.3 };
             let known = self.latest.map_or(0.0, |latest| latest.spread / 4.0);
             latencies > 0.5 && reading.error(least.max(known)) < COARSE

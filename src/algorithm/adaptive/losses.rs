@@ -7,13 +7,14 @@
 use super::window::Reading;
 use crate::time::{MINUTE, Nanos};
 
-/// Of the calls that usually succeed, this share may be lost. Smaller shares are left to the latency.
+/// This share of the calls that usually succeed may be lost without a cut. An overload that loses
+/// fewer is left for its latency to reveal.
 const MARGIN: f64 = 0.1;
 
 /// Losses must also pass the margin by this many standard deviations, as the test is made at each call.
 const CHANCE_DEVIATIONS: f64 = 3.0;
 
-/// This many calls show a share of losses to within 0.07.
+/// This many calls measure the share of losses with a standard error of at most 0.07.
 const CALLS_FOR_SHARE: f64 = 50.0;
 
 /// The usual share is kept for this long after it was last seen, so a fault that comes and goes costs one
@@ -27,7 +28,8 @@ pub(super) struct Losses {
 }
 
 impl Losses {
-    /// Whether a reading has enough calls to show its share. Few do if three in four have timed out.
+    /// Whether `reading` has enough calls to show its share of losses. Fewer than `CALLS_FOR_SHARE`
+    /// are enough if over three in four have timed out.
     pub(super) fn are_known(reading: &Reading) -> bool {
         reading.calls() >= CALLS_FOR_SHARE
             || reading.timeouts > 3.0 * (reading.calls() - reading.timeouts)
@@ -42,14 +44,14 @@ impl Losses {
         self.usual_share + MARGIN * (1.0 - self.usual_share)
     }
 
-    /// Whether to begin cutting the limit.
+    /// Whether `reading` has enough losses to begin cutting the limit.
     pub(super) fn are_excessive(&self, reading: &Reading) -> bool {
         let allowed = self.allowed_share();
         let deviation = (allowed * (1.0 - allowed) / reading.calls()).sqrt();
         reading.loss_share() > allowed + CHANCE_DEVIATIONS * deviation
     }
 
-    /// Whether to go on cutting it.
+    /// Whether `reading` has enough losses to go on cutting the limit.
     pub(super) fn persist(&self, reading: &Reading) -> bool {
         reading.loss_share() > self.allowed_share()
     }

@@ -1,5 +1,13 @@
-//! The adaptive concurrency limit: slots whose number a [`Controller`] sets, from what it sees of
-//! the service behind them. `controller.rs` explains how.
+//! The adaptive concurrency limit: a [`Controller`] sets the number of slots from the latency and
+//! the losses of the service's calls. `controller.rs` explains how.
+//!
+//! Each term is defined in the file that owns it:
+//!
+//! - `controller.rs`: unloaded latency, evidence, cut, trial, search, climb
+//! - `window.rs`: window, reading, goodput, held up, lingering and active calls
+//! - `band.rs`: band, round, level, usual latency
+//! - `losses.rs`: loss, usual share
+//! - `watch.rs`, `baseline.rs` and `cap.rs`: watch, baseline and cap
 //!
 //! Invariant: a request is admitted only if the slots in use then stay within the controller's limit,
 //! or it takes one of the [`SPARE_SLOTS`]. Neither passes `max`.
@@ -28,11 +36,11 @@ use super::learnt::{Evidence, Learnt};
 use crate::reason::Reason;
 use crate::time::{FOREVER, HOUR, Nanos, UNKNOWN_WAIT};
 
-/// What a key has learnt is kept for this long after its last request.
+/// A key's controller, with all that it has learnt, is kept for this long after the key's last request.
 const MEMORY: Nanos = HOUR;
 
-/// An LLM server's limit is a slot or two, and a second may pass before one is freed. These let a quiet
-/// tenant in meanwhile.
+/// Slots beyond the limit, which a fair queue gives to tenants that have none. An LLM server's
+/// limit is a slot or two, so a quiet tenant might otherwise wait a second for one to be freed.
 const SPARE_SLOTS: u64 = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +137,7 @@ impl Algorithm for AdaptiveSlots {
         }
     }
 
-    /// New bounds keep what has been learnt.
+    /// Applies the new `min` and `max`, and keeps what the controller has learnt.
     fn convert(&self, state: &mut AdaptiveState, to: &Self, _at: Conversion) -> Moves {
         if let Some(controller) = &mut state.controller {
             controller.set_bounds(to.bounds());
@@ -143,7 +151,7 @@ impl Algorithm for AdaptiveSlots {
 }
 
 impl AdaptiveState {
-    /// Is called before each change of `used`.
+    /// Adds the time since the last event to the controller's window. Call this before each change of `used`.
     fn pass_time(&mut self, now: Nanos) {
         if let Some(controller) = &mut self.controller {
             controller.pass_time(now, self.used);

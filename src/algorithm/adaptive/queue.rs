@@ -3,7 +3,7 @@
 use super::baseline::Baseline;
 use super::window::Reading;
 
-/// Times are in nanoseconds.
+/// The measurements of a queue in the service. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Queue {
     pub usual: Baseline,
@@ -12,16 +12,16 @@ pub(super) struct Queue {
     /// The latency that a call admitted now can expect.
     pub wait: f64,
     pub tolerated_wait: f64,
-    /// The calls that leave it in a nanosecond.
+    /// The calls that leave the queue per nanosecond.
     pub rate: f64,
-    /// The calls that are in flight for other reasons.
+    /// The calls that are in flight but not in this queue, such as long polls.
     pub lingering: f64,
-    /// The share of calls that time out, if that is what has shown the queue.
+    /// The share of calls that time out, if timeouts are what revealed the queue.
     pub loss_share: Option<f64>,
 }
 
 impl Queue {
-    /// The reading that the queue would give, if it stood still at so many `slots`.
+    /// The reading that this queue would give if it stayed constant, with `slots` calls in flight.
     pub(super) fn reading(&self, slots: f64) -> Reading {
         let lost = self.loss_share.unwrap_or(0.0);
         Reading {

@@ -10,7 +10,7 @@ use super::queue::Queue;
 use super::window::PROMPT;
 use crate::time::Nanos;
 
-/// A pause this long ends the busy period, and so does a small batch that is over this soon.
+/// A pause this long ends the busy period. So does a small batch whose last call took less than this.
 const SHORT: f64 = PROMPT / 5.0;
 
 /// The present busy period.

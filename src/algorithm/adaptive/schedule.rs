@@ -1,16 +1,17 @@
 //! When to measure the unloaded latency again.
 //!
-//! A search shows that latency only if the service's queue empties, so every instance that shares the
-//! service must search at once. They need no messages for that: a search begins at a multiple of its
-//! period by the date, and every period is a power of two seconds. Instances whose periods differ still
-//! meet at each multiple of the longest.
+//! A search finds the unloaded latency only if the service's queue empties, so every instance that
+//! shares the service must search at once. The instances need no messages for that: a search begins
+//! when the date (the wall clock) is a multiple of its period, and every period is a power of two
+//! seconds. Instances whose periods differ still meet at each multiple of the longest.
 
 use crate::time::{Nanos, SECOND};
 
-/// A search idles half the workers for about six latencies, which then costs 1% of the goodput.
+/// The period between searches, in latencies. A search idles half the workers for about six
+/// latencies, so this period costs 1% of the goodput.
 const LATENCIES_IN_PERIOD: f64 = 300.0;
 
-/// The least is far above the error of clocks that NTP keeps. The most, 18 hours, keeps the arithmetic in range.
+/// `MIN_PERIOD` is far above the error of clocks that NTP keeps. `MAX_PERIOD`, 18 hours, prevents overflow.
 const MIN_PERIOD: Nanos = 4 * SECOND;
 const MAX_PERIOD: Nanos = (1 << 16) * SECOND;
 

@@ -1,5 +1,5 @@
-//! The states of a limit that is being enforced, and the limit that each makes of a reading.
-//! The essay in `controller.rs` says how they fit together.
+//! The state machine of an enforced limit: each reading gives the next state and the next limit.
+//! The module comment of `controller.rs` says how the states fit together.
 
 use super::baseline::Baseline;
 use super::losses::Losses;
@@ -12,20 +12,21 @@ use crate::time::Nanos;
 const QUEUE_SHARE: f64 = 0.1;
 const QUEUE_ROOTS: f64 = 0.7;
 
-/// A fall to this share, of the calls in flight or of their latency or goodput, is no chance.
+/// A fall to this share of the calls in flight, the latency or the goodput is too large to be noise.
 const CLEAR_FALL: f64 = 0.7;
 
-/// Smaller limits slide by chance, or as they make room for another instance.
+/// The fewest active slots at which `track` takes a gradual fall of the limit for a sign of slower
+/// work. Smaller limits fall that far by chance, or as they make room for another instance.
 const MIN_SLIDING_SLOTS: f64 = 12.0;
 
-/// Calls that take this many times as long even without a queue are other work, of which the old
-/// evidence says nothing.
+/// If calls take this many times the known unloaded latency even without a queue, the workload has
+/// changed, and the old evidence no longer applies.
 const OTHER_WORK: f64 = 4.0;
 
 /// Latencies within 2% of each other are more likely those of constant work than of a queue.
 const CONSTANT_SPREAD: f64 = 0.02 * 0.02;
 
-/// A reading with fewer successes than this shows no usual share of losses.
+/// A reading needs this many successes before its share of losses can be accepted as usual.
 const MIN_SUCCESSES: f64 = 5.0;
 
 /// Rejections cost the service little, so the first cut for them is small.
@@ -33,15 +34,17 @@ const REJECTION_CUT: f64 = 0.9;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum State {
-    /// The cut has not helped if calls still take `max_latency`. The limit stays as it is `until` then.
+    /// The cut has not helped if calls still take over `max_latency`. Otherwise the limit holds until `until`.
     Trial { max_latency: f64, until: Nanos },
-    /// `from` is the last reading that had a queue. Until the queue `is_proven`, it may not exist at all.
+    /// `from` is the last reading that had a queue. `is_proven` is false until a cut has lowered
+    /// the latency, because there may be no queue at all.
     Searching { from: Reading, is_proven: bool },
     /// `from` is the reading before the last step, if there was one.
     Climbing { from: Option<Reading> },
     /// `peak` is the highest number of active slots since the state began.
     Tracking { peak: f64 },
-    /// `best` has the highest goodput since the losses began. `resume_at` is the limit before, if there was one.
+    /// `best` is the reading with the highest goodput since the losses began. `resume_at` is the
+    /// limit that was enforced before them, if any.
     BackingOff { best: Reading, resume_at: Option<f64> },
 }
 
@@ -53,21 +56,22 @@ pub(super) type Step = (State, f64);
 #[derive(Clone)]
 pub(super) struct Steering {
     pub state: State,
-    /// Steps smaller than a slot add up here.
+    /// The limit before rounding, so that steps smaller than one slot add up.
     pub limit: f64,
     /// How long a call takes when nothing queues, once that has been measured.
     pub unloaded: Option<f64>,
-    /// The best that calls have gone, before the overload or in it.
+    /// The baseline to compare readings with: the best latency seen, before the overload or during it.
     pub usual: Baseline,
-    /// Where the service began to reject calls. It shows no queue, so the limit passes this only slowly.
+    /// The concurrency at which the service began to reject calls. Such a service shows no queue,
+    /// so tracking raises this cap on `limit` only slowly.
     pub ceiling: f64,
-    /// Whether a higher limit is to be tried, once the search that the date called for is over.
+    /// Whether `Tracking` is to try a higher limit next. Set when a search falls due, or ends in `Tracking`.
     is_climb_due: bool,
     /// Whether a cut for losses has left no success at all.
     pub was_down: bool,
-    /// The offered load below which losses are taken for an outage's.
+    /// The offered load below which losses are blamed on an outage, and not on overload.
     pub coped_with: f64,
-    /// Until then the service may still be working off the calls whose clients have left.
+    /// Until this time the service may still be working off calls whose clients have left.
     pub drained_at: Nanos,
 }
 
@@ -88,7 +92,8 @@ fn search_from(reading: &Reading) -> Step {
 }
 
 fn climb_from(reading: &Reading) -> Step {
-    // Slots that stay in use after their calls are timed grow with the goodput, so they get a share too.
+    // Raise the limit by at least a third. Slots that stay in use after their calls are timed, as
+    // for a streamed body, grow with the goodput too.
     let more = reading.active_slots().max(reading.slots / 3.0);
     (State::Climbing { from: Some(*reading) }, reading.slots + more)
 }
@@ -125,11 +130,11 @@ impl Steering {
         }
     }
 
-    /// Whether the reading leaves it open if the service is down, or only loses most of its calls.
+    /// Whether `reading` has too few calls to tell a service that is down from one that loses most of its calls.
     pub(super) fn needs_more_successes(&self, now: Nanos, reading: &Reading) -> bool {
         let State::BackingOff { resume_at, .. } = self.state else { return false };
         let enough_calls = match reading.successes {
-            // The first cuts of a service that had no limit need more proof.
+            // A service that had no limit needs more proof, until one reading has shown it to be down.
             0.0 if resume_at.is_none() && !self.was_down => 30.0,
             0.0 => 0.0,
             _ => 200.0,
@@ -144,7 +149,8 @@ impl Steering {
         self.unloaded.map_or(0.0, |unloaded| target_factor(reading, unloaded))
     }
 
-    /// `None` if the evidence has proved false. `is_at_min` tells that the limit can fall no further.
+    /// The next state and limit after `reading`, or `None` if the evidence has proved false.
+    /// `is_at_min` is true if the limit can fall no further.
     pub(super) fn decide(
         &mut self,
         now: Nanos,
@@ -189,7 +195,8 @@ impl Steering {
         })
     }
 
-    /// Measures the unloaded latency again, unless the limit is on the move already.
+    /// Starts the scheduled search for the unloaded latency. Returns `None` unless the state is
+    /// `Tracking`, since the other states are changing the limit already.
     pub(super) fn search_again(&mut self, latest: &Reading) -> Option<Step> {
         (self.ceiling, self.is_climb_due) = (f64::INFINITY, true);
         matches!(self.state, State::Tracking { .. }).then(|| search_from(latest))
@@ -225,7 +232,7 @@ impl Steering {
         let is_known = self
             .unloaded
             .is_some_and(|unloaded| (0.85..1.25).contains(&(reading.latency / unloaded)));
-        // What the watch took for usual may include a queue, so the first search goes on while latency falls.
+        // The baseline from the watch may include a queue, so the first search goes on while latency falls.
         let is_usual = self.usual.looks_usual(reading) && (self.unloaded.is_some() || !has_fallen);
         if !(is_flat || is_at_min || is_known && !looks_queued || is_usual) {
             let from = if has_changed { *reading } else { *from };
@@ -263,7 +270,7 @@ impl Steering {
         if looks_queued && (confirmed.is_some() || !self.usual.is_slow(reading))
             || self.usual.latency.is_infinite()
         {
-            // This is how the service goes now, so later searches need not be as deep.
+            // Take this reading as the new baseline, so that later searches need not cut as deep.
             self.usual = Baseline { latency: unloaded, spread: reading.jitter };
         }
         self.usual.latency = self.usual.latency.min(unloaded);
@@ -283,7 +290,8 @@ impl Steering {
         if !has_queued && rise > 1.5 {
             self.unloaded.get_or_insert(reading.latency.min(from.latency));
         }
-        // If the last step went unused, demand is below the limit. Only the first reading follows no step.
+        // If the last raise went unused, demand is below the limit. Equal `slots` mean that there
+        // has been no raise yet, as at a climb's first reading.
         let was_used = reading.is_full && (rise > 1.3 || reading.slots == from.slots);
         match self.unloaded {
             None if has_queued => search_from(reading),
@@ -291,7 +299,8 @@ impl Steering {
             Some(_) if has_queued => {
                 (TRACKING, reading.scaled(self.factor(reading).min(1.0)).max(from.slots))
             }
-            // Beside other instances each step adds little latency, so that is counted from the start.
+            // When other instances share the service, each raise adds little latency. So keep
+            // `from.latency`, and measure the rise over all the raises together.
             _ if was_used && looks_queued => {
                 climb_from(&Reading { latency: from.latency, ..*reading })
             }
@@ -310,7 +319,8 @@ impl Steering {
         if !reading.is_full && !looks_queued {
             return (TRACKING, self.limit);
         }
-        // Work that is only a third slower looks like a queue, which the limit slides down after.
+        // Work that has become only a third slower looks like a queue, so tracking lowers the limit
+        // step by step. After such a slide, measure the unloaded latency again.
         let has_slid = slots < CLEAR_FALL * peak && peak > MIN_SLIDING_SLOTS;
         let unloaded = self.unloaded_or_usual();
         let is_quicker = reading.latency < CLEAR_FALL * unloaded;
@@ -334,12 +344,13 @@ impl Steering {
         if reading.timeouts > reading.rejections {
             return (state, halved(reading));
         }
-        // Cuts count from the slots in use, as a limit far above those holds nobody back.
+        // Cut from the slots in use, because a limit far above them holds nobody back.
         self.ceiling = REJECTION_CUT * reading.in_flight.clamp(self.limit / 2.0, self.limit);
         (state, self.ceiling)
     }
 
-    /// Whether calls succeed slowly, and just before they would time out. Behind a backlog none does.
+    /// Whether calls succeed slowly, just before they would time out. Behind a backlog of abandoned
+    /// calls, none would succeed.
     fn is_near_timeout(&self, reading: &Reading) -> bool {
         self.usual.is_slow(reading) && reading.latency < reading.patience
     }
@@ -348,29 +359,31 @@ impl Steering {
         now < self.drained_at && !self.is_near_timeout(reading)
     }
 
-    /// Whether the cuts since `best` have only cost goodput, or can go no further.
+    /// Whether the losses are the service's usual ones: the cuts since `best` have only cost
+    /// goodput, or the limit can fall no further.
     fn are_losses_usual(&self, reading: &Reading, best: &Reading, is_at_min: bool) -> bool {
         let has_only_cost = reading.goodput < CLEAR_FALL * best.goodput
             && reading.loss_share() < best.loss_share() + 0.2;
-        // Other instances may keep a queue at the clients' timeout. But that timeout also makes the latencies
-        // of merely slower work look alike, so the look of a queue justifies only two cuts.
+        // Other instances may keep a queue as long as the clients' timeout. But that timeout also
+        // makes the latencies of merely slower work look alike, so `is_queue` justifies only two cuts.
         let is_queue = reading.timeouts > reading.rejections
             && self.usual.looks_queued(reading)
             && self.usual.is_slow(reading);
         let is_slower_work = self.is_near_timeout(reading) && reading.goodput < best.goodput / 2.5;
-        // With hardly a success the service is down, and no share is usual.
+        // With hardly a success the service is down, and its share of losses must not be accepted as usual.
         (has_only_cost && !is_queue || is_slower_work || is_at_min)
             && reading.successes >= MIN_SUCCESSES
     }
 
-    /// Whether the losses that it is backing off from are no overload's. The `offered` load is too low
-    /// to explain them, or no cut has helped. Timeouts also go on while a backlog drains, though.
+    /// Whether the losses behind `BackingOff` come from an outage: the `offered` load is too low to
+    /// explain them, or no cut has helped. The second test applies only to rejections, because
+    /// timeouts also go on while a backlog drains.
     pub(super) fn is_outage(&self, offered: f64) -> bool {
         let State::BackingOff { best, .. } = self.state else { return false };
         offered < self.coped_with || self.was_down && best.rejections > best.timeouts
     }
 
-    /// The losses have ended. `None` if they were an outage's, and no overload's.
+    /// The next step once the losses have ended. `None` if they came from an outage, and not from overload.
     fn recover(&mut self, reading: &Reading, best: &Reading) -> Option<Step> {
         if self.is_outage(reading.offered) {
             return None;

@@ -52,7 +52,7 @@ fn any_input_leaves_the_limit_within_its_bounds() {
     assert!(enforced > 50_000, "the limit was enforced for only {enforced} calls");
 }
 
-/// The limit after 20 s in which up to 20 calls are in flight, and each ends in this way.
+/// The limit after 20 s in which up to 20 calls are in flight, and each ends with `completion` after `latency`.
 fn limit_after(completion: Completion, latency: Nanos) -> u64 {
     let mut controller = Controller::new(WIDE, None, 0);
     for now in (0..20_000).map(|step| step * MILLISECOND) {

@@ -1,4 +1,4 @@
-//! Looking for a queue, while every request is admitted.
+//! The *watch*: it looks for a queue while no limit is enforced and every request is admitted.
 //!
 //! Latencies are sorted into overlapping [`Band`]s, and each is watched alone. So neither quick routes nor
 //! long polls hide the queue of a route between them.
@@ -14,8 +14,8 @@ use crate::time::{Nanos, SECOND};
 const BANDS: usize = 8;
 const LOWEST_BAND_BITS: usize = 20;
 
-/// Timers that fire at the full minute make a burst, which looks like the start of an overload for as
-/// long as it lasts. So a queue is given this long, if the service has kept up for longer than that.
+/// Timers that fire at the full minute make a burst, which looks like the start of an overload for as long
+/// as it lasts. So a queue is ignored for this long, once the first call is more than twice this old.
 const GRACE: Nanos = SECOND;
 
 #[derive(Clone, Default)]
@@ -23,7 +23,7 @@ pub(super) struct Watch {
     /// Empty until a call has taken a millisecond.
     bands: Vec<Band>,
     first_call: Option<Nanos>,
-    /// How many calls were alone in flight before there were bands.
+    /// How many calls ended alone in flight while `bands` was empty. The first four do not allocate the bands.
     lone_calls: u8,
     runtime_queue: RuntimeQueue,
 }
@@ -60,7 +60,7 @@ impl Watch {
         })
     }
 
-    /// Takes in a call that never awaited, after [`Self::add`].
+    /// Looks for a queue in the runtime, given a call that never awaited. Call this after [`Self::add`].
     pub(super) fn add_blocking(
         &mut self,
         now: Nanos,
@@ -72,13 +72,14 @@ impl Watch {
         self.bands.iter().all(|band| band.may_be_queue(queue.latency)).then_some(queue)
     }
 
-    /// Forgets all but what is usual. `harmless` is a latency that a cut did not lower, or else 0.
+    /// Forgets everything but each band's usual values. `harmless` is a latency that a cut did not
+    /// lower, or else 0.
     pub(super) fn restart(&mut self, harmless: f64) {
         self.runtime_queue = RuntimeQueue::default();
         self.bands.iter_mut().for_each(|band| band.restart(harmless));
     }
 
-    /// That of the band which has seen the widest range of calls.
+    /// The baseline of the band whose latencies have the widest spread.
     pub(super) fn baseline(&self) -> Baseline {
         let widest = self
             .bands
@@ -88,8 +89,9 @@ impl Watch {
         widest.unwrap_or(Baseline::UNKNOWN)
     }
 
-    /// A band's bottom cuts off the quickest calls, so the band below has a say. If the band has seen only the
-    /// passing of a queue, it has no usual latency of its own, and takes that of the band below.
+    /// The baseline of band `index`, corrected by the band below, because a band's lower bound cuts
+    /// off the quickest calls. A band that has seen only a passing queue has no usual latency of
+    /// its own, and takes that of the band below.
     fn baseline_of(&self, index: usize) -> Option<Baseline> {
         let own = self.bands[index].baseline()?;
         let reach = if self.bands[index].has_settled() { 4.0 } else { 16.0 };
@@ -99,7 +101,7 @@ impl Watch {
         else {
             return Some(own);
         };
-        // Otherwise the calls below may be of other routes.
+        // A settled band's latency is lowered only so far, because the calls below may be of other routes.
         let least = if self.bands[index].has_settled() { own.latency / 1.6 } else { 0.0 };
         Some(Baseline {
             latency: below.latency.clamp(least, own.latency),

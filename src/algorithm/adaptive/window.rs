@@ -1,10 +1,16 @@
-//! What the controller measures: sums over a window of time, and the averages that they give.
+//! What the controller measures. A *window* sums the calls over a span of time, and a *reading* is
+//! the averages that a window gives.
+//!
+//! - *Goodput* is the rate of successful calls.
+//! - A request is *held up* if the limit makes it wait or refuses it.
+//! - *Lingering* calls hold slots but are not explained by the measured latencies, like long polls
+//!   and silent streams. The other calls in flight are *active*.
 
 use crate::algorithm::interface::{CallResult, Completion};
 use crate::time::{MILLISECOND, Nanos};
 
-/// Nobody minds a wait of this long. So a shorter queue is never refused, and a call that ends
-/// unanswered sooner has not timed out.
+/// A wait that nobody minds. The watch tolerates any queue with a shorter wait, and a call that
+/// ends unanswered sooner has not timed out.
 pub(super) const PROMPT: f64 = (250 * MILLISECOND) as f64;
 
 /// A shorter window would measure the scheduler, and not the service.
@@ -17,17 +23,18 @@ const MIN_LATENCY: f64 = 1e3;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Sample {
     Success,
-    /// It ended without an answer, after a long wait.
+    /// The call ended without an answer, after a long wait.
     Timeout,
-    /// The service turned it away at once.
+    /// The service refused the call at once.
     Rejection,
-    /// Its client left a stream that had sent nothing. Browsers leave idle streams all the time, so this
-    /// is a loss only beside a rise in latency.
+    /// The client left a stream that had sent nothing. Browsers leave idle streams all the time, so
+    /// this counts as a loss only if latency has also risen.
     Leaver,
 }
 
 impl Sample {
-    /// `unloaded` is how long a call takes when nothing queues, if that is known.
+    /// Classifies a call, or returns `None` if it says nothing of the load. `unloaded` is how long
+    /// a call takes when nothing queues, if that is known.
     pub(super) fn of(result: CallResult, unloaded: Option<f64>) -> Option<Self> {
         use Completion::*;
         match result.completion {
@@ -60,7 +67,7 @@ pub(super) struct Window {
     latency_squares: f64,
     timeout_sum: f64,
     last_latency: Option<f64>,
-    /// Of the differences between one latency and the next.
+    /// The sum of the squared differences between one success's latency and the next.
     step_squares: f64,
 }
 
@@ -71,7 +78,7 @@ pub(super) struct Reading {
     pub slots: f64,
     /// The mean of the slots in use.
     pub in_flight: f64,
-    /// The part of that which the calls that ended do not account for: long polls and silent streams.
+    /// The part of `in_flight` that the calls which ended do not account for: long polls and silent streams.
     pub lingering: f64,
     pub successes: f64,
     pub timeouts: f64,
@@ -86,7 +93,8 @@ pub(super) struct Reading {
     pub patience: f64,
     /// The variance of the successes' latency, over its mean squared.
     pub spread: f64,
-    /// The same from one call to the next, which leaves out a queue that grows or shrinks meanwhile.
+    /// Like `spread`, but from the differences between consecutive calls, so that a queue that
+    /// grows or shrinks during the window does not add to it.
     pub jitter: f64,
     /// Whether the limit held requests up, or was nearly always full.
     pub is_full: bool,
@@ -120,7 +128,7 @@ impl Window {
         }
     }
 
-    /// How many calls have said something of the load.
+    /// The calls that were measured: successes, timeouts and rejections.
     pub(super) fn calls(&self) -> f64 {
         self.successes + self.timeouts + self.rejections
     }
@@ -173,7 +181,7 @@ impl Reading {
             < 0.04 + 2.0 * self.error(0.0).hypot(other.error(0.0))
     }
 
-    /// The latency in which each call counts by its own length, so that quick routes do not hide a slow one.
+    /// The mean latency with each call weighted by its own latency, so that quick routes do not hide a slow one.
     pub(super) fn weighted_latency(&self) -> f64 {
         self.latency * (1.0 + self.spread)
     }
@@ -183,13 +191,13 @@ impl Reading {
         (self.in_flight - self.lingering).max(f64::EPSILON)
     }
 
-    /// Their part of the limit. Requests that come in bursts leave the mean in flight low, and a limit
-    /// that was worked out from that mean would follow it down.
+    /// The part of the limit that is left for active calls. Limits are computed from this and not from
+    /// [`Self::active`]: bursty requests leave the mean in flight low, and the limit would follow it down.
     pub(super) fn active_slots(&self) -> f64 {
         (self.slots - self.lingering).max(1.0)
     }
 
-    /// The limit that gives the active calls `factor` times their slots, and lingering ones what they have.
+    /// The limit that multiplies the active slots by `factor`, and leaves the lingering calls their slots.
     pub(super) fn scaled(&self, factor: f64) -> f64 {
         self.lingering + factor * self.active_slots()
     }
