@@ -1,4 +1,4 @@
-//! Counters that a passing request can bump without meeting another thread.
+//! Counters that a request can increment without contending with other threads.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -16,7 +16,7 @@ use crate::config::key_writer::KeyId;
 use crate::sync::{Once, lock};
 use crate::time::Nanos;
 
-/// Where a stripe counts ignored plans: after its three outcomes.
+/// The index of the count of ignored plans in a stripe, after the counts of the three outcomes.
 const IGNORED_PLANS: usize = 3;
 
 /// What one rule has done. It outlives reloads that keep the rule's name.
@@ -28,7 +28,7 @@ pub(crate) struct RuleCounters {
     pub queue_drops: AtomicU64,
     pub waiting: AtomicUsize,
     pub waits: Histogram,
-    /// Decisions made without the store, because it was out of reach.
+    /// Decisions made without the store, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: AtomicU64,
     pub unknown_plan_warning: Once,
     pub unsuitable_plan_warning: Once,
@@ -36,14 +36,15 @@ pub(crate) struct RuleCounters {
     pub needless_key_error: Once,
     pub upgrade_error: Once,
     pub ambiguous_settle_warning: Once,
-    /// How many of a limiter's first permits for slots have been timed.
+    /// How many of a limiter's first concurrency permits have been timed, to detect permits that
+    /// are dropped at once.
     pub timed_permits: AtomicU64,
-    /// How many of those were dropped at once.
+    /// How many of the timed permits were dropped at once.
     pub dropped_permits: AtomicU64,
     pub dropped_permit_warning: Once,
-    /// Just after this process last blocked a key, or 0.
+    /// The time just after this process last paused a key for an upstream's retry time, or 0.
     pub last_blocked_before: AtomicU64,
-    /// Until when an adaptive rule's requests yield, because a call has blocked its thread.
+    /// Until this time an adaptive rule's requests yield to the runtime, because a call has blocked its thread.
     pub yields_until: AtomicU64,
     most_rejected: Option<Box<Mutex<TopKeys>>>,
 }
@@ -117,7 +118,8 @@ struct Calls {
     response_times: Histogram,
 }
 
-/// Counts as one request in progress: the number of those is the stripe's reference count.
+/// A guard for one request in progress. It holds an `Arc` of a stripe, so the reference counts give
+/// the number of such requests.
 pub(crate) struct InProgress {
     calls: Arc<CachePadded<Calls>>,
     started: Nanos,
@@ -148,7 +150,7 @@ impl CallCounters {
     }
 }
 
-/// Out of line, as most layers time no responses.
+/// Reads the clock. Never inlined, because most layers do not time responses.
 #[inline(never)]
 fn read(clock: &Clock) -> Nanos {
     clock.now()

@@ -9,11 +9,11 @@ use crate::time::Nanos;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It passed at once.
+    /// The request passed at once.
     Pass,
-    /// It passed after a wait.
+    /// The request passed after a wait.
     Delay,
-    /// It was refused.
+    /// The request was refused.
     Reject,
 }
 
@@ -54,7 +54,7 @@ impl Event {
     /// shown. Other text could be a secret, and appears as `#` and the first 8 hex digits of its SHA-256,
     /// unless the rule has [`show_key`](crate::Rule::show_key).
     ///
-    /// A client may have written it: escape it wherever it goes.
+    /// A client may have written the key, so escape it wherever it goes.
     pub fn key(&self) -> &str {
         &self.key
     }
@@ -69,7 +69,7 @@ impl Event {
         self.reason
     }
 
-    /// How long it waited, or if refused, how long it would have had to. `None` if no wait would help.
+    /// How long the request waited or, if it was refused, would have had to wait. `None` if no wait would help.
     pub fn wait(&self) -> Option<Duration> {
         self.reason.is_none_or(Reason::passes_with_time).then(|| Duration::from_nanos(self.wait))
     }

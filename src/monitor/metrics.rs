@@ -1,7 +1,7 @@
 //! Snapshots, handed to the `metrics` crate.
 //!
-//! A recorder's counters are shared by all threads and its histograms allocate, so requests never
-//! touch it. Totals are published rather than steps, which lets the recorder be installed late.
+//! A recorder's counters are shared by all threads and its histograms allocate, so requests never touch
+//! the recorder. Totals are published rather than increments, which lets the recorder be installed late.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -26,14 +26,15 @@ struct Published {
     counters: Counters,
 }
 
-/// A rule's counts begin anew when a reload brings it back, and a counter must never fall.
+/// The running total of each published counter. A rule's counts restart at 0 when a reload brings
+/// the rule back, but a published counter must never fall.
 #[derive(Default)]
 struct Counters(HashMap<(&'static str, Vec<Label>), Counter>);
 
 #[derive(Default)]
 struct Counter {
     total: u64,
-    /// 0 unless its count was in the last snapshot.
+    /// The count in the previous snapshot, or 0 if that snapshot did not have this counter.
     last_count: u64,
     count: u64,
 }
@@ -172,7 +173,8 @@ fn set_adaptive_gauges(labels: &[Label], limit: u64, is_enforced: bool, latency:
     );
 }
 
-/// Records what each bucket has gained as that many times its mean, which keeps count and sum exact.
+/// Records each bucket's new samples since `before` as that many copies of their mean, which keeps
+/// the histogram's count and sum exact.
 fn record(name: &'static str, labels: &[Label], now: &Timings, before: Option<&Timings>) {
     let before = before.map_or_else(Distribution::default, |timings| timings.0.clone());
     let mut samples = Vec::new();

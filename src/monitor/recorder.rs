@@ -29,7 +29,7 @@ pub(super) fn set_gauge(name: &'static str, labels: &[Label], value: f64) {
     for_each_version!(metrics => metrics::gauge!(name, labels).set(value););
 }
 
-/// `samples` are seconds, each with how often it occurred.
+/// Records `samples` in a histogram. Each is a time in seconds, and how often it occurred.
 pub(super) fn record(name: &'static str, labels: &[Label], samples: &[(f64, usize)]) {
     for_each_version!(metrics =>
         let histogram = metrics::histogram!(name, labels);

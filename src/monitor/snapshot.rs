@@ -40,7 +40,7 @@ impl Snapshot {
 pub struct RuleSnapshot {
     /// The rule's name.
     pub name: String,
-    /// Whether the counts say what it would have done.
+    /// Whether this is a shadow rule, whose counts say what it would have done.
     pub shadow: bool,
     /// Requests that passed at once.
     pub passed: u64,
@@ -57,7 +57,7 @@ pub struct RuleSnapshot {
     pub adaptive_limit: Option<u64>,
     /// Whether an adaptive limit is being enforced now, for any of the rule's keys.
     pub adaptive_enforced: bool,
-    /// What an adaptive rule has learnt that a request takes when nothing queues: the mean over its keys.
+    /// An adaptive rule's estimate of how long a request takes when nothing queues, averaged over its keys.
     pub unloaded_latency: Option<Duration>,
     /// Requests waiting here now.
     pub waiting: usize,
@@ -75,10 +75,10 @@ pub struct RuleSnapshot {
     pub shed_share: f64,
     /// Decisions made without the store, because it was out of reach or the queue to it was too long.
     pub store_fallbacks: u64,
-    /// Requests that got the rule's own numbers because their plan was unknown or did not suit it,
-    /// or whose plan had numbers for a rule that does not exist.
+    /// Requests that got the rule's own numbers because their plan was unknown or did not suit the
+    /// rule, and requests whose plan had numbers for a rule that does not exist.
     pub plans_ignored: u64,
-    /// The keys refused most, in that order. Empty without
+    /// The keys refused most often, highest count first. Empty without
     /// [`most_rejected`](crate::Builder::most_rejected).
     pub most_rejected: Vec<KeySnapshot>,
 }
@@ -89,7 +89,7 @@ pub struct RuleSnapshot {
 pub struct GaugeSnapshot {
     /// The gauge's name.
     pub name: String,
-    /// Its last reading.
+    /// The gauge's last reading.
     pub value: f64,
 }
 
@@ -109,8 +109,8 @@ pub struct KeySnapshot {
 pub struct StoreSnapshot {
     /// Whether a server is being treated as down now.
     pub down: bool,
-    /// How many instances this one takes to share the limits: their last count by the heartbeat, and at
-    /// least the store's `instances`.
+    /// How many instances this process assumes to share the limits: the last count from the
+    /// heartbeat, and at least the store's `instances`.
     pub instances: u64,
     /// Round trips and attempts to connect that failed or ran past the deadline.
     pub errors: u64,
@@ -122,6 +122,6 @@ pub struct StoreSnapshot {
     pub overloaded: u64,
     /// What has yet to reach the store: requests that passed in an outage, blocks, releases, refunds and settlements.
     pub owed: u64,
-    /// Those that were given up and may not have reached it, and requests whose call was lost in flight.
+    /// Updates that were given up and may not have reached the store, and requests whose call was lost in flight.
     pub given_up: u64,
 }

@@ -1,14 +1,14 @@
-//! A value for each thread, so that threads do not contend for one cache line.
+//! A value for each thread, called its *stripe*, so that threads do not contend for one cache line.
 //!
 //! The `thread_local` crate does the same, but panics if it is used while a thread's locals are being
-//! destroyed, and one of those may hold a permit or make a call.
+//! destroyed, and such a local may hold a permit or make a call.
 
 use std::cell::Cell;
 use std::sync::{LazyLock, Mutex};
 
 use crate::sync::lock;
 
-/// The stripe of the threads that came when all the others were taken.
+/// The stripe that threads share when all the other stripes are taken.
 const SHARED: usize = 0;
 const UNASSIGNED: usize = usize::MAX;
 

@@ -17,8 +17,8 @@ const BOUNDS: [u64; 19] = [
 /// Lengths of time, counted without a lock in fixed memory.
 #[derive(Debug, Default)]
 pub(crate) struct Histogram {
-    /// A count and a sum each. Sums are in microseconds, or busy servers would overflow them in weeks.
-    /// They are made at the first record, since most rules never wait.
+    /// A count and a sum for each bucket. Sums are in microseconds, because busy servers would overflow
+    /// nanoseconds in weeks. The buckets are allocated at the first `record`, since most rules never wait.
     buckets: OnceLock<Box<[(AtomicU64, AtomicU64); BOUNDS.len() + 1]>>,
     longest: AtomicU64,
 }
@@ -65,18 +65,18 @@ impl Distribution {
 pub struct Timings(pub(crate) Distribution);
 
 impl Timings {
-    /// How many were measured.
+    /// The number of measurements.
     pub fn count(&self) -> u64 {
         self.0.buckets.iter().map(|(count, _)| count).sum()
     }
 
-    /// Their mean, to the microsecond; zero if there were none.
+    /// The mean time, to the microsecond; zero if none was measured.
     pub fn mean(&self) -> Duration {
         let sum = self.0.buckets.iter().fold(0, |all: u64, (_, sum)| all.saturating_add(*sum));
         Duration::from_micros(sum / self.count().max(1))
     }
 
-    /// The longest of them.
+    /// The longest time that was measured.
     pub fn longest(&self) -> Duration {
         Duration::from_nanos(self.0.longest)
     }

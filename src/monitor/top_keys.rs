@@ -43,7 +43,7 @@ impl TopKeys {
         self.tracked.iter().filter(|known| known.label == label).map(|known| known.key).collect()
     }
 
-    /// Reports only what it saw itself, so a count is never too high.
+    /// The most-refused keys with their counts. A count leaves out `inherited`, so it is never too high.
     pub(super) fn list(&self) -> Vec<(String, u64)> {
         let mut tracked: Vec<_> = self.tracked.iter().collect();
         tracked.sort_by_key(|known| std::cmp::Reverse(known.seen));
