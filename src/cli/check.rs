@@ -85,11 +85,11 @@ fn warnings(policy: &Policy, draft: &Draft<'_>) -> Vec<String> {
     warnings
 }
 
-/// The requests that some rules plainly take, judged by the text of their patterns.
+/// The requests that a set of rules is sure to match, judged only by the text of their route patterns.
 #[derive(Default)]
 struct Coverage<'a> {
     patterns: HashSet<(Option<&'a Method>, &'a str)>,
-    /// What stands before `{*rest}`. The empty prefix stands for any path.
+    /// The part before `{*rest}` of each wildcard pattern. The empty prefix matches any path.
     prefixes: HashSet<(Option<&'a Method>, &'a str)>,
 }
 

@@ -39,7 +39,7 @@ enum Command {
     Size(size::Arguments),
 }
 
-/// Not part of the library's API.
+/// Runs the `sluice` command. This function is not part of the library's API.
 pub fn main() -> ExitCode {
     let command = Arguments::parse().command;
     let mut out = io::BufWriter::new(io::stdout().lock());

@@ -12,7 +12,7 @@ pub(super) fn printable(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-/// `1234567` as `1,234,567`.
+/// Formats `1234567` as `1,234,567`.
 pub(super) fn grouped(number: u64) -> String {
     match number {
         0..1000 => number.to_string(),
@@ -20,7 +20,7 @@ pub(super) fn grouped(number: u64) -> String {
     }
 }
 
-/// Draws on standard error, and only if that is a terminal.
+/// A progress bar for `task`. It draws on standard error, and only if that is a terminal.
 pub(super) fn progress(task: String, length: Option<u64>) -> ProgressBar {
     let template = if length.is_some() { "{msg} {wide_bar} {percent}%" } else { "{msg} {bytes}" };
     let bar =

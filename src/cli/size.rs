@@ -40,7 +40,7 @@ fn length(text: &str) -> Result<Nanos, &'static str> {
 
 pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Failure> {
     let Arguments { capacity, share, peak, peak_for, .. } = *arguments;
-    // In hundredths, so that a small capacity gets its true share.
+    // The rate is counted in hundredths of a request a second, so that a small capacity gets its true share.
     let hundredths = arguments.rate.map_or(capacity * share, |rate| rate * 100);
     let hundredths = if hundredths >= 1_000 { hundredths / 100 * 100 } else { hundredths };
     let rate: Rate = format!("{}.{:02}/s", hundredths / 100, hundredths % 100).parse()?;

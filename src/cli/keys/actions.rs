@@ -17,7 +17,7 @@ const LOCAL: &str =
 /// One key under one rule.
 pub(super) struct Subject<'a> {
     rule: &'a CheckedRule,
-    /// Under the key's plan, if one was named.
+    /// The rule's limiter, with the key's plan if `--plan` named one.
     limiter: Limiter,
     may_have_plan: bool,
     text: String,
@@ -103,7 +103,7 @@ impl<'a> Subject<'a> {
     }
 
     pub(super) async fn unblock(mut self) -> Result<Report, Failure> {
-        // A digest names its key only for as long as that is blocked.
+        // Read the usage first: a digest identifies its key only while the key is blocked.
         let usage = self.shared_usage().await;
         let may_be_locked_out_locally = self.rule.local && self.rule.block_for.is_some();
         match self.limiter.unblock(&self.text).await? {
@@ -128,7 +128,7 @@ impl<'a> Subject<'a> {
         Ok(Report::Reset { rule: self.name() })
     }
 
-    /// For a warning, so a failure to learn it is no error.
+    /// The key's usage in the shared store. Only warnings need it, so a failure gives `None` and no error.
     async fn shared_usage(&self) -> Option<Usage> {
         let key = self.limiter.parse_key(&self.text).ok().filter(|_| !self.rule.local)?;
         self.limiter.usage(key).await.ok()
@@ -151,7 +151,8 @@ impl<'a> Subject<'a> {
     }
 }
 
-/// A listing prints control characters as escapes. If `text` is such a line's key, this is the key itself.
+/// Undoes the escaping of control characters in a listing. Returns the blocked key that prints as
+/// `text`, or else `text` itself.
 async fn unescaped(limiter: &Limiter, text: &str) -> String {
     let list = if text.contains('\\') { limiter.blocked().await.ok() } else { None };
     let mut keys = list.into_iter().flat_map(|list| list.keys).map(|blocked| blocked.key);

@@ -15,14 +15,14 @@ use crate::http::RateLimitLayer;
 use crate::store::Store;
 use crate::store::remote::store::RemoteStore;
 
-/// Longer than an app's, since a terminal may be far from the store.
+/// The deadline for a call to the store. It is longer than an app's, since a terminal may be far from the store.
 const DEADLINE: Duration = Duration::from_secs(2);
 const TIME_TO_CONNECT: Duration = Duration::from_secs(5);
 /// A cluster whose first node is down needs a moment to find another.
 const PAUSE_BEFORE_SECOND_TRY: Duration = Duration::from_millis(500);
 
 pub(super) fn read_policy(path: &Path) -> Result<Policy, Error> {
-    // The app's closure may return a secret, so a ban's label must not show it.
+    // A custom key may be a secret, so hide it in a ban's label.
     let columns = Columns { hides_keys: true, ..Columns::default() };
     read_draft(&text_of(path)?, Some(path), &columns)?.build()
 }

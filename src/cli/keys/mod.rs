@@ -1,4 +1,4 @@
-//! `sluice keys`: a layer's own calls on its keys, from a terminal.
+//! `sluice keys`: lists, inspects, blocks and resets keys in a shared store, through a layer's own methods.
 
 mod actions;
 mod connect;

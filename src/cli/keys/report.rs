@@ -11,7 +11,8 @@ use crate::time::{DAY, HOUR, MINUTE, SECOND, nanos};
 pub(super) enum Report {
     /// Each rule's name and list.
     Blocked(Vec<(String, BlockList)>),
-    /// If it `may_have_plan`, the numbers are the rule's own only because no plan was named.
+    /// `may_have_plan` is true if the rule has plans and `--plan` named none, so `usage` has the
+    /// rule's own numbers.
     Usage {
         rule: String,
         usage: Usage,
@@ -31,7 +32,7 @@ pub(super) enum Report {
 }
 
 impl Report {
-    /// They are still to be made printable.
+    /// The report as lines of text. The caller must still escape them with `printable`.
     pub(super) fn lines(&self) -> Vec<String> {
         match self {
             Self::Blocked(lists) => table(lists),
@@ -153,7 +154,7 @@ fn seconds(time: Duration) -> u64 {
     nanos(time).div_ceil(SECOND)
 }
 
-/// In its two largest units, as in `2h 5min`.
+/// Formats `time` in its two largest units, as in `2h 5min`.
 fn rounded(time: Duration) -> String {
     let time = seconds(time).saturating_mul(SECOND);
     let pairs = [(DAY, "d", HOUR, "h"), (HOUR, "h", MINUTE, "min"), (MINUTE, "min", SECOND, "s")];
@@ -165,7 +166,8 @@ fn rounded(time: Duration) -> String {
     }
 }
 
-/// serde_json leaves the control characters above ASCII's first 32 as they are, and a terminal would obey them.
+/// Serializes `value` as pure ASCII. serde_json escapes only the first 32 control characters, and a
+/// terminal would obey the others.
 fn in_ascii(value: &Value) -> String {
     let escape = |unit: u16| match char::from_u32(unit.into()) {
         Some(c @ ' '..='~') => c.to_string(),

@@ -1,6 +1,6 @@
 //! Sends recorded requests through a real layer on a manual clock.
 //!
-//! The futures are polled here, one at a time, so that each event is known to be that request's.
+//! The futures are polled here, one at a time, so that each event is known to belong to the request being polled.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -39,7 +39,7 @@ pub(super) struct Decision {
     pub arrived: Nanos,
     pub outcome: Outcome,
     pub wait: Nanos,
-    /// The rule that refused it, or held it longest.
+    /// The rule that refused the request, or delayed it longest.
     pub rule: Option<RuleName>,
     pub events: Vec<Event>,
 }
@@ -47,7 +47,7 @@ pub(super) struct Decision {
 #[derive(Clone)]
 struct App {
     clock: Clock,
-    /// The request it was last called with, until the engine has seen that.
+    /// The head of the last request that reached the app, until [`Engine::poll`] takes it.
     called_with: Rc<Cell<Option<Parts>>>,
 }
 
@@ -62,7 +62,7 @@ impl Service<Request<Recorded>> for App {
 
     fn call(&mut self, request: Request<Recorded>) -> Handling {
         let (mut head, Recorded { status, duration }) = request.into_parts();
-        // The head is kept for the next request, and a ticket in it would keep this one's holds open.
+        // The head is reused for the next request, and a `Ticket` left in it would keep this request's holds open.
         head.extensions.remove::<Ticket>();
         self.called_with.set(Some(head));
         let end = (duration > 0).then(|| self.clock.after(duration));
@@ -108,7 +108,7 @@ struct Engine {
     events: Arc<Mutex<Vec<Event>>>,
     woken: Arc<Mutex<VecDeque<usize>>>,
     running: HashMap<usize, Running>,
-    /// From request number `reported` on, each with whether it is decided yet.
+    /// The decisions from request number `reported` on, each with whether it is final yet.
     unreported: VecDeque<(Decision, bool)>,
     reported: usize,
 }
@@ -169,7 +169,7 @@ impl Engine {
         for gauge in gauges.values() {
             if let Some(reading) = values.and_then(|values| values.get(gauge.name())) {
                 gauge.set(reading.replace(',', ".").parse().unwrap_or(f64::NAN));
-                // That may have made room for those who wait.
+                // The new reading may have made room for waiting requests.
                 self.run_until(arrived);
             }
         }
@@ -207,7 +207,7 @@ impl Engine {
     fn poll(&mut self, number: usize, mut future: Running) {
         let mut is_ready =
             |waker: &Waker| Pin::new(&mut future).poll(&mut Context::from_waker(waker)).is_ready();
-        // Most are done at once, and need no alarm.
+        // Most requests finish at the first poll, so try a no-op waker before allocating an `Alarm`.
         let alarm = || Arc::new(Alarm { request: number, woken: Arc::clone(&self.woken) }).into();
         let is_done = is_ready(Waker::noop()) || is_ready(&alarm());
         let head = self.called_with.take();

@@ -18,7 +18,8 @@ pub(super) struct Gap {
     pub lacks: String,
     /// The end of the sentence "rule NAME was left out: ...".
     pub reason: String,
-    /// Without its key a rule would put all requests in one bucket, and hide what the others do.
+    /// Whether the rule is left out of the replay. Without its key, for example, a rule would put
+    /// all requests in one bucket, and hide what the other rules do.
     #[serde(rename = "left_out")]
     pub is_left_out: bool,
 }
@@ -164,7 +165,7 @@ pub(super) fn find(policy: &Policy, draft: &Draft<'_>, traffic: &Traffic) -> Vec
             note("the true cost that the handler settles".to_owned(), false);
         }
     }
-    // A rule that was left out has not run on any default.
+    // A rule that was left out never ran, so drop the gaps that say it ran on its defaults.
     let left_out: HashSet<_> =
         gaps.iter().filter(|gap| gap.is_left_out).map(|gap| gap.rule.clone()).collect();
     gaps.retain(|gap| gap.is_left_out || !left_out.contains(&gap.rule));

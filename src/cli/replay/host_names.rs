@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr};
 use std::rc::Rc;
 
-/// The first name's address. It is in NAT64's local range, where no prefix setting joins two addresses.
+/// The address made up for the first name. It is in NAT64's local range, where no prefix length in
+/// a policy groups two addresses into one key.
 const FIRST: u128 = Ipv6Addr::new(0x64, 0xff9b, 1, 0xffff, 0xffff, 0xffff, 0, 0).to_bits();
 
 #[derive(Default)]

@@ -69,7 +69,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
     let warnings = warnings::find(&clients, client_ip, &traffic);
     let gaps = gaps::find(&whole_policy, &draft, &traffic);
     draft.rules.retain(|rule| !gaps.iter().any(|gap| gap.is_left_out && gap.rule == rule.name));
-    // Nobody reads the responses.
+    // Nobody reads the responses, so skip the rate-limit headers.
     draft.settings = draft.settings.headers(Headers::None);
     let policy = draft.build()?;
 

@@ -6,7 +6,7 @@ const MAX_CLIENT_FIELDS: usize = 8;
 pub(super) struct Notes {
     /// The fields that gave a client's address.
     pub client_fields: Vec<String>,
-    /// The field that was taken, and another that has a different address on the same line.
+    /// The field that the client's address was taken from, and another field with a different address on that line.
     pub other_client: Option<(String, String)>,
     pub bad_costs: Option<BadCosts>,
     /// Whether a request with a duration has a time finer than a second.
@@ -20,7 +20,7 @@ pub(super) struct Notes {
 /// Costs that are not whole numbers.
 pub(super) struct BadCosts {
     pub count: u64,
-    /// Of the first.
+    /// The field of the first bad cost. `line` is that cost's line number.
     pub field: String,
     pub line: u32,
 }

@@ -1,5 +1,5 @@
-//! Offered against admitted traffic, as SVG. Its only text from outside is rules' names, which hold
-//! no markup.
+//! Plots offered against admitted traffic, as SVG. Nothing is escaped: the only text from outside
+//! is rules' names, which cannot hold markup.
 
 use std::fmt::Write as _;
 
@@ -66,7 +66,7 @@ impl Timeline {
 
     pub(super) fn add(&mut self, decision: &Decision) {
         let count = |bins: &mut Vec<u64>, time: Nanos| {
-            // Waits can reach far past the log's end.
+            // Waits can reach far past the log's end, so times beyond 300 bins are not plotted.
             if let index @ 0..300 = ((time - self.start) / self.bin) as usize {
                 bins.resize(bins.len().max(index + 1), 0);
                 bins[index] += 1;

@@ -1,4 +1,4 @@
-//! The summary of a replay. Its JSON field names are a promise to scripts.
+//! The summary of a replay. Scripts rely on its JSON field names, so they must not change.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -34,7 +34,7 @@ struct RuleTally {
     clients: HashMap<Box<str>, (u32, u32)>,
 }
 
-/// Finds the busiest second, keeping only those that can still gain.
+/// Finds the busiest second. It keeps counts only for the seconds that can still gain requests.
 #[derive(Default)]
 struct Seconds {
     open: BTreeMap<u64, u64>,
@@ -212,7 +212,7 @@ impl RuleTally {
 }
 
 impl Report<'_> {
-    /// What the figures leave out comes first, so that nobody picks a limit without seeing it.
+    /// The summary as text. The caveats come first, so that nobody picks a limit without seeing them.
     pub(super) fn lines(&self) -> Vec<String> {
         let mut lines = caveats(&self.missing_data, &self.warnings);
         if !lines.is_empty() {

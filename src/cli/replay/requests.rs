@@ -20,18 +20,19 @@ pub(super) struct Recorded {
     pub duration: Nanos,
 }
 
-/// A bound on the header that is made up for `proxy_hops`. Past it the layer takes the peer.
+/// The most entries in the forwarding header that is made up for `proxy_hops`. With more hops no
+/// header is made up, and the layer uses the peer's address.
 const MAX_HOPS: usize = 16;
 
 pub(super) struct Requests {
     columns: Vec<Use>,
     /// The header in which the policy expects forwarded addresses.
     forwarding_header: Option<HeaderName>,
-    /// How many entries to put in that header, where the log has the client's address in its place.
+    /// How many copies of the client's address to put in `forwarding_header`, if the log lacks that header.
     hops: Option<usize>,
 }
 
-/// The fields that clients were taken from: the address, and the header if the policy believes it.
+/// The fields that clients' addresses were taken from, with the forwarding header if the policy trusts it.
 pub(super) fn client_fields(settings: &ClientIp, traffic: &Traffic) -> Vec<String> {
     let mut fields = traffic.notes.client_fields.clone();
     let has_proxies = settings.hops.is_some() || !settings.trusted.is_empty();
@@ -76,7 +77,7 @@ impl Requests {
             None => Request::new(body),
         };
         request.headers_mut().clear();
-        // Only the peer's address may stay.
+        // Of a reused head's extensions only the peer's address may stay, and it is overwritten below.
         if request.extensions().len() > 1 {
             request.extensions_mut().clear();
         }

@@ -7,19 +7,20 @@ use jiff::tz::Offset;
 use crate::config::units::Decimal;
 use crate::time::{MILLISECOND, Nanos, SECOND, YEAR};
 
-/// Dates that start with the day or the month are not read: which is which cannot be told.
+/// The accepted times, for error messages. Dates that start with a day or month number are not
+/// read, because the two cannot be told apart.
 pub(super) const EXPECTED: &str = "Unix seconds, ms, µs or ns, or a date that starts with the year, \
                                    such as 2025-01-31 12:00:00";
 
-/// Between these, in about 2000 and 2200, a number is a date in only one unit.
+/// The range of plausible times, from about 2000 to 2200. A number falls in it in only one unit: s, ms, µs or ns.
 const EARLIEST: Nanos = 30 * YEAR;
 const LATEST: Nanos = 230 * YEAR;
 
 /// Layouts that name the month and have no zone: HAProxy's and Kibana's.
 const WITHOUT_ZONE: [&str; 2] = ["%d/%b/%Y:%H:%M:%S%.f", "%b %d, %Y @ %H:%M:%S%.f"];
 
-/// Remembers an access log's recent minutes, by their last digit. Reading a date costs more than
-/// reading the rest of the line.
+/// Caches an access log's recent minutes, indexed by the minute's last digit. Parsing a date costs
+/// more than parsing the rest of the line.
 #[derive(Default)]
 pub(super) struct DateCache {
     minutes: [([u8; 26], Nanos); 10],

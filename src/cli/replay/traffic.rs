@@ -15,7 +15,7 @@ use crate::time::Nanos;
 
 const MAX_EXAMPLES: usize = 5;
 
-/// The columns that are no header, and have the first numbers.
+/// The built-in columns, which are not headers. They take the first column numbers.
 const OWN_COLUMNS: [&str; 6] = ["ip", "method", "path", "status", "duration", "forwarded list"];
 /// The column for a list of addresses that a log has in place of the client's.
 pub(super) const FORWARDED_LIST: u16 = 5;
@@ -29,15 +29,15 @@ pub(super) struct Request<'a> {
     pub address: Option<IpAddr>,
     pub method: &'a [u8],
     pub path: &'a [u8],
-    /// For a log that has it apart from the path. Packing joins the two.
+    /// The query string, if the log has it apart from the path. [`Traffic::push`] joins the two.
     pub query: &'a [u8],
     pub status: Option<u16>,
     pub duration: Option<Nanos>,
-    /// Headers and `custom:` values, by their column's number. None is empty.
+    /// Headers and `custom:` values, each with its column's number. No value is empty.
     pub fields: SmallVec<[(u16, Cow<'a, [u8]>); 2]>,
 }
 
-/// What the policy could read. The rest is not kept, or not checked.
+/// The parts of a request that the policy could read. Other parts are not kept, or not checked.
 pub(super) struct Wanted {
     pub address: bool,
     pub path: bool,
@@ -45,7 +45,7 @@ pub(super) struct Wanted {
     pub status: bool,
     pub duration: bool,
     pub columns: Vec<String>,
-    /// Those of the columns that hold a cost.
+    /// The names in `columns` that hold a cost.
     pub costs: Vec<String>,
 }
 
@@ -108,7 +108,7 @@ impl Traffic {
         (0..u16::MAX).zip(self.columns.iter().map(|name| &**name)).skip(OWN_COLUMNS.len())
     }
 
-    /// Whether any request has a value there.
+    /// Whether any request has a value in the column `name`.
     pub(super) fn has(&self, name: &str) -> bool {
         self.count(name) > 0
     }
@@ -185,9 +185,9 @@ impl Traffic {
         }
     }
 
-    /// By time, and ties in the order they were read.
+    /// Sorts the requests by time. Ties stay in the order in which they were read.
     pub(super) fn sort(&mut self) {
-        // One wide number is compared without a branch, which a pair is not.
+        // A `u128` is compared without a branch, unlike a tuple.
         self.index.sort_unstable_by_key(|(time, start)| u128::from(*time) << 64 | *start as u128);
     }
 
@@ -227,7 +227,7 @@ fn unpack(time: Nanos, mut bytes: &[u8]) -> Request<'_> {
     Request { time, log, line, address, method, path, query: &[], status, duration, fields }
 }
 
-/// The length takes one byte where it can.
+/// Appends `value` after its length. The length is one byte, or else the byte 255 and a `u32`.
 fn put(bytes: &mut Vec<u8>, value: &[u8]) {
     bytes.push(value.len().min(255) as u8);
     if value.len() >= 255 {

@@ -1,4 +1,4 @@
-//! Doubts about how the logs were read, each with what settles it.
+//! Warnings that a log may have been misread, each with the way to fix it.
 
 use std::net::IpAddr;
 
@@ -50,7 +50,8 @@ pub(super) fn find(clients: &ClientCounts, settings: &ClientIp, traffic: &Traffi
                 .to_owned(),
         );
     }
-    // Such as 45730.5: in seconds a time on 1 January 1970, but to a spreadsheet a recent date.
+    // A spreadsheet writes a recent date as a number of days, such as 45730.5. Read as seconds,
+    // that falls on 1 January 1970.
     let (first, last) = traffic.span();
     if first > 36_500 * SECOND && last < 55_000 * SECOND {
         warnings.push(
@@ -61,7 +62,8 @@ pub(super) fn find(clients: &ClientCounts, settings: &ClientIp, traffic: &Traffi
     warnings
 }
 
-/// Values that only some requests have. If none has them, the rule itself is named, as a gap.
+/// Warns of values that only some requests have. A value that no request has is reported by
+/// `gaps.rs`, with the rule that needs it.
 fn missing_values(traffic: &Traffic) -> Vec<String> {
     let (wanted, total) = (&traffic.wanted, traffic.len() as u64);
     let mut warnings = Vec::new();
@@ -82,20 +84,20 @@ fn missing_values(traffic: &Traffic) -> Vec<String> {
     warnings
 }
 
-/// How many requests may count as a client that they are not.
+/// Counts the requests that may be attributed to the wrong client.
 #[derive(Default)]
 pub(super) struct ClientCounts {
     without_address: u64,
-    /// From a trusted proxy, with no forwarded address.
+    /// Requests from a trusted proxy, with no forwarded address.
     not_forwarded: u64,
-    /// With a forwarded address that the policy does not believe.
+    /// Requests with a forwarded address, from a peer that the policy does not trust.
     not_trusted: u64,
     /// The private address that every request comes from, with nothing forwarded.
     only_peer: Option<IpAddr>,
 }
 
 impl ClientCounts {
-    /// This is fastest before `traffic` is sorted, while its requests are in the order of its memory.
+    /// Call this before `traffic` is sorted: it is fastest while the requests are visited in memory order.
     pub(super) fn new(settings: &ClientIp, traffic: &Traffic) -> Self {
         let header = settings.header.as_str().to_lowercase();
         let is_forwarded = traffic.has(&header) || traffic.has_forwarded_lists();

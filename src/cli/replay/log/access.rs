@@ -11,9 +11,9 @@ use super::values::{self, is_host_name, last_entry};
 use crate::cli::replay::traffic::Traffic;
 use crate::http::forwarded::parse_address;
 
-/// What [`split_clients`] returns.
+/// The field names for the three values that [`split_clients`] returns.
 const CLIENT_NAMES: [&str; 3] = ["vhost", "remote_addr", "second_address"];
-/// The quotes of a referrer, a user agent and a forwarded list.
+/// The number of quote characters around a referrer, a user agent and a forwarded list.
 const QUOTES_WITH_FORWARDED_LIST: u32 = 6;
 
 pub(super) struct AccessLog {
@@ -29,7 +29,7 @@ struct Tail {
     combined: Pattern,
     combined_with_gap: Pattern,
     extensions: Vec<Pattern>,
-    /// Whether the policy reads anything there, apart from a forwarded list.
+    /// Whether the policy reads anything in the tail, apart from a forwarded list.
     is_wanted: bool,
 }
 

@@ -20,7 +20,7 @@ const MAX_JOINED: usize = 16;
 /// Finds the header among a file's first lines.
 pub(super) struct HeaderSearch {
     splitters: Vec<Splitter>,
-    /// Normalized. A header has one of them.
+    /// The normalized names of a time column. A line is a header only if it has one of them.
     time_names: Vec<String>,
 }
 
@@ -71,7 +71,7 @@ pub(super) struct CsvLog {
     splitter: Splitter,
     pub names: Vec<String>,
     pub schema: Schema,
-    /// Whether a row has turned out to hold a server's whole line.
+    /// Whether a row has turned out to hold a server's whole log line, as in an export from Grafana or Kibana.
     is_export: bool,
 }
 
@@ -102,7 +102,7 @@ impl CsvLog {
                 .all(|(field, name)| field.eq_ignore_ascii_case(name))
     }
 
-    /// Whether that row has the name of the time's column in place of a time.
+    /// Whether the row that was split last has the time column's name in place of a time.
     pub(super) fn is_another_header(&self) -> bool {
         let Some(time) = self.schema.time.first() else { return false };
         let field = self.splitter.fields().nth(time.index);
@@ -174,7 +174,8 @@ impl Splitter {
         [0].iter().chain(ends).zip(ends).map(|(start, end)| {
             let field = &self.text[*start..*end];
             match field.trim_ascii() {
-                // A quote after a space is not one to a CSV reader, but is to whoever typed it.
+                // A CSV reader takes a quote after a space as plain text, but whoever typed it
+                // meant to quote the field.
                 [b'"', inside @ .., b'"'] if field.starts_with(b" ") => inside.trim_ascii(),
                 trimmed => trimmed,
             }

@@ -11,7 +11,7 @@ pub(super) const COMMON: &str = r#"$clients[$time_local] "$request""#;
 /// What follows in the combined format. The common format ends before the referrer.
 pub(super) const COMBINED: &str = r#" $status $bytes "$http_referer" "$http_user_agent""#;
 
-/// The same in layouts that have other fields before the user agent.
+/// [`COMBINED`] for layouts that have other fields between the referrer and the user agent.
 pub(super) const COMBINED_WITH_GAP: &str =
     r#" $status $bytes "$http_referer" $gap "$http_user_agent""#;
 
@@ -62,7 +62,7 @@ const NAMED: [(&str, &str); 4] = [
 #[derive(Clone)]
 pub(crate) struct Format {
     pub(super) pattern: Pattern,
-    /// Its name, if it is built in.
+    /// The format's name, if it is built in.
     pub(super) name: Option<&'static str>,
 }
 

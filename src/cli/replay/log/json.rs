@@ -13,16 +13,16 @@ use super::schema::{Schema, Syntax};
 use super::wrapper::Unwrapped;
 use crate::cli::replay::traffic::Traffic;
 
-/// No known name is nearly as long.
+/// A field with a longer name is ignored. No known name is nearly as long.
 const MAX_NAME: usize = 256;
-/// Known names can be spelled in many ways, and each new spelling makes a new schema.
+/// The most spellings of known names in one log. Each new spelling rebuilds the schema.
 const MAX_FIELDS: usize = 512;
-/// Clients choose the names of their headers, so there is no end to the names that we do not need.
+/// Caps the cache of unneeded names. Clients choose the names of their headers, so there is no end to them.
 const MAX_REMEMBERED: usize = 4096;
 
 pub(super) struct JsonLog {
     fields: Fields,
-    /// For the names so far. A later line may add a field, and the schema is then made again.
+    /// The schema for the names seen so far. It is rebuilt when a later line adds a field.
     pub schema: Schema,
 }
 
@@ -79,12 +79,13 @@ impl JsonLog {
         &self.fields.names
     }
 
-    /// Of the line that was parsed last.
+    /// The values of the line that was parsed last.
     pub(super) fn values(&self) -> Values<'_> {
         self.fields.values.iter().map(|value| value.as_bytes().trim_ascii()).collect()
     }
 
-    /// Docker cuts a line into pieces of 16 KiB, and only the last ends in a line break.
+    /// The text in the `log` field of Docker's JSON, if there is any. Docker cuts a line into
+    /// pieces of 16 KiB, and only the last ends in a line break.
     pub(super) fn docker_piece(&self) -> Option<Unwrapped<'_>> {
         let value = |name: &str| Some(&self.fields.values[(*self.fields.indices.get(name)?)?]);
         let text = value("log").filter(|text| !text.is_empty())?;
@@ -97,7 +98,7 @@ impl JsonLog {
 }
 
 impl Fields {
-    /// The place for the value at the current path, if it is of use.
+    /// The index in `values` for the current `path`, or `None` if no schema looks for that field.
     fn index(&mut self) -> Result<Option<usize>, &'static str> {
         if self.path.len() > MAX_NAME {
             return Ok(None);

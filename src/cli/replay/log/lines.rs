@@ -9,16 +9,16 @@ use flate2::bufread::MultiGzDecoder;
 
 use crate::cli::output::progress;
 
-/// Web servers refuse requests that are far shorter.
+/// The longest line that is read, in bytes. Web servers refuse requests that are far shorter.
 pub(super) const MAX_LINE: usize = 256 << 10;
-/// A file with a longer line is not text, so we stop looking for the line's end.
+/// The most bytes that are skipped to find the end of an overlong line. A file with a longer line is not text.
 const MAX_SKIPPED: u64 = 64 << 20;
 const BUFFER: usize = 64 << 10;
 const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 
 pub(super) struct Lines {
     reader: BufReader<Box<dyn Read>>,
-    /// Of the line that was returned last, from 1.
+    /// The number of the line that was returned last, counted from 1.
     pub number: u32,
     /// Lines that were peeked at, and are still to be returned.
     ahead: VecDeque<Vec<u8>>,

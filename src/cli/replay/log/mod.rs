@@ -2,8 +2,8 @@
 //!
 //! A line is split into values in one of two ways: by the names in the log itself ([`csv`], [`json`]
 //! and [`w3c`]), or by a [`pattern`]. The [`schema`] looks up the fields' [`names`] to see which
-//! holds what, and a [`record`] makes the request. A product is only data: its names, or one of the
-//! [`formats`].
+//! holds what, and a [`record`] makes the request. Supporting a product takes only data: its field
+//! names, or an entry in [`formats`].
 
 mod access;
 mod csv;
@@ -64,7 +64,7 @@ pub(super) fn read_all(
     }
 }
 
-/// The header that was seen last, which holds for the lines after it.
+/// The CSV or W3C header that was seen last, which applies to the lines after it.
 enum Table {
     None,
     Csv(Box<CsvLog>),
@@ -80,9 +80,9 @@ struct Reader<'a> {
     stream: Stream<'a>,
     header_search: HeaderSearch,
     table: Table,
-    /// As it may be shown.
+    /// The log's first line, masked so that an error message can show it.
     first_line: Option<String>,
-    /// What the logs before this one gave.
+    /// The counts in `Traffic` before this log was read: its requests, unreadable lines and examples.
     requests_before: usize,
     unreadable_before: u64,
     examples_before: usize,
@@ -193,7 +193,7 @@ impl<'a> Reader<'a> {
 
     fn begin(&mut self, table: Table) {
         self.table = table;
-        // What came before the first header was a title.
+        // Lines before the first header were a title, so stop counting them as unreadable.
         if !self.has_requests() {
             self.sink.traffic.unreadable = self.unreadable_before;
             self.sink.traffic.examples.truncate(self.examples_before);
@@ -215,7 +215,7 @@ impl<'a> Reader<'a> {
         if !self.has_requests() {
             return Err(self.explain_failure().into());
         }
-        // A pattern of the user's own needs no advice.
+        // Suggest no built-in format to a user who has written a pattern.
         if let Some(fitting) = self.stream.suggestion
             && self.format.is_none_or(|given| given.name.is_some_and(|name| name != fitting))
         {
@@ -266,7 +266,8 @@ fn check(line: &[u8]) -> Result<(), Problem> {
     Ok(())
 }
 
-/// Some lines of an array would pass for JSON lines, and the rest would be lost.
+/// Fails if the log is one JSON document. Some lines of an array would pass for JSON lines, and the
+/// rest would be lost.
 fn refuse_json_document(first_line: &[u8]) -> io::Result<()> {
     let filter = match first_line.trim_ascii() {
         [b'{'] => ".",

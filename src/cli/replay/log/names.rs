@@ -4,11 +4,11 @@
 
 use crate::time::{MILLISECOND, Nanos, SECOND};
 
-/// When the request arrived, by a name that leaves no doubt.
+/// Names that always mean the time at which the request arrived.
 pub(super) const START: &[&str] =
     &["StartUTC", "StartLocal", "EdgeStartTimestamp", "request_creation_time", "start_time"];
 
-/// When the request arrived or, next to one of [`LOGGED_AT_END`], when it ended.
+/// Names for the time at which the request arrived or, in a log with one of [`LOGGED_AT_END`], ended.
 pub(super) const TIME: &[&str] = &[
     "time",
     "msec",
@@ -150,7 +150,7 @@ pub(super) const HEADER_ALIASES: &[(&str, &[&str])] = &[
     ("x-forwarded-for", &["forwarded_for", "xff"]),
 ];
 
-/// Each is also known with one of [`UNITS`] after it, such as `latency_ms` or `Duration (s)`.
+/// Names for a duration. Each also matches with one of [`UNITS`] after it, such as `latency_ms` or `Duration (s)`.
 pub(super) const DURATION: &[&str] = &[
     "duration",
     "request_time",
@@ -174,8 +174,8 @@ pub(super) const UNITS: &[(&str, Nanos)] = &[
     ("ns", 1),
 ];
 
-/// The unit of a duration whose name has none: its name, a field that gives the product away, and the
-/// unit. The first row that fits is taken.
+/// The units of durations whose names state none. A row has the duration's name, a field that
+/// identifies the product, and the unit. The first row that fits is taken.
 pub(super) const IMPLIED_UNITS: &[(&str, Option<&str>, Nanos)] = &[
     // Traefik
     ("Duration", Some("StartUTC"), 1),
@@ -237,7 +237,7 @@ pub(super) fn of_duration() -> Vec<(String, Option<Nanos>)> {
     names
 }
 
-/// Every name on this page, apart from those of headers.
+/// Every name in this file, apart from those of headers.
 pub(super) fn all() -> Vec<String> {
     let lists = [START, TIME, END, ADDRESS, METHOD, PATH, QUERY, STATUS, MESSAGE, LOGGED_AT_END];
     let mut names = lists.concat();

@@ -17,7 +17,7 @@ struct Variable {
     /// The text up to the next variable, without the quotes of either.
     after: Vec<u8>,
     is_quoted: bool,
-    /// Whether it is `[$time_local]`.
+    /// Whether the variable is `$time_local` in square brackets.
     is_bracketed_time: bool,
     is_before_quoted: bool,
     /// How many spaces the value itself holds.
@@ -102,14 +102,14 @@ impl Pattern {
 }
 
 impl Variable {
-    /// A value with no quotes, and what follows it.
+    /// Splits `text` into this variable's unquoted value and what follows it.
     fn split_bare<'a>(&self, text: &'a [u8], is_last: bool) -> (&'a [u8], &'a [u8]) {
         let word_end = || memchr(b' ', text).unwrap_or(text.len());
         let end = match &self.after[..] {
             [] if is_last && (self.spaces > 0 || self.name.starts_with("http_")) => None,
             [] if is_last => Some(word_end()),
             [] if self.is_before_quoted => memchr(b'"', text),
-            // As in `$host$request_uri`.
+            // The next variable is a path, as in `$host$request_uri`.
             [] => memchr(b'/', text),
             // As in `$remote_addr:$remote_port`, where an IPv6 address has colons of its own.
             b":" => memrchr(b':', &text[..word_end()]),
@@ -146,7 +146,7 @@ impl Variable {
     }
 }
 
-/// A tab may stand for a space.
+/// Strips `literal` from the start of `text`. A tab in `text` matches a space in `literal`.
 fn strip_literal<'a>(text: &'a [u8], literal: &[u8]) -> Option<&'a [u8]> {
     let (start, rest) = text.split_at_checked(literal.len())?;
     start
@@ -156,7 +156,7 @@ fn strip_literal<'a>(text: &'a [u8], literal: &[u8]) -> Option<&'a [u8]> {
         .then_some(rest)
 }
 
-/// `name rest` or `{name}rest`.
+/// Splits what follows a `$`, as in `name rest` or `{name}rest`, into the variable's name and the rest.
 fn split_name(piece: &str) -> Option<(&str, &str)> {
     let (name, rest) = match piece.strip_prefix('{') {
         Some(braced) => braced.split_once('}')?,
@@ -168,7 +168,7 @@ fn split_name(piece: &str) -> Option<(&str, &str)> {
     (!name.is_empty()).then_some((name, rest))
 }
 
-/// A value in quotes, and what follows it. One that was cut off runs to the end of the line.
+/// Splits `text` into a quoted value and what follows it. A value with no closing quote runs to the line's end.
 fn split_quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
     let text = text.trim_ascii_start();
     let Some(inside) = text.strip_prefix(b"\"") else {
@@ -180,8 +180,8 @@ fn split_quoted(text: &[u8]) -> Option<(&[u8], &[u8])> {
     }
 }
 
-/// Some servers leave the quotes off a referrer that is missing. A dash with two quoted values after
-/// it is some other field, since those two are then the referrer and the user agent.
+/// Whether `text` begins with the unquoted `-` that some servers write for a missing referrer. A dash with
+/// two quoted values after it is some other field, since those two are then the referrer and the user agent.
 fn is_bare_dash(text: &[u8]) -> bool {
     match text {
         b"-" | b"- -" | [b'-', b' ', b'-', b' ', b'0'..=b'9', ..] => true,

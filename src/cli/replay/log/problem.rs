@@ -37,7 +37,7 @@ pub(super) fn shown(line: &[u8]) -> String {
     masked(line)
 }
 
-/// The layout of a text: `GET /a?key=s3cret` becomes `GET /x?xxx=x0xxxx`.
+/// Masks `text` so that only its layout shows: `GET /a?key=s3cret` becomes `GET /x?xxx=x0xxxx`.
 ///
 /// In a line that could not be read, any word may be a token. So only punctuation, JSON keys, dates,
 /// short numbers and a few common words stay, and not even those in a query or after an `=`.

@@ -44,7 +44,8 @@ impl<'a> Record<'a> {
         self.first(fields).is_some()
     }
 
-    /// Whether it has more than a time. Servers write their other messages to the same stream.
+    /// Whether the record has a request's fields, and not only a time. Servers write their other
+    /// messages to the same stream.
     pub(super) fn describes_request(&self) -> bool {
         let Schema { address, forwarded, method, path, status, columns, logger, .. } = self.schema;
         if let Some((_, logger)) = self.first(logger)
@@ -56,7 +57,7 @@ impl<'a> Record<'a> {
             || columns.iter().any(|column| self.has(&column.fields))
     }
 
-    /// Whether it may be a collector's record, which only carries another log's line.
+    /// Whether the record may be a log collector's, which only carries another log's line.
     pub(super) fn may_be_wrapper(&self) -> bool {
         let Schema { address, forwarded, method, path, columns, message, .. } = self.schema;
         // A collector adds a `host`, a `path` or a `status` of its own, so those prove nothing.
@@ -107,7 +108,8 @@ impl<'a> Record<'a> {
         Ok(self.finer_time(field, time, dates).unwrap_or(time))
     }
 
-    /// A time within the whole `second` from another field, such as CloudFront's `timestamp(ms)`.
+    /// A more precise time within the whole `second`, from a field other than `taken`, such as
+    /// CloudFront's `timestamp(ms)`.
     fn finer_time(&self, taken: &Field, second: Nanos, dates: &mut DateCache) -> Option<Nanos> {
         if !second.is_multiple_of(SECOND) {
             return None;
@@ -155,7 +157,7 @@ impl<'a> Record<'a> {
         Ok(())
     }
 
-    /// For a log that has whole URLs and no field for the host.
+    /// Takes the host from the URL, for a log that has absolute URLs and no field for the host.
     fn read_host_of_url(&self, request: &mut Request<'a>, traffic: &Traffic) {
         if let Some(host) = values::host_of(request.path)
             && self.schema.path.iter().any(|field| field.kind != Kind::RequestLine)
@@ -200,7 +202,7 @@ impl<'a> Record<'a> {
         }
     }
 
-    /// Why the unit of a duration must be asked for, if it must.
+    /// Why the user must state the duration's unit, or `None` if the unit is clear.
     fn doubt_about_unit(
         &self,
         field: &Field,
@@ -255,7 +257,8 @@ impl<'a> Record<'a> {
         Ok(())
     }
 
-    /// A spreadsheet may put separators in a cost. In other logs the value is what the server saw.
+    /// The digits of a CSV cost with thousands separators, which a spreadsheet may add. `None` in
+    /// other logs, where the value is what the server saw.
     fn grouped_cost(&self, field: &Field, value: &[u8]) -> Result<Option<String>, Problem> {
         if !matches!(self.schema.syntax, Syntax::Csv { .. }) {
             return Ok(None);
@@ -280,7 +283,8 @@ impl<'a> Record<'a> {
         let Some((field, text)) = self.first(address).or_else(|| self.first(forwarded)) else {
             return Ok(());
         };
-        // The last entry of a list connected to the server. The layer decides about the others.
+        // A list's last entry is the peer that connected to the server. The layer decides whether
+        // to trust the others.
         let peer = values::last_entry(text);
         request.address = parse_address(peer);
         if request.address.is_some() && peer.len() < text.len() {
@@ -323,7 +327,8 @@ impl<'a> Record<'a> {
     }
 }
 
-/// The value is masked, because a row that has slipped can put a token in any column.
+/// The problem for a value that cannot be parsed. The value is masked, because a row with shifted
+/// columns can put a token in any of them.
 fn bad(field: &Field, value: &[u8], expected: &str) -> Problem {
     let value = masked(&value[..value.len().min(60)]);
     Problem::Skip(format!("`{}` is {value:?}, expected {expected}", field.name))

@@ -21,9 +21,9 @@ pub(super) enum Syntax {
 #[derive(Clone)]
 pub(super) struct Field {
     pub index: usize,
-    /// As the log writes it.
+    /// The field's name, as the log writes it.
     pub name: String,
-    /// Whether the user chose it: with `--field`, or by giving it our own name, such as `ip`.
+    /// Whether the user chose this field: with `--field`, or by giving it our own name, such as `ip`.
     pub is_explicit: bool,
     pub kind: Kind,
 }
@@ -54,7 +54,7 @@ pub(super) struct Schema {
     pub date: Vec<Field>,
     pub end: Vec<Field>,
     pub address: Vec<Field>,
-    /// Stands in for the address where the log has none, as Envoy's has not.
+    /// The `X-Forwarded-For` fields. They stand in for `address` in a log that has none, such as Envoy's.
     pub forwarded: Vec<Field>,
     pub method: Vec<Field>,
     pub path: Vec<Field>,
@@ -64,7 +64,7 @@ pub(super) struct Schema {
     pub message: Vec<Field>,
     pub logger: Vec<Field>,
     pub columns: Vec<Column>,
-    /// Whether a request began its duration before its time.
+    /// Whether `time` is when the response ended, so that the request arrived `duration` earlier.
     pub is_logged_at_end: bool,
 }
 
@@ -77,7 +77,7 @@ impl Schema {
     ) -> Self {
         let header = Header::new(names, mappings);
         let mut time = header.fields("time", &[names::START, names::TIME].concat());
-        // Traefik has a `time` too, which is when it wrote the line.
+        // Prefer a field for the start: Traefik has a `time` too, which is when it wrote the line.
         let is_start = |field: &Field| header.is_one_of(field, names::START);
         if !matches!(syntax, Syntax::Csv { .. }) {
             time.sort_by_key(|field| !is_start(field));

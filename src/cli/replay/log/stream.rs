@@ -11,9 +11,9 @@ use super::record::{Record, Sink};
 use super::wrapper::{self, Unwrapped};
 use crate::cli::replay::traffic::Traffic;
 
-/// A collector's JSON may hold Docker's, which holds the server's.
+/// How deeply log lines may be nested. A collector's JSON may hold Docker's, which holds the server's line.
 const MAX_WRAPPERS: usize = 3;
-/// A server's start-up messages may come before its first request.
+/// How many lines are tried for a format to suggest. A server's start-up messages may precede its first request.
 const MAX_ATTEMPTS: usize = 100;
 
 pub(super) struct Stream<'a> {

@@ -6,7 +6,8 @@ use crate::config::cost::whole_number;
 use crate::config::units::parse_duration;
 use crate::time::{Nanos, SECOND, nanos};
 
-/// Caddy and Traefik write `REDACTED` for a credential, and Kibana writes `(empty)`.
+/// Whether `value` stands for no value. Caddy and Traefik write `REDACTED` for a credential, and
+/// Kibana writes `(empty)`.
 pub(super) fn is_blank(value: &[u8]) -> bool {
     matches!(value, b"" | b"-" | b"REDACTED" | b"(empty)")
 }
@@ -21,7 +22,7 @@ pub(super) fn split_word(text: &[u8]) -> (&[u8], &[u8]) {
     (word, rest.trim_ascii_start())
 }
 
-/// Stricter than HTTP, for which a mistyped `POST.` is a method that no route would match.
+/// Whether `text` looks like a method. HTTP would also accept a mistyped `POST.`, which no route would match.
 pub(super) fn is_method(text: &[u8]) -> bool {
     text.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(byte))
 }
@@ -49,7 +50,7 @@ pub(super) fn last_entry(list: &[u8]) -> &[u8] {
     list.rsplit(|byte| *byte == b',').next().unwrap_or(list).trim_ascii()
 }
 
-/// Such as `crawler.example.com`, but not a damaged address such as `192.0.2.1x`.
+/// Whether `text` is a host name such as `crawler.example.com`, and not a damaged address such as `192.0.2.1x`.
 pub(super) fn is_host_name(text: &[u8]) -> bool {
     let last_label = text.rsplit(|byte| *byte == b'.').next().unwrap_or(text);
     text.len() <= 253
@@ -57,7 +58,7 @@ pub(super) fn is_host_name(text: &[u8]) -> bool {
         && text.iter().all(|byte| byte.is_ascii_alphanumeric() || b".-_".contains(byte))
 }
 
-/// What proxies write for the status of a request whose client left before the answer.
+/// Whether `status` is what proxies write for a request whose client left before the answer.
 pub(super) fn is_unanswered(status: &[u8]) -> bool {
     matches!(status, b"0" | b"000" | b"-1")
 }
@@ -75,7 +76,7 @@ pub(super) fn duration(text: &str, unit: Option<Nanos>, has_decimal_commas: bool
     {
         return digits.parse().ok();
     }
-    // Otherwise "1,500" could be a thousand and a half, or one and a half.
+    // Without decimal commas, "1,500" is ambiguous: it could be 1500 or 1.5.
     if let Some((_, fraction)) = text.split_once(',')
         && fraction.bytes().take_while(u8::is_ascii_digit).count() == 3
         && !has_decimal_commas
@@ -102,7 +103,7 @@ pub(super) fn ungrouped(text: &str) -> Option<String> {
     is_grouped.then(|| text.replace(separator, ""))
 }
 
-/// Spreadsheets and data frames write a status or a cost as `3.0` or `3,00`.
+/// Strips a zero fraction, because spreadsheets and data frames write a status or a cost as `3.0` or `3,00`.
 pub(super) fn without_zero_fraction(value: &[u8]) -> &[u8] {
     for fraction in [".0", ".00", ",0", ",00"] {
         if let Some(whole) = value.strip_suffix(fraction.as_bytes())

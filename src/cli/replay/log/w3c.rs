@@ -45,7 +45,8 @@ impl W3cLog {
     pub(super) fn read(&self, line: &[u8], sink: &mut Sink<'_>) -> Result<(), Problem> {
         let has_tabs = line.contains(&b'\t');
         let mut fields = split(line, has_tabs, true);
-        // IIS itself quotes nothing, so there a quote is a client's and may have no partner.
+        // IIS quotes nothing, so a quote in its log is a client's and may be unpaired. Split again,
+        // ignoring quotes.
         if fields.len() != self.names.len() {
             fields = split(line, has_tabs, false);
         }

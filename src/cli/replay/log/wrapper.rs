@@ -1,11 +1,11 @@
-//! What syslog, Compose, Kubernetes and Grafana put before a server's line.
+//! Strips the *wrapper*: the prefix that syslog, Compose, Kubernetes or Grafana puts before a server's line.
 
 use super::values::split_word;
 
 /// A line without its prefixes.
 pub(super) struct Unwrapped<'a> {
     pub text: &'a [u8],
-    /// A container runtime splits a long line, and marks all pieces but the last.
+    /// Whether more of the line follows. A container runtime splits a long line, and marks all pieces but the last.
     pub is_partial: bool,
     pub is_stderr: bool,
 }
@@ -21,7 +21,8 @@ pub(super) fn unwrap(line: &[u8]) -> Unwrapped<'_> {
     let text = after_priority(text).unwrap_or(text);
     unwrapped.text = after_syslog(text).unwrap_or(text);
 
-    // `--timestamps` adds a time, and the runtime's own files a time, a stream and a mark.
+    // `--timestamps` adds a time. The container runtime's own files add a time, a stream, and `F`
+    // (full) or `P` (partial).
     let (first, rest) = split_word(unwrapped.text);
     if is_timestamp(first) {
         unwrapped.text = rest;
@@ -35,7 +36,7 @@ pub(super) fn unwrap(line: &[u8]) -> Unwrapped<'_> {
     unwrapped
 }
 
-/// Whether it may begin with a container's name, such as `app.1  | `.
+/// Whether `line` may begin with a container's name and a bar, such as `app.1  | `.
 fn has_bar(line: &[u8]) -> bool {
     !line[0].is_ascii_digit() && split_word(line).1.starts_with(b"|")
 }
@@ -64,15 +65,15 @@ fn after_container_name(line: &[u8]) -> Option<&[u8]> {
     Some(rest.strip_prefix(b"\x1b[0m").unwrap_or(rest).trim_ascii_start())
 }
 
-/// `Mar  4 10:00:00 web1 nginx[7]: `, the same with an RFC 3339 time, only `nginx[7]: `, or the header
-/// of RFC 5424.
+/// Strips a syslog header: `Mar  4 10:00:00 web1 nginx[7]: `, the same with an RFC 3339 time, only
+/// `nginx[7]: `, or the header of RFC 5424.
 fn after_syslog(line: &[u8]) -> Option<&[u8]> {
     let (first, mut rest) = split_word(line);
     if first.ends_with(b"]:") {
         return Some(rest);
     }
     if first == b"1" && is_timestamp(split_word(rest).0) {
-        // The time, the host, the app, its process and the message's type.
+        // Skip the time, the host, the app, its process and the message's type.
         for _ in 0..5 {
             rest = split_word(rest).1;
         }
@@ -97,7 +98,7 @@ fn after_syslog(line: &[u8]) -> Option<&[u8]> {
     None
 }
 
-/// `<190>`
+/// Strips a syslog priority, such as `<190>`.
 fn after_priority(line: &[u8]) -> Option<&[u8]> {
     let inside = line.strip_prefix(b"<")?;
     let digits = inside.iter().take_while(|byte| byte.is_ascii_digit()).count();
