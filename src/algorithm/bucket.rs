@@ -16,6 +16,7 @@
 //! and 3 a second gives exactly 3 in each second. Where T is whole, a tick is a nanosecond.
 //!
 //! Invariant: in any span s, at most `burst + s / T` tokens have their turn, s measured to the tick.
+//! Only the last request can pass that, under `pay_later` or with a cost above the burst.
 
 use std::num::NonZero;
 

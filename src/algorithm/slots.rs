@@ -1,6 +1,6 @@
 //! The concurrency limit: a request holds as many slots as it costs until its response ends.
 //!
-//! Invariant: a request is admitted only if the slots in use then stay within `count`.
+//! Invariant: a request is admitted only if the slots in use then stay within `count`, or it is the only holder.
 
 use super::interface::{Algorithm, Booking, HeldUntil, KeyState, Level, Properties};
 use crate::time::{FOREVER, Nanos, UNKNOWN_WAIT};

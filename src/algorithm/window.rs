@@ -12,7 +12,7 @@
 //!
 //! At 10 per 2 s, a log that took 8 at 0 s and 2 at 1 s gives a cost of 5 its turn at 2 s.
 //!
-//! Invariant: the charges alive at any turn add up to at most `count`.
+//! Invariant: the charges alive at any turn add up to at most `count`, unless one cost alone is above that.
 
 use std::collections::VecDeque;
 

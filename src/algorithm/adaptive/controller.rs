@@ -22,12 +22,14 @@
 //! | Tracking | follows `x·b` and a small queue | `b` is in doubt or the date calls for it (*Searching*), or no queue is left (*Climbing*) |
 //! | BackingOff | halves at each reading | the losses end (*Tracking*, by way of a search or a climb), or prove to be usual or an outage's (*Watching*) |
 //!
+//! The table gives the usual steps, and `steering.rs` has the exceptions.
+//!
 //! Halving and doubling reach a bound in a few steps, and the scheduled search ends Tracking, so while calls end,
 //! no enforcing state lasts for ever. Every search is followed by a climb, so a higher
 //! limit is tried again and again. Three more transitions depend on no reading:
 //!
-//! - If a full limit has seen no call end for a dozen latencies, the next request doubles it. So stuck calls
-//!   cannot shut a service.
+//! - If a full limit has seen no call end for about a dozen latencies, the next request doubles it. So stuck
+//!   calls cannot shut a service.
 //! - Once the offered load is below the known capacity, or nobody is held up, the state is *Watching* again.
 //!   In *BackingOff* that takes a pause in the requests.
 //! - Too many losses lead from any state to *BackingOff*.
