@@ -349,7 +349,7 @@ fn plan(item: Item<'_>) -> Result<Plan, Fault> {
     let plan = match (table.get("rate"), table.get("concurrency")) {
         (Some(item), None) => Plan::rate(rate(item)?),
         (None, Some(item)) => Plan::concurrency(item.number()?),
-        (None, None) if !table.0.is_empty() => Plan::default(),
+        (None, None) => Plan::default(),
         _ => return Err(item.expected(form)),
     };
     let plan = table.apply(plan, "anchor", anchor, Plan::anchor)?;
