@@ -9,7 +9,8 @@ use connectrpc::client::{
 };
 use connectrpc::{ConnectError, ErrorCode, IdempotencyLevel, Protocol, Spec, StreamType};
 use http::{HeaderMap, Response};
-use http_body_util::BodyExt;
+use http_body::Frame;
+use http_body_util::StreamBody;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
 use tower_sluice::{Breaker, Key, Limit, Rate, Rule};
@@ -150,8 +151,9 @@ async fn a_stream_that_an_inner_layer_refuses_costs_no_estimate() {
 async fn a_breaker_opens_only_inside_the_grpc_web_layer() {
     let failing = tower::service_fn(async |_| {
         let status = HeaderMap::from_iter([("grpc-status".parse().unwrap(), 13.into())]);
-        let body = http_body_util::Full::new(bytes::Bytes::from_static(&[0; 5]));
-        let body = tonic::body::Body::new(body.with_trailers(async { Some(Ok(status)) }));
+        let frames = [Frame::data(bytes::Bytes::from_static(&[0; 5])), Frame::trailers(status)];
+        let frames = futures_util::stream::iter(frames.map(Ok::<_, tonic::Status>));
+        let body = tonic::body::Body::new(StreamBody::new(frames));
         let response = Response::builder().header("content-type", "application/grpc").body(body);
         Ok::<_, std::convert::Infallible>(response.unwrap())
     });
@@ -170,6 +172,7 @@ async fn a_breaker_opens_only_inside_the_grpc_web_layer() {
         for _ in 0..30 {
             call(&client, Kind::Stream).await.unwrap_err();
         }
-        assert_eq!(call(&client, Kind::Stream).await.unwrap_err().code, expected);
+        let error = call(&client, Kind::Stream).await.unwrap_err();
+        assert_eq!(error.code, expected, "{error}");
     }
 }

@@ -300,10 +300,10 @@ fn host_names_are_a_client_each() {
     let log = ["a.example", "192.0.2.1", "b.example", "A.example", "site:80 c.example"]
         .map(|client| format!("{client} {REST}\n"));
     let report = report(&[], BEHIND_PROXY, &log.concat());
-    assert_eq!(refused(&report), ["a.example", "b.example", "c.example", "192.0.2.1"]);
+    assert_eq!(refused(&report), ["a.example", "192.0.2.1", "b.example", "c.example"]);
     let by_network = BEHIND_PROXY.replace("[client_ip]", "[client_ip]\nipv4_prefix = 24");
     let report = self::report(&[], &by_network, &log.concat());
-    assert_eq!(refused(&report), ["a.example", "b.example", "c.example", "192.0.2.0/24"]);
+    assert_eq!(refused(&report), ["a.example", "192.0.2.0/24", "b.example", "c.example"]);
 }
 
 #[test]
