@@ -428,8 +428,9 @@ async fn a_rule_s_numbers_can_be_changed_and_nonsense_gets_a_message() {
 async fn captions_follow_the_policy_file() {
     let policy = tempfile::NamedTempFile::new().unwrap();
     let write = |rate: &str| {
-        let rule =
-            format!("[[rule]]\nname = 'login'\nroute = 'POST /login'\nkey = 'ip'\nrate = '{rate}'");
+        let rule = format!(
+            "[[rule]]\nname = 'login'\nroute = 'POST /login'\nkey = 'ip'\nrate = '{rate}'\nunless = 'header:x-own=hunter'"
+        );
         std::fs::write(policy.path(), rule).unwrap();
     };
     write("3/h");
@@ -437,6 +438,7 @@ async fn captions_follow_the_policy_file() {
     let mut page = Page::open(&format!("{}/demo", server.url)).await;
     assert!(page.text("#about").await.contains("3/h"));
     assert_eq!(page.click_and_count("burst").await, [3, 0, 17]);
+    assert!(!server.get("/demo/rules").await.body().contains("hunter"));
     write("soon");
     page.wait_for_text("main", "The policy file cannot be used").await;
     assert!(page.text("#about").await.contains("3/h"));

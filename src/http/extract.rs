@@ -101,21 +101,22 @@ impl<'a> KeyReader<'a> {
         Err(most_serious)
     }
 
-    /// The rule's pattern, or else the RPC's method, or else the router's pattern.
+    /// The rule's pattern, or else the gRPC method, or else the router's pattern.
     fn route_name(&self) -> Found<&str> {
         let Self { request, route } = *self;
         if !matches!(route, Found::None) {
             return route.map(|route| &*route.pattern);
         }
-        // Any client can claim to make an RPC, so that is believed only where no router knows better.
+        // Any client can claim to speak gRPC, so that is believed only where no router knows better. A claim
+        // of Connect never is: it costs only a header or a query, and a plain handler still serves the request.
         let matched = request.matched_route();
         let is_service = |name: &str| name.contains(|c: char| c == '.' || c.is_ascii_uppercase());
         let before_wildcard = matched.and_then(|pattern| Some(pattern.split_once("/{*")?.0));
-        let is_rpc_method = matches!(*request.head.method, Method::POST | Method::GET)
+        let is_grpc_method = request.head.method == Method::POST
             && (matched.is_none() || before_wildcard.is_some_and(is_service))
-            && Protocol::of(&request.head).is_some()
+            && matches!(Protocol::of(&request.head), Some(Protocol::Grpc(_)))
             && rpc::is_method_path(request.path());
-        if is_rpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
+        if is_grpc_method { Found::One(request.path()) } else { Found::among(matched.into_iter()) }
     }
 
     /// A parameter of the rule's route, or else of the router's. If the path's readings disagree on its

@@ -34,14 +34,6 @@ fn client(server: SocketAddr) -> ClientConfig {
 /// Calls a method of `test.Echo`, and reads its answer to the end.
 async fn call(client: &ClientConfig, kind: Kind) -> Result<(), ConnectError> {
     let method = if matches!(kind, Kind::Stream) { "/test.Echo/Stream" } else { "/test.Echo/Say" };
-    call_method(client, kind, method).await
-}
-
-async fn call_method(
-    client: &ClientConfig,
-    kind: Kind,
-    method: &'static str,
-) -> Result<(), ConnectError> {
     type Reply = StringValueView<'static>;
     let (http, text, options) =
         (HttpClient::plaintext(), StringValue::default(), CallOptions::default());
@@ -122,8 +114,10 @@ async fn a_connect_call_is_refused_at_once_if_its_turn_is_past_its_timeout() {
 }
 
 #[tokio::test]
-async fn a_method_has_one_count_in_every_protocol() {
-    let rule = Rule::new("method", Key::route(), bucket(3));
+async fn a_listed_method_has_one_count_in_every_protocol() {
+    let rule = Rule::new("method", Key::route(), bucket(3))
+        .route("/test.Echo/Say")
+        .route("/test.Echo/Stream");
     let connect = client(serve(echo().layer(App::new([rule]).layer)).await);
     let web = connect.clone().with_protocol(Protocol::GrpcWeb);
     for is_ok in [true, false] {
@@ -134,6 +128,14 @@ async fn a_method_has_one_count_in_every_protocol() {
         }
     }
     call(&connect, Kind::Stream).await.unwrap();
+}
+
+#[test]
+fn claiming_connect_makes_no_new_route_keys() {
+    let app = App::new([once(Key::route())]);
+    let post = |path| get(path).method("POST").header("connect-protocol-version", "1");
+    let requests = [get("/a/b"), get("/a/c?connect=v1"), post("/a/d")];
+    assert_eq!(requests.map(|request| app.status(request)), [200, 429, 429]);
 }
 
 #[tokio::test]

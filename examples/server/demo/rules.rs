@@ -15,11 +15,16 @@ use crate::{BUNDLED_POLICY, app};
 /// The settings that a visitor may change.
 const NUMBERS: [&str; 6] = ["rate", "burst", "warm_up", "concurrency", "max_wait", "max_queue"];
 
+/// The other settings that the page needs. No more are sent, since a condition may hold a secret.
+const LABELS: [&str; 3] = ["name", "route", "algorithm"];
+
 type Failure = Box<dyn std::error::Error>;
 
 pub struct Rules {
     /// `None` for the bundled policy.
     file: Option<PathBuf>,
+    /// The text that was last read, and its rules. Every open page asks each second, and parsing is slow.
+    parsed: Mutex<Option<(String, Vec<Table>)>>,
     limited: Router,
     layer: RateLimitLayer,
     /// The last rule that was tried, with its layer. It is kept so that its counts last from one volley to the next.
@@ -28,12 +33,25 @@ pub struct Rules {
 
 impl Rules {
     pub fn new(file: Option<PathBuf>, limited: Router, layer: RateLimitLayer) -> Self {
-        Self { file, limited, layer, trial: Mutex::default() }
+        Self { file, parsed: Mutex::default(), limited, layer, trial: Mutex::default() }
+    }
+
+    /// The rules as the page may see them.
+    pub fn public(&self) -> Result<Vec<Table>, Failure> {
+        let mut rules = self.read()?;
+        for rule in &mut rules {
+            rule.retain(|setting, _| NUMBERS.contains(&setting) || LABELS.contains(&setting));
+        }
+        Ok(rules)
     }
 
     /// The rules that have a rate or a fixed number of slots, as the policy has them now.
-    pub fn read(&self) -> Result<Vec<Table>, Failure> {
+    fn read(&self) -> Result<Vec<Table>, Failure> {
         let text = self.file.as_ref().map_or(Ok(BUNDLED_POLICY.into()), std::fs::read_to_string)?;
+        let mut parsed = self.parsed.lock().expect("nothing panics under the lock");
+        if let Some((_, rules)) = parsed.as_ref().filter(|(last, _)| *last == text) {
+            return Ok(rules.clone());
+        }
         // The layer keeps its old policy while the file has a mistake, so such a file is not shown.
         PolicyReader::new().parse(&text)?;
         let rules = text.parse::<Table>()?.remove("rule");
@@ -41,7 +59,7 @@ impl Rules {
         rules.retain(|rule| {
             rule.contains_key("rate") || rule.get("concurrency").is_some_and(Value::is_integer)
         });
-        Ok(rules)
+        Ok(parsed.insert((text, rules)).1.clone())
     }
 
     /// The server's own service, or if there are `changes`, one behind only the rule with this name.
@@ -55,8 +73,12 @@ impl Rules {
             return Ok(self.limited.clone());
         }
         let is_named = |rule: &Table| rule.get("name").and_then(Value::as_str) == Some(name);
-        let mut rule =
-            self.read()?.into_iter().find(is_named).ok_or("the policy has no such rule")?;
+        let mut rule = self
+            .read()
+            .unwrap_or_default()
+            .into_iter()
+            .find(is_named)
+            .ok_or("the policy has no such rule")?;
         for setting in NUMBERS {
             match changes.get(setting).map(|text| (text, text.parse())) {
                 Some((text, _)) if text.is_empty() => rule.remove(setting),

@@ -43,9 +43,9 @@ struct Volley {
 }
 
 async fn list_rules(State(rules): State<Arc<Rules>>) -> Result<Json<Vec<toml::Table>>, Problem> {
-    let problem =
-        |cause| (StatusCode::CONFLICT, format!("The policy file cannot be used: {cause}"));
-    rules.read().map(Json).map_err(problem)
+    // The cause could quote a secret from the file.
+    let problem = "The policy file cannot be used. The server's log says why.";
+    rules.public().map(Json).map_err(|_| (StatusCode::CONFLICT, problem.to_owned()))
 }
 
 async fn fire(

@@ -66,13 +66,15 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
     let client_ip = &whole_policy.0.client_ip;
     let clients = ClientCounts::new(client_ip, &traffic);
     traffic.sort();
-    let warnings = warnings::find(&clients, client_ip, &traffic);
+    let mut warnings = warnings::find(&clients, client_ip, &traffic);
     let gaps = gaps::find(&whole_policy, &draft, &traffic);
     draft.rules.retain(|rule| !gaps.iter().any(|gap| gap.is_left_out && gap.rule == rule.name));
     // Nobody reads the responses, so skip the rate-limit headers.
     draft.settings = draft.settings.headers(Headers::None);
     let policy = draft.build()?;
 
+    let rules_by_host: Vec<_> =
+        policy.0.rules.iter().filter(|rule| !rule.hosts.is_empty()).map(|rule| rule.name).collect();
     let mut tally = Tally::new(&policy, &traffic);
     if arguments.decisions {
         let skipped = report::skipped_lines(traffic.unreadable, &traffic.examples);
@@ -89,9 +91,12 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
         std::fs::write(path, plot::draw(&tally.timeline))
             .map_err(|cause| format!("{}: cannot be written: {cause}", path.display()))?;
     }
+    let unmatched = warnings::unmatched_hosts(&rules_by_host, &snapshot);
     if arguments.decisions {
+        unmatched.iter().for_each(|warning| eprintln!("{warning}"));
         return Ok(());
     }
+    warnings.extend(unmatched);
     let client_fields = requests::client_fields(client_ip, &traffic);
     let report = tally.into_report(&snapshot, &traffic, client_fields, gaps, warnings);
     if arguments.json {

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use super::notes::BadCosts;
 use super::traffic::{FORWARDED_LIST, Traffic};
 use crate::cli::output::grouped;
-use crate::config::ClientIp;
+use crate::config::{ClientIp, RuleName};
 use crate::http::forwarded::parse_address;
+use crate::monitor::snapshot::Snapshot;
 use crate::time::SECOND;
 
 /// With fewer requests, one client for all of them is no surprise.
@@ -173,6 +174,14 @@ impl ClientCounts {
         }
         warnings
     }
+}
+
+/// Warns of each rule by host that counted nothing, since the log's `host` may be the server's own address.
+pub(super) fn unmatched_hosts(rules_by_host: &[RuleName], snapshot: &Snapshot) -> Vec<String> {
+    let rules = rules_by_host.iter().filter_map(|name| snapshot.rule(name));
+    let unused = rules.filter(|rule| rule.passed + rule.delayed + rule.rejected == 0);
+    let advice = "if another field has the Host header, pass --field host=FIELD";
+    unused.map(|rule| format!("rule {} applied to no request: {advice}", rule.name)).collect()
 }
 
 fn is_private(address: &IpAddr) -> bool {

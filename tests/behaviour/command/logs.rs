@@ -104,6 +104,7 @@ fn durations_have_their_unit_and_requests_their_start() {
             "",
             r#"{"time":"2025-03-04T10:00:01Z","msec":"1741082401.500","status":200,"request_time":"1.500"}"#,
         ),
+        ("--field=duration=event.duration", "@timestamp,event.duration\n", "1741082400,1.5"),
         ("--field=duration_ms=event.duration", "@timestamp,event.duration\n", "1741082400,1500.0"),
         (
             "--format=istio",
@@ -160,9 +161,28 @@ fn a_duration_with_no_known_unit_is_not_guessed() {
 }
 
 #[test]
-fn another_time_is_used_only_within_the_same_second() {
-    let log = r#"{"time":"2025-03-04T10:00:00Z","msec":12.5,"status":200}"#;
-    assert_eq!(report(&[], ONE_EACH, log)["from"], "2025-03-04T10:00:00Z");
+fn only_a_finer_copy_of_the_same_moment_is_used() {
+    let second = r#"{"time":1741082401.001,"status":200,"duration_ms":800}"#;
+    for times in [
+        r#""time":1741082400,"msec":12.5"#,
+        r#""time":1741082400,"@timestamp":1741082400.9"#,
+        r#""start_time":1741082400,"msec":1741082400.9"#,
+    ] {
+        let log = format!("{{{times},\"status\":200,\"duration_ms\":800}}\n{second}");
+        let report = report(&[], ONE_AT_A_TIME, &log);
+        assert_eq!(
+            [&report["from"], &report["passed"]],
+            [&json!("2025-03-04T10:00:00Z"), &json!(2)],
+            "{times}"
+        );
+    }
+}
+
+#[test]
+fn envoy_s_json_for_a_tcp_connection_is_no_request() {
+    let tcp = r#"{"start_time":1741082399,"downstream_remote_address":"192.0.2.10:5","method":null,"response_code":0}"#;
+    let report = report(&[], ONE_EACH, &format!("{tcp}\n{}", sample("envoy-gateway.jsonl")));
+    assert_eq!([&report["requests"], &report["unreadable_lines"]], [6, 1]);
 }
 
 #[test]
@@ -193,6 +213,7 @@ fn hosts_queries_and_headers_reach_their_keys() {
         "#Fields: time cs-host cs-uri-stem cs-uri-query cs(User-Agent)\n1 h.example / q=1 a+b",
         "#Fields: time cs(Host) x-host-header cs-uri-stem cs-uri-query cs(User-Agent)\n1\tcdn\th.example\t/\tq=1\ta%20b",
         r#"{"msec":1,"host":"10.0.0.5","http_host":"h.example","request_uri":"/?q=1","http_user_agent":"a b"}"#,
+        "time,vhost,host,path,user-agent\n1,_,h.example,/?q=1,a b",
         "time,host,http_host,path,user-agent\n1,10.0.0.5,h.example,/?q=1,a b",
         r#"{"start_time":1,":authority":"h.example","x-envoy-origin-path":"/?q=1","user-agent":"a b"}"#,
         r#"{"timestamp":1,"httpRequest":{"requestUrl":"https://h.example/?q=1","userAgent":"a b"}}"#,
@@ -321,6 +342,11 @@ fn doubts_come_first_with_what_settles_them() {
             ONE_EACH,
             "time,ip,method\n1,::1,GET\n2,::1,POST.\nTotal,,",
             "most lines could not be read",
+        ),
+        (
+            &format!("{ONE_EACH}\nhost = 'a.example'"),
+            "time,ip,host\n1,::1,10.0.0.5",
+            "--field host=FIELD",
         ),
         (ONE_AT_A_TIME, "time,duration\n1,0.02", "whole seconds"),
     ] {

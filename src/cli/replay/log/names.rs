@@ -24,6 +24,9 @@ pub(super) const TIME: &[&str] = &[
     "date",
 ];
 
+/// The names in [`TIME`] for a finer copy of the same moment, which a server writes beside a whole second.
+pub(super) const FINER_TIME: &[&str] = &["msec", "timestamp_ms", "tsNs"];
+
 /// When the response ended. It gives the duration where no field does.
 pub(super) const END: &[&str] = &["EdgeEndTimestamp", "end_time"];
 

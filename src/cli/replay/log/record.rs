@@ -105,19 +105,17 @@ impl<'a> Record<'a> {
         };
         let time = if field.kind == Kind::Date { dates.date(&text) } else { dates.time(&text) };
         let time = time.ok_or_else(|| bad(field, &text, timestamp::EXPECTED))?;
-        Ok(self.finer_time(field, time, dates).unwrap_or(time))
+        Ok(self.finer_time(time, dates).unwrap_or(time))
     }
 
     /// A more precise time within the whole `second`, from a field other than `taken`, such as
     /// CloudFront's `timestamp(ms)`.
-    fn finer_time(&self, taken: &Field, second: Nanos, dates: &mut DateCache) -> Option<Nanos> {
+    fn finer_time(&self, second: Nanos, dates: &mut DateCache) -> Option<Nanos> {
         if !second.is_multiple_of(SECOND) {
             return None;
         }
-        let is_other = |field: &&Field| field.index != taken.index && field.kind != Kind::Date;
-        let others = self.schema.time.iter().filter(is_other).map(|field| self.value(field));
-        let mut times = others.filter(|text| !text.is_empty()).filter_map(|text| dates.time(text));
-        times.find(|time| (second + 1..second + SECOND).contains(time))
+        let (_, text) = self.first(&self.schema.finer_time)?;
+        dates.time(text).filter(|time| (second..second + SECOND).contains(time))
     }
 
     fn read_target(&self, request: &mut Request<'a>, traffic: &Traffic) -> Result<(), Problem> {
@@ -138,7 +136,12 @@ impl<'a> Record<'a> {
             Syntax::Json => traffic.wanted.path,
             Syntax::Csv { .. } | Syntax::W3c => false,
         };
-        if has_line && needs_line && request.path.is_empty() {
+        // In Envoy's JSON, a TCP connection has no path and the status 0.
+        let is_connection = || {
+            let status = self.first(&self.schema.status);
+            self.schema.syntax == Syntax::Json && status.is_some_and(|(_, status)| status == b"0")
+        };
+        if request.path.is_empty() && ((has_line && needs_line) || is_connection()) {
             return Err("has no method and path, so it reached no app".into());
         }
         match self.first(&self.schema.method) {
@@ -218,7 +221,7 @@ impl<'a> Record<'a> {
             // Kibana stores nanoseconds, but may export the milliseconds that it shows.
             Some(1) if !field.is_explicit => number()
                 .filter(|number| *number > 0.0 && (*number < 1000.0 || number.fract() > 0.0))
-                .map(|_| "is usually in nanoseconds, but its value cannot be"),
+                .map(|_| "is usually in nanoseconds, but this value may not be"),
             Some(_) => None,
         }
     }

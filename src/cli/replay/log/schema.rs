@@ -52,6 +52,8 @@ pub(super) struct Schema {
     pub time: Vec<Field>,
     /// The day, where `time` is only the time of day.
     pub date: Vec<Field>,
+    /// The fields that may add a fraction to a `time` in whole seconds.
+    pub finer_time: Vec<Field>,
     pub end: Vec<Field>,
     pub address: Vec<Field>,
     /// The `X-Forwarded-For` fields. They stand in for `address` in a log that has none, such as Envoy's.
@@ -85,10 +87,13 @@ impl Schema {
         let is_logged_at_end = !time.first().is_some_and(is_start)
             && names::LOGGED_AT_END.iter().any(|name| header.has(name));
 
+        let may_refine = !time.first().is_some_and(is_start) && header.mapping("time").is_none();
+
         let mut schema = Self {
             syntax,
             time,
             date: header.known(&["date"]),
+            finer_time: if may_refine { header.known(names::FINER_TIME) } else { Vec::new() },
             end: header.known(names::END),
             address: header.fields("ip", names::ADDRESS),
             forwarded: header.known(&names::of_column("x-forwarded-for")),
@@ -180,7 +185,9 @@ impl<'a> Header<'a> {
         for field in &mut fields {
             let row = known.iter().find(|(name, _)| self.is_one_of(field, &[name]));
             let mut unit = mapping.and_then(|mapping| mapping.unit);
-            unit = unit.or(row.and_then(|(_, unit)| *unit)).or(self.implied_unit(field));
+            unit = unit.or(row.and_then(|(_, unit)| *unit));
+            // `--field duration=FIELD` says seconds, whatever the product's usual unit is.
+            unit = unit.or(self.implied_unit(field).filter(|_| mapping.is_none()));
             // In CSV `duration` is our own column. In JSON it may be any product's, in any unit.
             if mapping.is_some() || (field.is_explicit && syntax != Syntax::Json) {
                 unit = unit.or(Some(SECOND));
@@ -206,9 +213,10 @@ impl<'a> Header<'a> {
         let mut columns = Vec::new();
         for (number, name) in traffic.policy_columns() {
             let mut fields = self.fields(name, &names::of_column(name));
-            // A plain `host` is often the machine that wrote the log, so any other name for the header wins.
+            // A plain `host` is often the machine that wrote the log, so the header's other names win. But `vhost`
+            // is a name from the server's settings, such as `_`.
             if name == "host" && !fields.iter().all(|field| field.is_explicit) {
-                fields.sort_by_key(|field| field.is_explicit);
+                fields.sort_by_key(|field| (self.is_one_of(field, &["vhost"]), field.is_explicit));
                 fields.iter_mut().for_each(|field| field.is_explicit = false);
             }
             let is_cost = traffic.wanted.costs.iter().any(|cost| cost.to_lowercase() == name);
