@@ -12,6 +12,7 @@ fn reader() -> PolicyReader {
         .key("user", Key::extension::<String>())
         .plan("plan", PlanSource::extension());
     reader
+        .cost("estimate", Cost::from_fn(|_| Some(50)))
         .cost("rows", Cost::from_fn(|_| Some(3)))
         .key("tenant", Key::extension::<u64>())
         .when("partner", |_| false)

@@ -29,10 +29,12 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     );
     let spent = say(&["usage", "monthly", "test"]);
     assert!(
-        spent.contains("It is at its limit. A request passes in")
+        spent.contains("If the key has no plan: It is at its limit. A request passes in")
             && spent.contains("`--plan NAME`"),
         "{spent}"
     );
+    let spent = keys(POLICY, &url, &["usage", "monthly", "test", "--json"]).json();
+    assert!(spent["warnings"][0].to_string().contains("`--plan NAME`"), "{spent}");
     assert!(
         say(&["block", "monthly", "test", "36h 30min"])
             .starts_with("monthly: the key is banned for 1d 12h.")

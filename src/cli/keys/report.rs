@@ -8,6 +8,8 @@ use crate::cli::output::grouped;
 use crate::engine::{BlockList, BlockedKey, Usage};
 use crate::time::{DAY, HOUR, MINUTE, SECOND, nanos};
 
+const NO_PLAN: &str = "These are the rule's own numbers. `--plan NAME` gives a plan's.";
+
 pub(super) enum Report {
     /// Each rule's name and list.
     Blocked(Vec<(String, BlockList)>),
@@ -38,9 +40,8 @@ impl Report {
             Self::Blocked(lists) => table(lists),
             Self::Usage { rule, usage, block, may_have_plan } => {
                 let mut lines = vec![format!("{rule}: {}", counts(usage))];
-                lines.extend(standing(usage, block.as_ref()));
-                let remark = "These are the rule's own numbers. `--plan NAME` gives a plan's.";
-                lines.extend(may_have_plan.then(|| remark.to_owned()));
+                lines.extend(standing(usage, block.as_ref(), *may_have_plan));
+                lines.extend(may_have_plan.then(|| NO_PLAN.to_owned()));
                 lines
             }
             Self::Banned { rule, time } => {
@@ -88,7 +89,8 @@ impl Report {
             Self::Unblocked { rule } => json!({ "rule": rule, "unblocked": true }),
             Self::Reset { rule } => json!({ "rule": rule, "reset": true }),
         };
-        value["warnings"] = json!(warnings);
+        let remark = matches!(self, Self::Usage { may_have_plan: true, .. }).then_some(NO_PLAN);
+        value["warnings"] = warnings.iter().map(String::as_str).chain(remark).collect();
         in_ascii(&value)
     }
 }
@@ -127,7 +129,7 @@ fn counts(usage: &Usage) -> String {
 }
 
 /// Why the key is refused, if it is.
-fn standing(usage: &Usage, block: Option<&BlockedKey>) -> Vec<String> {
+fn standing(usage: &Usage, block: Option<&BlockedKey>, may_have_plan: bool) -> Vec<String> {
     let blocked = block.map(|it| {
         let how = if it.is_ban { "banned by hand" } else { "locked out" };
         format!("It is {how} for another {}.", rounded(it.time_left))
@@ -143,7 +145,8 @@ fn standing(usage: &Usage, block: Option<&BlockedKey>) -> Vec<String> {
         Some(Duration::ZERO) => Some("A request passes now.".to_owned()),
         Some(wait) => Some(format!("A request passes in {}.", rounded(wait))),
     };
-    blocked.into_iter().chain(limited).collect()
+    let condition = if may_have_plan { "If the key has no plan: " } else { "" };
+    blocked.into_iter().chain(limited.map(|verdict| format!("{condition}{verdict}"))).collect()
 }
 
 fn kind(block: &BlockedKey) -> &'static str {

@@ -114,7 +114,7 @@ impl PendingWrites {
         }
         Err(Error::new(format!(
             "not all charges, releases and refunds have reached {}: {waiting} still waiting, {given_up} given up since \
-             the last flush",
+             the last flush. One waiting write may carry many requests of a key",
             self.store_name
         )))
     }
