@@ -99,7 +99,7 @@ impl Builder<Policy> {
     }
 
     /// Changes or replaces the HTTP response to a refusal. `rewrite` gets the usual one, headers
-    /// included. gRPC answers stay as they are.
+    /// included. gRPC and Connect answers stay as they are.
     pub fn refusal_response(
         mut self,
         rewrite: impl Fn(&Refusal, Response<Bytes>) -> Response<Bytes> + Send + Sync + 'static,

@@ -439,7 +439,9 @@ async fn captions_follow_the_policy_file() {
     assert!(page.text("#about").await.contains("3/h"));
     assert_eq!(page.click_and_count("burst").await, [3, 0, 17]);
     assert!(!server.get("/demo/rules").await.body().contains("hunter"));
-    write("soon");
+    assert!(page.text("#about").await.contains("more settings"));
+    // The layer refuses this for lack of a store.
+    write("3/week");
     page.wait_for_text("main", "The policy file cannot be used").await;
     assert!(page.text("#about").await.contains("3/h"));
     write("7/h");

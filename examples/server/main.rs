@@ -70,7 +70,7 @@ async fn serve(arguments: Arguments) -> Result<(), Box<dyn std::error::Error>> {
     let service = app::routes().merge(backend.routes());
     let limited = if arguments.no_layer { service } else { service.layer(layer.clone()) };
     // Routes that are added after the layer are outside it.
-    let demo = demo::routes(arguments.policy.clone(), limited.clone(), layer.clone(), backend);
+    let demo = demo::routes(&arguments, limited.clone(), layer.clone(), backend);
     let app = limited.merge(metrics::routes(layer.clone())?).merge(demo);
 
     let listener = tokio::net::TcpListener::bind(arguments.listen)

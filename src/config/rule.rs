@@ -15,7 +15,7 @@ pub enum OnStoreError {
     /// A limit whose period is over an hour is rationed: see the [guide](crate::guide::stores#outages).
     #[default]
     Local,
-    /// Passes everything, and charges it to the store afterwards.
+    /// Passes every key that is not banned, and charges it to the store afterwards.
     Allow,
     /// Refuses everything with 503. A ceiling that must never be passed needs this.
     Deny,
@@ -186,7 +186,7 @@ impl Rule {
     }
 
     /// Keeps the charge only for HTTP responses with these statuses, such as `[401, 403]` or `400..500`.
-    /// Errors, dropped requests and gRPC calls keep it too. Until the response it is
+    /// Errors, dropped requests, gRPC calls and Connect streams keep it too. Until the response it is
     /// [held](crate::Usage::held). Default: every request counts.
     pub fn count_statuses(mut self, statuses: impl IntoIterator<Item = u16>) -> Self {
         self.count_statuses.get_or_insert_default().extend(statuses);

@@ -69,6 +69,8 @@ pub(crate) struct Needs {
     pub no_waiting_room: bool,
     /// One of the policy's rules lets requests wait.
     pub may_sleep: bool,
+    /// Whether a long ban refuses the request even under a rule that sets no `max_wait`.
+    pub refuses_long_bans: bool,
 }
 
 impl<R: RuleRef> Acquisition<R> {

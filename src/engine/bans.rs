@@ -10,12 +10,14 @@ use super::charge::{Charge, RuleRef};
 use super::rule::ActiveRule;
 use crate::config::KeyId;
 use crate::store::{Check, Decision, Ending, Receipt, RuleStore, Status, Until};
-use crate::time::{Nanos, SECOND};
+use crate::time::{FOREVER, MINUTE, Nanos, SECOND};
 
 const RETRY_INTERVAL: Nanos = SECOND;
 /// For this last part of a ban, a bucket's waiters are left to the block in the key's own state. They then reserve
 /// turns, and leave at the rule's pace and not in a burst.
 const HANDOVER: Nanos = SECOND;
+/// A rule with only `max_queue` sets no time, and must not keep a banned client's connection open for days.
+const LONG_BAN: Nanos = MINUTE;
 
 impl<R: RuleRef> Acquisition<R> {
     /// Adds a rule that does not count the request, as under an unlimited plan. Only its bans apply.
@@ -61,7 +63,11 @@ impl<R: RuleRef> Acquisition<R> {
             if left == 0 || charge.status.refusal.is_some() || is_moot {
                 continue;
             }
-            let may_wait = rule.limit.can_wait && left <= charge.max_wait.saturating_sub(waited);
+            let longest_wait = match charge.max_wait {
+                FOREVER if self.needs.refuses_long_bans => LONG_BAN,
+                max_wait => max_wait.saturating_sub(waited),
+            };
+            let may_wait = rule.limit.can_wait && left <= longest_wait;
             if !may_wait || self.is_refused {
                 self.charges[index].end(Ending::Refund);
                 let status =

@@ -23,7 +23,8 @@ impl RateLimitLayer {
     /// Puts a new policy in force for this layer and its clones, atomically.
     ///
     /// A rule whose name, key and algorithm are unchanged keeps its counts, and reserved turns stand.
-    /// Adding or removing `warm_up`, or in a shared store `local` or `shards`, begins them anew.
+    /// Adding or removing `warm_up`, `fair_by`, `local` or `shards` may begin them anew, and so does a new
+    /// `ipv4_prefix` or `ipv6_prefix` for keys with an address.
     ///
     /// New numbers are applied to every key before this returns, so with millions of keys call it off
     /// the runtime's threads. It fails, leaving the old policy, if the store cannot honour the new one.

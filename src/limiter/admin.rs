@@ -46,8 +46,9 @@ impl Limiter {
     /// Bans the key until `time` from now, at most ten years. Of two blocks the later end wins.
     ///
     /// Within 2 s the ban holds on every instance that shares the store: under any plan, through reloads and
-    /// outages, and for requests that are already waiting. A request that may wait that long waits, unless its plan
-    /// is unlimited. Any other is refused with [`Reason::Blocked`].
+    /// outages, and for requests that are already waiting. A request is refused with [`Reason::Blocked`], unless it
+    /// can wait for the ban's end within its `max_wait`, and its plan is not unlimited. With only `max_queue`, a layer's
+    /// request waits for a ban of up to a minute.
     ///
     /// If the store is out of reach, the ban holds on this instance and is written later, though the call fails.
     /// It also fails if the rule has 10,000 bans or is a [shadow](crate::Rule::shadow) rule, and for an exempt address.

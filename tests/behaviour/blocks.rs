@@ -285,3 +285,14 @@ fn a_reservation_that_is_not_awaited_does_not_hold_up_its_key_after_a_block() {
     let _passed = limiter.try_acquire_sync("a", 3).unwrap();
     assert_eq!(now(limiter.usage("a")).unwrap().used(), 5);
 }
+
+#[test]
+fn a_rule_with_only_a_queue_refuses_a_long_ban_and_waits_out_a_short_one() {
+    let app = App::new([per_ip(bucket(5)).max_queue(5)]);
+    let limiter = app.layer.limiter("per-ip").unwrap();
+    now(limiter.block("192.0.2.1", ms(2000))).unwrap();
+    assert_eq!(app.volley(1), [2000]);
+    now(limiter.block("192.0.2.1", ms(3_600_000))).unwrap();
+    let refusal = app.answer(get("/"));
+    assert_eq!((refusal.status().as_u16(), header(&refusal, "retry-after")), (429, "3600"));
+}

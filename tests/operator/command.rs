@@ -29,7 +29,7 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     );
     let spent = say(&["usage", "monthly", "test"]);
     assert!(
-        spent.contains("If the key has no plan: It is at its limit. A request passes in")
+        spent.contains("Without a plan: It is at its limit. A request passes in")
             && spent.contains("`--plan NAME`"),
         "{spent}"
     );
@@ -58,7 +58,7 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     );
     assert!(
         say(&["usage", "monthly", "test"])
-            .starts_with("monthly: 0 of 100 used.\nA request passes now.\n")
+            .starts_with("monthly: 0 of 100 used.\nWithout a plan: A request passes now.\n")
     );
     assert_eq!(app.snapshot().store.unwrap().instances, 1);
 }

@@ -6,7 +6,6 @@ mod rules;
 mod traffic;
 mod volley;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
@@ -16,6 +15,7 @@ use axum::routing::get;
 use tower_sluice::RateLimitLayer;
 
 use self::rules::Rules;
+use crate::Arguments;
 use crate::backend::Backend;
 
 const FILES: [(&str, &str, &str); 7] = [
@@ -30,14 +30,19 @@ const FILES: [(&str, &str, &str); 7] = [
 
 /// `limited` is the service behind `layer`, and `backend` is what serves its `/busy/{ms}`.
 pub fn routes(
-    policy_file: Option<PathBuf>,
+    arguments: &Arguments,
     limited: Router,
     layer: RateLimitLayer,
     backend: Arc<Backend>,
 ) -> Router {
-    let mut routes = volley::routes(Rules::new(policy_file, limited.clone(), layer.clone()))
-        .merge(flood::routes(limited, layer, backend))
-        .route("/demo/", get(Redirect::temporary("/demo")));
+    let mut routes = volley::routes(Rules::new(
+        arguments.policy.clone(),
+        arguments.store.is_some(),
+        limited.clone(),
+        layer.clone(),
+    ))
+    .merge(flood::routes(limited, layer, backend))
+    .route("/demo/", get(Redirect::temporary("/demo")));
     for (path, media_type, text) in FILES {
         let headers = [(CONTENT_TYPE, format!("{media_type}; charset=utf-8"))];
         routes = routes.route(path, get((headers, text)));

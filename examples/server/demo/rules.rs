@@ -18,11 +18,16 @@ const NUMBERS: [&str; 6] = ["rate", "burst", "warm_up", "concurrency", "max_wait
 /// The other settings that the page needs. No more are sent, since a condition may hold a secret.
 const LABELS: [&str; 3] = ["name", "route", "algorithm"];
 
+/// The settings that a trial keeps besides those. Any other could make the page's caption wrong.
+const PLAIN: [&str; 4] = ["key", "except", "aligned", "cells"];
+
 type Failure = Box<dyn std::error::Error>;
 
 pub struct Rules {
     /// `None` for the bundled policy.
     file: Option<PathBuf>,
+    /// Whether the server's store was chosen. Without that, its layer refuses a period of over a day.
+    has_store: bool,
     /// The text that was last read, and its rules. Every open page asks each second, and parsing is slow.
     parsed: Mutex<Option<(String, Vec<Table>)>>,
     limited: Router,
@@ -32,15 +37,23 @@ pub struct Rules {
 }
 
 impl Rules {
-    pub fn new(file: Option<PathBuf>, limited: Router, layer: RateLimitLayer) -> Self {
-        Self { file, parsed: Mutex::default(), limited, layer, trial: Mutex::default() }
+    pub fn new(
+        file: Option<PathBuf>,
+        has_store: bool,
+        limited: Router,
+        layer: RateLimitLayer,
+    ) -> Self {
+        Self { file, has_store, parsed: Mutex::default(), limited, layer, trial: Mutex::default() }
     }
 
-    /// The rules as the page may see them.
+    /// The rules as the page may see them, with `has_more` for one that is not plain.
     pub fn public(&self) -> Result<Vec<Table>, Failure> {
         let mut rules = self.read()?;
         for rule in &mut rules {
+            let has_more = !rule.keys().all(|setting| is_plain(setting))
+                || rule.get("key").and_then(Value::as_str) == Some("manual");
             rule.retain(|setting, _| NUMBERS.contains(&setting) || LABELS.contains(&setting));
+            rule.insert("has_more".into(), has_more.into());
         }
         Ok(rules)
     }
@@ -53,7 +66,10 @@ impl Rules {
             return Ok(rules.clone());
         }
         // The layer keeps its old policy while the file has a mistake, so such a file is not shown.
-        PolicyReader::new().parse(&text)?;
+        if let Some(file) = &self.file {
+            let store = if self.has_store { Store::memory() } else { Store::default() };
+            RateLimitLayer::builder(PolicyReader::new().read(file)?).store(store).build()?;
+        }
         let rules = text.parse::<Table>()?.remove("rule");
         let mut rules: Vec<Table> = rules.map(Value::try_into).transpose()?.unwrap_or_default();
         rules.retain(|rule| {
@@ -79,6 +95,7 @@ impl Rules {
             .into_iter()
             .find(is_named)
             .ok_or("the policy has no such rule")?;
+        rule.retain(|setting, _| is_plain(setting));
         for setting in NUMBERS {
             match changes.get(setting).map(|text| (text, text.parse())) {
                 Some((text, _)) if text.is_empty() => rule.remove(setting),
@@ -101,6 +118,10 @@ impl Rules {
         let layers = [&self.layer].into_iter().chain(trial.as_ref().map(|(_, layer)| layer));
         layers.map(RateLimitLayer::snapshot).collect()
     }
+}
+
+fn is_plain(setting: &str) -> bool {
+    [&NUMBERS[..], &LABELS, &PLAIN].iter().any(|list| list.contains(&setting))
 }
 
 fn layer_of(rule: &Table) -> Result<RateLimitLayer, Failure> {

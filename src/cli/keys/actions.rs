@@ -112,6 +112,8 @@ impl<'a> Subject<'a> {
             }
             false => return Err(self.error("the key is not blocked")),
             true if may_be_locked_out_locally => self.warn(LOCAL),
+            // The key's own limit is unknown, and advice to `reset` could erase a paid count.
+            true if self.may_have_plan => {}
             true if usage.is_some_and(|it| it.limit().is_some_and(|limit| it.used() >= limit)) => {
                 self.warn("the key is still at its limit, so its next request may be refused. `reset` forgets the count");
             }

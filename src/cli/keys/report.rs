@@ -145,7 +145,7 @@ fn standing(usage: &Usage, block: Option<&BlockedKey>, may_have_plan: bool) -> V
         Some(Duration::ZERO) => Some("A request passes now.".to_owned()),
         Some(wait) => Some(format!("A request passes in {}.", rounded(wait))),
     };
-    let condition = if may_have_plan { "If the key has no plan: " } else { "" };
+    let condition = if may_have_plan { "Without a plan: " } else { "" };
     blocked.into_iter().chain(limited.map(|verdict| format!("{condition}{verdict}"))).collect()
 }
 

@@ -181,7 +181,7 @@ pub(super) fn unmatched_hosts(rules_by_host: &[RuleName], snapshot: &Snapshot) -
     let rules = rules_by_host.iter().filter_map(|name| snapshot.rule(name));
     let unused = rules.filter(|rule| rule.passed + rule.delayed + rule.rejected == 0);
     let advice = "if another field has the Host header, pass --field host=FIELD";
-    unused.map(|rule| format!("rule {} applied to no request: {advice}", rule.name)).collect()
+    unused.map(|rule| format!("rule {} counted no request: {advice}", rule.name)).collect()
 }
 
 fn is_private(address: &IpAddr) -> bool {

@@ -104,7 +104,7 @@ fn durations_have_their_unit_and_requests_their_start() {
             "",
             r#"{"time":"2025-03-04T10:00:01Z","msec":"1741082401.500","status":200,"request_time":"1.500"}"#,
         ),
-        ("--field=duration=event.duration", "@timestamp,event.duration\n", "1741082400,1.5"),
+        ("--field=duration_s=event.duration", "@timestamp,event.duration\n", "1741082400,1.5"),
         ("--field=duration_ms=event.duration", "@timestamp,event.duration\n", "1741082400,1500.0"),
         (
             "--format=istio",
@@ -154,6 +154,12 @@ fn a_duration_with_no_known_unit_is_not_guessed() {
             "{err}"
         );
     }
+    let log = "@timestamp,event.duration\n1741082400,12.3";
+    assert!(
+        replay(&["--field=duration=event.duration"], ONE_AT_A_TIME, log)
+            .err
+            .contains("duration_s=")
+    );
     for nanoseconds in ["0", "\"250,000\"", "12300000.0"] {
         let log = format!("@timestamp,event.duration\n1741082400,{nanoseconds}");
         assert_eq!(report(&[], ONE_AT_A_TIME, &log)["passed"], 1);

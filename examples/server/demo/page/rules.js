@@ -42,8 +42,10 @@ function describe() {
   const changed = changes(), rule = { ...chosenRule(), ...changed };
   const limit = "concurrency" in rule ? `${rule.concurrency} requests at once.` : ALGORITHMS[algorithmOf(rule)]?.(rule) ?? `${rule.rate}.`;
   const bounds = (rule.max_wait ? ` up to ${rule.max_wait}` : "") + (rule.max_queue ? ` in a queue of ${rule.max_queue}` : "");
-  const source = Object.keys(changed).length ? "With your numbers, and no other rule" : "In the server's policy";
-  element("about").textContent = `${source}: ${limit} The rest ${bounds ? `wait${bounds}` : "are refused"}.`;
+  const isTrial = Object.keys(changed).length > 0;
+  const source = isTrial ? "With your numbers, and nothing else of the policy" : "In the server's policy";
+  const doubt = rule.has_more && !isTrial ? " The rule has more settings, which may change what you see." : "";
+  element("about").textContent = `${source}: ${limit} The rest ${bounds ? `wait${bounds}` : "are refused"}.${doubt}`;
 }
 
 export function showChosenRule() {

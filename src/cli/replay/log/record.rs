@@ -139,7 +139,8 @@ impl<'a> Record<'a> {
         // In Envoy's JSON, a TCP connection has no path and the status 0.
         let is_connection = || {
             let status = self.first(&self.schema.status);
-            self.schema.syntax == Syntax::Json && status.is_some_and(|(_, status)| status == b"0")
+            status.is_some_and(|(field, status)| field.name == "response_code" && status == b"0")
+                && self.schema.address.iter().any(|field| field.name == "downstream_remote_address")
         };
         if request.path.is_empty() && ((has_line && needs_line) || is_connection()) {
             return Err("has no method and path, so it reached no app".into());
@@ -190,12 +191,12 @@ impl<'a> Record<'a> {
             let end = dates.time(text).ok_or_else(|| bad(field, text, timestamp::EXPECTED))?;
             return Ok(Some(end.saturating_sub(start)));
         };
-        let Kind::Duration(unit) = field.kind else { return Ok(None) };
+        let Kind::Duration { unit, is_stated } = field.kind else { return Ok(None) };
         let text = String::from_utf8_lossy(value);
-        if let Some(doubt) = self.doubt_about_unit(field, unit, &text) {
+        if !is_stated && let Some(doubt) = self.doubt_about_unit(unit, &text) {
             let name = &field.name;
             return Err(Problem::Stop(format!(
-                "`{name}` {doubt}: pass --field duration={name} if it is in seconds, or \
+                "`{name}` {doubt}: pass --field duration_s={name} if it is in seconds, or \
                  --field duration_ms={name} (or duration_us, or duration_ns)"
             )));
         }
@@ -206,12 +207,7 @@ impl<'a> Record<'a> {
     }
 
     /// Why the user must state the duration's unit, or `None` if the unit is clear.
-    fn doubt_about_unit(
-        &self,
-        field: &Field,
-        unit: Option<Nanos>,
-        text: &str,
-    ) -> Option<&'static str> {
+    fn doubt_about_unit(&self, unit: Option<Nanos>, text: &str) -> Option<&'static str> {
         let number = || match self.has_decimal_commas() {
             true => text.replace(',', ".").parse::<f64>().ok(),
             false => text.parse().ok(),
@@ -219,7 +215,7 @@ impl<'a> Record<'a> {
         match unit {
             None => number().map(|_| "has no unit"),
             // Kibana stores nanoseconds, but may export the milliseconds that it shows.
-            Some(1) if !field.is_explicit => number()
+            Some(1) => number()
                 .filter(|number| *number > 0.0 && (*number < 1000.0 || number.fract() > 0.0))
                 .map(|_| "is usually in nanoseconds, but this value may not be"),
             Some(_) => None,

@@ -35,7 +35,11 @@ pub(super) enum Kind {
     /// A time that is never a bare number.
     Date,
     /// A duration, with its unit if that is known.
-    Duration(Option<Nanos>),
+    /// `is_stated` is true if `--field` or the field's name gives the unit.
+    Duration {
+        unit: Option<Nanos>,
+        is_stated: bool,
+    },
 }
 
 /// A header or a `custom:` value that the policy reads.
@@ -186,17 +190,17 @@ impl<'a> Header<'a> {
             let row = known.iter().find(|(name, _)| self.is_one_of(field, &[name]));
             let mut unit = mapping.and_then(|mapping| mapping.unit);
             unit = unit.or(row.and_then(|(_, unit)| *unit));
-            // `--field duration=FIELD` says seconds, whatever the product's usual unit is.
-            unit = unit.or(self.implied_unit(field).filter(|_| mapping.is_none()));
+            let is_stated = unit.is_some();
+            unit = unit.or(self.implied_unit(field));
             // In CSV `duration` is our own column. In JSON it may be any product's, in any unit.
             if mapping.is_some() || (field.is_explicit && syntax != Syntax::Json) {
                 unit = unit.or(Some(SECOND));
             } else {
                 field.is_explicit = false;
             }
-            field.kind = Kind::Duration(unit);
+            field.kind = Kind::Duration { unit, is_stated };
         }
-        fields.sort_by_key(|field| field.kind == Kind::Duration(None));
+        fields.sort_by_key(|field| matches!(field.kind, Kind::Duration { unit: None, .. }));
         fields
     }
 
