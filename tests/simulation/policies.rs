@@ -88,7 +88,7 @@ impl PolicySpec {
         let head = pick(
             random,
             &[
-                "headers = 'both'\nclient_ip = { trusted_proxies = '10.0.0.1', ipv6_prefix = 64 }",
+                "headers = 'both'\nclient_ip = { trusted_proxies = '10.0.0.1', ipv4_prefix = 32, ipv6_prefix = 64 }",
                 "headers = 'none'\nclient_ip = { proxy_hops = 1, header = 'x-forwarded-for' }",
             ],
         );
