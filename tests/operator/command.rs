@@ -35,6 +35,9 @@ async fn it_prints_for_people_and_never_repeats_a_token() {
     );
     let spent = keys(POLICY, &url, &["usage", "monthly", "test", "--json"]).json();
     assert!(spent["warnings"][0].to_string().contains("`--plan NAME`"), "{spent}");
+    say(&["block", "monthly", "test", "1h"]);
+    let lifted = keys(POLICY, &url, &["unblock", "monthly", "test"]);
+    assert!(lifted.code == 0 && !lifted.err.contains("reset"), "{lifted:?}");
     assert!(
         say(&["block", "monthly", "test", "36h 30min"])
             .starts_with("monthly: the key is banned for 1d 12h.")
