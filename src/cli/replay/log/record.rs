@@ -108,8 +108,7 @@ impl<'a> Record<'a> {
         Ok(self.finer_time(time, dates).unwrap_or(time))
     }
 
-    /// A more precise time within the whole `second`, from a field other than `taken`, such as
-    /// CloudFront's `timestamp(ms)`.
+    /// A more precise time within the whole `second`, from a field such as CloudFront's `timestamp(ms)`.
     fn finer_time(&self, second: Nanos, dates: &mut DateCache) -> Option<Nanos> {
         if !second.is_multiple_of(SECOND) {
             return None;
