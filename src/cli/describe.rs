@@ -22,7 +22,7 @@ pub(super) fn rule(rule: &CheckedRule, draft: &Draft<'_>) -> String {
     sentences.extend(
         rule.fair_by.as_ref().map(|tenant| format!("Each {} gets a fair share", noun(tenant))),
     );
-    if rule.prefixes.ipv4 < 32 && rule.key.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip)) {
+    if rule.prefixes.ipv4 < 32 && rule.key.has_address() {
         sentences.push(format!("An IPv4 /{} counts as one client", rule.prefixes.ipv4));
     }
     sentences.extend(written("anchor").map(|anchor| format!("Windows are counted from {anchor}")));

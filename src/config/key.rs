@@ -65,7 +65,7 @@ impl Key {
         Self(KeyKind::Global)
     }
 
-    /// The client's address; for IPv6 its network, a /56 by default.
+    /// The client's address, cut to the policy's `ipv4_prefix` or `ipv6_prefix`: by default /32 and /56.
     pub fn ip() -> Self {
         Self(KeyKind::Ip)
     }
@@ -211,6 +211,11 @@ impl Key {
 
     pub(crate) fn is_manual(&self) -> bool {
         matches!(self.0, KeyKind::Manual)
+    }
+
+    /// Whether any part or alternative is the client's address.
+    pub(crate) fn has_address(&self) -> bool {
+        self.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip))
     }
 
     pub(crate) fn is_global(&self) -> bool {

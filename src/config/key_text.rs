@@ -65,8 +65,7 @@ impl CheckedRule {
             let client = self.prefixes.network_of(address.to_canonical());
             self.exempt_ips.iter().any(|exempt| exempt.contains(&client))
         };
-        self.key.leaves().iter().any(|leaf| matches!(leaf, KeyKind::Ip))
-            && reading.iter().any(is_exempt)
+        self.key.has_address() && reading.iter().any(is_exempt)
     }
 
     /// See [`ParsedKey::is_opaque`].

@@ -207,6 +207,10 @@ fn check_explains_warns_and_fails() {
         run.out,
         "r: A token bucket allows 1/2s with a burst of 1 for each client address. The rest may wait up to 2s.\npolicy is valid: 1 rule.\n"
     );
+    let by_network = format!("[client_ip]\nipv4_prefix = 24\n{POLICY}");
+    assert!(
+        sluice("check policy", &by_network, "").out.contains("An IPv4 /24 counts as one client")
+    );
     let risky = "[client_ip]\ntrusted_proxies = '0.0.0.0/0'\n[[rule]]\nname = 'r'\nkey = 'bearer'\nrate = '9/s'\ncost = 'header:c'\nplan = 'header:p'";
     let run = sluice("check policy", risky, "");
     assert!(

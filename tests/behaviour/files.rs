@@ -96,18 +96,21 @@ fn errors_name_the_line_the_rule_and_the_nearest_word() {
     assert!(reader().parse(&format!("a = {}", "[".repeat(100_000))).is_err());
 }
 
+fn pages_of_the_docs() -> impl Iterator<Item = std::path::PathBuf> {
+    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+    let files = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let pages = files.filter(|file| file.extension().is_some_and(|extension| extension == "md"));
+    pages.chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root.join(name)))
+}
+
 #[test]
 fn every_link_in_the_docs_leads_to_a_page_and_a_heading() {
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-    let pages = fs::read_dir(root.join("docs")).unwrap().map(|entry| entry.unwrap().path());
-    let pages =
-        pages.chain(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(|name| root.join(name)));
     let anchor_of = |line: &str| {
         let words = line.strip_prefix('#')?.trim_start_matches(['#', ' ']).to_lowercase();
         Some(words.replace(|c: char| c.is_ascii_punctuation() && c != '-', "").replace(' ', "-"))
     };
     let mut checked = 0;
-    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+    for page in pages_of_the_docs() {
         let text = fs::read_to_string(&page).unwrap();
         let links = text.split("](").skip(1).map(|rest| rest.split(')').next().unwrap());
         for link in links.filter(|link| !link.starts_with("https://")) {
@@ -126,13 +129,8 @@ fn every_link_in_the_docs_leads_to_a_page_and_a_heading() {
 
 #[test]
 fn every_policy_in_the_docs_is_valid() {
-    let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
-    let pages = fs::read_dir(root.join("docs"))
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .chain([root.join("README.md")]);
     let mut checked = 0;
-    for page in pages.filter(|page| page.extension().is_some_and(|extension| extension == "md")) {
+    for page in pages_of_the_docs() {
         for block in fs::read_to_string(&page).unwrap().split("```toml").skip(1) {
             reader()
                 .parse(block.split("```").next().unwrap())

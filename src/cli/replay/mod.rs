@@ -73,8 +73,6 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
     draft.settings = draft.settings.headers(Headers::None);
     let policy = draft.build()?;
 
-    let rules_by_host: Vec<_> =
-        policy.0.rules.iter().filter(|rule| !rule.hosts.is_empty()).map(|rule| rule.name).collect();
     let mut tally = Tally::new(&policy, &traffic);
     if arguments.decisions {
         let skipped = report::skipped_lines(traffic.unreadable, &traffic.examples);
@@ -91,7 +89,7 @@ pub(super) fn run(arguments: &Arguments, out: &mut impl Write) -> Result<(), Fai
         std::fs::write(path, plot::draw(&tally.timeline))
             .map_err(|cause| format!("{}: cannot be written: {cause}", path.display()))?;
     }
-    let unmatched = warnings::unmatched_hosts(&rules_by_host, &snapshot);
+    let unmatched = warnings::unmatched_hosts(&whole_policy, &snapshot);
     if arguments.decisions {
         unmatched.iter().for_each(|warning| eprintln!("{warning}"));
         return Ok(());

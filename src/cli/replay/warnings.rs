@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::notes::BadCosts;
 use super::traffic::{FORWARDED_LIST, Traffic};
 use crate::cli::output::grouped;
-use crate::config::{ClientIp, RuleName};
+use crate::config::{ClientIp, Policy};
 use crate::http::forwarded::parse_address;
 use crate::monitor::snapshot::Snapshot;
 use crate::time::SECOND;
@@ -177,8 +177,9 @@ impl ClientCounts {
 }
 
 /// Warns of each rule by host that counted nothing, since the log's `host` may be the server's own address.
-pub(super) fn unmatched_hosts(rules_by_host: &[RuleName], snapshot: &Snapshot) -> Vec<String> {
-    let rules = rules_by_host.iter().filter_map(|name| snapshot.rule(name));
+pub(super) fn unmatched_hosts(policy: &Policy, snapshot: &Snapshot) -> Vec<String> {
+    let by_host = policy.0.rules.iter().filter(|rule| !rule.hosts.is_empty());
+    let rules = by_host.filter_map(|rule| snapshot.rule(&rule.name));
     let unused = rules.filter(|rule| rule.passed + rule.delayed + rule.rejected == 0);
     let advice = "if another field has the Host header, pass --field host=FIELD";
     unused.map(|rule| format!("rule {} counted no request: {advice}", rule.name)).collect()

@@ -18,9 +18,13 @@ export function clear(svg, height) {
   return svg.clientWidth;
 }
 
-export function showProblem(id, text) {
-  // A screen reader speaks each change of an alert, so the same text is not written twice.
+// A screen reader speaks each change of a status or an alert, so the same text is not written twice.
+export function announce(id, text) {
   if (element(id).textContent !== text) element(id).textContent = text;
+}
+
+export function showProblem(id, text) {
+  announce(id, text);
   element(id).hidden = !text;
 }
 

@@ -1,7 +1,7 @@
 // The second view: one flood against a protected and an unprotected backend. Every figure here is
 // worked out from the server's reports, which come five times a second.
 
-import { element, OUT_OF_REACH, showProblem, timeChart } from "./draw.js";
+import { announce, element, OUT_OF_REACH, showProblem, timeChart } from "./draw.js";
 
 const SIDES = ["protected", "unprotected"];
 // Rates are averaged over 1.2 s. Workers finish in bunches, and that is a whole number of bunches for
@@ -102,10 +102,7 @@ export function draw() {
   }
 }
 
-// A screen reader speaks each change of the status, so the same text is not written twice.
-function setStatus(text) {
-  if (element("flood-status").textContent !== text) element("flood-status").textContent = text;
-}
+const setStatus = text => announce("flood-status", text);
 
 const rateText = rate => rate < 10 ? Number(rate.toFixed(1)) : Math.round(rate);
 

@@ -88,10 +88,10 @@ impl Schema {
         if !matches!(syntax, Syntax::Csv { .. }) {
             time.sort_by_key(|field| !is_start(field));
         }
-        let is_logged_at_end = !time.first().is_some_and(is_start)
-            && names::LOGGED_AT_END.iter().any(|name| header.has(name));
-
-        let may_refine = !time.first().is_some_and(is_start) && header.mapping("time").is_none();
+        let has_start = time.first().is_some_and(is_start);
+        let is_logged_at_end =
+            !has_start && names::LOGGED_AT_END.iter().any(|name| header.has(name));
+        let may_refine = !has_start && header.mapping("time").is_none();
 
         let mut schema = Self {
             syntax,
